@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.26)
+project(moe_sdk LANGUAGES C CXX)
+
+option(MOE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
+
+if(MSVC)
+  message(FATAL_ERROR "moe-sdk needs GCC 11+ or Clang 14+: its kernels use their vector extensions")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_subdirectory(csrc)
+
+if(SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
+  set(glue ${CMAKE_CURRENT_BINARY_DIR}/_moe_sdk_native.c)
+  add_custom_command(OUTPUT ${glue}
+    COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/build_ffi.py ${glue}
+    DEPENDS build_ffi.py csrc/include/moe.h
+    VERBATIM)
+  python_add_library(_moe_sdk_native MODULE ${glue} USE_SABI 3.11 WITH_SOABI)
+  target_include_directories(_moe_sdk_native PRIVATE csrc/include)
+  target_link_libraries(_moe_sdk_native PRIVATE $<LINK_ONLY:moe_core>)
+  # At the top level, so that a checkout's own moe_sdk/ does not hide it.
+  install(TARGETS _moe_sdk_native DESTINATION .)
+else()
+  # Without Python: the native tests, which can be cross-compiled and run under an emulator.
+  add_subdirectory(tests/native)
+endif()

@@ -1,0 +1,57 @@
+# The native core, as a static library with no dependency on Python.
+find_package(Threads REQUIRED)
+
+add_library(moe_settings INTERFACE)
+target_include_directories(moe_settings INTERFACE . include)
+target_compile_features(moe_settings INTERFACE cxx_std_20)
+# Results must be the same bits everywhere, so the compiler may not fuse or reorder arithmetic.
+target_compile_options(moe_settings INTERFACE
+  -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra -Wpedantic -Wno-psabi
+  $<$<BOOL:${MOE_WARNINGS_AS_ERRORS}>:-Werror>)
+
+add_library(moe_core STATIC
+  engine/abi.cpp
+  engine/engine.cpp
+  engine/events.cpp
+  engine/model.cpp
+  engine/sampler.cpp
+  engine/step.cpp
+  experts/resident_store.cpp
+  kernels/dispatch.cpp
+  layers/attention.cpp
+  layers/mixture.cpp
+  layers/network.cpp
+  layers/products.cpp
+  layers/rope.cpp
+  platform/cpu.cpp
+  platform/posix.cpp
+  state/page_pool.cpp
+  state/sequence.cpp
+  support/thread_pool.cpp
+  weights/weight_set.cpp)
+target_link_libraries(moe_core PUBLIC moe_settings Threads::Threads)
+
+# Compiles every kernel once more, in the namespace `isa`, with the flags that follow.
+function(add_instruction_set isa)
+  add_library(moe_${isa} OBJECT
+    kernels/attention.cpp
+    kernels/block_formats.cpp
+    kernels/float_matmul.cpp
+    kernels/rows.cpp
+    kernels/table.cpp)
+  target_link_libraries(moe_${isa} PRIVATE moe_settings)
+  target_compile_options(moe_${isa} PRIVATE ${ARGN})
+  target_compile_definitions(moe_${isa} PRIVATE
+    MOE_ISA=${isa} MOE_ISA_HEADER="kernels/isa/${isa}.h")
+  target_sources(moe_core PRIVATE $<TARGET_OBJECTS:moe_${isa}>)
+  set_property(SOURCE kernels/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS MOE_HAS_${isa})
+endfunction()
+
+add_instruction_set(scalar)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
+  add_instruction_set(avx2 ${avx2_flags})
+  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()

@@ -1,0 +1,147 @@
+// The C functions of moe.h. A handle shares ownership of the engine, so the host may release
+// handles in any order.
+#include "engine/step.h"
+
+struct moe_engine {
+  std::shared_ptr<moe::Engine> engine;
+};
+
+struct moe_model {
+  std::shared_ptr<moe::Engine> engine;
+  std::shared_ptr<moe::Model> model;
+};
+
+struct moe_sequence {
+  std::shared_ptr<moe::Engine> engine;
+  std::shared_ptr<moe::Sequence> sequence;
+};
+
+struct moe_step {
+  std::shared_ptr<moe::Step::Controls> controls;
+};
+
+using moe::guarded;
+using moe::require;
+
+namespace {
+
+template <class Description>
+moe_status add_block(moe_model* model, const moe_residual* residual, const Description* block,
+                     moe_message* error) {
+  return guarded(*error, [&] { model->model->network_to_build().add(*residual, *block); });
+}
+
+}  // namespace
+
+const char* moe_isa_name(int32_t index) {
+  const auto tables = moe::kernels::available();
+  return index >= 0 && static_cast<size_t>(index) < tables.size() ? tables[index]->isa : nullptr;
+}
+
+moe_status moe_engine_create(const moe_engine_options* options, moe_engine** engine,
+                             moe_message* error) {
+  return guarded(*error,
+                 [&] { *engine = new moe_engine{std::make_shared<moe::Engine>(*options)}; });
+}
+
+int32_t moe_engine_poll(moe_engine* engine, moe_event* event) {
+  return engine->engine->events()->poll(*event) ? 1 : 0;
+}
+
+moe_status moe_engine_flush(moe_engine* engine, uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    engine->engine->post([events = engine->engine->events(), ticket](const moe::Compute&) {
+      events->post({.ticket = ticket, .kind = MOE_EVENT_DONE});
+      return false;
+    });
+  });
+}
+
+uint64_t moe_engine_free_bytes(const moe_engine* engine) {
+  return engine->engine->budget()->free_bytes();
+}
+
+void moe_engine_release(moe_engine* engine) {
+  engine->engine->stop();
+  delete engine;
+}
+
+moe_status moe_model_create(moe_engine* engine, const moe_model_options* options, moe_model** model,
+                            moe_message* error) {
+  return guarded(*error, [&] {
+    *model = new moe_model{engine->engine, std::make_shared<moe::Model>(*engine->engine, *options)};
+  });
+}
+
+moe_status moe_model_add_attention(moe_model* model, const moe_residual* residual,
+                                   const moe_attention* block, moe_message* error) {
+  return add_block(model, residual, block, error);
+}
+
+moe_status moe_model_add_feed_forward(moe_model* model, const moe_residual* residual,
+                                      const moe_feed_forward* block, moe_message* error) {
+  return add_block(model, residual, block, error);
+}
+
+moe_status moe_model_add_mixture(moe_model* model, const moe_residual* residual,
+                                 const moe_mixture* block, moe_message* error) {
+  return add_block(model, residual, block, error);
+}
+
+moe_status moe_model_measure(moe_model* model, moe_footprint* footprint, moe_message* error) {
+  return guarded(*error, [&] { *footprint = model->model->measure(); });
+}
+
+moe_status moe_model_load(moe_model* model, uint64_t host_bytes, uint64_t ticket,
+                          moe_message* error) {
+  return guarded(*error, [&] { model->model->load(host_bytes, ticket); });
+}
+
+void moe_model_statistics(const moe_model* model, moe_statistics* statistics) {
+  *statistics = model->model->statistics();
+}
+
+void moe_model_release(moe_model* model) {
+  model->model->abandon_load();
+  model->engine->dispose(std::move(model->model));
+  delete model;
+}
+
+moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_message* error) {
+  return guarded(*error, [&] {
+    require(model->model->loaded(), "the model is not loaded");
+    *sequence =
+        new moe_sequence{model->engine, std::make_shared<moe::Sequence>(model->model->pages())};
+  });
+}
+
+void moe_sequence_release(moe_sequence* sequence) {
+  sequence->engine->dispose(std::move(sequence->sequence));
+  delete sequence;
+}
+
+moe_status moe_step_submit(moe_model* model, const moe_entry* entries, int32_t entry_count,
+                           int32_t repeat, uint64_t ticket, moe_step** step, moe_message* error) {
+  return guarded(*error, [&] {
+    require(entries != nullptr && entry_count > 0, "a step needs an entry");
+    auto handle = std::make_unique<moe_step>();
+    handle->controls = std::make_shared<moe::Step::Controls>(entry_count, repeat != 0);
+    auto work = std::make_shared<moe::Step>(*model->engine, model->model, handle->controls, ticket);
+    for (const moe_entry& entry : std::span(entries, entry_count)) {
+      require(entry.sequence != nullptr, "an entry needs a sequence");
+      work->add(entry, entry.sequence->sequence);
+    }
+    model->engine->post(
+        [work = std::move(work)](const moe::Compute& compute) { return work->advance(compute); });
+    *step = handle.release();
+  });
+}
+
+void moe_step_limit(moe_step* step, int32_t entry, int32_t length_limit) {
+  auto& limits = step->controls->length_limits;
+  if (entry >= 0 && static_cast<size_t>(entry) < limits.size()) limits[entry] = length_limit;
+}
+
+void moe_step_finish(moe_step* step) { step->controls->repeat = false; }
+
+void moe_step_release(moe_step* step) { delete step; }

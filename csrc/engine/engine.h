@@ -1,0 +1,57 @@
+// The engine thread, which alone touches sequence state, and what its models share.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "engine/events.h"
+#include "layers/block.h"
+#include "support/budget.h"
+
+namespace moe {
+
+class Engine {
+ public:
+  // Returns true to run again, after the other waiting tasks have had a turn.
+  using Task = std::function<bool(const Compute&)>;
+
+  explicit Engine(const moe_engine_options& options);
+  ~Engine() { stop(); }
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  void post(Task task);
+  // Drops a reference on the engine thread, because freeing gigabytes takes a while.
+  void dispose(std::shared_ptr<void> object) noexcept;
+  // Drops the waiting tasks and joins the threads.
+  void stop();
+
+  const kernels::Kernels& kernels() const { return kernels_; }
+  int threads() const { return threads_; }
+  const std::shared_ptr<Budget>& budget() const { return budget_; }
+  const std::shared_ptr<Events>& events() const { return events_; }
+  bool stopping() const { return stopping_.load(); }
+
+ private:
+  void serve();
+
+  const kernels::Kernels& kernels_;
+  int threads_;
+  std::shared_ptr<Budget> budget_;
+  std::shared_ptr<Events> events_;
+  std::optional<ThreadPool> pool_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::list<Task> tasks_;
+  std::atomic<bool> stopping_{false};
+  bool stopped_ = false;
+  std::thread thread_;
+};
+
+}  // namespace moe

@@ -1,0 +1,43 @@
+#include "engine/events.h"
+
+#include <algorithm>
+
+#include "platform/thread.h"
+#include "support/error.h"
+
+namespace moe {
+
+Events::Events(int64_t wake_socket) : wake_socket_(wake_socket) { queue_.reserve(256); }
+
+void Events::post(Event event) {
+  const std::lock_guard lock(mutex_);
+  queue_.push_back(std::move(event));
+  if (queue_.size() == 1 && wake_socket_ >= 0) platform::wake(wake_socket_);
+}
+
+bool Events::poll(moe_event& event) {
+  const std::lock_guard lock(mutex_);
+  if (queue_.empty()) return false;
+  const Event& next = queue_[taken_];
+  event.ticket = next.ticket;
+  event.kind = next.kind;
+  event.status = next.status;
+  event.entry = next.entry;
+  event.count = next.count;
+  event.chosen = next.draw.chosen;
+  event.top_count = next.draw.top_count;
+  std::copy_n(next.draw.top.begin(), next.draw.top_count, event.top);
+  set_message(event.message, next.message.c_str());
+  if (++taken_ == queue_.size()) {
+    queue_.clear();
+    taken_ = 0;
+  }
+  return true;
+}
+
+void Events::disconnect() {
+  const std::lock_guard lock(mutex_);
+  wake_socket_ = -1;
+}
+
+}  // namespace moe

@@ -1,0 +1,56 @@
+// Draws a token from a row of logits.
+//
+// The draw is a race: each candidate gets an exponential waiting time, hashed from the seed, the
+// position and its id, and the least time per unit of probability wins. So it depends on nothing
+// else, and two models with similar distributions mostly draw the same token.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/events.h"
+#include "kernels/kernels.h"
+#include "support/arena.h"
+
+namespace moe {
+
+// A checked copy of moe_sampling that owns its lists.
+struct Sampling : moe_sampling {
+  Sampling(const moe_sampling& description, int vocabulary_size);
+
+  std::vector<moe_bias> bias_list;
+  std::vector<int32_t> stop_list;
+};
+
+class Sampler {
+ public:
+  void take_scratch(Arena& arena, int vocabulary_size);
+
+  // `logits` must be finite, and `history` is every token before the one to draw. The token is -1
+  // if the biases have ruled out every candidate.
+  Draw draw(const kernels::Kernels& kernels, const float* logits, const Sampling& sampling,
+            std::span<const int32_t> history) const;
+
+ private:
+  struct Candidate {
+    float score;
+    int32_t token;
+
+    // Best first, and the lower id first among equals.
+    bool operator<(const Candidate& other) const {
+      return score != other.score ? score > other.score : token < other.token;
+    }
+  };
+
+  void penalise(const Sampling& sampling, std::span<const int32_t> history) const;
+  std::span<Candidate> best(int vocabulary, int count) const;
+  std::span<Candidate> shortlist(const kernels::Kernels& kernels, const Sampling& sampling,
+                                 float largest) const;
+
+  float* scores_ = nullptr;
+  float* weights_ = nullptr;
+  int32_t* counts_ = nullptr;  // all zero between draws
+  Candidate* candidates_ = nullptr;
+};
+
+}  // namespace moe

@@ -1,0 +1,60 @@
+// A ragged batch: the one way in which tokens are evaluated, for prefill and decode alike.
+//
+// Each pass stages the entries that are within their limits, runs the network, and commits and
+// reports those still wanted at the end. An entry that drew a token holds it for the next pass.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/model.h"
+
+namespace moe {
+
+class Step {
+ public:
+  // What the host may change while the step runs. It is held apart, so that a handle to a
+  // finished step keeps no memory alive.
+  struct Controls {
+    Controls(size_t entries, bool repeat) : length_limits(entries), repeat(repeat) {}
+
+    std::vector<std::atomic<int>> length_limits;
+    std::atomic<bool> repeat;
+  };
+
+  Step(const Engine& engine, std::shared_ptr<Model> model, std::shared_ptr<Controls> controls,
+       uint64_t ticket);
+
+  void add(const moe_entry& description, std::shared_ptr<Sequence> sequence);
+  // Runs one pass, and returns whether there is another.
+  bool advance(const Compute& compute);
+
+ private:
+  struct Entry {
+    std::shared_ptr<Sequence> sequence;
+    int first_position;
+    std::vector<int32_t> tokens;  // empty once the entry has ended
+    std::optional<Sampling> sampling;
+    float* logits;
+    int logit_rows;
+    Draw draw{};
+  };
+
+  bool may_run(int index) const;
+  void stage();
+  bool read_outputs(const Compute& compute);
+  void read_row(const Compute& compute, const Sampler& sampler, int row, const float* logits);
+  void commit(int index);
+  void fail(int index, moe_status status, const std::string& message);
+
+  const Engine& engine_;
+  std::shared_ptr<Model> model_;
+  std::shared_ptr<Controls> controls_;
+  uint64_t ticket_;
+  std::vector<Entry> entries_;
+  std::vector<std::atomic<bool>> not_finite_;  // for each entry; any sampler may set it
+  std::vector<Segment> segments_;
+  int token_count_ = 0;
+};
+
+}  // namespace moe

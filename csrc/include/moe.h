@@ -1,0 +1,242 @@
+/* The boundary between the Python package and the native core. Private: it may change with any
+ * commit. build_ffi.py reads this file, so it holds only declarations that cffi can parse.
+ *
+ * No call blocks on the engine, throws, aborts or calls back. A call that takes a ticket reports
+ * later through moe_engine_poll, and its last event is MOE_EVENT_DONE. Handles may be released in
+ * any order and from any thread. Descriptions are copied and checked again. */
+#ifndef MOE_H
+#define MOE_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MOE_MAX_TOP_LOGPROBS 32
+#define MOE_NAME_BYTES 160
+
+typedef struct moe_engine moe_engine;
+typedef struct moe_model moe_model;
+typedef struct moe_sequence moe_sequence;
+typedef struct moe_step moe_step;
+
+typedef enum {
+  MOE_OK,
+  MOE_BAD_ARGUMENT,
+  MOE_BAD_FILE,
+  MOE_UNSUPPORTED,
+  MOE_OUT_OF_MEMORY,
+  MOE_NOT_FINITE,
+  MOE_BACKEND_FAILED
+} moe_status;
+
+typedef struct {
+  char text[1024];
+} moe_message;
+
+/* Engine: the threads, the memory budget and the queue of events. */
+
+typedef struct {
+  int32_t threads;
+  const char* isa;
+  uint64_t memory_bytes;
+  int64_t wake_socket; /* gets a byte when events arrive; must outlive the engine's handle */
+} moe_engine_options;
+
+typedef enum {
+  MOE_EVENT_PROGRESS,  /* a load has read `count` bytes */
+  MOE_EVENT_EVALUATED, /* the sequence of `entry` holds `count` tokens; `token` follows, or is -1 */
+  MOE_EVENT_FAILED,    /* `entry`, or a load, ended with `status` and `message` */
+  MOE_EVENT_DONE
+} moe_event_kind;
+
+typedef struct {
+  int32_t token;
+  float logprob;
+} moe_choice;
+
+typedef struct {
+  uint64_t ticket;
+  moe_event_kind kind;
+  moe_status status;
+  int32_t entry;
+  int32_t top_count;
+  uint64_t count;
+  moe_choice chosen;
+  moe_choice top[MOE_MAX_TOP_LOGPROBS];
+  moe_message message;
+} moe_event;
+
+/* The instruction sets that this build and this CPU share, fastest first; NULL past the last. */
+const char* moe_isa_name(int32_t index);
+
+moe_status moe_engine_create(const moe_engine_options* options, moe_engine** engine,
+                             moe_message* error);
+/* Returns 0 when no event is waiting. */
+int32_t moe_engine_poll(moe_engine* engine, moe_event* event);
+/* Reports once everything released before this call has been freed. */
+moe_status moe_engine_flush(moe_engine* engine, uint64_t ticket, moe_message* error);
+uint64_t moe_engine_free_bytes(const moe_engine* engine);
+/* Joins the threads, which takes one layer's time at most. */
+void moe_engine_release(moe_engine* engine);
+
+/* Model: create, add the blocks in order, measure, load. Only loading takes memory. */
+
+typedef struct {
+  char name[MOE_NAME_BYTES]; /* for messages */
+  char format[16];           /* empty for a tensor that the model does not have */
+  int32_t file;
+  int32_t rows;
+  int32_t columns;
+  uint64_t offset;
+  uint64_t bytes;
+} moe_tensor;
+
+typedef struct {
+  moe_tensor weight;
+  moe_tensor bias;
+} moe_linear;
+
+typedef struct {
+  moe_tensor weight;
+  float epsilon;
+} moe_norm;
+
+typedef struct {
+  const char* const* files;
+  int32_t file_count;
+  const char* kv_dtype;
+  int32_t step_tokens; /* the most tokens that one step may hold */
+  moe_tensor embedding;
+  float embedding_scale;
+  moe_norm final_norm;
+  moe_tensor head;
+  float logit_scale;
+} moe_model_options;
+
+/* How a block joins the residual stream: x += scale * block(norm(x)). */
+typedef struct {
+  moe_norm norm;
+  float scale;
+} moe_residual;
+
+typedef struct {
+  const float* frequencies; /* radians per position, one for each rotated pair */
+  int32_t pair_count;
+  int32_t adjacent; /* pairs are (2i, 2i + 1), not (i, i + pair_count) */
+  moe_tensor divisors;
+} moe_rope;
+
+typedef struct {
+  moe_linear query;
+  moe_linear key;
+  moe_linear value;
+  moe_linear output;
+  int32_t heads;
+  int32_t kv_heads;
+  int32_t head_size;
+  float scale;
+  moe_rope rope;
+} moe_attention;
+
+typedef struct {
+  moe_linear gate;
+  moe_linear up;
+  moe_linear down;
+} moe_feed_forward;
+
+typedef struct {
+  moe_linear router;
+  const moe_feed_forward* experts;
+  int32_t expert_count;
+  int32_t top_k;
+} moe_mixture;
+
+typedef struct {
+  uint64_t dense_bytes;
+  uint64_t expert_bytes;
+  uint64_t scratch_bytes;
+  uint64_t file_bytes; /* what a load reads */
+  uint64_t page_bytes;
+  int32_t page_tokens;
+} moe_footprint;
+
+typedef struct {
+  uint64_t steps;
+  uint64_t expert_hits;
+  uint64_t expert_misses;
+  uint64_t bytes_read;
+  uint64_t resident_bytes;
+  uint64_t state_bytes;
+} moe_statistics;
+
+moe_status moe_model_create(moe_engine* engine, const moe_model_options* options, moe_model** model,
+                            moe_message* error);
+moe_status moe_model_add_attention(moe_model* model, const moe_residual* residual,
+                                   const moe_attention* block, moe_message* error);
+moe_status moe_model_add_feed_forward(moe_model* model, const moe_residual* residual,
+                                      const moe_feed_forward* block, moe_message* error);
+moe_status moe_model_add_mixture(moe_model* model, const moe_residual* residual,
+                                 const moe_mixture* block, moe_message* error);
+moe_status moe_model_measure(moe_model* model, moe_footprint* footprint, moe_message* error);
+/* `host_bytes` is charged to the budget for what the caller keeps beside the model. */
+moe_status moe_model_load(moe_model* model, uint64_t host_bytes, uint64_t ticket,
+                          moe_message* error);
+void moe_model_statistics(const moe_model* model, moe_statistics* statistics);
+void moe_model_release(moe_model* model);
+
+moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_message* error);
+void moe_sequence_release(moe_sequence* sequence);
+
+/* Step: a ragged batch. An entry that samples goes on by itself with the token it drew. */
+
+typedef struct {
+  int32_t token;
+  float bias;
+} moe_bias;
+
+typedef struct {
+  float temperature; /* 0 takes the most likely token */
+  int32_t top_k;     /* 0 keeps all */
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
+  int32_t reply_position; /* presence and frequency count from here */
+  uint64_t seed;
+  int32_t token_limit;  /* ids from here up are padding */
+  int32_t top_logprobs; /* -1 for no log-probabilities at all */
+  const moe_bias* biases;
+  int32_t bias_count;
+  const int32_t* stop_tokens;
+  int32_t stop_count;
+} moe_sampling;
+
+typedef struct {
+  moe_sequence* sequence;
+  int32_t first_position; /* the sequence is cut back to this length first */
+  const int32_t* tokens;
+  int32_t token_count;
+  int32_t length_limit;         /* see moe_step_limit */
+  const moe_sampling* sampling; /* or NULL */
+  float* logits;                /* for the last `logit_rows` tokens; must outlive the step */
+  int32_t logit_rows;
+} moe_entry;
+
+/* Without `repeat`, the step is one pass. With it, the step ends when no entry can go on. */
+moe_status moe_step_submit(moe_model* model, const moe_entry* entries, int32_t entry_count,
+                           int32_t repeat, uint64_t ticket, moe_step** step, moe_message* error);
+/* An entry runs only while its sequence would stay within `length_limit` tokens. Lowering the
+ * limit drops its work at the next layer and commits nothing; raising it lets the entry rejoin. */
+void moe_step_limit(moe_step* step, int32_t entry, int32_t length_limit);
+/* Ends the step after the current pass. */
+void moe_step_finish(moe_step* step);
+void moe_step_release(moe_step* step);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

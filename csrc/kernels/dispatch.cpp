@@ -1,0 +1,76 @@
+// Chooses among the kernel tables that were compiled in. Built for the baseline CPU.
+#include <algorithm>
+#include <array>
+
+#include "kernels/kernels.h"
+#include "platform/cpu.h"
+
+namespace moe::kernels {
+
+#define MOE_DECLARE_TABLE(isa) \
+  namespace isa {              \
+  extern const Kernels kTable; \
+  }
+MOE_DECLARE_TABLE(scalar)
+MOE_DECLARE_TABLE(avx2)
+MOE_DECLARE_TABLE(avx512)
+MOE_DECLARE_TABLE(neon)
+
+namespace {
+
+struct Tables {
+  std::array<const Kernels*, 4> items{};
+  size_t count = 0;
+
+  void add(const Kernels& table, bool supported) {
+    if (supported) items[count++] = &table;
+  }
+};
+
+Tables detect() {
+  [[maybe_unused]] const platform::CpuFeatures cpu = platform::cpu_features();
+  Tables tables;
+#ifdef MOE_HAS_avx512
+  tables.add(avx512::kTable, cpu.avx512_vnni);
+#endif
+#ifdef MOE_HAS_avx2
+  tables.add(avx2::kTable, cpu.avx2);
+#endif
+#ifdef MOE_HAS_neon
+  tables.add(neon::kTable, cpu.neon_dot);
+#endif
+  tables.add(scalar::kTable, true);
+  return tables;
+}
+
+template <class Named>
+const Named* find_named(std::span<const Named> items, std::string_view name) {
+  const auto found = std::find_if(items.begin(), items.end(),
+                                  [&](const Named& item) { return item.name == name; });
+  return found == items.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+std::span<const Kernels* const> available() {
+  static const Tables tables = detect();
+  return {tables.items.data(), tables.count};
+}
+
+const Kernels* find_kernels(std::string_view isa) {
+  for (const Kernels* table : available()) {
+    if (table->isa == isa) return table;
+  }
+  return nullptr;
+}
+
+const Format* find_format(const Kernels& kernels, std::string_view name) {
+  const Format* format = find_named(kernels.block_formats(), name);
+  return format != nullptr ? format : find_named(kernels.float_formats(), name);
+}
+
+const KvFormat* find_kv_format(const Kernels& kernels, std::string_view name) {
+  return find_named(kernels.kv_formats(), name);
+}
+
+}  // namespace moe::kernels

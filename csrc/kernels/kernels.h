@@ -1,0 +1,111 @@
+// The table of kernels that each instruction set fills in, and the data they work on.
+//
+// Every table computes the same bits: a sum's order never depends on the vector width or on how
+// many tokens share a call. Kernels allocate nothing and check nothing. Rows of activations are
+// padded to kRowGroup values, so no kernel has a tail.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace moe::kernels {
+
+// Matrices are padded, interleaved and shared among threads in groups of this many rows.
+inline constexpr int kRowGroup = 32;
+inline constexpr int kPageTokens = 32;
+// Attention takes one softmax over each span of positions, and merges the spans in order.
+inline constexpr int kSpanTokens = 8 * kPageTokens;
+
+constexpr int padded(int width) { return (width + kRowGroup - 1) / kRowGroup * kRowGroup; }
+
+// Thirty-two activations of one token, as `scale * code`. The sums let a kernel apply a weight
+// format's zero point once per group: index 0 covers all 32 codes, 1 and 2 their halves.
+struct alignas(64) QuantizedBlock {
+  static constexpr int kWidth = 32;
+  int8_t codes[kWidth];
+  float scale;
+  int32_t negated_sum[3];
+  float scaled_sum[3];
+};
+static_assert(sizeof(QuantizedBlock) == 64);
+
+// outputs[token][row] = weights[row] . inputs[token]
+struct Product {
+  const uint8_t* weights;  // interleaved, starting at a row group
+  int rows;                // a multiple of kRowGroup
+  int columns;
+  const uint8_t* inputs;  // floats, or QuantizedBlocks if the format asks for them
+  size_t input_bytes;     // from one row of inputs to the next
+  const int32_t* gather;  // the row of inputs for each token; null if they are consecutive
+  int tokens;
+  float* outputs;
+  size_t output_stride;
+};
+
+struct Format {
+  const char* name;
+  int block_weights;
+  int block_bytes;
+  bool quantized_input;
+  // Reorders up to kRowGroup stored rows so that each vector lane holds one row. The bytes stay
+  // the same; missing rows become zeros.
+  void (*interleave)(const uint8_t* stored, int rows, int columns, uint8_t* group);
+  void (*multiply)(const Product& product);
+  void (*read_row)(const uint8_t* weights, int columns, int row, float* values);
+};
+
+// The queries that share a KV head, against one span of its positions.
+struct AttentionSpan {
+  const float* const* queries;  // already scaled
+  const int* visible;           // for each query, how many of the span's positions it sees
+  int query_count;
+  int head_size;
+  uint8_t* const* pages;  // from the span's first
+  int page_count;         // to the end of the sequence, for prefetching
+  size_t head_offset;     // within a page
+  float* scores;          // scratch: kSpanTokens for each query
+  float* partials;        // the result: partial_floats() for each query
+};
+
+// A partial is an unnormalised output, then the largest score, then the sum of the weights.
+constexpr int partial_floats(int head_size) { return padded(head_size) + kRowGroup; }
+
+// Within a page a head holds keys as [dimension][position], then values as
+// [dimension / 32][position][dimension % 32]: both are rows of 32, which one loop multiplies.
+struct KvFormat {
+  const char* name;
+  int element_bytes;
+  void (*store)(const float* key, const float* value, int head_size, int slot, uint8_t* head);
+  void (*attend)(const AttentionSpan& span);
+};
+
+constexpr size_t kv_head_elements(int head_size) {
+  return static_cast<size_t>(head_size + padded(head_size)) * kPageTokens;
+}
+
+struct Kernels {
+  const char* isa;
+  std::span<const Format> (*block_formats)();
+  std::span<const Format> (*float_formats)();
+  std::span<const KvFormat> (*kv_formats)();
+  void (*merge_partial)(float* total, const float* partial, int head_size);
+  void (*quantize)(const float* values, int width, QuantizedBlock* blocks);
+  // The padding of `values` must be zero.
+  void (*rms_norm)(const float* values, const float* weight, int width, float epsilon, float* out);
+  void (*add_scaled)(float* total, const float* values, float scale, int width);
+  void (*silu_gate)(const float* gate, const float* up, int width, float* out);
+  float (*maximum)(const float* values, int width);
+  // out = exp((values - shift) * scale); returns the sum. The padding must be -infinity.
+  float (*exponentials)(const float* values, int width, float shift, float scale, float* out);
+};
+
+// The tables that this CPU can run, fastest first.
+std::span<const Kernels* const> available();
+// Each of these returns null for an unknown name.
+const Kernels* find_kernels(std::string_view isa);
+const Format* find_format(const Kernels& kernels, std::string_view name);
+const KvFormat* find_kv_format(const Kernels& kernels, std::string_view name);
+
+}  // namespace moe::kernels

@@ -1,0 +1,84 @@
+// Kernels over one padded row of activations.
+#include "kernels/simd.h"
+#include "kernels/table.h"
+
+namespace moe::kernels::MOE_ISA {
+
+MOE_KERNEL void quantize(const float* values, int width, QuantizedBlock* blocks) {
+  constexpr int kVectors = QuantizedBlock::kWidth / kLanes;
+  for (int first = 0; first < width; first += QuantizedBlock::kWidth) {
+    // Compared as integers, NaN is the largest size, so it reaches the scale and is not lost.
+    I32 sizes{};
+    for (int v = 0; v < kVectors; ++v) {
+      const I32 size = load<I32>(values + first + v * kLanes) & 0x7FFFFFFF;
+      sizes = size > sizes ? size : sizes;
+    }
+    const auto largest = as<float>(max_lanes(sizes));
+    const bool usable = largest > 0x1p-120F && largest < kInfinity;
+    const F32 inverse = splat(usable ? 127.0F / largest : 0.0F);
+
+    QuantizedBlock& block = *blocks++;
+    I32 halves[2] = {};
+    unroll<kVectors>([&](int v) {
+      const F32 rounded = fma(load<F32>(values + first + v * kLanes), inverse, splat(kRounder));
+      const I32 codes = as<I32>(as<U32>(rounded) << 24) >> 24;
+      store_i8(block.codes + v * kLanes, codes);
+      halves[2 * v / kVectors] += codes;
+    });
+    const int32_t low = sum_lanes(halves[0]);
+    const int32_t high = sum_lanes(halves[1]);
+    const int32_t sums[3] = {low + high, low, high};
+    block.scale = largest / 127.0F;
+    for (int part = 0; part < 3; ++part) {
+      block.negated_sum[part] = -sums[part];
+      block.scaled_sum[part] = block.scale * static_cast<float>(sums[part]);
+    }
+  }
+}
+
+MOE_KERNEL void rms_norm(const float* values, const float* weight, int width, float epsilon,
+                         float* out) {
+  Reduction squares(0);
+  squares.over(width, [&](F32 sum, int i) {
+    const auto value = load<F32>(values + i);
+    return fma(value, value, sum);
+  });
+  const float mean = squares.sum() / static_cast<float>(width);
+  // An overflowed sum would scale the row to zeros in silence; infinity stays visible.
+  const float scale = mean < kInfinity ? 1 / __builtin_sqrtf(mean + epsilon) : mean;
+  for (int i = 0; i < padded(width); i += kLanes) {
+    store(out + i, load<F32>(values + i) * scale * load<F32>(weight + i));
+  }
+}
+
+MOE_KERNEL void add_scaled(float* total, const float* values, float scale, int width) {
+  for (int i = 0; i < padded(width); i += kLanes) {
+    store(total + i, fma(load<F32>(values + i), splat(scale), load<F32>(total + i)));
+  }
+}
+
+MOE_KERNEL void silu_gate(const float* gate, const float* up, int width, float* out) {
+  for (int i = 0; i < padded(width); i += kLanes) {
+    const auto value = load<F32>(gate + i);
+    store(out + i, value / (1.0F + exp(-value)) * load<F32>(up + i));
+  }
+}
+
+MOE_KERNEL float row_maximum(const float* values, int width) {
+  Reduction largest(-kInfinity);
+  largest.over(width, [&](F32 so_far, int i) { return maximum(so_far, load<F32>(values + i)); });
+  return largest.max();
+}
+
+MOE_KERNEL float exponentials(const float* values, int width, float shift, float scale,
+                              float* out) {
+  Reduction total(0);
+  total.over(width, [&](F32 sum, int i) {
+    const F32 weight = exp((load<F32>(values + i) - shift) * scale);
+    store(out + i, weight);
+    return sum + weight;
+  });
+  return total.sum();
+}
+
+}  // namespace moe::kernels::MOE_ISA

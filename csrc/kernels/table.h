@@ -1,0 +1,20 @@
+// The parts of one instruction set's table, each compiled in a file of its own so that builds
+// run in parallel. kernels.h describes them.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace moe::kernels::MOE_ISA {
+
+std::span<const Format> block_formats();
+std::span<const Format> float_formats();
+std::span<const KvFormat> kv_formats();
+void merge_partial(float* total, const float* partial, int head_size);
+void quantize(const float* values, int width, QuantizedBlock* blocks);
+void rms_norm(const float* values, const float* weight, int width, float epsilon, float* out);
+void add_scaled(float* total, const float* values, float scale, int width);
+void silu_gate(const float* gate, const float* up, int width, float* out);
+float row_maximum(const float* values, int width);
+float exponentials(const float* values, int width, float shift, float scale, float* out);
+
+}  // namespace moe::kernels::MOE_ISA

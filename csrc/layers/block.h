@@ -1,0 +1,59 @@
+// A block is one sublayer: it reads the normalised residual of every token in a batch and writes
+// what is to be added back. A token's result never depends on its batch-mates.
+#pragma once
+
+#include <span>
+
+#include "layers/activations.h"
+#include "state/sequence.h"
+#include "support/thread_pool.h"
+
+namespace moe {
+
+// Consecutive tokens of one sequence, which are consecutive rows of the batch.
+struct Segment {
+  const Sequence* sequence;
+  int first_position;
+  int first_row;
+  int rows;
+  int output_rows;  // how many of the last rows need logits
+  int entry;        // the step's own number for it
+};
+
+struct Place {
+  const Sequence* sequence;
+  int position;
+};
+
+struct Batch {
+  std::span<const Segment> segments;
+  std::span<const Place> places;  // one for each row
+
+  int rows() const { return static_cast<int>(places.size()); }
+};
+
+struct Compute {
+  const kernels::Kernels& kernels;
+  ThreadPool& pool;
+};
+
+struct Limits {
+  int hidden_size;
+  int step_tokens;
+  int threads;
+};
+
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  // Blocks run one at a time, so all of them take their scratch from the same bytes.
+  virtual void take_scratch(Arena& arena) = 0;
+  virtual bool wants_quantized_input() const = 0;
+  // A block that keeps state must see every token, even one whose output nobody reads.
+  virtual bool keeps_state() const = 0;
+  virtual void run(const Compute& compute, const Batch& batch, const Activations& input,
+                   const Rows& output) = 0;
+};
+
+}  // namespace moe

@@ -1,0 +1,52 @@
+// A router and its Experts.
+//
+// Tokens are grouped by Expert, so each Expert is fetched and decoded once for all of its tokens.
+// Every (token, Expert) pair writes a slot of its own, and a token's slots are summed in routing
+// order: neither the grouping nor the order in which Experts arrive can change a result.
+#pragma once
+
+#include "experts/expert_store.h"
+#include "layers/products.h"
+#include "weights/weight_set.h"
+
+namespace moe {
+
+class Mixture final : public Block {
+ public:
+  Mixture(const moe_mixture& description, const Limits& limits, WeightSet& weights,
+          ExpertStore& store);
+
+  void take_scratch(Arena& arena) override;
+  bool wants_quantized_input() const override;
+  bool keeps_state() const override { return false; }
+  void run(const Compute& compute, const Batch& batch, const Activations& input,
+           const Rows& output) override;
+
+ private:
+  struct Choice {
+    int expert;
+    float weight;
+    int slot;
+  };
+
+  void choose(const Compute& compute, int row) const;
+  std::span<const int> group_by_expert(int rows) const;
+
+  Limits limits_;
+  int expert_count_;
+  int top_k_;
+  Linear router_;
+  ExpertStore& store_;
+  ExpertLayer experts_{};
+
+  Rows scores_;
+  Choice* choices_ = nullptr;        // top_k_ for each row, best first
+  Selection* selections_ = nullptr;  // for each Expert
+  int32_t* slot_rows_ = nullptr;
+  int* wanted_ = nullptr;
+  Route* routes_ = nullptr;
+  Rows slot_outputs_;
+  GatedProducts products_;
+};
+
+}  // namespace moe

@@ -1,0 +1,119 @@
+#include "layers/products.h"
+
+#include <algorithm>
+
+namespace moe {
+namespace {
+
+using kernels::kRowGroup;
+
+int row_groups(int rows) { return kernels::padded(rows) / kRowGroup; }
+
+// One row group of a linear layer. `output` points at its first value for the first token.
+void multiply(const Compute& compute, const Linear& linear, int row, const Activations& input,
+              Selection tokens, float* output, size_t output_stride) {
+  const Matrix& matrix = *linear.weight;
+  kernels::Product product{
+      .weights = matrix.data + row * matrix.row_bytes(),
+      .rows = kRowGroup,
+      .columns = matrix.columns,
+      .inputs = reinterpret_cast<const uint8_t*>(input.floats.values),
+      .input_bytes = input.floats.stride * sizeof(float),
+      .gather = nullptr,
+      .tokens = tokens.count,
+      .outputs = output,
+      .output_stride = output_stride,
+  };
+  if (matrix.format->quantized_input) {
+    product.inputs = reinterpret_cast<const uint8_t*>(input.blocks);
+    product.input_bytes = input.block_stride * sizeof(kernels::QuantizedBlock);
+  }
+  if (tokens.gather != nullptr) {
+    product.gather = tokens.gather + tokens.first;
+  } else {
+    product.inputs += tokens.first * product.input_bytes;
+  }
+  matrix.format->multiply(product);
+  if (linear.bias == nullptr) return;
+  for (int token = 0; token < tokens.count; ++token) {
+    compute.kernels.add_scaled(output + token * output_stride, linear.bias->values + row, 1,
+                               kRowGroup);
+  }
+}
+
+}  // namespace
+
+void project(const Compute& compute, const Activations& input, Selection tokens,
+             std::initializer_list<Projection> projections) {
+  // Every row group rereads its tokens, so a run of them should fit in L2.
+  constexpr int kRunTokens = 128;
+  const int runs = (tokens.count + kRunTokens - 1) / kRunTokens;
+  int groups = 0;
+  for (const Projection& each : projections) groups += row_groups(each.linear.weight->rows);
+
+  compute.pool.run(runs * groups, [&](int piece, int /*thread*/) {
+    const int first = piece / groups * tokens.count / runs;
+    const int end = (piece / groups + 1) * tokens.count / runs;
+    int group = piece % groups;
+    const Projection* projection = projections.begin();
+    for (; group >= row_groups(projection->linear.weight->rows); ++projection) {
+      group -= row_groups(projection->linear.weight->rows);
+    }
+    const int row = group * kRowGroup;
+    multiply(compute, projection->linear, row, input,
+             {tokens.first + first, end - first, tokens.gather}, projection->output[first] + row,
+             projection->output.stride);
+  });
+}
+
+void GatedProducts::take_scratch(Arena& arena, const Limits& limits, size_t slots, int width) {
+  hidden_ = Activations(arena, slots, width);
+  floats_per_product_ = static_cast<size_t>(limits.step_tokens) * kRowGroup;
+  thread_scratch_ = arena.take<float>(2 * floats_per_product_ * limits.threads);
+  width_ = width;
+  hidden_size_ = limits.hidden_size;
+}
+
+// A row group is also one block of the down projection's input, so the thread that computes it
+// can activate and quantize it while it is in L1.
+void GatedProducts::gate_and_up(const Compute& compute, const Activations& input,
+                                const Route& route, int row, int thread) const {
+  static_assert(kRowGroup == kernels::QuantizedBlock::kWidth);
+  float* gate = thread_scratch_ + 2 * floats_per_product_ * thread;
+  float* up = gate + floats_per_product_;
+  multiply(compute, route.weights->gate, row, input, route.tokens, gate, kRowGroup);
+  multiply(compute, route.weights->up, row, input, route.tokens, up, kRowGroup);
+  compute.kernels.silu_gate(gate, up, route.tokens.count * kRowGroup, gate);
+
+  const bool quantize = wants_quantized_input({route.weights->down});
+  for (int token = 0; token < route.tokens.count; ++token) {
+    const float* values = gate + token * kRowGroup;
+    const int slot = route.tokens.first + token;
+    if (quantize) {
+      compute.kernels.quantize(values, kRowGroup, hidden_.quantized(slot) + row / kRowGroup);
+    } else {
+      std::copy_n(values, kRowGroup, hidden_.floats[slot] + row);
+    }
+  }
+}
+
+void GatedProducts::run(const Compute& compute, const Activations& input,
+                        std::span<const Route> routes, const Rows& slot_outputs) const {
+  const int count = static_cast<int>(routes.size());
+  const int up_groups = row_groups(width_);
+  compute.pool.run(count * up_groups, [&](int piece, int thread) {
+    const Route& route = routes[piece / up_groups];
+    const int row = piece % up_groups * kRowGroup;
+    if (row < route.weights->gate.weight->rows) gate_and_up(compute, input, route, row, thread);
+  });
+
+  const int down_groups = row_groups(hidden_size_);
+  compute.pool.run(count * down_groups, [&](int piece, int /*thread*/) {
+    const Route& route = routes[piece / down_groups];
+    const int row = piece % down_groups * kRowGroup;
+    multiply(compute, route.weights->down, row, hidden_, {route.tokens.first, route.tokens.count},
+             slot_outputs[route.tokens.first] + row, slot_outputs.stride);
+  });
+}
+
+}  // namespace moe

@@ -1,0 +1,29 @@
+#include "platform/cpu.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace moe::platform {
+
+CpuFeatures cpu_features() {
+  CpuFeatures features;
+#if defined(__x86_64__)
+  unsigned registers[4] = {};
+  __get_cpuid(1, &registers[0], &registers[1], &registers[2], &registers[3]);
+  features.avx2 = (registers[2] & bit_F16C) != 0 && __builtin_cpu_supports("avx2") &&
+                  __builtin_cpu_supports("fma");
+  features.avx512_vnni = features.avx2 && __builtin_cpu_supports("avx512f") &&
+                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  features.neon_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  features.neon_dot = true;  // every Arm Mac has it
+#endif
+  return features;
+}
+
+}  // namespace moe::platform

@@ -1,0 +1,14 @@
+// Which instruction sets the CPU and the operating system both support.
+#pragma once
+
+namespace moe::platform {
+
+struct CpuFeatures {
+  bool avx2 = false;         // with FMA and F16C
+  bool avx512_vnni = false;  // with F, BW, DQ and VL
+  bool neon_dot = false;
+};
+
+CpuFeatures cpu_features();
+
+}  // namespace moe::platform

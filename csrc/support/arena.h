@@ -1,0 +1,29 @@
+// Hands out aligned pieces of one allocation. Run without memory, it only measures, so the plan
+// and the real layout come from the same code.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moe {
+
+class Arena {
+ public:
+  explicit Arena(uint8_t* base = nullptr) : base_(base) {}
+
+  template <class Item>
+  Item* take(size_t count) {
+    Item* items = base_ == nullptr ? nullptr : reinterpret_cast<Item*>(base_ + used_);
+    used_ += (count * sizeof(Item) + kAlignment - 1) / kAlignment * kAlignment;
+    return items;
+  }
+
+  size_t used_bytes() const { return used_; }
+
+ private:
+  static constexpr size_t kAlignment = 64;
+  uint8_t* base_;
+  size_t used_ = 0;
+};
+
+}  // namespace moe
