@@ -1,0 +1,1 @@
+"""The built-in model families. They use only `moe_sdk.ir`, as any other adapter would."""

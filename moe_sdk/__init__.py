@@ -1,0 +1,57 @@
+"""Run mixture-of-experts language models from async Python.
+
+These names, and those of `moe_sdk.ir`, are the public API. Everything else is private.
+"""
+
+from moe_sdk._compiler.plan import Plan
+from moe_sdk._errors import (
+    BackendError,
+    ClosedError,
+    ContextOverflowError,
+    MemoryBudgetError,
+    ModelFileError,
+    MoeError,
+    NumericError,
+    SessionBusyError,
+    SnapshotError,
+    UnsupportedModelError,
+)
+from moe_sdk._model import Model, ModelStats
+from moe_sdk._progress import Progress
+from moe_sdk._reply import Reply, Token
+from moe_sdk._runtime import Runtime, load
+from moe_sdk._sampling import Sampling
+from moe_sdk._session import Session, SessionStats
+from moe_sdk._stream import Stream
+from moe_sdk._text.tokenizer import Tokenizer
+
+__all__ = [
+    "BackendError",
+    "ClosedError",
+    "ContextOverflowError",
+    "MemoryBudgetError",
+    "Model",
+    "ModelFileError",
+    "ModelStats",
+    "MoeError",
+    "NumericError",
+    "Plan",
+    "Progress",
+    "Reply",
+    "Runtime",
+    "Sampling",
+    "Session",
+    "SessionBusyError",
+    "SessionStats",
+    "SnapshotError",
+    "Stream",
+    "Token",
+    "Tokenizer",
+    "UnsupportedModelError",
+    "load",
+]
+
+# Tracebacks and reprs show the names that users import.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

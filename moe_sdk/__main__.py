@@ -1,0 +1,3 @@
+from moe_sdk._cli import main
+
+main()

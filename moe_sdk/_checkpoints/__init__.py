@@ -1,0 +1,1 @@
+"""Finds checkpoints and reads their headers. Weights are read by the native core alone."""

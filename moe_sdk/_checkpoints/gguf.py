@@ -1,0 +1,138 @@
+"""Reads the metadata and tensor tables of a GGUF file, or of a split set of them."""
+
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from moe_sdk._checkpoints import files
+from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
+from moe_sdk._checkpoints.formats import GGUF_FORMATS
+from moe_sdk._errors import ModelFileError, UnsupportedModelError
+
+_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_DEEPEST_NESTING = 4
+_MOST_DIMENSIONS = 4
+_LARGEST_HEADER_BYTES = 256 << 20  # real ones stay under 20 MB
+
+
+class _Reader:
+    """Every count is checked against the bytes that remain before anything is built from it."""
+
+    def __init__(self, path: Path, file: BinaryIO, file_bytes: int) -> None:
+        self._path = path
+        self._file = file
+        self._file_bytes = file_bytes
+        self.position = 0
+
+    def _expect(self, size: int) -> None:
+        if self.position + size > self._file_bytes:
+            raise ModelFileError(f"{self._path}: is truncated inside its header; download it again")
+        if self.position + size > _LARGEST_HEADER_BYTES:
+            raise ModelFileError(f"{self._path}: is damaged: its header runs past 256 MiB")
+
+    def take(self, size: int) -> bytes:
+        self._expect(size)
+        self.position += size
+        return self._file.read(size).ljust(size, b"\0")  # the file may shrink meanwhile
+
+    def scalars(self, code: str, count: int) -> list[Any]:
+        data = self.take(struct.calcsize(f"<{code}") * count)
+        return list(struct.unpack(f"<{count}{code}", data))
+
+    def integer(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def count(self, least_bytes_each: int) -> int:
+        count = self.integer(8)
+        self._expect(count * least_bytes_each)
+        return count
+
+    def string(self) -> str:
+        return self.take(self.integer(8)).decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return self.scalars(_SCALARS[kind], 1)[0]
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY or depth == _DEEPEST_NESTING:
+            raise ModelFileError(f"{self._path}: is damaged: bad value at byte {self.position}")
+        item_kind = self.integer(4)
+        if item_kind in _SCALARS:
+            return self.scalars(_SCALARS[item_kind], self.count(1))
+        return [self.value(item_kind, depth + 1) for _ in range(self.count(8))]
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    metadata: dict[str, Any]
+    tensors: list[Tensor]
+
+
+def _tensor_entry(path: Path, reader: _Reader) -> tuple[dict[str, Any], int]:
+    name = reader.string()
+    dimensions = reader.integer(4)
+    if not 1 <= dimensions <= _MOST_DIMENSIONS:
+        raise ModelFileError(f"{path}: is damaged: tensor {name} has {dimensions} dimensions")
+    shape = tuple(reversed(reader.scalars("Q", dimensions)))
+    kind = reader.integer(4)
+    if kind not in GGUF_FORMATS:
+        raise UnsupportedModelError(f"{path}: tensor {name} has the unknown GGUF type {kind}")
+    if shape[-1] % GGUF_FORMATS[kind].block_weights:
+        raise ModelFileError(f"{path}: is damaged: the rows of {name} are not whole blocks")
+    return {"name": name, "shape": shape, "format": GGUF_FORMATS[kind]}, reader.integer(8)
+
+
+def _read_header(path: Path) -> _Header:
+    with files.opened(path) as (file, file_bytes):
+        reader = _Reader(path, file, file_bytes)
+        if reader.take(4) != b"GGUF":
+            raise ModelFileError(f"{path}: is not a GGUF file")
+        if (version := reader.integer(4)) not in (2, 3):
+            kind = "big-endian GGUF" if version > 0xFFFF else f"GGUF version {version}"
+            raise UnsupportedModelError(f"{path}: {kind} is not supported; convert the model again")
+        tensor_count, key_count = reader.count(32), reader.count(13)
+        metadata = {reader.string(): reader.value(reader.integer(4)) for _ in range(key_count)}
+        entries = [_tensor_entry(path, reader) for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise ModelFileError(f"{path}: is damaged: its alignment is {alignment!r:.80}")
+    data_offset = reader.position + -reader.position % alignment
+    tensors = [Tensor(file=path, offset=data_offset + at, **fields) for fields, at in entries]
+    check_ranges(path, file_bytes, tensors)
+    return _Header(metadata, tensors)
+
+
+def split_names(name: str) -> list[str]:
+    """The files of the set that this one belongs to, in order."""
+    match = _SPLIT_NAME.fullmatch(name)
+    if match is None or int(match[2]) == 0:
+        return [name]
+    return [f"{match[1]}-{number + 1:05}-of-{match[2]}.gguf" for number in range(int(match[2]))]
+
+
+def read_gguf(path: Path) -> Checkpoint:
+    paths = [path.with_name(name) for name in split_names(path.name)]
+    headers = [_read_header(shard) for shard in paths]
+    for number, (shard, header) in enumerate(zip(paths, headers, strict=True)):
+        stated = (header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1)
+        if stated != (number, len(paths)):
+            raise ModelFileError(
+                f"{shard}: does not hold the part of a split model that its name says; keep all "
+                "the parts together, named like NAME-00001-of-00003.gguf"
+            )
+    metadata = headers[0].metadata
+    architecture = metadata.get("general.architecture")
+    if not isinstance(architecture, str):
+        raise ModelFileError(f"{paths[0]}: the setting 'general.architecture' is missing")
+    return Checkpoint(
+        format="gguf",
+        config_file=paths[0],
+        architecture=architecture,
+        settings={key.removeprefix(f"{architecture}."): value for key, value in metadata.items()},
+        tensors=by_name(tensor for header in headers for tensor in header.tensors),
+    )

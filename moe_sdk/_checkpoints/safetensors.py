@@ -1,0 +1,93 @@
+"""Reads a Hugging Face folder: config.json and the headers of its safetensors files."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from moe_sdk._checkpoints import files
+from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
+from moe_sdk._checkpoints.formats import SAFETENSORS_FORMATS
+from moe_sdk._errors import ModelFileError, UnsupportedModelError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def _is_counts(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
+
+
+def _tensor(path: Path, data_offset: int, name: str, entry: Any) -> Tensor:
+    if not (
+        isinstance(entry, dict)
+        and isinstance(entry.get("dtype"), str)
+        and _is_counts(entry.get("shape"))
+        and _is_counts(entry.get("data_offsets"))
+        and len(entry["data_offsets"]) == 2
+    ):
+        raise ModelFileError(f"{path}: the header's entry for tensor {name} is malformed")
+    if entry["dtype"] not in SAFETENSORS_FORMATS:
+        raise UnsupportedModelError(f"{path}: tensor {name} has the unknown type {entry['dtype']}")
+    begin, end = entry["data_offsets"]
+    tensor = Tensor(
+        name=name,
+        format=SAFETENSORS_FORMATS[entry["dtype"]],
+        shape=tuple(entry["shape"]),
+        file=path,
+        offset=data_offset + begin,
+    )
+    if tensor.size_bytes != end - begin:
+        raise ModelFileError(
+            f"{path}: tensor {name} has {end - begin} bytes, but its shape needs "
+            f"{tensor.size_bytes}"
+        )
+    return tensor
+
+
+def read_header(path: Path) -> list[Tensor]:
+    with files.opened(path) as (file, file_bytes):
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > _LARGEST_HEADER_BYTES:
+            raise ModelFileError(f"{path}: is not a safetensors file")
+        if 8 + header_bytes > file_bytes:
+            raise ModelFileError(f"{path}: is truncated inside its header; download it again")
+        header = files.parse_object(path, file.read(header_bytes))
+    header.pop("__metadata__", None)
+    tensors = [_tensor(path, 8 + header_bytes, name, entry) for name, entry in header.items()]
+    check_ranges(path, file_bytes, tensors)
+    return tensors
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that an index names. Others in the folder may be another copy of the model."""
+    shards = files.read_object(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise ModelFileError(f"{index}: 'weight_map' must map tensors to file names")
+    names = sorted(set(shards.values()))
+    for name in names:
+        if name.startswith("/") or ".." in PurePosixPath(name).parts or set(name) & set("\\:\0"):
+            raise ModelFileError(f"{index}: the shard {name!r} is outside the model's folder")
+    return names
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    config_file = folder / "config.json"
+    settings = files.read_object(config_file)
+    architecture = settings.get("model_type")
+    if not isinstance(architecture, str):
+        raise ModelFileError(f"{config_file}: the setting 'model_type' is missing")
+    names = [SINGLE_FILE]
+    if not (folder / SINGLE_FILE).exists():
+        if (folder / INDEX_FILE).exists():
+            names = shard_names(folder / INDEX_FILE)
+        elif any(folder.glob("pytorch_model*.bin")):
+            raise UnsupportedModelError(
+                f"{folder}: holds pickled PyTorch weights; save the model as safetensors"
+            )
+    return Checkpoint(
+        format="safetensors",
+        config_file=config_file,
+        architecture=architecture,
+        settings=settings,
+        tensors=by_name(tensor for name in names for tensor in read_header(folder / name)),
+    )

@@ -1,0 +1,1 @@
+"""Drives the native core. No other package touches cffi."""

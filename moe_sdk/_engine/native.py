@@ -1,0 +1,71 @@
+"""The cffi module, its errors as exceptions, and the ownership of its handles."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from moe_sdk import _errors
+
+_CHECKOUT = Path(__file__).parents[2]
+
+try:
+    from _moe_sdk_native import ffi, lib
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"moe_sdk was imported from {_CHECKOUT}, but its native core is not installed in this "
+        "environment; run `pip install .` in the source folder"
+    ) from error
+
+__all__ = ["call", "create", "error_from", "ffi", "lib"]
+
+
+def _refuse_stale_core() -> None:
+    """A checkout runs on the installed core, which an edit of the ABI may have outdated."""
+    header = _CHECKOUT / "csrc/include/moe.h"
+    if header.is_file():
+        digest = hashlib.sha256(header.read_text(encoding="utf-8").encode()).hexdigest()
+        if digest.encode() != ffi.string(lib.MOE_HEADER_DIGEST):
+            raise ImportError(
+                f"the installed native core was built from other sources than those in "
+                f"{_CHECKOUT}; run `pip install .` there again"
+            )
+
+
+_refuse_stale_core()
+
+_EXCEPTIONS: dict[int, type[Exception]] = {
+    lib.MOE_BAD_ARGUMENT: ValueError,
+    lib.MOE_BAD_FILE: _errors.ModelFileError,
+    lib.MOE_UNSUPPORTED: _errors.UnsupportedModelError,
+    lib.MOE_OUT_OF_MEMORY: _errors.MemoryBudgetError,
+    lib.MOE_NOT_FINITE: _errors.NumericError,
+    lib.MOE_BACKEND_FAILED: _errors.BackendError,
+}
+
+
+def error_from(status: int, message: Any) -> Exception:
+    return _EXCEPTIONS[status](ffi.string(message.text).decode(errors="replace"))
+
+
+def call(function: Callable[..., int], *arguments: Any) -> None:
+    """Calls a function whose last parameter takes an error message."""
+    message = ffi.new("moe_message *")
+    if status := function(*arguments, message):
+        raise error_from(status, message)
+
+
+def create(kind: str, function: Callable[..., int], *arguments: Any) -> Any:
+    """Makes a `moe_<kind>`, which is released when dropped or by `ffi.release`."""
+    slot = ffi.new(f"moe_{kind} **")
+    call(function, *arguments, slot)
+    release = getattr(lib, f"moe_{kind}_release")
+    owner, current_process = os.getpid(), os.getpid
+
+    def release_if_owner(handle: Any) -> None:
+        # A forked child has the core's locks but none of its threads.
+        if current_process() == owner:
+            release(handle)
+
+    return ffi.gc(slot[0], release_if_owner)

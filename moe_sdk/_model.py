@@ -1,0 +1,92 @@
+"""A loaded model: the source of sessions and of logits."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_sdk import _arguments
+from moe_sdk._compiler.plan import Plan
+from moe_sdk._engine.job import Job, PromptMeter, Sequence
+from moe_sdk._errors import ContextOverflowError
+from moe_sdk._loaded import LoadedModel
+from moe_sdk._sampling import Sampling, checked_sampling
+from moe_sdk._session import Session
+from moe_sdk._text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelStats:
+    steps: int
+    """Forward passes that were completed, whatever their number of tokens and sessions."""
+    expert_hits: int
+    """Times that a layer of a step found an Expert in memory."""
+    expert_misses: int
+    bytes_read: int
+    resident_bytes: int
+    """The model's share of the memory budget."""
+    state_bytes: int
+    """The part of that which is set aside for sequence state."""
+
+
+class Model:
+    """`load` and `Runtime.load` make one. It lives until `aclose` or the end of its Runtime."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+
+    @property
+    def plan(self) -> Plan:
+        return self._loaded.plan
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a checkpoint without one, where token ids still work."""
+        return self._loaded.assets.tokenizer
+
+    def stats(self) -> ModelStats:
+        return ModelStats(**self._loaded.native.statistics())
+
+    def session(
+        self, *, system: str | None = None, sampling: Sampling | None = None, priority: int = 0
+    ) -> Session:
+        """A new session. It costs nothing until used, and shares steps with the model's others."""
+        self._loaded.native.check_open()
+        session = Session(self._loaded, checked_sampling(sampling, self.plan.vocabulary_size))
+        session.priority = priority
+        if system is not None:
+            session.add("system", _arguments.text("system", system))
+        return session
+
+    async def logits(self, ids: Iterable[int], *, start: int = 0) -> NDArray[np.float32]:
+        """The logits of `ids` from `start` on: the row for token `i` predicts token `i + 1`.
+
+        The array is outside the memory budget. Cancelled, the work is dropped.
+        """
+        tokens = _arguments.token_ids("ids", ids, self.plan.vocabulary_size)
+        if not tokens:
+            raise ValueError("ids must not be empty")
+        start = _arguments.integer("start", start, 0, len(tokens) - 1)
+        if len(tokens) > self.plan.context_length:
+            raise ContextOverflowError(
+                f"there are {len(tokens)} ids, and the context holds {self.plan.context_length}"
+            )
+        self._loaded.native.check_open()
+        logits = np.empty((len(tokens) - start, self.plan.vocabulary_size), np.float32)
+        job = Job(sequence=Sequence(), tokens=tokens, prompt=PromptMeter(0), logits=logits)
+        try:
+            self._loaded.scheduler.set_limit(job, len(tokens))
+            while not job.ended:
+                await job.changed.wait()
+        finally:
+            self._loaded.scheduler.abandon(job)
+            job.sequence.release()
+        if job.error is not None:
+            raise job.error
+        return logits
+
+    async def aclose(self) -> None:
+        """Frees the model; tasks that wait on it get ClosedError. Cancelled, it still closes."""
+        self._loaded.close()
+        await self._loaded.core.flush()

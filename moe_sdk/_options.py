@@ -1,0 +1,61 @@
+"""The keywords of `Session.stream`, checked and turned into changes to a reply's options."""
+
+import enum
+from collections.abc import Iterable
+from typing import Any, Final
+
+from moe_sdk import _arguments
+from moe_sdk._engine.step import MOST_TOP_LOGPROBS
+from moe_sdk._loaded import LoadedModel
+from moe_sdk._sampling import checked_sampling
+
+
+class Keep(enum.Enum):
+    """The default of a keyword that, left out, keeps the value that the reply already has."""
+
+    KEEP = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<keep>"
+
+
+KEEP: Final = Keep.KEEP
+
+
+def _stops(model: LoadedModel, stop: object) -> dict[str, Any]:
+    if stop is None:
+        stop = ()
+    items = (
+        list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else [stop]
+    )
+    strings = tuple(_arguments.text("stop", item) for item in items if isinstance(item, str))
+    if "" in strings:
+        raise ValueError("a stop string must not be empty")
+    if strings:
+        model.assets.require_tokenizer()
+    last_token = model.plan.vocabulary_size - 1
+    tokens = frozenset(
+        _arguments.integer("a stop that is not a string", item, 0, last_token)
+        for item in items
+        if not isinstance(item, str)
+    )
+    return {"stop_strings": strings, "stop_tokens": tokens}
+
+
+def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
+    """Fields of ReplyOptions, for the keywords that were given."""
+    changes: dict[str, Any] = {name: value for name, value in keywords.items() if value is not KEEP}
+    if changes.get("max_tokens") is not None:
+        changes["max_tokens"] = _arguments.integer("max_tokens", changes["max_tokens"], 1, 2**63)
+    if "sampling" in changes:
+        changes["sampling"] = checked_sampling(changes["sampling"], model.plan.vocabulary_size)
+    if "stop" in changes:
+        changes |= _stops(model, changes.pop("stop"))
+    if not isinstance(changes.get("ignore_eos"), bool | None):
+        raise TypeError("ignore_eos must be True or False")
+    if isinstance(logprobs := changes.get("logprobs"), bool):
+        changes["logprobs"] = 0 if logprobs else None
+    elif logprobs is not None:
+        changes["logprobs"] = _arguments.integer("logprobs", logprobs, 0, MOST_TOP_LOGPROBS)
+    _arguments.callback("on_progress", changes.get("on_progress"))
+    return changes

@@ -1,0 +1,26 @@
+"""Progress reports, and their delivery to the application's callback."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Progress:
+    """How far a slow call has come. Downloads and weights count bytes; prefill counts tokens."""
+
+    stage: Literal["download", "weights", "prefill"]
+    done: int
+    total: int
+    file: str | None = None
+    """The file that is being downloaded."""
+
+
+ProgressCallback: TypeAlias = Callable[[Progress], object]
+
+
+async def report(callback: ProgressCallback | None, progress: Progress) -> None:
+    """Calls back in the caller's own task, so what the callback raises comes out of the call."""
+    if callback is not None and inspect.isawaitable(result := callback(progress)):
+        await result

@@ -1,0 +1,183 @@
+"""One conversation, or one raw text, with a model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from moe_sdk import _arguments
+from moe_sdk._driver import Driver
+from moe_sdk._loaded import LoadedModel
+from moe_sdk._options import KEEP, Keep, option_changes
+from moe_sdk._progress import ProgressCallback
+from moe_sdk._reply import Reply
+from moe_sdk._sampling import Sampling
+from moe_sdk._stream import Stream
+from moe_sdk._text.messages import checked_message, copied
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SessionStats:
+    evaluated_tokens: int
+    """Tokens of prompts that the engine computed."""
+    reused_tokens: int
+    """Tokens of prompts whose state was already there."""
+    generated_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Session:
+    """A chat or a raw text, as fixed by its first content. `Model.session` makes one.
+
+    `add`, `set_messages`, `append` and `stream` only record; tokenizing happens off the event
+    loop at the next await. Each takes the session over from an earlier stream, whose next read
+    raises SessionBusyError; if a task is waiting in that stream, the new call raises it instead.
+    """
+
+    def __init__(self, model: LoadedModel, sampling: Sampling) -> None:
+        self._model = model
+        self._sampling = sampling
+        self._driver = Driver(model)
+        self._history = self._driver.history
+
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of the ids that were tokenized and delivered; never of those that ran ahead."""
+        return self._history.tokens.tolist()
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the chat, with as much of the latest reply as was delivered."""
+        return [copied(message) for message in self._history.messages()]
+
+    @property
+    def reply(self) -> Reply | None:
+        """The latest reply from its start, or None before the first."""
+        return self._history.latest_reply()
+
+    @property
+    def priority(self) -> int:
+        """When a step cannot take everyone's tokens, higher goes first."""
+        return self._driver.sequence.priority
+
+    @priority.setter
+    def priority(self, priority: int) -> None:
+        self._driver.sequence.priority = _arguments.integer("priority", priority, -(2**31))
+
+    def stats(self) -> SessionStats:
+        return SessionStats(
+            evaluated_tokens=self._driver.sequence.evaluated_tokens,
+            reused_tokens=self._driver.sequence.reused_tokens,
+            generated_tokens=self._driver.generated_tokens,
+        )
+
+    def add(self, role: str, content: str | Sequence[Any] | None, **fields: Any) -> None:
+        """Adds a message to the chat. An unfinished reply ends where it was cut."""
+        self._edit_messages([{"role": role, "content": content, **fields}], replace=False)
+
+    def set_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
+        """Replaces the chat. Only the tokens from the first change on are evaluated again."""
+        if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+            raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}")
+        self._edit_messages(messages, replace=True)
+
+    def _edit_messages(self, messages: Iterable[object], *, replace: bool) -> None:
+        checked = [checked_message(message) for message in messages]
+        self._history.check_chat()
+        self._driver.take_over()
+        self._history.add_messages(checked, replace=replace)
+
+    def append(self, text_or_ids: str | Iterable[int]) -> None:
+        """Continues the tokens with no template. Text never becomes control tokens.
+
+        In a chat, this extends the unfinished reply or starts one.
+        """
+        piece: str | _arguments.TokenArray
+        if isinstance(text_or_ids, str):
+            piece = _arguments.text("text", text_or_ids)
+            self._model.assets.require_tokenizer()
+        else:
+            piece = _arguments.token_ids("ids", text_or_ids, self._model.plan.vocabulary_size)
+        self._driver.take_over()
+        if piece:
+            self._history.append(piece)
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        max_tokens: int | Keep | None = KEEP,
+        sampling: Sampling | Keep | None = KEEP,
+        stop: str | Iterable[str | int] | Keep | None = KEEP,
+        ignore_eos: bool | Keep | None = KEEP,
+        logprobs: int | Keep | None = KEEP,
+        on_progress: ProgressCallback | Keep | None = KEEP,
+    ) -> Stream:
+        """Streams a reply to `prompt`, which is added as a user message.
+
+        Without a prompt, it answers what was added since the last reply, or else resumes that
+        reply, or yields nothing if that has finished. On a resume, a keyword that is left out
+        keeps its value and None clears it.
+
+        `max_tokens` counts from this call. `stop` holds strings and token ids that end the reply
+        and are not shown. `logprobs` asks for each token's log-probability and for that many of
+        the most likely tokens. `on_progress` follows the evaluation of the prompt.
+        """
+        changes = option_changes(
+            self._model,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop=stop,
+            ignore_eos=ignore_eos,
+            logprobs=logprobs,
+            on_progress=on_progress,
+        )
+        self._driver.check_open()
+        if prompt is not None:
+            self.add("user", _arguments.text("prompt", prompt))
+        elif self._history.is_chat is None:
+            raise ValueError("the session is empty: give a prompt, or call add() or append() first")
+        claim = self._driver.take_over()
+        self._history.reply.open(changes, self._sampling)
+        return Stream(self._driver, claim)
+
+    async def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        max_tokens: int | Keep | None = KEEP,
+        sampling: Sampling | Keep | None = KEEP,
+        stop: str | Iterable[str | int] | Keep | None = KEEP,
+        ignore_eos: bool | Keep | None = KEEP,
+        logprobs: int | Keep | None = KEEP,
+        on_progress: ProgressCallback | Keep | None = KEEP,
+    ) -> Reply:
+        """`stream`, collected. Cancelled, it keeps its progress, and another call resumes."""
+        stream = self.stream(
+            prompt,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop=stop,
+            ignore_eos=ignore_eos,
+            logprobs=logprobs,
+            on_progress=on_progress,
+        )
+        # Held now, because after a stop() the session may have moved on before this task wakes.
+        record = self._history.reply
+        async for _ in stream:
+            pass
+        return record.snapshot()
+
+    async def prefill(self, *, on_progress: ProgressCallback | None = None) -> None:
+        """Evaluates what was added, ahead of need. Cancelled, it keeps the finished chunks."""
+        _arguments.callback("on_progress", on_progress)
+        await self._driver.prefill(self._driver.take_over(), on_progress)
+
+    def stop(self) -> None:
+        """The stop button, for any task. The current stream ends normally, the reply stays
+        unfinished, and the session is free at once."""
+        self._driver.stop()
+
+    def close(self) -> None:
+        """Releases the session's state, as dropping it does. The snapshots stay readable."""
+        self._driver.close()

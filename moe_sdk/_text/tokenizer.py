@@ -1,0 +1,144 @@
+"""Text to ids and back, over either generation of the `tokenizers` library.
+
+Plain text must never turn into control tokens. So the library is given each control token under
+an alias that no text will hold, and only a chat template's own markup is rewritten to aliases.
+"""
+
+import re
+import secrets
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import anyio.to_thread
+import numpy as np
+import orjson
+import tokenizers
+
+from moe_sdk import _arguments
+from moe_sdk._arguments import TokenArray
+from moe_sdk._errors import ModelFileError, UnsupportedModelError
+
+# Byte-level vocabularies write each unprintable byte as a character from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_SPACE_MARK = "\u2581"
+# An allowance for the library's tables and ours, above what either generation was seen to take.
+_BYTES_PER_TOKEN = 1000
+
+
+def _decoder_steps(decoder: Any) -> Iterator[dict[str, Any]]:
+    if decoder:
+        yield decoder
+        for inner in decoder.get("decoders", ()):
+            yield from _decoder_steps(inner)
+
+
+def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+
+
+class Tokenizer:
+    """A model's tokenizer, for plain text. It adds nothing, and makes no control tokens."""
+
+    def __init__(self, file: Path, spec: dict[str, Any], vocabulary_size: int) -> None:
+        """`spec` is the content of a tokenizer.json."""
+        self._vocabulary_size = vocabulary_size
+        try:
+            self._read_decoder(file, spec)
+            self._build(spec)
+        except UnsupportedModelError:
+            raise
+        except Exception as error:  # the library raises plain Exception
+            raise ModelFileError(f"{file}: does not hold a usable tokenizer: {error!r}") from error
+
+    def _read_decoder(self, file: Path, spec: dict[str, Any]) -> None:
+        steps = {step["type"]: step for step in _decoder_steps(spec.get("decoder"))}
+        self._byte_level = "ByteLevel" in steps
+        if not self._byte_level and not steps.keys() & {"ByteFallback", "Metaspace"}:
+            raise UnsupportedModelError(
+                f"{file}: only byte-level and SentencePiece tokenizers are supported, and this "
+                f"one decodes with {', '.join(steps) or 'nothing'}"
+            )
+        prepends = "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never"
+        self._strips_first_space = "Strip" in steps or prepends
+
+    def _build(self, spec: dict[str, Any]) -> None:
+        added = spec.get("added_tokens") or []
+        self._added = {token["id"]: token["content"] for token in added}
+        self._control_ids = {token["content"]: token["id"] for token in added if token["special"]}
+        self._control_set = frozenset(self._control_ids.values())
+        key = secrets.token_hex(8)
+        self._aliases = {
+            content: f"\ue000{key}{token}\ue001" for content, token in self._control_ids.items()
+        }
+        self._control_pattern = _any_of(self._control_ids)
+        self._shield = f"\ue002{key}\ue003"
+
+        renamed = [
+            token | {"content": self._aliases.get(token["content"], token["content"])}
+            for token in added
+        ]
+        spec = spec | {"added_tokens": renamed, "padding": None, "truncation": None}
+        library: Any = tokenizers.Tokenizer.from_str(orjson.dumps(spec).decode())
+        self._library = library.compile() if hasattr(library, "compile") else library
+        # The library numbers added tokens itself, so its ids are mapped back to the model's.
+        true_ids = {self._library.token_to_id(token["content"]): token["id"] for token in renamed}
+        self._plain_count = len(spec["model"]["vocab"])
+        self._true_ids = np.arange(max(self._plain_count, *true_ids, 0) + 1, dtype=np.int32)
+        self._true_ids[list(true_ids)] = list(true_ids.values())
+        self._token_limit: int = min(
+            max(self._plain_count - 1, *self._added, 0) + 1, self._vocabulary_size
+        )
+        self._memory_bytes = self._token_limit * _BYTES_PER_TOKEN
+
+    async def encode(self, text: str) -> list[int]:
+        """The ids of `text`, worked out off the event loop."""
+        _arguments.text("text", text)
+        ids = await anyio.to_thread.run_sync(self._encode, text, abandon_on_cancel=True)
+        return ids.tolist()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, with control tokens spelled out."""
+        checked = _arguments.token_ids("ids", ids, self._vocabulary_size)
+        text = b"".join(map(self._spelling, checked)).decode(errors="replace")
+        return text.removeprefix(" ") if self._strips_first_space else text
+
+    def _encode(self, text: str) -> TokenArray:
+        # In 0.23 only the batch calls release the GIL.
+        encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
+        (encoding,) = encode([text], add_special_tokens=False)
+        ids = self._true_ids[np.frombuffer(array("i", encoding.ids), np.int32)]
+        if ids.size and ids.max() >= self._vocabulary_size:
+            raise ValueError(f"the text has token {ids.max()}, for which the model has no weights")
+        return array("i", ids.tobytes())
+
+    def _shielded(self, text: str) -> str:
+        """Breaks up control strings, so that `_encode_markup` takes them for plain text."""
+        return self._control_pattern.sub(lambda hit: self._shield.join(hit[0]), text)
+
+    def _encode_markup(self, text: str) -> TokenArray:
+        aliased = self._control_pattern.sub(lambda hit: self._aliases[hit[0]], text)
+        return self._encode(aliased.replace(self._shield, ""))
+
+    def _id_of(self, spelling: str) -> int | None:
+        if spelling in self._control_ids:
+            return int(self._control_ids[spelling])
+        found = self._library.token_to_id(spelling)
+        return None if found is None else int(self._true_ids[found])
+
+    def _spelling(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token]).encode()
+        piece: str = (token < self._plain_count and self._library.id_to_token(token)) or ""
+        if self._byte_level:
+            return piece.translate(_TO_BYTES).encode("latin-1", errors="replace")
+        if match := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        return piece.replace(_SPACE_MARK, " ").encode()
+
+    def _visible_bytes(self, token: int) -> bytes:
+        return b"" if token in self._control_set else self._spelling(token)

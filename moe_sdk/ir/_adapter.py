@@ -1,0 +1,80 @@
+"""What an adapter is, and the view of a checkpoint that it is given."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, Protocol, Self
+
+from moe_sdk._errors import ModelFileError, UnsupportedModelError
+from moe_sdk.ir._blocks import ModelIR
+
+
+class Config:
+    """A checkpoint's settings and tensor shapes. No weights can be read through it.
+
+    A getter raises ModelFileError, naming the file and the key, if the value has the wrong type,
+    or is missing or null and has no default. GGUF keys come without their architecture's prefix.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        *,
+        format: Literal["safetensors", "gguf"],
+        file: str,
+        shapes: Mapping[str, tuple[int, ...]],
+    ) -> None:
+        self._values = values
+        self._file = file
+        self.format = format
+        self.shapes = shapes
+        """The shape of each tensor, outermost dimension first in either format."""
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def _get(self, key: str, default: object, kinds: tuple[type, ...], described: str) -> Any:
+        value = self._values[key] if key in self else default
+        if value is None:
+            raise ModelFileError(f"{self._file}: the setting {key!r} is missing")
+        if type(value) not in kinds or (isinstance(value, float) and not math.isfinite(value)):
+            raise ModelFileError(f"{self._file}: {key!r} must be {described}, not {value!r:.80}")
+        return value
+
+    def count(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
+        """A positive integer. Give `most` for one that sizes a loop, in case it is damaged."""
+        value: int = self._get(key, default, (int,), "an integer")
+        if not 1 <= value <= most:
+            raise ModelFileError(f"{self._file}: {key!r} must be from 1 to {most}, not {value}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._get(key, default, (int, float), "a number"))
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return bool(self._get(key, default, (bool,), "true or false"))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, (str,), "a string"))
+
+    def section(self, key: str) -> Self:
+        """A nested object, which is empty if the key is missing."""
+        values = self._get(key, {}, (dict,), "an object")
+        return type(self)(values, format=self.format, file=self._file, shapes=self.shapes)
+
+    def require(self, key: str, *supported: object) -> None:
+        """Refuses a checkpoint that sets `key` to anything but one of these values."""
+        if key in self and self._values[key] not in supported:
+            raise UnsupportedModelError(
+                f"{self._file}: {key} = {self._values[key]!r:.200} is not supported"
+            )
+
+
+class Adapter(Protocol):
+    """Describes one model family. Register a class in the entry-point group `moe_sdk.adapters`."""
+
+    @property
+    def architectures(self) -> Collection[str]:
+        """The values of `model_type`, and of GGUF's `general.architecture`, that it handles."""
+
+    def describe(self, config: Config) -> ModelIR:
+        """Called on a worker thread."""
