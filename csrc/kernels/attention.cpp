@@ -79,8 +79,9 @@ MOE_KERNEL void combine_rows(Rows rows, const float* const* factors, float* out,
     unroll<kRowVectors>(
         [&](int v) { sums[q][v] = resume ? load<F32>(out + q * out_stride + v * kLanes) : F32{}; });
   });
+  Prefetcher ahead(rows.upcoming);
   for (int i = 0; i < rows.count; ++i) {
-    prefetch<kRowBytes<Kv>>(rows.upcoming + i * kRowBytes<Kv>);
+    ahead.advance<kRowBytes<Kv>>();
     unroll<kRowVectors>([&](int v) {
       const F32 row = Kv::read(rows.bytes + i * kRowBytes<Kv> + v * kLanes * Kv::kBytes);
       unroll<Queries>([&](int q) { sums[q][v] = fma(row, splat(factors[q][i]), sums[q][v]); });

@@ -55,12 +55,14 @@ template <class F, int Tokens>
 MOE_KERNEL void multiply_direct(const Product& product) {
   const QuantizedBlock* inputs[Tokens];
   unroll<Tokens>([&](int t) { inputs[t] = input_of<QuantizedBlock>(product, t); });
+  // Beyond the whole block, since a decoder may start at either end of it.
+  Prefetcher ahead(product.weights + kBlockBytes<F> * kLanes + 2048);
   Block block{product.weights};
   for (int row = 0; row < product.rows; row += kLanes) {
     F32 sums[1][Tokens] = {};
     for (int column = 0; column < product.columns; column += F::kWeights) {
       F::decode(block, [&](int index, const Group<F::kShape>& group) {
-        prefetch<kGroupBytes<F>>(block.bytes + kPrefetchBytes + index * kGroupBytes<F>);
+        ahead.advance<kGroupBytes<F>>();
         add_group(&group, inputs, column + index * F::kShape.weights, sums);
       });
       block.bytes += kBlockBytes<F> * kLanes;

@@ -19,11 +19,10 @@ MOE_KERNEL void multiply_rows(const Product& product, int first_row, int first_t
 
   for (int row = first_row; row < first_row + kRowGroup; row += kStrips * kLanes) {
     const uint8_t* weights = block_at<F>(product.weights, product.columns, row, 0).bytes;
-    const uint8_t* upcoming = weights + kStrips * strip_bytes;
+    Prefetcher ahead(weights + kStrips * strip_bytes);
     F32 sums[kStrips][Tokens] = {};
     for (int column = 0; column < product.columns; column += F::kWeights) {
-      prefetch<kStrips * kStepBytes>(upcoming);
-      upcoming += kStrips * kStepBytes;
+      ahead.advance<kStrips * kStepBytes>();
       unroll<F::kWeights>([&](int index) {
         F32 widened[kStrips];
         unroll<kStrips>([&](int s) { widened[s] = F::weight({weights + s * strip_bytes}, index); });

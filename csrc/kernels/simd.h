@@ -60,10 +60,27 @@ inline F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
 inline F32 to_float(U32 small_values) { return to_float(as<I32>(small_values)); }
 inline F32 maximum(F32 a, F32 b) { return a > b ? a : b; }
 
-template <int Bytes>
-inline void prefetch(const uint8_t* address) {
-  for (int offset = 0; offset < Bytes; offset += kCacheLine) __builtin_prefetch(address + offset);
-}
+// Fetches ahead of a kernel, at the kernel's own pace and each line exactly once: asking again
+// for lines that were still on their way halved the bandwidth of a Zen 4 core.
+class Prefetcher {
+ public:
+  explicit Prefetcher(const uint8_t* start) : next_(start), end_(start) {}
+
+  template <int Bytes>
+  void advance() {
+    unroll<Bytes / kCacheLine>([&](int line) { __builtin_prefetch(next_ + line * kCacheLine); });
+    next_ += Bytes / kCacheLine * kCacheLine;
+    end_ += Bytes;
+    if (Bytes % kCacheLine != 0 && next_ < end_) {
+      __builtin_prefetch(next_);
+      next_ += kCacheLine;
+    }
+  }
+
+ private:
+  const uint8_t* next_;
+  const uint8_t* end_;
+};
 
 // Adding this to a float below 2^22 leaves it, rounded to an integer, in the low bits.
 inline constexpr float kRounder = 0x1.8p23F;

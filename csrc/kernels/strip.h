@@ -84,7 +84,4 @@ inline float* output_of(const Product& product, int token, int row) {
   return product.outputs + token * product.output_stride + row;
 }
 
-// How far ahead of their reads the kernels ask for weights.
-inline constexpr int kPrefetchBytes = 2048;
-
 }  // namespace moe::kernels::MOE_ISA

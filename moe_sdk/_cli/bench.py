@@ -93,7 +93,8 @@ def bench(
         return
     sys.stdout.write(f"{plan}\n\n")
     for name, runs in rates.items():
+        label = f"{name} {counts[name]}"
         sys.stdout.write(
-            f"{f'{name} {counts[name]}':<15}{statistics.median(runs):.1f} tokens/s at depth {depth} "
+            f"{label:<15}{statistics.median(runs):.1f} tokens/s at depth {depth} "
             f"({min(runs):.1f} to {max(runs):.1f} over {repeats} runs)\n"
         )

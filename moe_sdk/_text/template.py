@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+from jinja2.exceptions import SecurityError
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._errors import ModelFileError
