@@ -6,6 +6,7 @@ an alias that no text will hold, and only a chat template's own markup is rewrit
 
 import re
 import secrets
+import time
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ import anyio.to_thread
 import numpy as np
 import orjson
 import tokenizers
+from numpy.typing import NDArray
 
 from moe_sdk import _arguments
 from moe_sdk._arguments import TokenArray
@@ -28,6 +30,25 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _SPACE_MARK = "\u2581"
 # An allowance for the library's tables and ours, above what either generation was seen to take.
 _BYTES_PER_TOKEN = 1000
+_SLICE_TOKENS = 1 << 15
+
+
+def _slices(length: int) -> Iterator[slice]:
+    """For work that holds the GIL, which the event loop is offered before each slice."""
+    for start in range(0, length, _SLICE_TOKENS):
+        if length > _SLICE_TOKENS:
+            time.sleep(0)
+        yield slice(start, start + _SLICE_TOKENS)
+
+
+def _ids_of(encoding: Any) -> NDArray[Any]:
+    if hasattr(encoding, "ids_dlpack"):
+        return np.from_dlpack(encoding.ids_dlpack)
+    listed = encoding.ids
+    ids = np.empty(len(listed), np.int32)
+    for part in _slices(len(listed)):
+        ids[part] = array("i", listed[part])
+    return ids
 
 
 def _decoder_steps(decoder: Any) -> Iterator[dict[str, Any]]:
@@ -98,8 +119,12 @@ class Tokenizer:
     async def encode(self, text: str) -> list[int]:
         """The ids of `text`, worked out off the event loop."""
         _arguments.text("text", text)
-        ids = await anyio.to_thread.run_sync(self._encode, text, abandon_on_cancel=True)
-        return ids.tolist()
+
+        def listed() -> list[int]:
+            ids = self._encode(text)
+            return [token for part in _slices(len(ids)) for token in ids[part].tolist()]
+
+        return await anyio.to_thread.run_sync(listed, abandon_on_cancel=True)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with control tokens spelled out."""
@@ -111,7 +136,7 @@ class Tokenizer:
         # In 0.23 only the batch calls release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
         (encoding,) = encode([text], add_special_tokens=False)
-        ids = self._true_ids[np.frombuffer(array("i", encoding.ids), np.int32)]
+        ids = self._true_ids[_ids_of(encoding)]
         if ids.size and ids.max() >= self._vocabulary_size:
             raise ValueError(f"the text has token {ids.max()}, for which the model has no weights")
         return array("i", ids.tobytes())

@@ -1,0 +1,88 @@
+"""No awaited call holds the event loop, or the GIL, for more than 20 ms."""
+
+import gc
+import time
+
+import anyio
+import pytest
+
+import moe_sdk
+from tests.support import tiny
+from tests.support.sessions import raw_session
+
+pytestmark = pytest.mark.anyio
+
+TICK_SECONDS = 0.005
+LONGEST_STALL_SECONDS = 0.020
+MEGABYTE = "the thing in the north, 日本語 and more; " * 25_000
+
+
+async def longest_stall(work):
+    stalls = []
+
+    async def tick():
+        while True:
+            started = time.perf_counter()
+            await anyio.sleep(TICK_SECONDS)
+            stalls.append(time.perf_counter() - started - TICK_SECONDS)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(tick)
+        await anyio.sleep(2 * TICK_SECONDS)
+        await work()
+        await anyio.sleep(2 * TICK_SECONDS)
+        tasks.cancel_scope.cancel()
+    return max(stalls)
+
+
+@pytest.fixture(autouse=True)
+def _without_the_oracles_objects():
+    """A full collection over all that torch and transformers import would be the only stall."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+async def test_the_ticker_notices_a_stall():
+    async def block():
+        time.sleep(0.05)
+
+    assert await longest_stall(block) > LONGEST_STALL_SECONDS
+
+
+async def life_of_a_model(runtime, folder):
+    """The longest stall of each stage."""
+    held = {}
+
+    async def load():
+        held["model"] = await runtime.load(folder)
+
+    async def refuse_a_megabyte():
+        with pytest.raises(moe_sdk.ContextOverflowError):
+            await model.session().generate(MEGABYTE)
+
+    stalls = {"load": await longest_stall(load)}
+    model = held["model"]
+    session = raw_session(model, tiny.random_ids(1500))
+    stages = {
+        "encode": lambda: model.tokenizer.encode(MEGABYTE),
+        "render": refuse_a_megabyte,
+        "prefill": session.prefill,
+        "decode": lambda: session.generate(max_tokens=50, ignore_eos=True, logprobs=5),
+        "logits": lambda: model.logits(tiny.random_ids(600)),
+        "close": model.aclose,
+    }
+    return stalls | {name: await longest_stall(work) for name, work in stages.items()}
+
+
+async def test_no_stage_of_a_models_life_stalls_the_loop(large_folder):
+    # A stall of ours comes back each time, and one from a busy machine does not.
+    least = {}
+    async with moe_sdk.Runtime() as runtime:
+        for _ in range(6):
+            stalls = await life_of_a_model(runtime, large_folder)
+            least = {name: min(stall, least.get(name, stall)) for name, stall in stalls.items()}
+            if max(least.values()) < LONGEST_STALL_SECONDS:
+                break
+    assert {name: stall for name, stall in least.items() if stall >= LONGEST_STALL_SECONDS} == {}

@@ -1,0 +1,56 @@
+import shutil
+
+import pytest
+import transformers
+
+import moe_sdk
+from moe_sdk._engine import step
+from moe_sdk._engine.job import Draw
+from tests.support import tiny
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture
+def anyio_backend():
+    """For tests of numerics and files. Those of tests/api run on trio too."""
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A tiny Granite with a tokenizer and a chat template."""
+    return tiny.save(tiny.granite(), tmp_path_factory.mktemp("granite"))
+
+
+@pytest.fixture
+def spare_folder(folder, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(folder, tmp_path / "model")
+
+
+@pytest.fixture
+def gguf_file(tmp_path):
+    return tiny.save_gguf(tiny.granite(), tmp_path / "model.gguf")
+
+
+@pytest.fixture
+async def model(folder):
+    async with moe_sdk.load(folder, threads=2) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Makes every reply consist of the given tokens, and then of end tokens."""
+
+    def play(tokens):
+        def draw(event, rules):
+            if rules is None or event.chosen.token < 0:
+                return None
+            index = event.count - rules.reply_position
+            return Draw(tokens[index] if index < len(tokens) else tiny.END)
+
+        monkeypatch.setattr(step, "_draw", draw)
+
+    return play

@@ -1,0 +1,51 @@
+"""The package as users get it: its imports, and its examples."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def python(*arguments, cwd=CHECKOUT):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+        capture_output=True,
+        check=False,
+    )
+
+
+def test_importing_works_inside_the_checkout_and_outside(tmp_path):
+    program = (
+        "import moe_sdk, pathlib, sys\n"
+        "assert pathlib.Path(moe_sdk.__file__).with_name('py.typed').exists()\n"
+        "assert not {'torch', 'transformers', 'typer', 'huggingface_hub'} & set(sys.modules)"
+    )
+    for folder in (CHECKOUT, tmp_path):
+        done = python("-c", program, cwd=folder)
+        assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_missing_core_explains_itself():
+    done = python("-c", "import sys; sys.modules['_moe_sdk_native'] = None; import moe_sdk")
+    assert b"run `pip install .`" in done.stderr
+
+
+def test_a_core_built_from_other_sources_explains_itself(tmp_path):
+    shutil.copytree(CHECKOUT / "moe_sdk", tmp_path / "moe_sdk")
+    (tmp_path / "csrc/include").mkdir(parents=True)
+    (tmp_path / "csrc/include/moe.h").write_text("changed")
+    assert b"built from other sources" in python("-c", "import moe_sdk", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("example", sorted(CHECKOUT.glob("examples/*.py")), ids=lambda p: p.name)
+def test_each_example_runs(example, folder):
+    done = python("-W", "error", example, folder)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert done.stdout.strip()

@@ -1,0 +1,129 @@
+"""Tokenizers and chat templates, against transformers."""
+
+import json
+
+import anyio
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import moe_sdk
+from moe_sdk._checkpoints.files import read_object
+from moe_sdk._text.gguf_tokenizer import tokenizer_spec
+from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk._text.visible import VisibleText
+from tests.support import tiny
+
+pytestmark = pytest.mark.anyio
+
+MESSAGES = [
+    {"role": "system", "content": "the <b>'thing'</b>", "data": {"z": "é<", "a": [1, None]}},
+    {"role": "user", "content": " in 日本\n\n"},
+]
+
+
+@pytest.fixture(scope="module")
+def pair(folder):
+    file = folder / "tokenizer.json"
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    return Tokenizer(file, read_object(file), tiny.VOCABULARY), theirs
+
+
+@settings(deadline=None, database=None)
+@given(st.lists(st.text() | st.sampled_from([" the", "<|end|>", "END"])).map("".join))
+def test_text_encodes_as_in_transformers_and_decodes_to_itself(pair, text):
+    ours, theirs = pair
+    ids = anyio.run(ours.encode, text)
+    assert ids == theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
+    assert ours.decode(ids) == text
+
+
+async def prompt_of(folder, messages):
+    async with moe_sdk.load(folder) as model:
+        session = model.session()
+        session.set_messages(messages)
+        await session.prefill()
+        return session.tokens
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        tiny.TEMPLATE,
+        "{{ messages | tojson }}{{ messages[0].data | tojson(indent=2) }}{{ eos_token }}",
+        "  {% for message in messages %}\n  {% if loop.index > 1 %}{% break %}{% endif %}\n"
+        "{% generation %}{{ message.content | trim }}{% endgeneration %}\n{% endfor %}\n"
+        "{{ strftime_now('%Y') | length }}{% if tools is none %}no tools{% endif %}",
+    ],
+)
+async def test_a_chat_renders_as_in_transformers(spare_folder, template):
+    tiny.write_tokenizer(spare_folder, template)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(spare_folder)
+    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert await prompt_of(spare_folder, MESSAGES) == expected
+
+
+async def test_a_template_file_wins_over_the_config(spare_folder):
+    (spare_folder / "chat_template.jinja").write_text("file")
+    assert await prompt_of(spare_folder, MESSAGES) == list(b"file")
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "cause"),
+    [
+        (None, moe_sdk.UnsupportedModelError, "has no chat template"),
+        ("{% for %}", moe_sdk.ModelFileError, "tokenizer_config.json: the chat template is broken"),
+        ("{{ messages.__class__.__mro__ }}", moe_sdk.ModelFileError, "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", ValueError, "roles must alternate"),
+    ],
+)
+async def test_a_template_that_cannot_render_says_why(spare_folder, template, error, cause):
+    tiny.write_tokenizer(spare_folder, template)
+    with pytest.raises(error, match=cause):
+        await prompt_of(spare_folder, MESSAGES)
+
+
+async def test_a_tokenizer_that_the_library_rejects_is_named(spare_folder):
+    file = spare_folder / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"model": {"type": "BPE"}}))
+    with pytest.raises(moe_sdk.ModelFileError, match=r"tokenizer\.json: does not hold a usable"):
+        await prompt_of(spare_folder, MESSAGES)
+
+
+async def test_sentence_pieces_merge_by_score_and_fall_back_to_bytes(tmp_path):
+    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}
+    metadata = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": [f"<0x{byte:02X}>" for byte in range(256)] + list(pieces),
+        "tokenizer.ggml.scores": [0.0] * 256 + list(pieces.values()),
+        "tokenizer.ggml.token_type": [6] * 256 + [1] * len(pieces),
+    }
+    tokenizer = Tokenizer(tmp_path, tokenizer_spec(tmp_path, metadata, None), 263)
+    ids = await tokenizer.encode("abc é")
+    assert ids == [262, 261, 256, *"é".encode()]
+    assert tokenizer.decode(ids) == "abc é"
+
+
+def test_an_unknown_pre_tokenizer_is_refused_and_not_guessed(tmp_path):
+    metadata = {"model": "gpt2", "pre": "novel", "tokens": ["a"], "token_type": [1]}
+    with pytest.raises(moe_sdk.UnsupportedModelError, match="pre-tokenizer 'novel'"):
+        tokenizer_spec(tmp_path, {f"tokenizer.ggml.{k}": v for k, v in metadata.items()}, None)
+
+
+words = st.text("abé😀", min_size=1, max_size=4)
+
+
+@settings(database=None, max_examples=500)
+@given(st.text("abé😀", max_size=12), st.lists(words, max_size=3), st.sets(st.integers(0, 48)))
+def test_visible_text_does_not_depend_on_where_tokens_end(text, stops, cuts):
+    end = next((n for n in range(len(text) + 1) if text[:n].endswith(tuple(stops))), None)
+    expected = text
+    if end is not None:
+        expected = text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
+
+    visible, shown, data = VisibleText(), "", text.encode()
+    for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
+        if not visible.stopped:
+            shown += visible.feed(data[start:stop], stops)
+    assert shown + visible.flush() == expected

@@ -1,0 +1,56 @@
+"""Trained models against transformers in float32. Run with -s to see the figures."""
+
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+import transformers
+
+from tests.support import tiny
+from tests.support.measures import mean_divergence
+from tests.support.sessions import logits_of
+
+pytestmark = pytest.mark.anyio
+
+POSITIONS = 1000
+
+
+def reference_model(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model.requires_grad_(False)
+
+
+async def divergence(source, reference, folder):
+    text = Path(__file__).with_name("passage.txt").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(text)[:POSITIONS]
+    assert len(ids) == POSITIONS
+    expected, logits = tiny.logits(reference, ids), await logits_of(source, ids)
+    nats = mean_divergence(expected, logits)
+    same = (expected.argmax(-1) == logits.argmax(-1)).mean()
+    sys.stdout.write(f"\n{source.name}: mean KL {nats:.2g}, same top token {same:.1%}\n")
+    return nats
+
+
+async def test_smollm_in_bf16(smollm):
+    assert await divergence(smollm, reference_model(smollm), smollm) <= 0.0005
+
+
+@pytest.mark.granite
+async def test_granite_in_bf16(granite):
+    assert await divergence(granite, reference_model(granite), granite) <= 0.0005
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", ["Q4_K_M", "Q8_0", "MXFP4"])
+async def test_quantized_granite_against_the_same_file_dequantized(granite, peer, name):
+    file = peer / f"models/granite-{name}.gguf"
+    reference = reference_model(granite)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+    for key, values in tiny.gguf_tensors(reference).items():
+        tensor = stored.pop(key)
+        dequantized = torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type))
+        values[tiny.gguf_rows(reference, key, values)] = dequantized
+    assert not stored
+    assert await divergence(file, reference, granite) <= 0.010

@@ -1,0 +1,67 @@
+"""Real tokenizers and templates, and answers that make sense."""
+
+import pytest
+import transformers
+
+import moe_sdk
+from moe_sdk._checkpoints.gguf import read_gguf
+from moe_sdk._text.gguf_tokenizer import tokenizer_spec
+from moe_sdk._text.tokenizer import Tokenizer
+from tests.support.sessions import GREEDY
+
+pytestmark = pytest.mark.anyio
+
+WORDS = [
+    [{"role": "user", "content": "Why is the sky blue?"}],
+    [
+        {"role": "system", "content": "Réponds en français. 日本語も 👩‍👩‍👧"},
+        {"role": "user", "content": "def f(x):\n\treturn x  # it's\r\n\n\n   fine  "},
+        {"role": "assistant", "content": " I'M sure."},
+        {"role": "user", "content": ""},
+    ],
+]
+NUMBERS = [[{"role": "user", "content": "Add   12345.678 and\n\n 9, then ½ of 2,000,000"}]]
+
+
+async def check_prompts_and_an_answer(source, folder, chats):
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    async with moe_sdk.load(source) as model:
+        for messages in chats:
+            session = model.session()
+            session.set_messages(messages)
+            await session.prefill()
+            expected = theirs.apply_chat_template(messages, add_generation_prompt=True)
+            assert session.tokens == expected["input_ids"]
+        session = model.session(sampling=GREEDY)
+        reply = await session.generate("What is the capital of France?", max_tokens=200)
+    assert "Paris" in reply.text
+    assert reply.finish_reason == "stop"
+
+
+async def test_smollm_from_the_hub(smollm):
+    # No numbers: its tokenizer.json splits digits, a step that transformers 5 drops.
+    await check_prompts_and_an_answer("HuggingFaceTB/SmolLM2-135M-Instruct", smollm, WORDS)
+
+
+@pytest.mark.granite
+async def test_granite_from_its_folder(granite):
+    await check_prompts_and_an_answer(granite, granite, WORDS + NUMBERS)
+
+
+@pytest.mark.peer
+async def test_granite_from_a_gguf(granite, peer):
+    await check_prompts_and_an_answer(peer / "models/granite-Q4_K_M.gguf", granite, WORDS + NUMBERS)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", ["gpt-2", "refact", "starcoder", "llama-bpe", "llama-spm"])
+async def test_gguf_vocabularies_give_the_peers_test_vectors(peer, name):
+    file = peer / f"source/models/ggml-vocab-{name}.gguf"
+    metadata = read_gguf(file).settings
+    spec = tokenizer_spec(file, metadata, None)
+    tokenizer = Tokenizer(file, spec, len(metadata["tokenizer.ggml.tokens"]))
+    texts = file.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = file.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(lines) > 20
+    for text, line in zip(texts[: len(lines)], lines, strict=True):
+        assert await tokenizer.encode(text) == [int(token) for token in line.split()]
