@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(moe_sdk LANGUAGES C CXX)
 
 option(MOE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
+option(MOE_EMULATE_AVX512 "For tests: build the AVX-512 kernels over SIMDe, to run on AVX2" OFF)
 
 if(MSVC)
   message(FATAL_ERROR "moe-sdk needs GCC 11+ or Clang 14+: its kernels use their vector extensions")
@@ -30,6 +31,7 @@ if(SKBUILD)
   # At the top level, so that a checkout's own moe_sdk/ does not hide it.
   install(TARGETS _moe_sdk_native DESTINATION .)
 else()
-  # Without Python: the native tests, which can be cross-compiled and run under an emulator.
+  # Without Python: the native tests, which can be cross-compiled, and the native benchmarks.
   add_subdirectory(tests/native)
+  add_subdirectory(benchmarks/native)
 endif()

@@ -28,6 +28,7 @@ add_library(moe_core STATIC
   state/page_pool.cpp
   state/sequence.cpp
   support/thread_pool.cpp
+  weights/scales.cpp
   weights/weight_set.cpp)
 target_link_libraries(moe_core PUBLIC moe_settings Threads::Threads)
 
@@ -35,8 +36,12 @@ target_link_libraries(moe_core PUBLIC moe_settings Threads::Threads)
 function(add_instruction_set isa)
   add_library(moe_${isa} OBJECT
     kernels/attention.cpp
-    kernels/block_formats.cpp
     kernels/float_matmul.cpp
+    kernels/formats/i_quants.cpp
+    kernels/formats/k_quants.cpp
+    kernels/formats/plain.cpp
+    kernels/formats/scaled.cpp
+    kernels/formats/tables.cpp
     kernels/rows.cpp
     kernels/table.cpp)
   target_link_libraries(moe_${isa} PRIVATE moe_settings)
@@ -51,7 +56,16 @@ add_instruction_set(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
   add_instruction_set(avx2 ${avx2_flags})
-  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  if(MOE_EMULATE_AVX512)
+    target_compile_definitions(moe_settings INTERFACE
+      MOE_EMULATE_AVX512="${PROJECT_SOURCE_DIR}/tests/native/avx512_shim.h")
+    add_instruction_set(avx512 ${avx2_flags} -O1)
+  else()
+    add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    add_instruction_set(sve2 -march=armv8.2-a+dotprod+sve2 -msve-vector-bits=128)
+  endif()
 endif()

@@ -50,12 +50,19 @@ def _stretched_by_wavelength(frequencies: list[float], rope: ir.Config) -> list[
     return [stretched(frequency) for frequency in frequencies]
 
 
+def _check_quantization(quantization: ir.Config) -> None:
+    """Zero points and other packings need no check here: their tensors are refused by name."""
+    quantization.require("quant_method", "fp8", "compressed-tensors")
+    quantization.require("weight_block_size", [128, 128])
+    quantization.require("transform_config", {})
+
+
 class Decoder:
     def __init__(self, config: ir.Config) -> None:
         self.config = config
         self.is_gguf = config.format == "gguf"
         config.require("hidden_act", "silu")
-        config.require("quantization_config")
+        _check_quantization(config.section("quantization_config"))
         config.require("partial_rotary_factor", 1)
         config.require("attention.sliding_window", 0)
         self.hidden_size = config.count(self._key("hidden_size"))
@@ -71,10 +78,17 @@ class Decoder:
     def _name(self, tensor: str, layer: int | None = None) -> str:
         return _TENSORS[tensor][self.is_gguf].format(layer)
 
+    def matrix(self, name: str) -> ir.Weight:
+        """With its scales, if the checkpoint has it quantized."""
+        shapes = self.config.shapes
+        scales = (name + suffix for suffix in ("_scale", "_scale_inv") if name + suffix in shapes)
+        codes = f"{name}_packed" if f"{name}_packed" in shapes else name
+        return ir.Weight(codes, scales=next(scales, None))
+
     def linear(self, tensor: str, layer: int) -> ir.Linear:
         name = self._name(tensor, layer)
         bias = ir.Weight(f"{name}.bias") if f"{name}.bias" in self.config.shapes else None
-        return ir.Linear(ir.Weight(f"{name}.weight"), bias=bias)
+        return ir.Linear(self.matrix(f"{name}.weight"), bias=bias)
 
     def _norm(self, tensor: str, layer: int | None = None) -> ir.Norm:
         return ir.Norm(
@@ -146,8 +160,8 @@ class Decoder:
         logit_scale: float = 1,
     ) -> ir.ModelIR:
         config = self.config
-        embedding = ir.Weight(f"{self._name('embedding')}.weight")
-        head = ir.Weight(f"{self._name('head')}.weight")
+        embedding = self.matrix(f"{self._name('embedding')}.weight")
+        head = self.matrix(f"{self._name('head')}.weight")
         # A stored head is used even where the config ties it, as transformers does.
         tied = head.name not in config.shapes and config.flag("tie_word_embeddings", self.is_gguf)
         stored_rows = config.shapes.get(embedding.name) or (1,)
@@ -173,5 +187,6 @@ class Decoder:
             head=embedding if tied else head,
             logit_scale=logit_scale,
             chat=chat,
-            skipped=["*.rotary_emb.inv_freq"],
+            # The scales are for engines that round activations and the cache in other ways.
+            skipped=["*.rotary_emb.inv_freq", "*.input_scale", "*.self_attn.[kv]_scale"],
         )

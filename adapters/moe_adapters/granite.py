@@ -17,7 +17,7 @@ def _tensors(decoder: Decoder, layer: int) -> list[ir.Weight]:
     names = ("router.layer.weight", "input_linear.weight", "output_linear.weight")
     if f"{prefix}.router.weight" in decoder.config.shapes:  # transformers' own names, in memory
         names = ("router.weight", "experts.gate_up_proj", "experts.down_proj")
-    router, fused, down = (ir.Weight(f"{prefix}.{name}") for name in names)
+    router, fused, down = (decoder.matrix(f"{prefix}.{name}") for name in names)
     return [router, replace(fused, part=(0, 2)), replace(fused, part=(1, 2)), down]
 
 

@@ -83,6 +83,16 @@ void moe_engine_release(moe_engine* engine);
 
 /* Model: create, add the blocks in order, measure, load. Only loading takes memory. */
 
+/* The factors of a tensor that does not hold its own: a grid with one for each tile of weights. */
+typedef struct {
+  char format[8]; /* F32, F16, BF16 or E8M0; empty if there are none */
+  int32_t file;
+  int32_t tile_rows;
+  int32_t columns;   /* of the grid; with 1, a tile is as wide as the tensor */
+  int32_t first_row; /* the tensor may be a run of the rows that the grid covers */
+  uint64_t offset;
+} moe_scales;
+
 typedef struct {
   char name[MOE_NAME_BYTES]; /* for messages */
   char format[16];           /* empty for a tensor that the model does not have */
@@ -91,6 +101,7 @@ typedef struct {
   int32_t columns;
   uint64_t offset;
   uint64_t bytes;
+  moe_scales scales;
 } moe_tensor;
 
 typedef struct {

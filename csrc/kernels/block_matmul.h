@@ -58,7 +58,7 @@ MOE_KERNEL void multiply_direct(const Product& product) {
   // Beyond the whole block, since a decoder may start at either end of it.
   Prefetcher ahead(product.weights + kBlockBytes<F> * kLanes + 2048);
   Block block{product.weights};
-  for (int row = 0; row < product.rows; row += kLanes) {
+  for (int row = 0; row < kRowGroup; row += kLanes) {
     F32 sums[1][Tokens] = {};
     for (int column = 0; column < product.columns; column += F::kWeights) {
       F::decode(block, [&](int index, const Group<F::kShape>& group) {
@@ -135,7 +135,7 @@ void multiply_blocks(const Product& product) {
   constexpr int kTileRows = kTileStrips * kLanes;
   tile.upcoming = product.weights + kTileRows * row_bytes<F>(product.columns);
   tile.upcoming_bytes_per_group = kTileStrips * kGroupBytes<F>;
-  for (tile.row = 0; tile.row < product.rows; tile.row += kTileRows) {
+  for (tile.row = 0; tile.row < kRowGroup; tile.row += kTileRows) {
     for (int column = 0; column < product.columns; column += kTileColumns) {
       tile.first_column = column;
       tile.columns = smaller(kTileColumns, product.columns - column);
@@ -165,8 +165,14 @@ void read_block_row(const uint8_t* weights, int columns, int row, float* values)
 
 template <class F>
 constexpr Format block_format() {
-  return {F::kName,      F::kWeights,        kBlockBytes<F>,   true,
+  return {F::kName,      F::kWeights,        kBlockBytes<F>,   0, true, group_bytes<F>,
           interleave<F>, multiply_blocks<F>, read_block_row<F>};
+}
+
+template <class... Formats>
+std::span<const Format> block_formats() {
+  static constexpr Format kFormats[] = {block_format<Formats>()...};
+  return kFormats;
 }
 
 }  // namespace moe::kernels::MOE_ISA

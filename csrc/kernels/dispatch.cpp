@@ -1,5 +1,4 @@
 // Chooses among the kernel tables that were compiled in. Built for the baseline CPU.
-#include <algorithm>
 #include <array>
 
 #include "kernels/kernels.h"
@@ -15,6 +14,7 @@ MOE_DECLARE_TABLE(scalar)
 MOE_DECLARE_TABLE(avx2)
 MOE_DECLARE_TABLE(avx512)
 MOE_DECLARE_TABLE(neon)
+MOE_DECLARE_TABLE(sve2)
 
 namespace {
 
@@ -30,24 +30,22 @@ struct Tables {
 Tables detect() {
   [[maybe_unused]] const platform::CpuFeatures cpu = platform::cpu_features();
   Tables tables;
-#ifdef MOE_HAS_avx512
+#ifdef MOE_EMULATE_AVX512
+  tables.add(avx512::kTable, cpu.avx2);
+#elif defined(MOE_HAS_avx512)
   tables.add(avx512::kTable, cpu.avx512_vnni);
 #endif
 #ifdef MOE_HAS_avx2
   tables.add(avx2::kTable, cpu.avx2);
+#endif
+#ifdef MOE_HAS_sve2
+  tables.add(sve2::kTable, cpu.sve2_128);
 #endif
 #ifdef MOE_HAS_neon
   tables.add(neon::kTable, cpu.neon_dot);
 #endif
   tables.add(scalar::kTable, true);
   return tables;
-}
-
-template <class Named>
-const Named* find_named(std::span<const Named> items, std::string_view name) {
-  const auto found = std::find_if(items.begin(), items.end(),
-                                  [&](const Named& item) { return item.name == name; });
-  return found == items.end() ? nullptr : &*found;
 }
 
 }  // namespace
@@ -64,13 +62,20 @@ const Kernels* find_kernels(std::string_view isa) {
   return nullptr;
 }
 
-const Format* find_format(const Kernels& kernels, std::string_view name) {
-  const Format* format = find_named(kernels.block_formats(), name);
-  return format != nullptr ? format : find_named(kernels.float_formats(), name);
+const Format* find_format(const Kernels& kernels, std::string_view name, bool scaled) {
+  for (const auto family : kernels.format_families) {
+    for (const Format& format : family()) {
+      if (format.name == name && (format.scale_columns != 0) == scaled) return &format;
+    }
+  }
+  return nullptr;
 }
 
 const KvFormat* find_kv_format(const Kernels& kernels, std::string_view name) {
-  return find_named(kernels.kv_formats(), name);
+  for (const KvFormat& format : kernels.kv_formats()) {
+    if (format.name == name) return &format;
+  }
+  return nullptr;
 }
 
 }  // namespace moe::kernels

@@ -6,61 +6,162 @@
 namespace moe::kernels::MOE_ISA {
 namespace {
 
+constexpr int kStrips = kRowGroup / kLanes;
+
 // With few tokens, more strips keep enough chains in flight to hide the latency of each.
-constexpr int strips_for(int tokens) { return tokens <= 2 ? smaller(4, kRowGroup / kLanes) : 2; }
+constexpr int strips_for(int tokens) { return tokens <= 2 ? smaller(4, kStrips) : 2; }
+
+// Some columns of a row group. Past the first column, its products add to the outputs.
+struct Stretch {
+  const uint8_t* weights;
+  size_t strip_bytes;
+  int first_column;
+  int columns;
+  const float* scales;      // for each row, if the format has them
+  const uint8_t* upcoming;  // as many bytes from here are fetched meanwhile
+};
+
+template <class F>
+inline F32 widen(const uint8_t* weights, int index, const float* scales) {
+  const F32 weight = F::weight({weights}, index);
+  if constexpr (F::kScaled) return weight * load<F32>(scales);
+  return weight;
+}
 
 template <class F, int Tokens>
-MOE_KERNEL void multiply_rows(const Product& product, int first_row, int first_token) {
-  constexpr int kStrips = strips_for(Tokens);
+MOE_KERNEL void multiply_stretch(const Product& product, const Stretch& stretch, int first_token) {
+  constexpr int kAtOnce = strips_for(Tokens);
   constexpr int kStepBytes = kBlockBytes<F> * kLanes;
-  const size_t strip_bytes = row_bytes<F>(product.columns) * kLanes;
   const float* inputs[Tokens];
-  unroll<Tokens>([&](int t) { inputs[t] = input_of<float>(product, first_token + t); });
+  unroll<Tokens>(
+      [&](int t) { inputs[t] = input_of<float>(product, first_token + t) + stretch.first_column; });
 
-  for (int row = first_row; row < first_row + kRowGroup; row += kStrips * kLanes) {
-    const uint8_t* weights = block_at<F>(product.weights, product.columns, row, 0).bytes;
-    Prefetcher ahead(weights + kStrips * strip_bytes);
-    F32 sums[kStrips][Tokens] = {};
-    for (int column = 0; column < product.columns; column += F::kWeights) {
-      ahead.advance<kStrips * kStepBytes>();
+  Prefetcher ahead(stretch.upcoming);
+  for (int row = 0; row < kRowGroup; row += kAtOnce * kLanes) {
+    const uint8_t* weights = stretch.weights + row / kLanes * stretch.strip_bytes;
+    F32 sums[kAtOnce][Tokens];
+    unroll<Tokens>([&](int t) {
+      const float* outputs = output_of(product, first_token + t, row);
+      unroll<kAtOnce>([&](int s) {
+        sums[s][t] = stretch.first_column == 0 ? F32{} : load<F32>(outputs + s * kLanes);
+      });
+    });
+    for (int column = 0; column < stretch.columns; column += F::kWeights) {
+      ahead.advance<kAtOnce * kStepBytes>();
       unroll<F::kWeights>([&](int index) {
-        F32 widened[kStrips];
-        unroll<kStrips>([&](int s) { widened[s] = F::weight({weights + s * strip_bytes}, index); });
+        F32 widened[kAtOnce];
+        unroll<kAtOnce>([&](int s) {
+          widened[s] = widen<F>(weights + s * stretch.strip_bytes, index,
+                                F::kScaled ? stretch.scales + row + s * kLanes : nullptr);
+        });
         unroll<Tokens>([&](int t) {
           const F32 input = splat(inputs[t][column + index]);
-          unroll<kStrips>([&](int s) { sums[s][t] = fma(widened[s], input, sums[s][t]); });
+          unroll<kAtOnce>([&](int s) { sums[s][t] = fma(widened[s], input, sums[s][t]); });
         });
       });
       weights += kStepBytes;
     }
     unroll<Tokens>([&](int t) {
       float* outputs = output_of(product, first_token + t, row);
-      unroll<kStrips>([&](int s) { store(outputs + s * kLanes, sums[s][t]); });
+      unroll<kAtOnce>([&](int s) { store(outputs + s * kLanes, sums[s][t]); });
     });
   }
+}
+
+template <class F>
+void multiply_tokens(const Product& product, const Stretch& stretch) {
+  in_even_runs<kFloatTokens>(product.tokens, [&](int first, auto tokens) {
+    multiply_stretch<F, tokens>(product, stretch, first);
+  });
 }
 
 template <class F>
 void multiply_floats(const Product& product) {
-  for (int row = 0; row < product.rows; row += kRowGroup) {
-    in_even_runs<kFloatTokens>(product.tokens, [&](int first, auto tokens) {
-      multiply_rows<F, tokens>(product, row, first);
-    });
-  }
+  const size_t strip_bytes = row_bytes<F>(product.columns) * kLanes;
+  multiply_tokens<F>(product, {product.weights, strip_bytes, 0, product.columns, nullptr,
+                               product.weights + smaller(4, kStrips) * strip_bytes});
 }
 
 template <class F>
-void read_float_row(const uint8_t* weights, int columns, int row, float* values) {
+void read_float_row(const uint8_t* group, int columns, int row, float* values) {
   for (int column = 0; column < columns; ++column) {
-    const Block block = block_at<F>(weights, columns, row, column);
+    const Block block = block_at<F>(group, columns, row, column);
     values[column] = F::weight(block, column % F::kWeights)[row % kLanes];
   }
 }
 
 template <class F>
 constexpr Format float_format() {
-  return {F::kName,      F::kWeights,        kBlockBytes<F>,   false,
+  return {F::kName,      F::kWeights,        kBlockBytes<F>,   0, false, group_bytes<F>,
           interleave<F>, multiply_floats<F>, read_float_row<F>};
+}
+
+// An FP8 row group is its scales, as [tile][row], and then its codes.
+constexpr int kTileColumns = 128;
+
+size_t scale_bytes(int columns) {
+  return static_cast<size_t>((columns + kTileColumns - 1) / kTileColumns) * kRowGroup * 4;
+}
+
+size_t fp8_group_bytes(int columns) { return scale_bytes(columns) + group_bytes<Fp8>(columns); }
+
+const float* scales_at(const uint8_t* group, int column) {
+  return reinterpret_cast<const float*>(group + scale_bytes(column / kTileColumns * kTileColumns));
+}
+
+MOE_KERNEL void interleave_fp8(const Stored& stored, uint8_t* group) {
+  std::memset(group, 0, scale_bytes(stored.columns));
+  const float* scale = stored.scales;
+  const uint8_t* code = stored.bytes;
+  for (int row = 0; row < stored.rows; ++row) {
+    for (int first = 0; first < stored.columns; first += kTileColumns, ++scale) {
+      // The decoder would take a NaN for 480, so it spoils its scale instead.
+      uint8_t carries = 0;
+      const int count = smaller(kTileColumns, stored.columns - first);
+      for (int i = 0; i < count; ++i) carries |= (*code++ & 0x7F) + 1;
+      store(group + scale_bytes(first) + 4 * row, carries < 0x80 ? *scale : __builtin_nanf(""));
+    }
+  }
+  interleave<Fp8>(stored, group + scale_bytes(stored.columns));
+}
+
+MOE_KERNEL void widen_fp8(const Stretch& stretch, F32 (&tile)[kStrips][kTileColumns]) {
+  for (int s = 0; s < kStrips; ++s) {
+    for (int column = 0; column < stretch.columns; column += Fp8::kWeights) {
+      const uint8_t* weights = stretch.weights + s * stretch.strip_bytes + column * kLanes;
+      unroll<Fp8::kWeights>([&](int index) {
+        tile[s][column + index] = widen<Fp8>(weights, index, stretch.scales + s * kLanes);
+      });
+    }
+  }
+}
+
+// Decoding costs more than multiplying, so for many tokens it is done once, into a tile in L1.
+void multiply_fp8(const Product& product) {
+  const uint8_t* codes = product.weights + scale_bytes(product.columns);
+  const uint8_t* next_group = product.weights + fp8_group_bytes(product.columns);
+  for (int first = 0; first < product.columns; first += kTileColumns) {
+    Stretch stretch{codes + first * kLanes,
+                    row_bytes<Fp8>(product.columns) * kLanes,
+                    first,
+                    smaller(kTileColumns, product.columns - first),
+                    scales_at(product.weights, first),
+                    next_group + first * kRowGroup};
+    if (product.tokens <= kFloatTokens) {
+      multiply_tokens<Fp8>(product, stretch);
+      continue;
+    }
+    F32 tile[kStrips][kTileColumns];
+    widen_fp8(stretch, tile);
+    stretch.weights = reinterpret_cast<const uint8_t*>(tile);
+    stretch.strip_bytes = sizeof tile[0];
+    multiply_tokens<Float32>(product, stretch);
+  }
+}
+
+void read_fp8_row(const uint8_t* group, int columns, int row, float* values) {
+  read_float_row<Fp8>(group + scale_bytes(columns), columns, row, values);
+  for (int column = 0; column < columns; ++column) values[column] *= scales_at(group, column)[row];
 }
 
 }  // namespace
@@ -70,6 +171,8 @@ std::span<const Format> float_formats() {
       float_format<Float32>(),
       float_format<Float16>(),
       float_format<Bfloat16>(),
+      {Fp8::kName, Fp8::kWeights, kBlockBytes<Fp8>, kTileColumns, false, fp8_group_bytes,
+       interleave_fp8, multiply_fp8, read_fp8_row},
   };
   return kFormats;
 }

@@ -31,10 +31,9 @@ struct alignas(64) QuantizedBlock {
 };
 static_assert(sizeof(QuantizedBlock) == 64);
 
-// outputs[token][row] = weights[row] . inputs[token]
+// outputs[token][row] = weights[row] . inputs[token], for the rows of one group
 struct Product {
-  const uint8_t* weights;  // interleaved, starting at a row group
-  int rows;                // a multiple of kRowGroup
+  const uint8_t* weights;  // interleaved
   int columns;
   const uint8_t* inputs;  // floats, or QuantizedBlocks if the format asks for them
   size_t input_bytes;     // from one row of inputs to the next
@@ -44,16 +43,27 @@ struct Product {
   size_t output_stride;
 };
 
+// Up to kRowGroup rows, as a file has them.
+struct Stored {
+  const uint8_t* bytes;
+  int rows;
+  int columns;
+  const float* scales = nullptr;  // [row][run of scale_columns]
+};
+
+inline constexpr int kWholeRow = 1 << 30;
+
 struct Format {
   const char* name;
   int block_weights;
-  int block_bytes;
+  int block_bytes;    // as stored
+  int scale_columns;  // how many weights share a scale from another tensor; 0 if there is none
   bool quantized_input;
-  // Reorders up to kRowGroup stored rows so that each vector lane holds one row. The bytes stay
-  // the same; missing rows become zeros.
-  void (*interleave)(const uint8_t* stored, int rows, int columns, uint8_t* group);
+  size_t (*group_bytes)(int columns);  // in memory
+  // Reorders the rows so that each vector lane holds one. Missing rows become zeros.
+  void (*interleave)(const Stored& stored, uint8_t* group);
   void (*multiply)(const Product& product);
-  void (*read_row)(const uint8_t* weights, int columns, int row, float* values);
+  void (*read_row)(const uint8_t* group, int columns, int row, float* values);
 };
 
 // The queries that share a KV head, against one span of its positions.
@@ -87,8 +97,7 @@ constexpr size_t kv_head_elements(int head_size) {
 
 struct Kernels {
   const char* isa;
-  std::span<const Format> (*block_formats)();
-  std::span<const Format> (*float_formats)();
+  std::span<std::span<const Format> (*const)()> format_families;
   std::span<const KvFormat> (*kv_formats)();
   void (*merge_partial)(float* total, const float* partial, int head_size);
   void (*quantize)(const float* values, int width, QuantizedBlock* blocks);
@@ -105,7 +114,7 @@ struct Kernels {
 std::span<const Kernels* const> available();
 // Each of these returns null for an unknown name.
 const Kernels* find_kernels(std::string_view isa);
-const Format* find_format(const Kernels& kernels, std::string_view name);
+const Format* find_format(const Kernels& kernels, std::string_view name, bool scaled = false);
 const KvFormat* find_kv_format(const Kernels& kernels, std::string_view name);
 
 }  // namespace moe::kernels

@@ -46,6 +46,11 @@ inline size_t row_bytes(int columns) {
   return static_cast<size_t>(columns / F::kWeights) * kBlockBytes<F>;
 }
 
+template <class F>
+inline size_t group_bytes(int columns) {
+  return row_bytes<F>(columns) * kRowGroup;
+}
+
 // The block that holds `column` in the strip that holds `row`.
 template <class F>
 inline Block block_at(const uint8_t* weights, int columns, int row, int column) {
@@ -53,15 +58,17 @@ inline Block block_at(const uint8_t* weights, int columns, int row, int column) 
 }
 
 template <class F>
-MOE_KERNEL void interleave(const uint8_t* stored, int rows, int columns, uint8_t* group) {
-  const size_t stride = row_bytes<F>(columns);
+MOE_KERNEL void interleave(const Stored& stored, uint8_t* group) {
+  const uint8_t* bytes = stored.bytes;
+  const int rows = stored.rows;
+  const size_t stride = row_bytes<F>(stored.columns);
   if (rows < kRowGroup) std::memset(group, 0, stride * kRowGroup);
   for (int first = 0; first < rows; first += kLanes) {
     const int lanes = smaller(kLanes, rows - first);
     for (size_t start = 0; start < stride; start += kBlockBytes<F>) {
       uint8_t* block = group + first * stride + start * kLanes;
       for (int lane = 0; lane < lanes; ++lane) {
-        const uint8_t* source = stored + (first + lane) * stride + start;
+        const uint8_t* source = bytes + (first + lane) * stride + start;
         unroll<kFieldCount<F>>([&](auto index) {
           constexpr Field kField = F::kFields[index];
           constexpr int kStart = field_offset<F>(index);

@@ -5,10 +5,13 @@
 
 namespace moe::kernels::MOE_ISA {
 
+constexpr std::span<const Format> (*kFamilies[])() = {
+    float_formats, plain_formats, table_formats, k_formats, i_formats, scaled_formats,
+};
+
 extern const Kernels kTable = {
     .isa = MOE_NAME_OF(MOE_ISA),
-    .block_formats = block_formats,
-    .float_formats = float_formats,
+    .format_families = kFamilies,
     .kv_formats = kv_formats,
     .merge_partial = merge_partial,
     .quantize = quantize,

@@ -6,7 +6,11 @@
 
 namespace moe::kernels::MOE_ISA {
 
-std::span<const Format> block_formats();
+std::span<const Format> plain_formats();
+std::span<const Format> table_formats();
+std::span<const Format> k_formats();
+std::span<const Format> i_formats();
+std::span<const Format> scaled_formats();
 std::span<const Format> float_formats();
 std::span<const KvFormat> kv_formats();
 void merge_partial(float* total, const float* partial, int head_size);

@@ -85,8 +85,7 @@ Batch Network::lay_out(const Compute& compute, std::vector<Segment>& segments) c
 void Network::embed(const Place& place, int row) const {
   float* values = residual_[row];
   const int width = limits_.hidden_size;
-  embedding_->format->read_row(embedding_->data, width, place.sequence->tokens()[place.position],
-                               values);
+  embedding_->read_row(place.sequence->tokens()[place.position], values);
   std::transform(values, values + width, values,
                  [scale = embedding_scale_](float value) { return value * scale; });
   std::fill(values + width, values + kernels::padded(width), 0.0F);

@@ -9,13 +9,13 @@ using kernels::kRowGroup;
 
 int row_groups(int rows) { return kernels::padded(rows) / kRowGroup; }
 
-// One row group of a linear layer. `output` points at its first value for the first token.
-void multiply(const Compute& compute, const Linear& linear, int row, const Activations& input,
-              Selection tokens, float* output, size_t output_stride) {
+}  // namespace
+
+void multiply_group(const Compute& compute, const Linear& linear, int row, const Activations& input,
+                    Selection tokens, float* output, size_t output_stride) {
   const Matrix& matrix = *linear.weight;
   kernels::Product product{
-      .weights = matrix.data + row * matrix.row_bytes(),
-      .rows = kRowGroup,
+      .weights = matrix.data + matrix.offset_of(row),
       .columns = matrix.columns,
       .inputs = reinterpret_cast<const uint8_t*>(input.floats.values),
       .input_bytes = input.floats.stride * sizeof(float),
@@ -41,8 +41,6 @@ void multiply(const Compute& compute, const Linear& linear, int row, const Activ
   }
 }
 
-}  // namespace
-
 void project(const Compute& compute, const Activations& input, Selection tokens,
              std::initializer_list<Projection> projections) {
   // Every row group rereads its tokens, so a run of them should fit in L2.
@@ -60,9 +58,9 @@ void project(const Compute& compute, const Activations& input, Selection tokens,
       group -= row_groups(projection->linear.weight->rows);
     }
     const int row = group * kRowGroup;
-    multiply(compute, projection->linear, row, input,
-             {tokens.first + first, end - first, tokens.gather}, projection->output[first] + row,
-             projection->output.stride);
+    multiply_group(compute, projection->linear, row, input,
+                   {tokens.first + first, end - first, tokens.gather},
+                   projection->output[first] + row, projection->output.stride);
   });
 }
 
@@ -81,8 +79,8 @@ void GatedProducts::gate_and_up(const Compute& compute, const Activations& input
   static_assert(kRowGroup == kernels::QuantizedBlock::kWidth);
   float* gate = thread_scratch_ + 2 * floats_per_product_ * thread;
   float* up = gate + floats_per_product_;
-  multiply(compute, route.weights->gate, row, input, route.tokens, gate, kRowGroup);
-  multiply(compute, route.weights->up, row, input, route.tokens, up, kRowGroup);
+  multiply_group(compute, route.weights->gate, row, input, route.tokens, gate, kRowGroup);
+  multiply_group(compute, route.weights->up, row, input, route.tokens, up, kRowGroup);
   compute.kernels.silu_gate(gate, up, route.tokens.count * kRowGroup, gate);
 
   const bool quantize = wants_quantized_input({route.weights->down});
@@ -111,8 +109,9 @@ void GatedProducts::run(const Compute& compute, const Activations& input,
   compute.pool.run(count * down_groups, [&](int piece, int /*thread*/) {
     const Route& route = routes[piece / down_groups];
     const int row = piece % down_groups * kRowGroup;
-    multiply(compute, route.weights->down, row, hidden_, {route.tokens.first, route.tokens.count},
-             slot_outputs[route.tokens.first] + row, slot_outputs.stride);
+    multiply_group(compute, route.weights->down, row, hidden_,
+                   {route.tokens.first, route.tokens.count}, slot_outputs[route.tokens.first] + row,
+                   slot_outputs.stride);
   });
 }
 

@@ -15,6 +15,11 @@ struct Selection {
   const int32_t* gather = nullptr;
 };
 
+// The row group of a linear layer that starts at `row`, on the calling thread. `output` points at
+// its first value for the first token.
+void multiply_group(const Compute& compute, const Linear& linear, int row, const Activations& input,
+                    Selection tokens, float* output, size_t output_stride);
+
 struct Projection {
   Linear linear;
   Rows output;

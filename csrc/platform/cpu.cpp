@@ -3,7 +3,9 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
 #include <sys/auxv.h>
+#include <sys/prctl.h>
 #endif
 
 namespace moe::platform {
@@ -20,6 +22,8 @@ CpuFeatures cpu_features() {
                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__) && defined(__linux__)
   features.neon_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  features.sve2_128 = features.neon_dot && (getauxval(AT_HWCAP2) & HWCAP2_SVE2) != 0 &&
+                      (prctl(PR_SVE_GET_VL, 0, 0, 0, 0) & PR_SVE_VL_LEN_MASK) == 16;
 #elif defined(__aarch64__) && defined(__APPLE__)
   features.neon_dot = true;  // every Arm Mac has it
 #endif

@@ -7,6 +7,7 @@ struct CpuFeatures {
   bool avx2 = false;         // with FMA and F16C
   bool avx512_vnni = false;  // with F, BW, DQ and VL
   bool neon_dot = false;
+  bool sve2_128 = false;  // with vectors of exactly 128 bits
 };
 
 CpuFeatures cpu_features();

@@ -14,12 +14,15 @@ size_t pages_for(size_t tokens) {
 void Sequence::begin(int first_position, std::span<const int32_t> tokens) {
   require(first_position <= length_, "an entry starts past the end of its sequence");
   length_ = first_position;
+  const size_t needed = pages_for(first_position + tokens.size());
+  if (pages_.capacity() < needed) {
+    // Well ahead, so that decoding does not allocate and no page can be dropped below.
+    tokens_.reserve(2 * needed * kernels::kPageTokens);
+    pages_.reserve(2 * needed);
+  }
   tokens_.resize(first_position);
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-
-  const size_t needed = pages_for(tokens_.size());
   keep_pages(needed);
-  if (pages_.capacity() < needed) pages_.reserve(2 * needed);  // so that no page can be dropped
   try {
     while (pages_.size() < needed) pages_.push_back(pool_->take());
   } catch (...) {

@@ -1,6 +1,7 @@
 // The one exception of the core. It never crosses the ABI: it becomes a status and a message.
 #pragma once
 
+#include <algorithm>
 #include <exception>
 #include <new>
 #include <string>
@@ -24,6 +25,12 @@ class Error : public std::exception {
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw Error(MOE_BAD_ARGUMENT, message);
+}
+
+// A string field of the ABI, which may fill its array with no terminator.
+template <size_t Size>
+std::string text_of(const char (&field)[Size]) {
+  return {field, std::find(field, field + Size, 0)};
 }
 
 // Copies as much of `text` as fits.

@@ -17,15 +17,24 @@ struct Vector {
 
 // A matrix in its stored format, interleaved in row groups.
 struct Matrix {
-  const kernels::Format* format = nullptr;
-  int rows = 0;
-  int columns = 0;
+  const kernels::Format* format;
+  int rows;
+  int columns;
+  size_t group_bytes = format->group_bytes(columns);
   const uint8_t* data = nullptr;
 
-  size_t row_bytes() const {
+  size_t stored_row_bytes() const {
     return static_cast<size_t>(columns / format->block_weights) * format->block_bytes;
   }
-  size_t bytes() const { return row_bytes() * kernels::padded(rows); }
+  int scales_per_row() const {
+    return format->scale_columns == 0 ? 0 : (columns - 1) / format->scale_columns + 1;
+  }
+  size_t offset_of(int row) const { return row / kernels::kRowGroup * group_bytes; }
+  size_t bytes() const { return offset_of(kernels::padded(rows)); }
+
+  void read_row(int row, float* values) const {
+    format->read_row(data + offset_of(row), columns, row % kernels::kRowGroup, values);
+  }
 };
 
 struct Linear {

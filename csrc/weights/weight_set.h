@@ -13,6 +13,7 @@
 #include "platform/memory.h"
 #include "support/function_ref.h"
 #include "weights/matrix.h"
+#include "weights/scales.h"
 
 namespace moe {
 
@@ -40,6 +41,7 @@ class WeightSet {
   struct Item {
     Matrix matrix;
     std::optional<Vector> vector;  // set if the one row is to be widened to float32
+    std::optional<Scales> scales;
     int file;
     uint64_t file_offset;
     uint64_t memory_offset;
@@ -49,21 +51,27 @@ class WeightSet {
     int first_row;
     int rows;
   };
+  struct Staging {
+    std::vector<uint8_t> bytes;
+    std::vector<float> scales;
+  };
+  using Files = std::deque<platform::File>;
 
   Matrix check(const moe_tensor& tensor, int rows, int columns) const;
   Item& add(const moe_tensor& tensor, const Matrix& matrix, size_t memory_bytes);
   std::vector<Piece> assign_memory();
-  void read(const Piece& piece, const platform::File& file, std::vector<uint8_t>& staging) const;
+  void read(const Piece& piece, const Files& files, Staging& staging) const;
 
   const kernels::Kernels& kernels_;
   std::vector<std::string> paths_;
   std::deque<Item> items_;
-  std::map<std::tuple<int, uint64_t, const void*, int, int>, const Matrix*> known_;
+  std::map<std::tuple<int, uint64_t, uint64_t, const void*, int, int>, const Matrix*> known_;
   uint64_t memory_bytes_ = 0;
   uint64_t file_bytes_ = 0;
   std::optional<platform::Memory> memory_;
 };
 
 inline bool is_present(const moe_tensor& tensor) { return tensor.format[0] != 0; }
+inline bool has_scales(const moe_tensor& tensor) { return tensor.scales.format[0] != 0; }
 
 }  // namespace moe

@@ -12,6 +12,20 @@ from moe_sdk._errors import ModelFileError
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class ScaleGrid:
+    """Scales that lie apart from their matrix, one for each tile of it."""
+
+    format: str
+    file: Path
+    offset: int
+    tile_rows: int
+    columns: int
+    """Of the grid. With 1, a tile is as wide as the matrix."""
+    first_row: int
+    """The matrix may be a run of the rows that the grid covers."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Tensor:
     name: str
     format: StoredFormat
@@ -19,6 +33,7 @@ class Tensor:
     """Row-major, outermost dimension first."""
     file: Path
     offset: int
+    scales: ScaleGrid | None = None
 
     @property
     def size_bytes(self) -> int:

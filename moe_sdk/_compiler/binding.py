@@ -1,11 +1,12 @@
 """Resolves each weight of a ModelIR to bytes of a file, checking every shape on the way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor
+from moe_sdk._compiler import scaled
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 from moe_sdk.ir import ModelIR, Weight
 
@@ -14,6 +15,7 @@ from moe_sdk.ir import ModelIR, Weight
 class Program:
     model: ModelIR
     config_file: Path
+    files: Sequence[Path]
     tensors: Mapping[Weight, Tensor]
     """Each is a matrix or a vector, and contiguous in its file."""
 
@@ -34,21 +36,36 @@ def _select(tensor: Tensor, weight: Weight, shape: tuple[int, ...]) -> Tensor:
     return replace(piece, offset=tensor.offset + (index * parts + part) * piece.size_bytes)
 
 
-def bind(model: ModelIR, checkpoint: Checkpoint) -> Program:
-    tensors = {}
-    for weight, shape in model._shapes():
-        if weight.name not in checkpoint.tensors:
+def _resolve(checkpoint: Checkpoint, weight: Weight, shape: tuple[int, ...]) -> Tensor:
+    def named(name: str) -> Tensor:
+        if name not in checkpoint.tensors:
             raise ModelFileError(
-                f"{checkpoint.config_file}: the model needs the tensor {weight.name}, which its "
-                "files do not hold"
+                f"{checkpoint.config_file}: the model needs the tensor {name}, which its files do "
+                "not hold"
             )
-        tensors[weight] = _select(checkpoint.tensors[weight.name], weight, shape)
+        return checkpoint.tensors[name]
+
+    if weight.scales is None:
+        return _select(named(weight.name), weight, shape)
+    if len(shape) != 2:
+        raise UnsupportedModelError(
+            f"{checkpoint.config_file}: tensor {weight.name} has scales, but is not a matrix"
+        )
+    scales = named(weight.scales)
+    whole = scaled.as_weights(named(weight.name), scales, weight)
+    return replace(_select(whole, weight, shape), scales=scaled.grid_of(whole, scales, weight))
+
+
+def bind(model: ModelIR, checkpoint: Checkpoint) -> Program:
+    tensors = {weight: _resolve(checkpoint, weight, shape) for weight, shape in model._shapes()}
 
     # A tensor that nothing reads usually means maths that the adapter does not know about.
-    for name in sorted(checkpoint.tensors.keys() - {weight.name for weight in tensors}):
+    read = {name for weight in tensors for name in (weight.name, weight.scales)}
+    for name in sorted(checkpoint.tensors.keys() - read):
         if not any(fnmatchcase(name, pattern) for pattern in model.skipped):
             raise UnsupportedModelError(
                 f"{checkpoint.tensors[name].file}: tensor {name} has no place in a "
                 f"{model.family} model, so this variant is not supported"
             )
-    return Program(model=model, config_file=checkpoint.config_file, tensors=tensors)
+    files = list(dict.fromkeys(tensor.file for tensor in checkpoint.tensors.values()))
+    return Program(model=model, config_file=checkpoint.config_file, files=files, tensors=tensors)

@@ -6,6 +6,7 @@ from typing import Any
 import anyio.lowlevel
 
 from moe_sdk import ir
+from moe_sdk._checkpoints.checkpoint import ScaleGrid
 from moe_sdk._compiler.binding import Program
 from moe_sdk._engine.core import Core
 from moe_sdk._engine.native import call, create, ffi, lib
@@ -15,8 +16,19 @@ from moe_sdk._errors import ModelFileError
 class _Builder:
     def __init__(self, program: Program) -> None:
         self._program = program
-        paths = dict.fromkeys(tensor.file for tensor in program.tensors.values())
-        self._files = {path: number for number, path in enumerate(paths)}
+        self._files = {path: number for number, path in enumerate(program.files)}
+
+    def _scales(self, grid: ScaleGrid | None) -> dict[str, Any]:
+        if grid is None:
+            return {}
+        return {
+            "format": grid.format.encode(),
+            "file": self._files[grid.file],
+            "offset": grid.offset,
+            "tile_rows": grid.tile_rows,
+            "columns": grid.columns,
+            "first_row": grid.first_row,
+        }
 
     def _tensor(self, weight: ir.Weight | None) -> dict[str, Any]:
         if weight is None:
@@ -30,6 +42,7 @@ class _Builder:
             "columns": tensor.shape[-1],
             "offset": tensor.offset,
             "bytes": tensor.size_bytes,
+            "scales": self._scales(tensor.scales),
         }
 
     def _linears(self, **linears: ir.Linear) -> dict[str, Any]:

@@ -18,6 +18,8 @@ class Weight:
     """Takes this item of the first dimension, as for one of a stack of Experts."""
     part: tuple[int, int] = field(default=(0, 1), kw_only=True)
     """`(i, n)` then takes the i-th of n equal runs of rows, as for a fused gate and up."""
+    scales: str | None = field(default=None, kw_only=True)
+    """For a matrix in FP8, INT8 or MXFP4, the tensor whose values multiply its codes."""
 
 
 Shapes: TypeAlias = Iterator[tuple[Weight, tuple[int, ...]]]

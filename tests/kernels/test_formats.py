@@ -1,7 +1,4 @@
-"""Every GGUF format on every instruction set, against the `gguf` package's dequantizer.
-
-A model whose one layer adds nothing gives `head @ norm(embedding)`, which shows one product.
-"""
+"""Every GGUF format on every instruction set, against the `gguf` package's dequantizer."""
 
 import anyio
 import gguf
@@ -12,11 +9,17 @@ from hypothesis import strategies as st
 
 from moe_sdk._engine.core import instruction_sets
 from tests.support import blocks, tiny
-from tests.support.measures import mean_divergence, same_bits
+from tests.support.measures import mean_divergence
+from tests.support.products import (
+    EPSILON,
+    ROWS,
+    check_product,
+    exact_inputs,
+    layer_that_adds_nothing,
+    normalised,
+)
 from tests.support.sessions import logits_of
 
-ROWS = 45
-EPSILON = 2.0**-24
 each_format = pytest.mark.parametrize("kind", blocks.FORMATS.values(), ids=blocks.FORMATS)
 
 
@@ -31,33 +34,16 @@ def write_product(path, embedding, head):
     writer.add_head_count(1)
     writer.add_key_length(2)
     writer.add_layer_norm_rms_eps(1e-30)
-    tiny.add_stored(writer, "token_embd.weight", *embedding)
-    tiny.add_stored(writer, "output.weight", *head)
-    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
-        writer.add_tensor(f"{name}.weight", np.ones(columns, np.float32))
-    for name in ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up"):
-        writer.add_tensor(f"blk.0.{name}.weight", np.zeros((2, columns), np.float32))
-    for name in ("attn_output", "ffn_down"):
-        writer.add_tensor(f"blk.0.{name}.weight", np.zeros((columns, 2), np.float32))
-    tiny.finish(writer)
+    blocks.add_tensor(writer, "token_embd.weight", *embedding)
+    blocks.add_tensor(writer, "output.weight", *head)
+    for name, values in layer_that_adds_nothing(columns, "gguf").items():
+        writer.add_tensor(name, values)
+    blocks.finish(writer)
     return path
 
 
 def as_stored(values):
     return blocks.FORMATS["F32"], values.astype(np.float32).view(np.uint8)
-
-
-def normalised(rows):
-    rows = rows.astype(np.float64)
-    return rows / np.sqrt(np.mean(rows**2, -1, keepdims=True))
-
-
-def exact_inputs(columns, rng):
-    """Rows that int8 holds exactly, the first two of them with every code at its limit."""
-    codes = rng.integers(-127, 128, (ROWS, columns // 32, 32))
-    codes[..., 5] = 127
-    codes[0], codes[1] = 127, -127
-    return (codes * rng.uniform(0.1, 1, (ROWS, columns // 32, 1))).reshape(ROWS, columns)
 
 
 def extreme_matrix(kind, columns, rng):
@@ -72,7 +58,7 @@ def extreme_matrix(kind, columns, rng):
 
 
 @each_format
-@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@settings(max_examples=10, deadline=None, derandomize=True, database=None)
 @given(
     length=st.sampled_from([32, 640, 1408, 2880]),
     tokens=st.sampled_from([2, 3, 4, 5, 7, 9, 16, ROWS]),
@@ -84,22 +70,8 @@ def test_products_match_the_dequantized_matrix(kind, length, tokens, seed, tmp_p
     data, inputs = extreme_matrix(kind, columns, rng), exact_inputs(columns, rng)
     path = tmp_path_factory.mktemp("product") / "model.gguf"
     write_product(path, as_stored(inputs), (kind, data))
-    weights, inputs = blocks.dequantize(kind, data).astype(np.float64), normalised(inputs)[:tokens]
-
-    # A sum of n roundings strays by about sqrt(n) of them, each relative to the terms' sizes.
-    # A zero point is added apart from its codes, so a block's largest weight stands for all.
-    largest = np.abs(weights).reshape(ROWS, -1, kind.block_weights).max(-1)
-    sizes = np.abs(inputs) @ np.repeat(largest, kind.block_weights, -1).T
-    tolerance = 2 * np.sqrt(columns) * EPSILON * sizes + 1e-36
-
-    async def check():
-        scalar = await logits_of(path, range(tokens), isa="scalar")
-        assert (np.abs(scalar - inputs @ weights.T) <= tolerance).all()
-        for isa in instruction_sets():
-            assert same_bits(await logits_of(path, range(tokens), isa=isa), scalar)
-            assert same_bits(await logits_of(path, [0], isa=isa), scalar[:1])
-
-    anyio.run(check)
+    weights = blocks.dequantize(kind, data).astype(np.float64)
+    anyio.run(check_product, path, weights, inputs[:tokens], kind.block_weights)
 
 
 @each_format

@@ -171,19 +171,6 @@ def _describe(writer, config):
     writer.add_chat_template(TEMPLATE)
 
 
-def add_stored(writer, name, kind, data):
-    """`data` is bytes, with one row of the tensor in its last dimension."""
-    shape = (*data.shape[:-1], data.shape[-1] // kind.block_bytes * kind.block_weights)
-    writer.add_tensor(name, data.view(np.int8), raw_shape=shape, raw_dtype=kind.number)
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def save_gguf(model, path, formats=None, *, split_tensors=0, edit=None):
     """Tensors whose name holds a key of `formats` get random blocks of that format, and the
     model's own parameters become what those blocks mean."""
@@ -199,8 +186,8 @@ def save_gguf(model, path, formats=None, *, split_tensors=0, edit=None):
         kind = blocks.FORMATS[chosen]
         data = blocks.typical(kind, values.shape, rng)
         values[rows] = torch.from_numpy(blocks.dequantize(kind, data))
-        add_stored(writer, name, kind, data)
+        blocks.add_tensor(writer, name, kind, data)
     if edit is not None:
         edit(writer)
-    finish(writer)
+    blocks.finish(writer)
     return path

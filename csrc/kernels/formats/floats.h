@@ -1,4 +1,4 @@
-// Float formats. Their "block" is a weight or two, and weight(block, i) widens one exactly.
+// Float formats. Their "block" is a few weights, and weight(block, i) widens one exactly.
 #pragma once
 
 #include "kernels/strip.h"
@@ -8,6 +8,7 @@ namespace moe::kernels::MOE_ISA {
 struct Float32 {
   static constexpr char kName[] = "F32";
   static constexpr int kWeights = 1;
+  static constexpr bool kScaled = false;
   static constexpr Field kFields[] = {{4, 4}};
 
   static F32 weight(Block block, int /*index*/) { return block.f32(0); }
@@ -16,6 +17,7 @@ struct Float32 {
 struct Float16 {
   static constexpr char kName[] = "F16";
   static constexpr int kWeights = 1;
+  static constexpr bool kScaled = false;
   static constexpr Field kFields[] = {{2, 2}};
 
   static F32 weight(Block block, int /*index*/) { return block.f16(0); }
@@ -25,10 +27,25 @@ struct Float16 {
 struct Bfloat16 {
   static constexpr char kName[] = "BF16";
   static constexpr int kWeights = 2;
+  static constexpr bool kScaled = false;
   static constexpr Field kFields[] = {{4, 4}};
 
   static F32 weight(Block block, int index) {
     return as<F32>(index == 0 ? block.u32(0) << 16 : block.u32(0) & 0xFFFF0000);
+  }
+};
+
+// E4M3, whose scales come in a tensor of their own.
+struct Fp8 {
+  static constexpr char kName[] = "FP8";
+  static constexpr int kWeights = 4;
+  static constexpr bool kScaled = true;
+  static constexpr Field kFields[] = {{4, 4}};
+
+  // In float32's fields the value is 2^120 too small, its subnormals included.
+  static F32 weight(Block block, int index) {
+    const I32 fields = as<I32>(block.u32(0) << (24 - 8 * index)) >> 4;
+    return as<F32>(as<U32>(fields) & 0x87F00000) * 0x1p120F;
   }
 };
 

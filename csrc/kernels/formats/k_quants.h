@@ -5,6 +5,59 @@
 
 namespace moe::kernels::MOE_ISA {
 
+// The low two bits of Q2_K and Q3_K, for one of the eight groups in half a block.
+inline U32 crumbs(Block block, int offset, int index, int word) {
+  return byte_bits<2>(block.u32(offset + index % 2 * 16 + 4 * word), index / 2 * 2);
+}
+
+struct Q2_K {
+  static constexpr char kName[] = "Q2_K";
+  static constexpr int kWeights = 256;
+  // a scale and a minimum for each group, codes, factors
+  static constexpr Field kFields[] = {{16, 4}, {64, 4}, {4, 2}};
+  static constexpr Shape kShape = {.weights = 16, .max_code = 3, .has_offset = true};
+
+  static void decode(Block block, auto&& emit) {
+    const F32 scale_factor = block.f16(80);
+    const F32 offset_factor = -block.f16(82);
+    for (int half = 0; half < 2; ++half) {
+      unroll<8>([&](int index) {
+        const U32 scales = block.u32(8 * half + index / 4 * 4);
+        Group<kShape> group{};
+        group.scale = scale_factor * to_float(lane_bits<4>(scales, index % 4 * 8));
+        group.offset = offset_factor * to_float(lane_bits<4>(scales, index % 4 * 8 + 4));
+        unroll<4>(
+            [&](int word) { group.codes[word] = crumbs(block, 16 + 32 * half, index, word); });
+        emit(8 * half + index, group);
+      });
+    }
+  }
+};
+
+struct Q3_K {
+  static constexpr char kName[] = "Q3_K";
+  static constexpr int kWeights = 256;
+  // high bits, low two bits, six-bit scales, factor
+  static constexpr Field kFields[] = {{32, 4}, {64, 4}, {12, 4}, {2, 2}};
+  static constexpr Shape kShape = {.weights = 16, .max_code = 7, .bias = 4};
+
+  static void decode(Block block, auto&& emit) {
+    const F32 factor = block.f16(108);
+    unroll<16>([&](int index) {
+      const int four = index / 4;
+      const U32 scales = byte_bits<4>(block.u32(96 + four % 2 * 4), four / 2 * 4) |
+                         moved_bits<2>(block.u32(104), 2 * four, 4);
+      Group<kShape> group{};
+      group.scale = factor * to_float(lane_bits<8>(scales, index % 4 * 8) - 32);
+      unroll<4>([&](int word) {
+        group.codes[word] = crumbs(block, 32 + index / 8 * 32, index % 8, word) |
+                            moved_bits<1>(block.u32(index % 2 * 16 + 4 * word), index / 2, 2);
+      });
+      emit(index, group);
+    });
+  }
+};
+
 // The first 16 bytes of Q4_K and Q5_K: two float16 factors, then a six-bit scale and a six-bit
 // minimum for each of eight groups. The last four groups borrow the top bits of the first four.
 struct PackedScales {
@@ -48,6 +101,28 @@ struct Q4_K {
         emit(2 * pair + nibble, group);
       });
     }
+  }
+};
+
+struct Q5_K {
+  static constexpr char kName[] = "Q5_K";
+  static constexpr int kWeights = 256;
+  // factors, scales, fifth bits, low four bits
+  static constexpr Field kFields[] = {{4, 2}, {12, 4}, {32, 4}, {128, 4}};
+  static constexpr Shape kShape = {.weights = 32, .max_code = 31, .has_offset = true};
+
+  static void decode(Block block, auto&& emit) {
+    const PackedScales scales(block);
+    unroll<8>([&](int index) {
+      Group<kShape> group{};
+      scales.apply(index, group);
+      unroll<8>([&](int word) {
+        const U32 low = block.u32(48 + index / 2 * 32 + 4 * word);
+        group.codes[word] =
+            byte_bits<4>(low, index % 2 * 4) | moved_bits<1>(block.u32(16 + 4 * word), index, 4);
+      });
+      emit(index, group);
+    });
   }
 };
 

@@ -51,6 +51,19 @@ inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   return as<U32>(_mm256_shuffle_epi8(both, as<__m256i>(indices)));
 }
 
+// Plain loads, because vpgatherdd is slower on AMD, and far slower on Intel since its Downfall fix.
+inline U32 gather(const uint32_t* table, U32 indices) {
+  alignas(32) uint32_t at[8];
+  store(at, indices);
+  asm("" : "+m"(at));  // or the compiler extracts each lane with a shuffle
+  const auto entry = [&](int lane) { return _mm256_set1_epi32(load<int32_t>(table + at[lane])); };
+  const auto four = [&](int lane) {
+    return _mm256_blend_epi32(_mm256_blend_epi32(entry(lane), entry(lane + 1), 0xAA),
+                              _mm256_blend_epi32(entry(lane + 2), entry(lane + 3), 0xAA), 0xCC);
+  };
+  return as<U32>(_mm256_blend_epi32(four(0), four(4), 0xF0));
+}
+
 inline constexpr int kSignedBias = 0;
 inline U32 for_dot(U32 signed_codes) { return signed_codes; }
 

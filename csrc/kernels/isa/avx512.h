@@ -1,6 +1,9 @@
 // AVX-512 F, BW, DQ and VL with VNNI. scalar.h says what each operation means.
 #pragma once
 
+#ifdef MOE_EMULATE_AVX512
+#include MOE_EMULATE_AVX512
+#else
 // GCC 12 mistakes the deliberately undefined operands in its own header for bugs.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -9,6 +12,7 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#endif
 
 #define MOE_LANES 16
 #include "kernels/isa/types.h"
@@ -41,6 +45,10 @@ inline int32_t max_lanes(I32 values) { return _mm512_reduce_max_epi32(as<__m512i
 inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   const __m512i repeated = _mm512_broadcast_i32x4(load<__m128i>(table));
   return as<U32>(_mm512_shuffle_epi8(repeated, as<__m512i>(indices)));
+}
+
+inline U32 gather(const uint32_t* table, U32 indices) {
+  return as<U32>(_mm512_i32gather_epi32(as<__m512i>(indices), table, 4));
 }
 
 // vpdpbusd wants unsigned weights.

@@ -38,6 +38,10 @@ inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   return as<U32>(vqtbl1q_s8(vld1q_s8(table), as<uint8x16_t>(indices)));
 }
 
+inline U32 gather(const uint32_t* table, U32 indices) {
+  return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 inline constexpr int kSignedBias = 0;
 inline U32 for_dot(U32 signed_codes) { return signed_codes; }
 

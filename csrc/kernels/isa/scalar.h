@@ -57,6 +57,8 @@ inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   return as<U32>(I8{table[bytes[0]], table[bytes[1]], table[bytes[2]], table[bytes[3]]});
 }
 
+inline U32 gather(const uint32_t* table, U32 indices) { return U32{table[indices[0]]}; }
+
 // Signed codes go through for_dot once, which adds kSignedBias to each.
 inline constexpr int kSignedBias = 0;
 inline U32 for_dot(U32 signed_codes) { return signed_codes; }

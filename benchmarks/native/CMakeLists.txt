@@ -1,0 +1,5 @@
+foreach(name bandwidth expert_layer formats)
+  add_executable(bench_${name} ${name}.cpp)
+  target_include_directories(bench_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests/native)
+  target_link_libraries(bench_${name} PRIVATE moe_core)
+endforeach()

@@ -1,0 +1,118 @@
+// Once a step is decoding, it allocates nothing. This goes through the C ABI, as Python does.
+#include <atomic>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <thread>
+
+#include "check.h"
+#include "moe.h"
+#include "random_weights.h"
+
+namespace {
+
+std::atomic<long> allocations = 0;
+
+}  // namespace
+
+// Out of line, or GCC takes the pairing of new with free for a mistake.
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  ++allocations;
+  return std::malloc(bytes);
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept {
+  std::free(memory);
+}
+
+namespace moe::tests {
+namespace {
+
+constexpr int kWidth = 64;
+constexpr int kExperts = 4;
+
+// Every tensor is some of the same Q8_0 rows.
+moe_tensor tensor(int rows) {
+  moe_tensor result{};
+  std::memcpy(result.format, "Q8_0", 5);
+  result.rows = rows;
+  result.columns = kWidth;
+  result.bytes = rows * kWidth / 32 * 34;
+  return result;
+}
+
+moe_model* describe(moe_engine* engine, const char* file, moe_message& error) {
+  const moe_norm norm{tensor(1), 1e-6F};
+  const moe_model_options options{&file, 1, "f16", 512, tensor(kWidth), 1, norm, tensor(kWidth), 1};
+  moe_model* model = nullptr;
+  moe_model_create(engine, &options, &model, &error);
+
+  const moe_linear square{tensor(kWidth), {}};
+  const float frequencies[] = {1, 0.1F};
+  const moe_attention attention{
+      square, square, square, square, 2, 2, 32, 0.01F, {frequencies, 2, 0, {}}};
+  const std::vector<moe_feed_forward> experts(kExperts, {square, square, square});
+  const moe_mixture mixture{{tensor(kExperts), {}}, experts.data(), kExperts, 2};
+  const moe_residual residual{norm, 1};
+  moe_model_add_attention(model, &residual, &attention, &error);
+  moe_model_add_mixture(model, &residual, &mixture, &error);
+  moe_model_add_attention(model, &residual, &attention, &error);
+  moe_model_add_feed_forward(model, &residual, experts.data(), &error);
+  return model;
+}
+
+moe_event next_event(moe_engine* engine) {
+  moe_event event;
+  while (moe_engine_poll(engine, &event) == 0) std::this_thread::yield();
+  return event;
+}
+
+// Returns how many tokens were drawn; `counted` is the allocations after the first.
+int decode(moe_engine* engine, moe_model* model, long& counted, moe_message& error) {
+  moe_sequence* sequence = nullptr;
+  if (moe_sequence_create(model, &sequence, &error) != MOE_OK) return 0;
+  // The reply crosses several pages, and into a second span of attention.
+  const std::vector<int32_t> prompt(200, 1);
+  const moe_sampling sampling{1, 20, 0.9F, 0, 1.1F, 0.1F, 0.1F, 200, 7, kWidth, 3, {}, 0, {}, 0};
+  const moe_entry entry{sequence, 0, prompt.data(), 200, 399, &sampling, nullptr, 0};
+  moe_step* step = nullptr;
+  int tokens = 0;
+  if (moe_step_submit(model, &entry, 1, 1, 1, &step, &error) == MOE_OK) {
+    while (next_event(engine).kind == MOE_EVENT_EVALUATED) {
+      if (++tokens == 1) allocations = 0;
+    }
+    counted = allocations;
+    moe_step_release(step);
+  }
+  moe_sequence_release(sequence);
+  return tokens;
+}
+
+}  // namespace
+
+void test_allocation() {
+  Random random(3);
+  const BlockPool pool(*find_format(*kernels::available().back(), "Q8_0"), random);
+  const std::vector<uint8_t> bytes = pool.stored(kWidth * kWidth, random);
+  const auto file = std::filesystem::temp_directory_path() /
+                    ("moe-tests-" + std::to_string(std::random_device()()));
+  std::ofstream(file, std::ios::binary) << std::string(bytes.begin(), bytes.end());
+
+  moe_message error{};
+  moe_engine* engine = nullptr;
+  const moe_engine_options options{3, nullptr, 1 << 30, -1};
+  moe_engine_create(&options, &engine, &error);
+  moe_model* model = describe(engine, file.c_str(), error);
+  if (moe_model_load(model, 0, 0, &error) == MOE_OK) next_event(engine);
+  check(allocations > 0, "allocations are counted");
+
+  long counted = -1;
+  const int tokens = decode(engine, model, counted, error);
+  check(tokens == 200, std::string("200 tokens are drawn ") + error.text);
+  check(counted == 0, "decoding allocates nothing");
+  moe_model_release(model);
+  moe_engine_release(engine);
+  std::filesystem::remove(file);
+}
+
+}  // namespace moe::tests
