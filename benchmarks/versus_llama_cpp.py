@@ -1,10 +1,11 @@
 """Times `moe-sdk bench` and llama-bench in turn, on the same files and threads.
 
     benchmarks/setup_peer.sh
-    python benchmarks/versus_llama_cpp.py Q4_K_M Q4_K_M@4096
+    python -m benchmarks.versus_llama_cpp Q4_K_M Q4_K_M@4096 random:IQ2_S
 
-Each round runs both engines, so that a drift in the machine's speed hits both. llama.cpp runs
-with repacking and flash attention on and off, and its best median counts for each test.
+Each round runs both engines and reads memory, so that a drift in the machine's speed hits all
+three. llama.cpp runs with repacking and flash attention on and off, and its best median counts
+for each test.
 """
 
 import argparse
@@ -13,11 +14,18 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks import random_model
+
+CHECKOUT = Path(__file__).parents[1]
+BUILD = CHECKOUT / "build/benchmarks"
 PEER = Path(os.environ.get("MOE_SDK_PEER", "~/.cache/moe-sdk-peer")).expanduser()
 
 
@@ -30,11 +38,33 @@ class Case:
     threads: int
 
 
-def output_of(*command: object) -> Any:
+def run(*command: object) -> str:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{command[0]} failed:\n{done.stderr}")
-    return json.loads(done.stdout)
+    return done.stdout
+
+
+def output_of(*command: object) -> Any:
+    return json.loads(run(*command))
+
+
+@contextmanager
+def model_file(name: str) -> Iterator[Path]:
+    if name.startswith("random:"):
+        with tempfile.TemporaryDirectory(dir=PEER) as folder:
+            file = Path(folder, "model.gguf")
+            random_model.write(PEER / "models/granite-Q4_K_M.gguf", name.split(":")[1], file)
+            yield file
+    else:
+        yield Path(name) if name.endswith(".gguf") else PEER / f"models/granite-{name}.gguf"
+
+
+def bytes_per_token(plan: dict[str, Any], case: Case) -> float:
+    """What decoding must read. The embedding counts whole, as it should when it is the head."""
+    share = plan["experts_per_token"] / max(1, plan["experts_per_layer"])
+    state = plan["state_bytes_per_token"] * (case.depth + case.decode / 2)
+    return float(plan["dense_bytes"] + share * plan["expert_bytes"] + state)
 
 
 def time_ours(case: Case, isa: str | None) -> dict[str, Any]:
@@ -61,13 +91,14 @@ def time_peer(case: Case) -> dict[tuple[str, str], float]:
 
 
 def compare(case: Case, rounds: int, isa: str | None) -> list[dict[str, Any]]:
-    reports = []
+    reports, bandwidths = [], []
     peer: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(rounds):
+        bandwidths.append(output_of(BUILD / "benchmarks/native/bench_bandwidth", case.threads))
         reports.append(time_ours(case, isa))
         for (test, setting), rate in time_peer(case).items():
             peer[test][setting].append(rate)
-    results = []
+    results, bandwidth = [], statistics.median(bandwidths)
     for test, settings in peer.items():
         ours = [report[test]["tokens_per_second"] for report in reports]
         setting = max(settings, key=lambda name: statistics.median(settings[name]))
@@ -80,14 +111,27 @@ def compare(case: Case, rounds: int, isa: str | None) -> list[dict[str, Any]]:
                 "llama_cpp": statistics.median(settings[setting]),
                 "llama_cpp_runs": settings[setting],
                 "llama_cpp_setting": setting,
+                "bandwidth": bandwidth,
+                "limit": bandwidth / bytes_per_token(reports[0]["plan"], case),
             }
         )
     return results
 
 
+def line_of(result: dict[str, Any]) -> str:
+    ours, theirs = result["moe_sdk"], result["llama_cpp"]
+    line = (
+        f"{result['case']:<18}{result['test']:<8}{ours:>9.1f}{theirs:>11.1f}{ours / theirs:>7.2f}"
+        f"  {result['llama_cpp_setting']:<18}"
+    )
+    if result["test"] == "decode":
+        line += f"{ours / result['limit']:.0%} of {result['bandwidth'] / 1e9:.1f} GB/s"
+    return line
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="+", help="FORMAT or a .gguf, with @DEPTH for decode only")
+    parser.add_argument("cases", nargs="+", help="FORMAT, random:FORMAT or a .gguf; @DEPTH decodes")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--prefill", type=int, default=512)
@@ -96,21 +140,20 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="also write every run here, as JSON")
     options = parser.parse_args()
 
+    run("cmake", "-S", CHECKOUT, "-B", BUILD)
+    run("cmake", "--build", BUILD, "--target", "bench_bandwidth", "--parallel", os.cpu_count())
     results = []
-    print(f"{'case':<16}{'test':<9}{'moe-sdk':>9}{'llama.cpp':>11}{'ratio':>7}  its best setting")
+    print(
+        "case              test      moe-sdk  llama.cpp  ratio  its best setting  share of memory"
+    )
     for label in options.cases:
         name, _, depth = label.partition("@")
-        file = Path(name) if name.endswith(".gguf") else PEER / f"models/granite-{name}.gguf"
         prefill = 0 if depth else options.prefill
-        case = Case(file, int(depth or 0), prefill, options.decode, options.threads)
-        for result in compare(case, options.rounds, options.isa):
-            results.append({"case": label, **result})
-            ours, theirs = result["moe_sdk"], result["llama_cpp"]
-            print(
-                f"{Path(label).name:<16}{result['test']:<9}{ours:>9.1f}{theirs:>11.1f}"
-                f"{ours / theirs:>7.2f}  {result['llama_cpp_setting']}",
-                flush=True,
-            )
+        with model_file(name) as file:
+            case = Case(file, int(depth or 0), prefill, options.decode, options.threads)
+            for result in compare(case, options.rounds, options.isa):
+                results.append({"case": Path(label).name, **result})
+                print(line_of(results[-1]), flush=True)
         if options.output:
             options.output.write_text(json.dumps(results, indent=1))
 

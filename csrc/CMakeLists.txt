@@ -8,6 +8,9 @@ target_compile_features(moe_settings INTERFACE cxx_std_20)
 target_compile_options(moe_settings INTERFACE
   -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra -Wpedantic -Wno-psabi
   $<$<BOOL:${MOE_WARNINGS_AS_ERRORS}>:-Werror>)
+# GCC 12 can rewrite a loop's address as null plus an index, and then drops the whole function for
+# reading null. It did that to the IQ2_XS decoder.
+target_compile_options(moe_settings INTERFACE -fno-delete-null-pointer-checks)
 
 add_library(moe_core STATIC
   engine/abi.cpp

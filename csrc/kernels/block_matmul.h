@@ -56,7 +56,7 @@ MOE_KERNEL void multiply_direct(const Product& product) {
   const QuantizedBlock* inputs[Tokens];
   unroll<Tokens>([&](int t) { inputs[t] = input_of<QuantizedBlock>(product, t); });
   // Beyond the whole block, since a decoder may start at either end of it.
-  Prefetcher ahead(product.weights + kBlockBytes<F> * kLanes + 2048);
+  Prefetcher ahead(product.weights + kBlockBytes<F> * kLanes + 1024);
   Block block{product.weights};
   for (int row = 0; row < kRowGroup; row += kLanes) {
     F32 sums[1][Tokens] = {};

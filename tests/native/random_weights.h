@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "platform/memory.h"
+#include "support/error.h"
 #include "weights/matrix.h"
 
 namespace moe::tests {
@@ -29,7 +30,8 @@ class BlockPool {
     std::vector<uint8_t> group(format.group_bytes(block_weights_));
     std::vector<float> values(block_weights_);
     const float scale = 1;
-    while (bytes_.size() < kBlocks * block_bytes_) {
+    for (size_t tries = 0; bytes_.size() < kBlocks * block_bytes_; ++tries) {
+      require(tries < 2000 * kBlocks, "a decoder gives no weights of a usual size");
       for (uint8_t& byte : block) byte = static_cast<uint8_t>(random());
       format.interleave({block.data(), 1, format.block_weights, &scale}, group.data());
       format.read_row(group.data(), format.block_weights, 0, values.data());

@@ -47,6 +47,12 @@ inline U32 lane_bits(U32 words, int first) {
   return words >> first & ((1U << Count) - 1);
 }
 
+// Shown the constant, GCC replaces one multiplication with four shifts and additions.
+inline U32 times(U32 words, uint32_t constant) {
+  asm("" : "+r"(constant));
+  return words * constant;
+}
+
 inline F32 unsigned_byte(U32 words, int index) { return to_float(lane_bits<8>(words, 8 * index)); }
 inline F32 signed_byte(U32 words, int index) {
   return to_float(as<I32>(words << (24 - 8 * index)) >> 24);

@@ -14,13 +14,13 @@ inline constexpr uint32_t kNibbleOnes = 0x11111111;
 
 // Seven sign bits, each moved to its weight's nibble. The product lays four copies end to end.
 inline U32 seven_signs(U32 words, int first) {
-  return lane_bits<7>(words, first) * 0x00204081 & 0x01111111;
+  return times(lane_bits<7>(words, first), 0x00204081) & 0x01111111;
 }
 
 // The eighth sign is not stored: it makes the count of negative weights even.
 inline U32 even_signs(U32 words, int first) {
   const U32 signs = seven_signs(words, first);
-  return signs | (signs * kNibbleOnes & 1U << 28);
+  return signs | (times(signs, kNibbleOnes) & 1U << 28);
 }
 
 inline U32 eight_signs(U32 words, int first) {
@@ -28,11 +28,29 @@ inline U32 eight_signs(U32 words, int first) {
   return seven_signs(words, first) | (last & 1U << 28);
 }
 
-// An index of eight bits from one field, and `HighBits` more from another.
-template <int HighBits>
-inline U32 split_index(U32 low_bytes, int byte, U32 high, int first) {
-  const U32 moved = first <= 8 ? high << (8 - first) : high >> (first - 8);
-  return lane_bits<8>(low_bytes, 8 * byte) | (moved & ((1U << HighBits) - 1) << 8);
+// A block's indices, for formats that keep their low bytes apart from their `HighBits` other bits.
+// They are all put together first, because a gather stalls on an index that was just stored.
+template <int Fours, int HighBits, int HighStride = HighBits>
+struct SplitIndices {
+  U32 pairs[Fours][2];
+
+  void set(int four, U32 low_bytes, U32 high) {
+    constexpr uint32_t kMask = (1U << HighBits) - 1;
+    unroll<2>([&](int odd) {
+      pairs[four][odd] = (low_bytes >> 8 * odd & 0x00FF00FF) |
+                         (high << (8 - odd * HighStride) & kMask << 8) |
+                         (high << (24 - (2 + odd) * HighStride) & kMask << 24);
+    });
+  }
+
+  U32 entries(const uint32_t* codebook, int four, int item) const {
+    return gather<uint16_t>(codebook, &pairs[four][item % 2], item / 2);
+  }
+};
+
+// All ones in the nibbles' lowest bits if this bit is set.
+inline U32 shared_sign(U32 words, int bit) {
+  return as<U32>(as<I32>(words << (31 - bit)) >> 31) & kNibbleOnes;
 }
 
 template <Shape S>
@@ -44,7 +62,7 @@ inline void set_octet(Group<S>& group, int octet, const int8_t (&codes)[16], U32
 // The small scales of these formats all mean 2n + 1.
 template <int Bits>
 inline F32 odd_scale(F32 factor, U32 words, int first) {
-  return factor * to_float(lane_bits<Bits>(words, first) * 2 + 1);
+  return factor * to_float(lane_bits<Bits>(words, first) << 1 | 1);
 }
 
 // Weights are -1, 0 or 1, plus or minus an eighth; codes count in eighths.
@@ -61,14 +79,15 @@ struct IQ1_S {
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0) * 0.125F;
+    SplitIndices<8, 3> indices;
+    for (int i = 0; i < 8; ++i) indices.set(i, block.u32(2 + 4 * i), block.u16(34 + 2 * i));
     for (int index = 0; index < 8; ++index) {
       const U32 rest = block.u16(34 + 2 * index);
-      const U32 signs = (rest >> 15) * kNibbleOnes;
       Group<kShape> group{};
       group.scale = odd_scale<3>(factor, rest, 12);
       unroll<4>([&](int octet) {
-        const U32 entry = split_index<3>(block.u32(2 + 4 * index), octet, rest, 3 * octet);
-        set_octet(group, octet, kIq1Codes, gather(codebooks::kIQ1_S, entry) | signs);
+        const U32 entries = indices.entries(codebooks::kIQ1_S, index, octet);
+        set_octet(group, octet, kIq1Codes, entries | shared_sign(rest, 15));
       });
       emit(index, group);
     }
@@ -79,7 +98,7 @@ struct IQ1_M {
   static constexpr char kName[] = "IQ1_M";
   static constexpr int kWeights = 256;
   // low index bits; for each octet, high index bits and the eighth's sign; scales
-  static constexpr Field kFields[] = {{32, 4}, {16, 4}, {8, 2}};
+  static constexpr Field kFields[] = {{32, 4}, {16, 2}, {8, 2}};
   static constexpr Shape kShape = {.weights = 16, .max_code = 25, .bias = 16};
 
   // The float16 factor is spread over the top nibbles of the four words of scales.
@@ -93,19 +112,20 @@ struct IQ1_M {
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = factor_of(block) * 0.125F;
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const U32 rest = block.u32(32 + 4 * quarter);
-      unroll<4>([&](int index) {
+    SplitIndices<8, 3, 4> indices;
+    for (int i = 0; i < 8; ++i) indices.set(i, block.u32(4 * i), block.u16(32 + 2 * i));
+    for (int pair = 0; pair < 8; ++pair) {
+      const U32 scales = block.u16(48 + pair / 2 * 2) >> (pair % 2 * 6);
+      unroll<2>([&](int index) {
         Group<kShape> group{};
-        group.scale = odd_scale<3>(factor, block.u16(48 + 2 * quarter), 3 * index);
+        group.scale = odd_scale<3>(factor, scales, 3 * index);
         unroll<2>([&](int half) {
           const int octet = 2 * index + half;
-          const U32 low = block.u32(8 * quarter + octet / 4 * 4);
-          const U32 entry = split_index<3>(low, octet % 4, rest, 4 * octet);
-          const U32 signs = lane_bits<1>(rest, 4 * octet + 3) * kNibbleOnes;
-          set_octet(group, half, kIq1Codes, gather(codebooks::kIQ1_S, entry) | signs);
+          const U32 signs = shared_sign(block.u16(32 + 2 * pair), 4 * octet + 3);
+          set_octet(group, half, kIq1Codes,
+                    indices.entries(codebooks::kIQ1_S, pair, octet) | signs);
         });
-        emit(4 * quarter + index, group);
+        emit(2 * pair + index, group);
       });
     }
   }
@@ -125,9 +145,8 @@ struct IQ2_XXS {
       Group<kShape> group{};
       group.scale = odd_scale<4>(factor, rest, 28);
       unroll<4>([&](int octet) {
-        const U32 entry = lane_bits<8>(block.u32(2 + 8 * index), 8 * octet);
-        const U32 signs = even_signs(rest, 7 * octet);
-        set_octet(group, octet, kIq2Codes, gather(codebooks::kIQ2_XXS, entry) | signs);
+        const U32 entries = gather<uint8_t>(codebooks::kIQ2_XXS, block.at(2 + 8 * index), octet);
+        set_octet(group, octet, kIq2Codes, entries | even_signs(rest, 7 * octet));
       });
       emit(index, group);
     }
@@ -143,13 +162,16 @@ struct IQ2_XS {
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0) * 0.125F;
+    U32 indices[16];
+    for (int i = 0; i < 16; ++i) indices[i] = block.u32(2 + 4 * i) & 0x01FF01FF;
     for (int pair = 0; pair < 8; ++pair) {
       unroll<2>([&](int index) {
         const U32 octets = block.u32(2 + 8 * pair + 4 * index);
         Group<kShape> group{};
         group.scale = odd_scale<4>(factor, block.u8(66 + pair), 4 * index);
         unroll<2>([&](int octet) {
-          const U32 entries = gather(codebooks::kIQ2_XS, lane_bits<9>(octets, 16 * octet));
+          const U32 entries =
+              gather<uint16_t>(codebooks::kIQ2_XS, &indices[2 * pair + index], octet);
           set_octet(group, octet, kIq2Codes, entries | even_signs(octets, 16 * octet + 9));
         });
         emit(2 * pair + index, group);
@@ -167,16 +189,17 @@ struct IQ2_S {
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0) * 0.125F;
+    SplitIndices<8, 2> indices;
+    for (int i = 0; i < 8; ++i) indices.set(i, block.u32(2 + 4 * i), block.u8(66 + i));
     for (int pair = 0; pair < 8; ++pair) {
-      const U32 high = block.u8(66 + pair);
       unroll<2>([&](int index) {
         Group<kShape> group{};
         group.scale = odd_scale<4>(factor, block.u8(74 + pair), 4 * index);
         unroll<2>([&](int half) {
           const int octet = 2 * index + half;
-          const U32 entry = split_index<2>(block.u32(2 + 4 * pair), octet, high, 2 * octet);
           const U32 signs = eight_signs(block.u32(34 + 4 * pair), 8 * octet);
-          set_octet(group, half, kIq2Codes, gather(codebooks::kIQ2_S, entry) | signs);
+          set_octet(group, half, kIq2Codes,
+                    indices.entries(codebooks::kIQ2_S, pair, octet) | signs);
         });
         emit(2 * pair + index, group);
       });
@@ -201,9 +224,9 @@ struct IQ3_XXS {
       Group<kShape> group{};
       group.scale = odd_scale<4>(factor, rest, 28);
       unroll<4>([&](int octet) {
-        const U32 indices = block.u32(2 + 8 * index + octet / 2 * 4);
+        const uint8_t* indices = block.at(2 + 8 * index + octet / 2 * 4);
         const auto four = [&](int byte) {
-          return gather(codebooks::kIQ3_XXS, lane_bits<8>(indices, octet % 2 * 16 + 8 * byte));
+          return gather<uint8_t>(codebooks::kIQ3_XXS, indices, octet % 2 * 2 + byte);
         };
         set_octet(group, octet, kCodes, four(0) | four(1) << 4 | even_signs(rest, 7 * octet));
       });
@@ -223,14 +246,17 @@ struct IQ3_S {
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0);
+    SplitIndices<16, 1> indices;
+    for (int i = 0; i < 8; ++i) {
+      indices.set(2 * i, block.u32(2 + 8 * i), block.u8(66 + i));
+      indices.set(2 * i + 1, block.u32(6 + 8 * i), block.u8(66 + i) >> 4);
+    }
     for (int index = 0; index < 8; ++index) {
-      const U32 high = block.u8(66 + index);
       Group<kShape> group{};
       group.scale = odd_scale<4>(factor, block.u32(106), 4 * index);
       unroll<4>([&](int octet) {
-        const U32 low = block.u32(2 + 8 * index + octet / 2 * 4);
         const auto four = [&](int word) {
-          return gather(codebooks::kIQ3_S, split_index<1>(low, word % 4, high, word));
+          return indices.entries(codebooks::kIQ3_S, 2 * index + word / 4, word % 4);
         };
         const U32 signs = eight_signs(block.u32(74 + 4 * index), 8 * octet);
         set_octet(group, octet, kCodes, four(2 * octet) | four(2 * octet + 1) << 4 | signs);

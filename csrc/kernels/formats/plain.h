@@ -52,7 +52,7 @@ struct Nibbles {
       if constexpr (Bits == 5) {
         // The product lays copies of four bits seven apart, which puts one on each byte's bit 4.
         group.codes[word] |=
-            lane_bits<4>(block.u32(kHeadBytes), 4 * word) * 0x02040810 & 0x10101010;
+            times(lane_bits<4>(block.u32(kHeadBytes), 4 * word), 0x02040810) & 0x10101010;
       }
     });
     emit(0, group);

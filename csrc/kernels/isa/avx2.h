@@ -51,17 +51,19 @@ inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   return as<U32>(_mm256_shuffle_epi8(both, as<__m256i>(indices)));
 }
 
-// Plain loads, because vpgatherdd is slower on AMD, and far slower on Intel since its Downfall fix.
-inline U32 gather(const uint32_t* table, U32 indices) {
-  alignas(32) uint32_t at[8];
-  store(at, indices);
-  asm("" : "+m"(at));  // or the compiler extracts each lane with a shuffle
-  const auto entry = [&](int lane) { return _mm256_set1_epi32(load<int32_t>(table + at[lane])); };
-  const auto four = [&](int lane) {
-    return _mm256_blend_epi32(_mm256_blend_epi32(entry(lane), entry(lane + 1), 0xAA),
-                              _mm256_blend_epi32(entry(lane + 2), entry(lane + 3), 0xAA), 0xCC);
+// Plain loads: vpgatherdd made whole products 1.6 times slower on Zen 3.
+template <class Index>
+inline U32 gather(const uint32_t* table, const void* words, int part) {
+  const auto entry = [&](int lane) {
+    return load<int32_t>(table + index_at<Index>(words, lane, part));
   };
-  return as<U32>(_mm256_blend_epi32(four(0), four(4), 0xF0));
+  const auto four = [&](int first) {
+    __m128i entries = _mm_cvtsi32_si128(entry(first));
+    entries = _mm_insert_epi32(entries, entry(first + 1), 1);
+    entries = _mm_insert_epi32(entries, entry(first + 2), 2);
+    return _mm_insert_epi32(entries, entry(first + 3), 3);
+  };
+  return as<U32>(_mm256_set_m128i(four(4), four(0)));
 }
 
 inline constexpr int kSignedBias = 0;

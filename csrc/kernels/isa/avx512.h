@@ -47,7 +47,9 @@ inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   return as<U32>(_mm512_shuffle_epi8(repeated, as<__m512i>(indices)));
 }
 
-inline U32 gather(const uint32_t* table, U32 indices) {
+template <class Index>
+inline U32 gather(const uint32_t* table, const void* words, int part) {
+  const U32 indices = indices_at<Index>(words, part);
   return as<U32>(_mm512_i32gather_epi32(as<__m512i>(indices), table, 4));
 }
 

@@ -38,8 +38,10 @@ inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   return as<U32>(vqtbl1q_s8(vld1q_s8(table), as<uint8x16_t>(indices)));
 }
 
-inline U32 gather(const uint32_t* table, U32 indices) {
-  return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+template <class Index>
+inline U32 gather(const uint32_t* table, const void* words, int part) {
+  const auto entry = [&](int lane) { return table[index_at<Index>(words, lane, part)]; };
+  return U32{entry(0), entry(1), entry(2), entry(3)};
 }
 
 inline constexpr int kSignedBias = 0;

@@ -57,7 +57,11 @@ inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   return as<U32>(I8{table[bytes[0]], table[bytes[1]], table[bytes[2]], table[bytes[3]]});
 }
 
-inline U32 gather(const uint32_t* table, U32 indices) { return U32{table[indices[0]]}; }
+// Each lane's entry of the table. The indices are in memory, where scalar loads can reach them.
+template <class Index>
+inline U32 gather(const uint32_t* table, const void* words, int part) {
+  return U32{table[index_at<Index>(words, 0, part)]};
+}
 
 // Signed codes go through for_dot once, which adds kSignedBias to each.
 inline constexpr int kSignedBias = 0;

@@ -53,7 +53,9 @@ inline U32 lookup(const int8_t (&table)[16], U32 indices) {
   return as<U32, SveI8>(svtbl_s8(svld1_s8(all(), table), as<SveU8>(indices)));
 }
 
-inline U32 gather(const uint32_t* table, U32 indices) {
+template <class Index>
+inline U32 gather(const uint32_t* table, const void* words, int part) {
+  const U32 indices = indices_at<Index>(words, part);
   return as<U32, SveU32>(svld1_gather_u32index_u32(all(), table, as<SveU32>(indices)));
 }
 

@@ -34,4 +34,15 @@ inline void store(void* address, Value value) {
   std::memcpy(address, &value, sizeof value);
 }
 
+// `words` has four bytes for each lane, and an index is one part of them.
+template <class Index>
+inline Index index_at(const void* words, int lane, int part) {
+  return load<Index>(static_cast<const uint8_t*>(words) + 4 * lane + part * sizeof(Index));
+}
+
+template <class Index>
+inline U32 indices_at(const void* words, int part) {
+  return load<U32>(words) >> (8 * sizeof(Index) * part) & static_cast<Index>(-1);
+}
+
 }  // namespace moe::kernels::MOE_ISA
