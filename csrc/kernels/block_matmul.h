@@ -150,7 +150,7 @@ void multiply_blocks(const Product& product) {
 
 template <class F>
 void read_block_row(const uint8_t* weights, int columns, int row, float* values) {
-  constexpr Shape kShape = F::kShape;
+  static constexpr Shape kShape = F::kShape;
   const int lane = row % kLanes;
   for (int column = 0; column < columns; column += F::kWeights) {
     F::decode(block_at<F>(weights, columns, row, column), [&](int, const Group<kShape>& group) {

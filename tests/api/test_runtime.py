@@ -27,8 +27,10 @@ async def test_leaving_gives_back_every_thread_and_descriptor(folder):
     for _ in range(3):
         async with moe_sdk.load(folder, threads=8) as model:
             await continuation(model, [1], 3)
-        counts.append((process.num_threads() // 8, process.num_fds()))
-    assert counts[-1] <= counts[0]
+        counts.append((process.num_threads(), process.num_fds()))
+    threads, descriptors = zip(*counts, strict=True)
+    assert threads[-1] < threads[0] + 8  # the event loop keeps a few workers of its own
+    assert descriptors[-1] <= descriptors[0]
 
 
 @pytest.mark.parametrize("closed", ["runtime", "model", "session"])

@@ -27,7 +27,7 @@ class BlockPool {
   BlockPool(const kernels::Format& format, Random& random)
       : block_bytes_(format.block_bytes), block_weights_(format.block_weights) {
     std::vector<uint8_t> block(block_bytes_);
-    std::vector<uint8_t> group(format.group_bytes(block_weights_));
+    std::vector<uint8_t> group(format.group_bytes(format.block_weights));
     std::vector<float> values(block_weights_);
     const float scale = 1;
     for (size_t tries = 0; bytes_.size() < kBlocks * block_bytes_; ++tries) {
