@@ -55,6 +55,10 @@ class Claims:
         """Ends the claim normally, waking the task that waits in it."""
         if self._current is not None:
             self._current.ended = True
+        self.revoke()
+
+    def revoke(self) -> None:
+        """Wakes the task that waits in the claim, and leaves its reader to find out why."""
         if self._wait is not None:
             self._wait.scope.cancel()
         self._current = self._wait = None

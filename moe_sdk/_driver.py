@@ -13,7 +13,7 @@ import anyio.to_thread
 from moe_sdk._arguments import TokenArray
 from moe_sdk._claims import Claim, Claims
 from moe_sdk._engine.job import DrawRules, Job, PromptMeter, Sequence
-from moe_sdk._errors import ClosedError, ContextOverflowError, MoeError
+from moe_sdk._errors import ClosedError, ContextOverflowError, MemoryBudgetError, MoeError
 from moe_sdk._history import History, Prompt
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._progress import Progress, ProgressCallback, report
@@ -57,7 +57,7 @@ class Driver:
 
     def close(self) -> None:
         self._closed = True
-        self._claims.end_current()
+        self._claims.revoke()
         self._drop_job()
         self.sequence.release()
 
@@ -139,13 +139,24 @@ class Driver:
         self._meter = PromptMeter(len(tokens))
         self._reported = None
 
+    async def _refusal(self, edit_count: int, check: Check) -> Exception | None:
+        """What is wrong with the first few edits on their own."""
+        try:
+            if edit_count:
+                await self._tokenize(self.history.prompt(edit_count), check)
+        except (MoeError, ValueError) as error:
+            return error
+        return None
+
     async def _reject_edits(self, claim: Claim, check: Check) -> None:
-        """Removes the last edit or, if the others cannot stand without it either, all of them."""
+        """Removes the last edit or, if the others cannot stand without it either, all of them.
+
+        A system message stays unless it is too long, though its template may want more after it.
+        """
         kept = self.history.edit_count - 1
-        if kept:
-            try:
-                await self._tokenize(self.history.prompt(kept), check)
-            except (MoeError, ValueError):
+        if await self._refusal(kept, check):
+            kept = min(kept, self.history.system_edit_count)
+            if isinstance(await self._refusal(kept, check), ContextOverflowError):
                 kept = 0
         self.history.keep_edits(kept)
         claim.ended = True  # or the stream would go on with the reply before the rejected prompt
@@ -187,6 +198,8 @@ class Driver:
         self.check_open()
         if job.error is not None and not job.draws:
             self._drop_job()  # so that a retry starts afresh
+            if isinstance(job.error, MemoryBudgetError):
+                self.sequence.release()  # or it would starve the sessions that do fit
             raise job.error
 
     def _deliver(self, job: Job, claim: Claim) -> Token:

@@ -7,6 +7,7 @@ nothing to undo, and rejecting a prompt is only forgetting its edits.
 from array import array
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import takewhile
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._reply import Reply, ReplyRecord
@@ -58,11 +59,14 @@ class Prompt:
         else:
             tokens = self.start
         rendered = len(tokens)
+        starts_text = not self.start
         for piece in self.pieces:
             if isinstance(piece, str):
-                tokens += self.assets.require_tokenizer()._encode(piece)
+                tokenizer = self.assets.require_tokenizer()
+                tokens += tokenizer._encode(piece) if starts_text else tokenizer._encode_more(piece)
             else:
                 tokens += piece
+            starts_text = False
         return tokens, rendered if self.is_chat else len(tokens)
 
 
@@ -85,6 +89,12 @@ class History:
     @property
     def edit_count(self) -> int:
         return len(self._edits)
+
+    @property
+    def system_edit_count(self) -> int:
+        """How many of the first edits only add system messages."""
+        roles = ({message["role"] for message in edit.messages} for edit in self._edits)
+        return sum(1 for _ in takewhile(lambda each: each == {"system"}, roles))
 
     @property
     def reply(self) -> ReplyRecord:

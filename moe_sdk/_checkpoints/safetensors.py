@@ -70,20 +70,28 @@ def shard_names(index: Path) -> list[str]:
     return names
 
 
-def read_folder(folder: Path) -> Checkpoint:
+def _weight_files(folder: Path, named: str | None) -> list[str]:
+    if named in (None, SINGLE_FILE) and (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE]
+    if (folder / INDEX_FILE).exists():
+        shards = shard_names(folder / INDEX_FILE)
+        if named is None or named in shards:
+            return shards
+    if named is None and any(folder.glob("pytorch_model*.bin")):
+        raise UnsupportedModelError(
+            f"{folder}: holds pickled PyTorch weights; save the model as safetensors"
+        )
+    return [named or SINGLE_FILE]
+
+
+def read_folder(folder: Path, named: str | None = None) -> Checkpoint:
+    """`named` is the file that the user gave: one of the shards, or the whole model."""
     config_file = folder / "config.json"
     settings = files.read_object(config_file)
     architecture = settings.get("model_type")
     if not isinstance(architecture, str):
         raise ModelFileError(f"{config_file}: the setting 'model_type' is missing")
-    names = [SINGLE_FILE]
-    if not (folder / SINGLE_FILE).exists():
-        if (folder / INDEX_FILE).exists():
-            names = shard_names(folder / INDEX_FILE)
-        elif any(folder.glob("pytorch_model*.bin")):
-            raise UnsupportedModelError(
-                f"{folder}: holds pickled PyTorch weights; save the model as safetensors"
-            )
+    names = _weight_files(folder, named)
     return Checkpoint(
         format="safetensors",
         config_file=config_file,

@@ -60,10 +60,9 @@ def choose_gguf(place: str, names: Iterable[str], quantization: str | None) -> s
 def open_checkpoint(path: Path) -> Checkpoint:
     try:
         if not path.is_dir():
-            if path.suffix == ".safetensors" or path.name in (
-                "config.json",
-                safetensors.INDEX_FILE,
-            ):
+            if path.suffix == ".safetensors":
+                return safetensors.read_folder(path.parent, path.name)
+            if path.name in ("config.json", safetensors.INDEX_FILE):
                 return safetensors.read_folder(path.parent)
             return gguf.read_gguf(path)
         names = [child.name for child in path.iterdir()]

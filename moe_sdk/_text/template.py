@@ -4,6 +4,7 @@ A template is code from a download, so it runs in Jinja's sandbox.
 """
 
 import functools
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -34,6 +35,15 @@ class _GenerationBlocks(jinja2.ext.Extension):
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _with_empty_replies(messages: Sequence[Message]) -> list[Message]:
+    alternating = list(messages[:1])
+    for previous, message in itertools.pairwise(messages):
+        if previous["role"] == message["role"] == "user":
+            alternating.append({"role": "assistant", "content": ""})
+        alternating.append(message)
+    return alternating
 
 
 class ChatTemplate:
@@ -71,9 +81,17 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Message], now: datetime) -> TokenArray:
         """The prompt that asks for the assistant's next message. Slow: call it off the loop."""
+        try:
+            text = self._render(messages, now)
+        except ValueError:
+            # A reply that was cut before its first token leaves two user messages in a row.
+            text = self._render(_with_empty_replies(messages), now)
+        return self._tokenizer._encode_markup(text)
+
+    def _render(self, messages: Sequence[Message], now: datetime) -> str:
         template = self._template
         try:
-            text = template.render(
+            return template.render(
                 self._named_tokens,
                 messages=[self._shielded(flattened(message)) for message in messages],
                 add_generation_prompt=True,
@@ -86,4 +104,3 @@ class ChatTemplate:
             raise ModelFileError(f"{self._file}: the chat template is unsafe: {error}") from error
         except Exception as error:
             raise ValueError(f"the chat template rejected the messages: {error}") from error
-        return self._tokenizer._encode_markup(text)

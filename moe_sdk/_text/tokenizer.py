@@ -28,6 +28,7 @@ _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _SPACE_MARK = "\u2581"
+_UNMERGEABLE = "\U0010fffd"  # for private use, so no vocabulary has a piece with it
 # An allowance for the library's tables and ours, above what either generation was seen to take.
 _BYTES_PER_TOKEN = 1000
 _SLICE_TOKENS = 1 << 15
@@ -140,6 +141,12 @@ class Tokenizer:
         if ids.size and ids.max() >= self._vocabulary_size:
             raise ValueError(f"the text has token {ids.max()}, for which the model has no weights")
         return array("i", ids.tobytes())
+
+    def _encode_more(self, text: str) -> TokenArray:
+        """For text that goes on from other text, without the space that SentencePiece adds."""
+        if not self._strips_first_space:
+            return self._encode(text)
+        return self._encode(_UNMERGEABLE + text)[len(self._encode(_UNMERGEABLE)) :]
 
     def _shielded(self, text: str) -> str:
         """Breaks up control strings, so that `_encode_markup` takes them for plain text."""

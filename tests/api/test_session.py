@@ -116,6 +116,45 @@ async def test_entering_a_stream_raises_and_removes_the_rejected_prompt(short_mo
     assert (await session.generate("Short", max_tokens=1)).tokens
 
 
+async def test_a_rejected_document_does_not_take_the_system_message_with_it(short_model):
+    session = short_model.session(system="Hi")
+    session.add("user", "x" * 200)
+    with pytest.raises(moe_sdk.ContextOverflowError):
+        await session.generate("Summarise")
+    assert session.messages == [{"role": "system", "content": "Hi"}]
+
+
+async def test_a_system_message_that_cannot_fit_is_removed(short_model):
+    session = short_model.session(system="x" * 200)
+    with pytest.raises(moe_sdk.ContextOverflowError):
+        await session.generate("Hi")
+    assert session.messages == []
+
+
+async def test_a_prompt_can_follow_a_reply_that_never_began(spare_folder):
+    strict = (
+        "{% for message in messages %}{% if (message.role == 'user') != (loop.index is odd) %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}[{{ message.content }}]"
+        "{% endfor %}"
+    )
+    tiny.write_tokenizer(spare_folder, strict)
+    async with moe_sdk.load(spare_folder) as model:
+        session = model.session()
+        session.stream("A")
+        session.stop()
+        await session.generate("B", max_tokens=1)
+        assert model.tokenizer.decode(session.tokens[:-1]) == "[A][][B]"
+
+
+async def test_closing_between_tokens_does_not_pass_for_the_replys_end(model):
+    session = raw_session(model, [1, 2])
+    stream = session.stream(ignore_eos=True)
+    await anext(stream)
+    session.close()
+    with pytest.raises(moe_sdk.ClosedError):
+        await anext(stream)
+
+
 async def test_a_reply_that_fills_the_context_finishes(short_model):
     session = raw_session(short_model, [1] * 90)
     reply = await session.generate(ignore_eos=True)

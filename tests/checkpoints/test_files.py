@@ -42,6 +42,12 @@ async def test_shards_give_the_single_files_logits(folder, shards):
         assert same_bits(await logits_of(source, IDS), expected)
 
 
+async def test_a_named_file_wins_over_the_folders_default(folder, spare_folder):
+    named = (spare_folder / "model.safetensors").rename(spare_folder / "tuned.safetensors")
+    (spare_folder / "model.safetensors").write_bytes(b"another model")
+    assert same_bits(await logits_of(named, IDS), await logits_of(folder, IDS))
+
+
 async def test_any_part_of_a_split_gguf_opens_the_set(parts, tmp_path_factory):
     assert len(parts) == 3
     single = tiny.save_gguf(tiny.granite(), tmp_path_factory.mktemp("single") / "model.gguf")

@@ -91,18 +91,37 @@ async def test_a_tokenizer_that_the_library_rejects_is_named(spare_folder):
         await prompt_of(spare_folder, MESSAGES)
 
 
-async def test_sentence_pieces_merge_by_score_and_fall_back_to_bytes(tmp_path):
+@pytest.fixture
+async def sentence_piece_model(tmp_path):
     pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}
-    metadata = {
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": [f"<0x{byte:02X}>" for byte in range(256)] + list(pieces),
-        "tokenizer.ggml.scores": [0.0] * 256 + list(pieces.values()),
-        "tokenizer.ggml.token_type": [6] * 256 + [1] * len(pieces),
-    }
-    tokenizer = Tokenizer(tmp_path, tokenizer_spec(tmp_path, metadata, None), 263)
-    ids = await tokenizer.encode("abc é")
+
+    def replace_tokenizer(writer):
+        for key in ("model", "tokens", "token_type"):
+            del writer.kv_data[0][f"tokenizer.ggml.{key}"]
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([f"<0x{byte:02X}>" for byte in range(256)] + list(pieces))
+        writer.add_token_scores([0.0] * 256 + list(pieces.values()))
+        writer.add_token_types([6] * 256 + [1] * len(pieces))
+
+    file = tiny.save_gguf(tiny.llama(), tmp_path / "model.gguf", edit=replace_tokenizer)
+    async with moe_sdk.load(file) as model:
+        yield model
+
+
+async def test_sentence_pieces_merge_by_score_and_fall_back_to_bytes(sentence_piece_model):
+    ids = await sentence_piece_model.tokenizer.encode("abc é")
     assert ids == [262, 261, 256, *"é".encode()]
-    assert tokenizer.decode(ids) == "abc é"
+    assert sentence_piece_model.tokenizer.decode(ids) == "abc é"
+
+
+async def test_only_the_first_appended_text_gets_a_leading_space(sentence_piece_model):
+    session = sentence_piece_model.session()
+    session.append("a")
+    session.append("ab")
+    await session.prefill()
+    session.append("c a")
+    await session.prefill()
+    assert session.tokens == [262, 260, 259, 262]
 
 
 def test_an_unknown_pre_tokenizer_is_refused_and_not_guessed(tmp_path):
