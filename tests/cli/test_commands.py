@@ -61,7 +61,12 @@ def test_an_error_is_one_line(folder, arguments, status, cause):
 
 def test_an_interrupt_ends_the_run_without_a_traceback(folder):
     arguments = ["run", "-m", folder, "--isa", "scalar", "--temperature", "0", "--raw", "a" * 8000]
-    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*COMMAND, *arguments],
+        stderr=subprocess.PIPE,
+        # A background job ignores interrupts, and its children would too.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         process.stderr.readline()
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in process.communicate(timeout=30)[1]
