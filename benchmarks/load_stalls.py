@@ -1,48 +1,36 @@
-"""The longest that the event loop stalls while a model loads, and while a megabyte is tokenized.
+"""The longest that the event loop stalls while a model loads, tokenizes, replies and closes.
 
-python benchmarks/load_stalls.py [MODEL]
+python -m benchmarks.load_stalls [MODEL]
 """
 
 import sys
-import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from importlib import metadata
-from typing import TypeVar
 
 import anyio
 
 import moe_sdk
-
-TICK_SECONDS = 0.002
-Result = TypeVar("Result")
+from tests.support.stalls import longest_stall
 
 
-async def watched(name: str, work: Awaitable[Result]) -> Result:
-    stalls = []
-
-    async def tick() -> None:
-        while True:
-            started = time.perf_counter()
-            await anyio.sleep(TICK_SECONDS)
-            stalls.append(time.perf_counter() - started - TICK_SECONDS)
-
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(tick)
-        result = await work
-        await anyio.sleep(2 * TICK_SECONDS)
-        tasks.cancel_scope.cancel()
-    print(f"{name:<28}{1e3 * max(stalls):.0f} ms")
-    return result
+async def show(name: str, work: Callable[[], Awaitable[object]]) -> None:
+    print(f"{name:<28}{1e3 * await longest_stall(work):.0f} ms")
 
 
 async def main(source: str) -> None:
     print("tokenizers", metadata.version("tokenizers"))
+    models = []
+
+    async def load() -> None:
+        models.append(await runtime.load(source))
+
     async with moe_sdk.Runtime() as runtime:
-        model = await watched("load", runtime.load(source))
-        if model.tokenizer is not None:
-            await watched("a million tokens of text", model.tokenizer.encode("12345678" * 125_000))
-        await watched("a reply", model.session().generate("Why is the sky blue?", max_tokens=64))
-        await watched("close", model.aclose())
+        await show("load", load)
+        model, tokenizer = models[0], models[0].tokenizer
+        if tokenizer is not None:
+            await show("a million tokens of text", lambda: tokenizer.encode("12345678" * 125_000))
+        await show("a reply", lambda: model.session().generate("Why is it dark?", max_tokens=64))
+        await show("close", model.aclose)
 
 
 if __name__ == "__main__":

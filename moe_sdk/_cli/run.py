@@ -89,7 +89,7 @@ def run(
         frequency_penalty=frequency_penalty,
         seed=seed,
     )
-    text = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
+    text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
     options: dict[str, Any] = {"threads": threads, "memory": memory, "isa": isa}
     options |= {"context_length": context_length, "kv_dtype": kv_dtype.value}
     if hasattr(sys.stdout, "reconfigure"):

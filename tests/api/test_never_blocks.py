@@ -3,36 +3,17 @@
 import gc
 import time
 
-import anyio
 import pytest
 
 import moe_sdk
 from tests.support import tiny
 from tests.support.sessions import raw_session
+from tests.support.stalls import longest_stall
 
 pytestmark = pytest.mark.anyio
 
-TICK_SECONDS = 0.005
 LONGEST_STALL_SECONDS = 0.020
 MEGABYTE = "the thing in the north, 日本語 and more; " * 25_000
-
-
-async def longest_stall(work):
-    stalls = []
-
-    async def tick():
-        while True:
-            started = time.perf_counter()
-            await anyio.sleep(TICK_SECONDS)
-            stalls.append(time.perf_counter() - started - TICK_SECONDS)
-
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(tick)
-        await anyio.sleep(2 * TICK_SECONDS)
-        await work()
-        await anyio.sleep(2 * TICK_SECONDS)
-        tasks.cancel_scope.cancel()
-    return max(stalls)
 
 
 @pytest.fixture(autouse=True)
