@@ -19,6 +19,15 @@ add_library(moe_core STATIC
   engine/model.cpp
   engine/sampler.cpp
   engine/step.cpp
+  experts/arc_policy.cpp
+  experts/cache_memory.cpp
+  experts/cached_store.cpp
+  experts/catalog.cpp
+  experts/expert_cache.cpp
+  experts/frequency_policy.cpp
+  experts/io_probe.cpp
+  experts/paging.cpp
+  experts/read_queue.cpp
   experts/resident_store.cpp
   kernels/dispatch.cpp
   layers/attention.cpp
@@ -28,10 +37,14 @@ add_library(moe_core STATIC
   layers/rope.cpp
   platform/cpu.cpp
   platform/posix.cpp
+  platform/posix_file.cpp
   state/page_pool.cpp
   state/sequence.cpp
+  support/budget.cpp
   support/thread_pool.cpp
+  weights/model_file.cpp
   weights/scales.cpp
+  weights/tensor_source.cpp
   weights/weight_set.cpp)
 target_link_libraries(moe_core PUBLIC moe_settings Threads::Threads)
 

@@ -16,10 +16,12 @@ from moe_sdk._errors import (
     SnapshotError,
     UnsupportedModelError,
 )
+from moe_sdk._experts import Experts
+from moe_sdk._hardware import Hardware
 from moe_sdk._model import Model, ModelStats
 from moe_sdk._progress import Progress
 from moe_sdk._reply import Reply, Token
-from moe_sdk._runtime import Runtime, load
+from moe_sdk._runtime import Runtime, inspect, load
 from moe_sdk._sampling import Sampling
 from moe_sdk._session import Session, SessionStats
 from moe_sdk._stream import Stream
@@ -29,6 +31,8 @@ __all__ = [
     "BackendError",
     "ClosedError",
     "ContextOverflowError",
+    "Experts",
+    "Hardware",
     "MemoryBudgetError",
     "Model",
     "ModelFileError",
@@ -48,6 +52,7 @@ __all__ = [
     "Token",
     "Tokenizer",
     "UnsupportedModelError",
+    "inspect",
     "load",
 ]
 

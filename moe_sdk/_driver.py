@@ -46,6 +46,8 @@ class Driver:
     def take_over(self) -> Claim:
         self.check_open()
         claim = self._claims.take_over()
+        if self._job is not None and self._job.error is not None:
+            self._drop_job()  # it failed while running ahead, and the cause may have passed
         self._pause()
         return claim
 

@@ -1,17 +1,41 @@
 """The cores and memory that this process can really use, container limits included."""
 
 import os
-from collections.abc import Iterator
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 
-def _fields(path: Path) -> list[str]:
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Hardware:
+    cpu: str
+    cores: int
+    """The physical cores that this process may use."""
+    instruction_sets: tuple[str, ...]
+    """Those for which there are kernels, fastest first."""
+    available_bytes: int
+    """The memory that this process could take, when the plan was made."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cpu} ({', '.join(self.instruction_sets)}), {self.cores} cores, "
+            f"{self.available_bytes / 2**30:.1f} GiB available"
+        )
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return path.read_text(errors="replace")
     except OSError:
-        return []
+        return ""
+
+
+def _fields(path: Path) -> list[str]:
+    return _text(path).split()
 
 
 def _limit(path: Path) -> int | None:
@@ -60,3 +84,13 @@ def available_memory(root: Path = Path("/")) -> int:
         )
         amounts.append(limit - used + cache)
     return max(0, min(amounts))
+
+
+def survey(instruction_sets: Sequence[str]) -> Hardware:
+    named = re.search(r"^model name\s*: (.+)", _text(Path("/proc/cpuinfo")), re.MULTILINE)
+    return Hardware(
+        cpu=named[1] if named else platform.machine(),
+        cores=usable_cores(),
+        instruction_sets=tuple(instruction_sets),
+        available_bytes=available_memory(),
+    )

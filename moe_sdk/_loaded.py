@@ -1,23 +1,29 @@
-"""Loads a model, and holds what its sessions share."""
+"""Plans and loads a model, and holds what its sessions share."""
 
-import os
+import dataclasses
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
+import anyio.abc
 import anyio.to_thread
 
+from moe_sdk import _hardware
 from moe_sdk._checkpoints import hub
-from moe_sdk._checkpoints.source import HubSource, open_checkpoint, parse_source
+from moe_sdk._checkpoints.source import Place, open_checkpoint
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import Program, bind
-from moe_sdk._compiler.plan import Plan, make_plan
-from moe_sdk._engine.core import Core
+from moe_sdk._compiler.placement import Placement, Wishes, format_size, place
+from moe_sdk._compiler.plan import Plan, Resources, make_plan
+from moe_sdk._engine.core import Core, instruction_sets
 from moe_sdk._engine.native_model import NativeModel
+from moe_sdk._engine.residency import Residency
 from moe_sdk._engine.scheduler import Scheduler
-from moe_sdk._errors import ClosedError
+from moe_sdk._errors import ClosedError, MemoryBudgetError
+from moe_sdk._load_options import LoadOptions
 from moe_sdk._progress import ProgressCallback
+from moe_sdk._sidecar.reader import Sidecar, open_sidecar
 from moe_sdk._text.assets import TextAssets, read_assets
-from moe_sdk.ir import Adapter
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,50 +31,129 @@ class LoadedModel:
     core: Core
     native: NativeModel
     scheduler: Scheduler
+    residency: Residency
     assets: TextAssets
     plan: Plan
+    experts_by_layer: tuple[int, ...]
+    """How many each layer has."""
 
     def close(self) -> None:
-        self.scheduler.fail_all(ClosedError("the model was closed"))
+        error = ClosedError("the model was closed")
+        self.scheduler.fail_all(error)
+        self.residency.fail_all(error)
         self.native.close()
 
 
-def _compile(path: Path, adapter: Adapter | None) -> tuple[Program, TextAssets]:
-    checkpoint = open_checkpoint(path)
-    model = describe(checkpoint, adapter)
-    return bind(model, checkpoint), read_assets(checkpoint, model)
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _Planned:
+    program: Program
+    sidecar: Sidecar | None
+    assets: TextAssets
+    native: NativeModel
+    placement: Placement
+    plan: Plan
+
+
+def _compile(where: Place, options: LoadOptions) -> tuple[Program, Sidecar | None, TextAssets]:
+    checkpoint = open_checkpoint(where.path, where.opened)
+    model = describe(checkpoint, options.adapter)
+    if options.context_length is not None and options.context_length > model.context_length:
+        raise ValueError(
+            f"context_length is {options.context_length}, but the model was made for at most "
+            f"{model.context_length} tokens"
+        )
+    program = bind(model, checkpoint)
+    sidecar = open_sidecar(program, options.sidecar)
+    return sidecar.program if sidecar else program, sidecar, read_assets(checkpoint, model)
+
+
+@asynccontextmanager
+async def _planned(core: Core, where: Place, options: LoadOptions) -> AsyncIterator[_Planned]:
+    """Closes the native model if the body raises."""
+    program, sidecar, assets = await anyio.to_thread.run_sync(
+        _compile, where, options, abandon_on_cancel=True
+    )
+    native = await NativeModel.describe(core, program, options.kv_dtype)
+    try:
+        hardware = await anyio.to_thread.run_sync(_hardware.survey, instruction_sets())
+        await core.flush()  # memory that is on its way back counts as free
+        resources = Resources(
+            hardware=hardware, isa=core.isa, threads=core.threads, budget_bytes=core.free_bytes()
+        )
+        wishes = Wishes(
+            experts=options.experts,
+            cache_bytes=options.expert_cache_bytes,
+            context_length=options.context_length,
+            longest_context=program.model.context_length,
+            host_bytes=assets.tokenizer._memory_bytes if assets.tokenizer else 0,
+        )
+        footprint = native.footprint
+        placement = place(footprint, wishes, resources.budget_bytes)
+        plan = make_plan(
+            program, footprint, placement, resources, options, tokenizer_bytes=wishes.host_bytes
+        )
+        yield _Planned(
+            program=program,
+            sidecar=sidecar,
+            assets=assets,
+            native=native,
+            placement=placement,
+            plan=plan,
+        )
+    except BaseException:
+        native.close()
+        raise
+
+
+async def plan_model(core: Core, options: LoadOptions) -> Plan:
+    where = await hub.locate(options.source, None, headers_only=True)
+    async with _planned(core, where, options) as planned:
+        planned.native.close()
+        return planned.plan
+
+
+def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:
+    plan = planned.plan
+    remedies = ["raise memory="]
+    if options.experts == "eager" and plan.expert_bytes:
+        remedies.append("let experts='auto' read Experts on demand")
+    if options.expert_cache is not None:
+        remedies.append("lower expert_cache")
+    if options.context_length is not None:
+        remedies.append("lower context_length")
+    return MemoryBudgetError(
+        f"{planned.program.config_file}: the model needs at least {plan.least_budget_bytes} bytes "
+        f"({format_size(plan.least_budget_bytes)}) for a context of {plan.context_length} tokens, "
+        f"and the budget has {format_size(plan.budget_bytes)}; {', '.join(remedies)}, or choose a "
+        "smaller quantization"
+    )
 
 
 async def load_model(
     core: Core,
-    source: str | os.PathLike[str],
-    *,
-    context_length: int | None,
-    kv_dtype: str,
-    adapter: Adapter | None,
+    tasks: anyio.abc.TaskGroup,
+    options: LoadOptions,
     on_progress: ProgressCallback | None,
 ) -> LoadedModel:
-    place = await anyio.to_thread.run_sync(parse_source, source, abandon_on_cancel=True)
-    path = await hub.download(place, on_progress) if isinstance(place, HubSource) else place
-    program, assets = await anyio.to_thread.run_sync(
-        _compile, path, adapter, abandon_on_cancel=True
-    )
-    native = await NativeModel.describe(core, program, kv_dtype)
-    try:
-        await core.flush()  # memory that is on its way back counts as free
-        plan = make_plan(
-            program,
-            native.footprint,
-            core.resources(),
-            tokenizer_bytes=assets.tokenizer._memory_bytes if assets.tokenizer else 0,
-            kv_dtype=kv_dtype,
-            context_length=context_length,
-        )
-        await native.load(plan.tokenizer_bytes, on_progress)
+    where = await hub.locate(options.source, on_progress)
+    async with _planned(core, where, options) as planned:
+        native, plan = planned.native, planned.plan
+        if not plan.fits:
+            raise _refuse(planned, options)
+        if planned.sidecar is not None:
+            await planned.sidecar.verify(on_progress)
+        may_borrow = options.expert_cache is None
+        io = await native.load(plan, planned.placement, on_progress, may_borrow=may_borrow)
         core.check_open()
-    except BaseException:
-        native.close()
-        raise
+
+    mixtures = planned.program.mixtures()
+    counts = tuple(len(mixtures[n].experts) if n in mixtures else 0 for n in range(plan.layers))
     return LoadedModel(
-        core=core, native=native, scheduler=Scheduler(native), assets=assets, plan=plan
+        core=core,
+        native=native,
+        scheduler=Scheduler(native, plan.step_tokens),
+        residency=Residency(native, tasks),
+        assets=planned.assets,
+        plan=dataclasses.replace(plan, io=io),
+        experts_by_layer=counts,
     )

@@ -10,6 +10,7 @@ from moe_sdk import _arguments
 from moe_sdk._compiler.plan import Plan
 from moe_sdk._engine.job import Job, PromptMeter, Sequence
 from moe_sdk._errors import ContextOverflowError
+from moe_sdk._experts import Experts
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._sampling import Sampling, checked_sampling
 from moe_sdk._session import Session
@@ -21,13 +22,23 @@ class ModelStats:
     steps: int
     """Forward passes that were completed, whatever their number of tokens and sessions."""
     expert_hits: int
-    """Times that a layer of a step found an Expert in memory."""
+    """Times that a layer of a step found an Expert in memory, with no read made for it."""
     expert_misses: int
+    """Times that it did not. A read that the look-ahead started early is still a miss."""
+    prefetches_used: int
+    """Experts read ahead of need, by the look-ahead or the application, and then needed."""
+    prefetches_wasted: int
+    """Those that were guessed wrongly, or evicted before any use."""
     bytes_read: int
+    """From the model's files, the load included."""
+    read_wait_seconds: float
+    """How long steps had nothing to do but wait for reads."""
     resident_bytes: int
     """The model's share of the memory budget."""
+    cached_expert_bytes: int
+    """The part of that which holds Experts."""
     state_bytes: int
-    """The part of that which is set aside for sequence state."""
+    """The part that is set aside for sequence state."""
 
 
 class Model:
@@ -35,6 +46,11 @@ class Model:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
+        self._experts = Experts(loaded)
+
+    @property
+    def experts(self) -> Experts:
+        return self._experts
 
     @property
     def plan(self) -> Plan:

@@ -8,9 +8,9 @@ from typing import Literal, TypeAlias
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Progress:
-    """How far a slow call has come. Downloads and weights count bytes; prefill counts tokens."""
+    """How far a slow call has come. Prefill counts tokens, and the other stages bytes."""
 
-    stage: Literal["download", "weights", "prefill"]
+    stage: Literal["download", "sidecar", "weights", "prefill"]
     done: int
     total: int
     file: str | None = None

@@ -1,25 +1,31 @@
 """The owner of the threads, the tasks and the memory budget."""
 
-import os
 import weakref
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from types import TracebackType
-from typing import Literal, Self
+from typing import Self, get_args
 
 import anyio
 import anyio.abc
 
 from moe_sdk import _arguments, _hardware
+from moe_sdk._compiler.plan import Plan
 from moe_sdk._engine.core import Core
 from moe_sdk._errors import BackendError, ClosedError
-from moe_sdk._loaded import LoadedModel, load_model
+from moe_sdk._load_options import (
+    Backend,
+    CachePolicy,
+    ExpertMode,
+    IoMode,
+    KvDtype,
+    LoadOptions,
+    Source,
+)
+from moe_sdk._loaded import LoadedModel, load_model, plan_model
 from moe_sdk._model import Model
 from moe_sdk._progress import ProgressCallback
 from moe_sdk.ir import Adapter
-
-Backend = Literal["cpu", "vulkan", "auto"]
-KvDtype = Literal["f16", "bf16", "f32"]
 
 _MOST_THREADS = 1024
 # The rest is for the interpreter and the application.
@@ -46,7 +52,7 @@ class Runtime:
     ) -> None:
         if threads is not None:
             threads = _arguments.integer("threads", threads, 1, _MOST_THREADS)
-        if _arguments.choice("backend", backend, ("cpu", "vulkan", "auto")) == "vulkan":
+        if _arguments.choice("backend", backend, get_args(Backend)) == "vulkan":
             raise BackendError("this build has no Vulkan backend; use backend='cpu'")
         self._threads = threads
         self._memory_bytes = None if memory is None else _arguments.size("memory", memory)
@@ -99,46 +105,50 @@ class Runtime:
 
     async def load(
         self,
-        source: str | os.PathLike[str],
+        source: Source,
         *,
         context_length: int | None = None,
         kv_dtype: KvDtype = "f16",
+        experts: ExpertMode = "auto",
+        expert_cache: int | str | None = None,
+        cache_policy: CachePolicy = "frequency",
+        io: IoMode = "auto",
+        sidecar: Source | None = "auto",
         adapter: Adapter | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> Model:
         """Loads a folder, a .gguf file, a Hub id, or "owner/repo:Q4_K_M".
 
         `context_length` defaults to the model's own, or as much of it as the budget holds.
-        `adapter` replaces the one that the checkpoint's architecture selects. Cancelled, the
-        load stops and gives its memory back.
+        Experts that do not all fit are read on demand, in the mode `io`, into a cache that takes
+        `expert_cache` or else whatever the budget leaves. `sidecar` names an encoding that
+        `moe-sdk pack` wrote, or a file; "auto" takes the lossless one if it is there. `adapter`
+        replaces the one that the checkpoint's architecture selects.
+
+        Cancelled, the load stops and gives its memory back.
         """
-        if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"source must be a string or a path, not {type(source).__name__}")
-        if not os.fspath(source):
-            raise ValueError("source must not be empty")
-        if context_length is not None:
-            context_length = _arguments.integer("context_length", context_length, 2)
-        _arguments.choice("kv_dtype", kv_dtype, ("f16", "bf16", "f32"))
-        _arguments.callback("on_progress", on_progress)
-        if adapter is not None and (isinstance(adapter, type) or not hasattr(adapter, "describe")):
-            raise TypeError("adapter must be an instance of a class with a describe() method")
-        core = self._open_core()
-        core.check_open()
-        loaded = await load_model(
-            core,
-            source,
+        options = LoadOptions(
+            source=source,
             context_length=context_length,
             kv_dtype=kv_dtype,
+            experts=experts,
+            expert_cache=expert_cache,
+            cache_policy=cache_policy,
+            io=io,
+            sidecar=sidecar,
             adapter=adapter,
-            on_progress=on_progress,
         )
+        _arguments.callback("on_progress", on_progress)
+        core = self._open_core()
+        core.check_open()
+        loaded = await load_model(core, self._tasks, options, on_progress)
         self._models.add(loaded)
         return Model(loaded)
 
 
 @asynccontextmanager
 async def load(
-    source: str | os.PathLike[str],
+    source: Source,
     *,
     threads: int | None = None,
     memory: int | str | None = None,
@@ -146,6 +156,11 @@ async def load(
     isa: str | None = None,
     context_length: int | None = None,
     kv_dtype: KvDtype = "f16",
+    experts: ExpertMode = "auto",
+    expert_cache: int | str | None = None,
+    cache_policy: CachePolicy = "frequency",
+    io: IoMode = "auto",
+    sidecar: Source | None = "auto",
     adapter: Adapter | None = None,
     on_progress: ProgressCallback | None = None,
 ) -> AsyncIterator[Model]:
@@ -155,6 +170,46 @@ async def load(
             source,
             context_length=context_length,
             kv_dtype=kv_dtype,
+            experts=experts,
+            expert_cache=expert_cache,
+            cache_policy=cache_policy,
+            io=io,
+            sidecar=sidecar,
             adapter=adapter,
             on_progress=on_progress,
         )
+
+
+async def inspect(
+    source: Source,
+    *,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    backend: Backend = "cpu",
+    isa: str | None = None,
+    context_length: int | None = None,
+    kv_dtype: KvDtype = "f16",
+    experts: ExpertMode = "auto",
+    expert_cache: int | str | None = None,
+    cache_policy: CachePolicy = "frequency",
+    io: IoMode = "auto",
+    sidecar: Source | None = "auto",
+    adapter: Adapter | None = None,
+) -> Plan:
+    """The plan that `load` would follow with these keywords, from the checkpoint's headers.
+
+    No weights are loaded or downloaded. A budget that is too small is no error: see `Plan.fits`.
+    """
+    options = LoadOptions(
+        source=source,
+        context_length=context_length,
+        kv_dtype=kv_dtype,
+        experts=experts,
+        expert_cache=expert_cache,
+        cache_policy=cache_policy,
+        io=io,
+        sidecar=sidecar,
+        adapter=adapter,
+    )
+    async with Runtime(threads, memory, backend, isa=isa) as runtime:
+        return await plan_model(runtime._open_core(), options)

@@ -30,6 +30,14 @@ class _Lib:
     MOE_EVENT_FAILED: int
     MOE_EVENT_DONE: int
 
+    MOE_IO_AUTO: int
+    MOE_IO_DIRECT: int
+    MOE_IO_BUFFERED: int
+    MOE_IO_MMAP: int
+
+    MOE_CACHE_FREQUENCY: int
+    MOE_CACHE_ARC: int
+
     def moe_isa_name(self, index: int, /) -> _Pointer: ...
     def moe_engine_create(self, options: _Pointer, engine: _Pointer, error: _Pointer, /) -> int: ...
     def moe_engine_poll(self, engine: _Pointer, event: _Pointer, /) -> int: ...
@@ -51,8 +59,25 @@ class _Lib:
     def moe_model_measure(
         self, model: _Pointer, footprint: _Pointer, error: _Pointer, /
     ) -> int: ...
+    def moe_model_measure_scratch(
+        self, model: _Pointer, step_tokens: int, size: _Pointer, error: _Pointer, /
+    ) -> int: ...
     def moe_model_load(
-        self, model: _Pointer, host_bytes: int, ticket: int, error: _Pointer, /
+        self, model: _Pointer, placement: _Pointer, ticket: int, error: _Pointer, /
+    ) -> int: ...
+    def moe_model_io(self, model: _Pointer, /) -> int: ...
+    def moe_model_expert_tokens(
+        self, model: _Pointer, tokens: _Pointer, key_count: int, /
+    ) -> None: ...
+    def moe_model_warm(
+        self,
+        model: _Pointer,
+        keys: _Pointer,
+        key_count: int,
+        request: int,
+        ticket: int,
+        error: _Pointer,
+        /,
     ) -> int: ...
     def moe_model_statistics(self, model: _Pointer, statistics: _Pointer, /) -> None: ...
     def moe_model_release(self, model: _Pointer, /) -> None: ...

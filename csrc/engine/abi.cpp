@@ -92,13 +92,40 @@ moe_status moe_model_measure(moe_model* model, moe_footprint* footprint, moe_mes
   return guarded(*error, [&] { *footprint = model->model->measure(); });
 }
 
-moe_status moe_model_load(moe_model* model, uint64_t host_bytes, uint64_t ticket,
-                          moe_message* error) {
-  return guarded(*error, [&] { model->model->load(host_bytes, ticket); });
+moe_status moe_model_measure_scratch(moe_model* model, int32_t step_tokens, uint64_t* bytes,
+                                     moe_message* error) {
+  return guarded(*error, [&] { *bytes = model->model->measure_scratch(step_tokens); });
 }
+
+moe_status moe_model_load(moe_model* model, const moe_placement* placement, uint64_t ticket,
+                          moe_message* error) {
+  return guarded(*error, [&] { model->model->load(*placement, ticket); });
+}
+
+moe_io moe_model_io(const moe_model* model) { return model->model->io(); }
 
 void moe_model_statistics(const moe_model* model, moe_statistics* statistics) {
   *statistics = model->model->statistics();
+}
+
+void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t key_count) {
+  const auto counts = model->model->expert_tokens();
+  std::copy_n(counts.begin(), std::min<size_t>(counts.size(), std::max(key_count, 0)), tokens);
+}
+
+moe_status moe_model_warm(moe_model* model, const int32_t* keys, int32_t key_count,
+                          uint32_t request, uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    require(keys != nullptr && key_count > 0 && request != 0, "a warming needs keys and a number");
+    const size_t experts = model->model->expert_tokens().size();
+    std::vector<int> own(keys, keys + key_count);
+    for (const int key : own) require(static_cast<size_t>(key) < experts, "a key is out of range");
+    model->engine->post(
+        [model = model->model, own = std::move(own), request, ticket](const moe::Compute&) {
+          model->warm(own, request, ticket);
+          return false;
+        });
+  });
 }
 
 void moe_model_release(moe_model* model) {

@@ -12,6 +12,7 @@
 #include "engine/events.h"
 #include "layers/block.h"
 #include "support/budget.h"
+#include "support/error.h"
 
 namespace moe {
 

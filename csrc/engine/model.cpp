@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "experts/cached_store.h"
+#include "experts/io_probe.h"
 #include "experts/resident_store.h"
 #include "platform/thread.h"
 
@@ -12,9 +14,25 @@ namespace {
 constexpr int kMostSamplers = 4;
 constexpr uint64_t kProgressBytes = uint64_t{32} << 20;
 
-std::vector<std::string> paths_of(const moe_model_options& options) {
+ModelFiles files_of(const moe_model_options& options) {
   require(options.files != nullptr && options.file_count > 0, "a model needs a file");
-  return {options.files, options.files + options.file_count};
+  ModelFiles files;
+  for (const char* path : std::span(options.files, options.file_count)) files.emplace_back(path);
+  return files;
+}
+
+// Reports the end of a ticket, with its failure if it has one.
+void finish(Events& events, uint64_t ticket, const std::exception_ptr& failure) noexcept {
+  moe_message message;
+  const moe_status status = explain(failure, message);
+  moe_message ignored;
+  guarded(ignored, [&] {
+    if (status != MOE_OK) {
+      events.post(
+          {.ticket = ticket, .kind = MOE_EVENT_FAILED, .status = status, .message = message.text});
+    }
+    events.post({.ticket = ticket, .kind = MOE_EVENT_DONE});
+  });
 }
 
 }  // namespace
@@ -23,9 +41,10 @@ Model::Model(const Engine& engine, const moe_model_options& options)
     : threads_(engine.threads()),
       budget_(engine.budget()),
       events_(engine.events()),
-      weights_(engine.kernels(), paths_of(options)),
-      experts_(std::make_unique<ResidentStore>(weights_)),
-      network_(options, engine.kernels(), threads_, weights_, *experts_),
+      files_(files_of(options)),
+      weights_({engine.kernels(), files_}),
+      experts_{ExpertCatalog({engine.kernels(), files_}), nullptr},
+      network_(options, engine.kernels(), threads_, weights_, experts_),
       samplers_(std::min(threads_, kMostSamplers)) {}
 
 Model::~Model() {
@@ -34,7 +53,7 @@ Model::~Model() {
 }
 
 Network& Model::network_to_build() {
-  require(!charge_, "the model cannot change once its load has begun");
+  require(!loader_.joinable(), "the model cannot change once its load has begun");
   return network_;
 }
 
@@ -47,58 +66,107 @@ size_t Model::take_scratch(uint8_t* base) {
 
 moe_footprint Model::measure() {
   require(network_to_build().page_bytes() > 0, "a model needs at least one mixer");
-  return {
-      .dense_bytes = weights_.memory_bytes() - experts_->memory_bytes(),
-      .expert_bytes = experts_->memory_bytes(),
-      .scratch_bytes = take_scratch(nullptr),
-      .file_bytes = weights_.file_bytes(),
-      .page_bytes = network_.page_bytes(),
-      .page_tokens = kernels::kPageTokens,
-  };
+  moe_footprint footprint{};
+  footprint.dense_bytes = weights_.memory_bytes();
+  footprint.expert_bytes = experts_.catalog.memory_bytes();
+  footprint.dense_file_bytes = weights_.file_bytes();
+  footprint.expert_file_bytes = experts_.catalog.file_bytes();
+  footprint.page_bytes = network_.page_bytes();
+  footprint.page_tokens = kernels::kPageTokens;
+  footprint.expert_count = experts_.catalog.size();
+  CachedStore::measure(experts_.catalog, footprint);
+  return footprint;
 }
 
-void Model::load(uint64_t host_bytes, uint64_t ticket) {
+uint64_t Model::measure_scratch(int step_tokens) {
+  network_to_build().set_step_tokens(step_tokens);
+  return take_scratch(nullptr) + experts_.catalog.table_bytes();
+}
+
+void Model::load(const moe_placement& placement, uint64_t ticket) {
   const moe_footprint footprint = measure();
-  charged_bytes_ = weights_.memory_bytes() + footprint.scratch_bytes + host_bytes;
-  charge_.emplace(budget_, charged_bytes_, "the model");
-  take_scratch(scratch_.emplace(footprint.scratch_bytes).data());
+  const bool cached = placement.least_cache_bytes > 0;
+  require(!cached || experts_.catalog.size() > 0, "a model without Experts cannot cache them");
+  charged_bytes_ = placement.host_bytes + footprint.dense_bytes +
+                   measure_scratch(placement.step_tokens) +
+                   (cached ? footprint.cache_scratch_bytes + placement.least_cache_bytes
+                           : footprint.expert_bytes);
   pages_ = std::make_shared<PagePool>(budget_, footprint.page_bytes);
-  loader_ = std::thread([this, ticket] {
+  loader_ = std::thread([this, placement, ticket] {
     platform::prepare_thread("moe-load");
-    moe_message ignored;
-    guarded(ignored, [&] { read_weights(ticket); });
+    std::exception_ptr failure;
+    try {
+      take_memory(placement);
+      read_weights(placement, ticket);
+      loaded_ = true;
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    finish(*events_, ticket, failure);
   });
 }
 
-void Model::read_weights(uint64_t ticket) {
-  moe_message message;
-  const moe_status status = guarded(message, [&] {
-    weights_.load(threads_, [&](uint64_t bytes) {
-      const uint64_t total = bytes_read_ += bytes;
-      if (total / kProgressBytes != (total - bytes) / kProgressBytes) {
-        events_->post({.ticket = ticket, .kind = MOE_EVENT_PROGRESS, .count = total});
-      }
-      return !abandoned_;
-    });
-  });
-  loaded_ = status == MOE_OK;
-  if (status != MOE_OK) {
-    events_->post(
-        {.ticket = ticket, .kind = MOE_EVENT_FAILED, .status = status, .message = message.text});
+void Model::take_memory(const moe_placement& placement) {
+  charge_.emplace(budget_, charged_bytes_, "the model");
+  take_scratch(scratch_.emplace(take_scratch(nullptr)).data());
+  if (placement.least_cache_bytes > 0) {
+    experts_.store = std::make_unique<CachedStore>(experts_.catalog, files_, placement, budget_);
+  } else {
+    experts_.store = std::make_unique<ResidentStore>(experts_.catalog, weights_);
   }
-  events_->post({.ticket = ticket, .kind = MOE_EVENT_DONE});
+}
+
+void Model::read_weights(const moe_placement& placement, uint64_t ticket) {
+  const bool cached = placement.least_cache_bytes > 0;
+  moe_io io = placement.io;
+  if (io == MOE_IO_AUTO) {
+    // Weights that are read only once gain from a page cache that an earlier run has filled.
+    io = cached ? probe_io(experts_.catalog, files_, placement.page_cache_has_room != 0)
+                : MOE_IO_BUFFERED;
+  }
+  io_ = open_all(files_, io, cached);
+  std::atomic<uint64_t> bytes_read = 0;
+  weights_.load(threads_, [&](uint64_t bytes) {
+    const uint64_t total = bytes_read += bytes;
+    if (total / kProgressBytes != (total - bytes) / kProgressBytes) {
+      events_->post({.ticket = ticket, .kind = MOE_EVENT_PROGRESS, .count = total});
+    }
+    return !abandoned_;
+  });
+  if (cached) return;
+  for (ModelFile& file : files_) file.close();
+}
+
+void Model::warm(std::span<const int> keys, uint32_t request, uint64_t ticket) {
+  const auto on_warm = [events = events_, ticket](int held, const std::exception_ptr& failure) {
+    moe_message ignored;
+    guarded(ignored, [&] {
+      events->post(
+          {.ticket = ticket, .kind = MOE_EVENT_PROGRESS, .count = static_cast<uint64_t>(held)});
+    });
+    finish(*events, ticket, failure);
+  };
+  try {
+    experts_.store->warm(keys, request, on_warm);
+  } catch (...) {
+    on_warm(0, std::current_exception());
+  }
+}
+
+std::span<const std::atomic<uint64_t>> Model::expert_tokens() const {
+  if (!loaded()) return {};
+  return experts_.store->tokens();
 }
 
 moe_statistics Model::statistics() const {
-  const uint64_t state_bytes = pages_ ? pages_->held_bytes() : 0;
-  return {
-      .steps = steps_,
-      .expert_hits = experts_->hits,
-      .expert_misses = experts_->misses,
-      .bytes_read = bytes_read_,
-      .resident_bytes = charged_bytes_ + state_bytes,
-      .state_bytes = state_bytes,
-  };
+  moe_statistics statistics{};
+  if (!loaded()) return statistics;
+  statistics.steps = steps_;
+  statistics.state_bytes = pages_->held_bytes();
+  statistics.resident_bytes = charged_bytes_ + statistics.state_bytes;
+  for (const ModelFile& file : files_) statistics.bytes_read += file.bytes_fetched();
+  experts_.store->report(statistics);
+  return statistics;
 }
 
 }  // namespace moe

@@ -1,7 +1,7 @@
 // A network together with the memory it runs in, and the loading of both.
 //
 // The host builds a model on one thread. Once loaded, it belongs to the engine thread, except
-// for its statistics.
+// for what it reports.
 #pragma once
 
 #include <memory>
@@ -24,8 +24,9 @@ class Model {
   // Throws once loading has begun.
   Network& network_to_build();
   moe_footprint measure();
-  // Charges the budget now, and reads on a thread of its own so that other models keep running.
-  void load(uint64_t host_bytes, uint64_t ticket);
+  uint64_t measure_scratch(int step_tokens);
+  // Works on a thread of its own, so that other models keep running.
+  void load(const moe_placement& placement, uint64_t ticket);
   void abandon_load() { abandoned_ = true; }
 
   bool loaded() const { return loaded_.load(); }
@@ -33,19 +34,25 @@ class Model {
   std::span<const Sampler> samplers() const { return samplers_; }
   const std::shared_ptr<PagePool>& pages() const { return pages_; }
   void count_step() { ++steps_; }
+  void warm(std::span<const int> keys, uint32_t request, uint64_t ticket);
+
+  moe_io io() const { return io_; }
+  std::span<const std::atomic<uint64_t>> expert_tokens() const;
   moe_statistics statistics() const;
 
  private:
   size_t take_scratch(uint8_t* base);
-  void read_weights(uint64_t ticket);
+  void take_memory(const moe_placement& placement);
+  void read_weights(const moe_placement& placement, uint64_t ticket);
 
   int threads_;
   std::shared_ptr<Budget> budget_;
   std::shared_ptr<Events> events_;
   std::optional<Charge> charge_;
   uint64_t charged_bytes_ = 0;
+  ModelFiles files_;
   WeightSet weights_;
-  std::unique_ptr<ExpertStore> experts_;
+  Experts experts_;
   Network network_;
   std::vector<Sampler> samplers_;
   std::optional<platform::Memory> scratch_;
@@ -54,7 +61,7 @@ class Model {
   std::thread loader_;
   std::atomic<bool> abandoned_{false};
   std::atomic<bool> loaded_{false};
-  std::atomic<uint64_t> bytes_read_{0};
+  std::atomic<moe_io> io_{MOE_IO_AUTO};
   std::atomic<uint64_t> steps_{0};
 };
 

@@ -68,11 +68,25 @@ bool Step::may_run(int index) const {
   return !entry.tokens.empty() && length <= controls_->length_limits[index] && !engine_.stopping();
 }
 
+bool Step::wants(const Segment& segment) {
+  Entry& entry = entries_[segment.entry];
+  entry.dropped = entry.dropped || !may_run(segment.entry);
+  return !entry.dropped;
+}
+
+void Step::fail(const Segment& segment, const std::exception_ptr& cause) {
+  if (!wants(segment)) return;
+  moe_message message;
+  const moe_status status = explain(cause, message);
+  fail(segment.entry, status, message.text);
+}
+
 void Step::stage() {
   segments_.clear();
   for (int index = 0; index < static_cast<int>(entries_.size()); ++index) {
     if (!may_run(index)) continue;
     Entry& entry = entries_[index];
+    entry.dropped = false;
     moe_message message;
     const moe_status status =
         guarded(message, [&] { entry.sequence->begin(entry.first_position, entry.tokens); });
@@ -170,10 +184,7 @@ void Step::fail(int index, moe_status status, const std::string& message) {
 
 bool Step::advance(const Compute& compute) {
   stage();
-  if (!segments_.empty()) {
-    model_->network().forward(compute, segments_,
-                              [&](const Segment& segment) { return may_run(segment.entry); });
-  }
+  if (!segments_.empty()) model_->network().forward(compute, segments_, *this);
   if (!segments_.empty() && read_outputs(compute)) {
     model_->count_step();
     for (const Segment& segment : segments_) commit(segment.entry);

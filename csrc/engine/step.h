@@ -11,7 +11,7 @@
 
 namespace moe {
 
-class Step {
+class Step final : private Supervisor {
  public:
   // What the host may change while the step runs. It is held apart, so that a handle to a
   // finished step keeps no memory alive.
@@ -38,7 +38,11 @@ class Step {
     float* logits;
     int logit_rows;
     Draw draw{};
+    bool dropped = false;  // from this pass, though its limit may have risen again since
   };
+
+  bool wants(const Segment& segment) override;
+  void fail(const Segment& segment, const std::exception_ptr& cause) override;
 
   bool may_run(int index) const;
   void stage();

@@ -1,43 +1,81 @@
 // Where a mixture finds its Experts. Layers hold no Expert themselves, so whether one is resident
-// or has to be fetched is the store's business alone.
+// or has to be fetched is the store's business alone. Only the engine thread calls a store, except
+// for its statistics.
 #pragma once
 
 #include <atomic>
+#include <exception>
+#include <functional>
+#include <memory>
 #include <span>
 
-#include "moe.h"
-#include "support/function_ref.h"
-#include "weights/matrix.h"
+#include "experts/catalog.h"
 
 namespace moe {
 
 struct Expert {
-  int id;
+  int key;
   const FeedForward* weights;
 };
 
-// What a mixture must know of its Experts before it has any of them.
-struct ExpertLayer {
-  int index;
-  int width;  // the widest
-  bool wants_quantized_input;
+struct Demand {
+  int key;
+  int tokens;
+};
+
+// What one layer of one pass needs.
+struct Need {
+  ExpertLayer layer;
+  int tokens;
+  std::span<const Demand> demands;  // by rising key
+};
+
+struct Visitor {
+  // An Expert is valid only during the call that brings it.
+  FunctionRef<void(std::span<const Expert>)> use;
+  FunctionRef<void(int key, const std::exception_ptr& cause)> lose;
+  // Once this is false, the visit ends without the rest.
+  FunctionRef<bool()> wanted;
 };
 
 class ExpertStore {
  public:
+  // Gets how many of the first keys are now held. It may be called from any thread.
+  using OnWarm = std::function<void(int held, const std::exception_ptr& failure)>;
+
+  explicit ExpertStore(const ExpertCatalog& catalog) : tokens_(catalog.size()) {}
   virtual ~ExpertStore() = default;
 
-  virtual ExpertLayer add_layer(std::span<const moe_feed_forward> experts, int hidden_size) = 0;
+  // Each Expert of the need is used or lost once, in any order and any number of waves.
+  void visit(const Need& need, const Visitor& visitor) {
+    for (const Demand& demand : need.demands) {
+      tokens_[demand.key].fetch_add(demand.tokens, std::memory_order_relaxed);
+    }
+    bring(need, visitor);
+  }
 
-  // Calls `use` until it has had each wanted Expert once, in any order and any number of waves.
-  // An Expert is valid only during the call that brings it.
-  virtual void visit(int layer, std::span<const int> wanted,
-                     FunctionRef<void(std::span<const Expert>)> use) = 0;
+  virtual bool takes_guesses() const { return false; }
+  // Before a visit: what the visit after it will probably need, the likeliest first.
+  virtual void guess(std::span<const int> /*keys*/) {}
+  // Brings Experts in ahead of need, until only Experts of the same request could make room.
+  // One call at a time.
+  virtual void warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) = 0;
 
-  virtual uint64_t memory_bytes() const = 0;
+  // Fills in the store's own figures.
+  virtual void report(moe_statistics& statistics) const = 0;
+  // How many tokens have gone to each Expert.
+  std::span<const std::atomic<uint64_t>> tokens() const { return tokens_; }
 
-  std::atomic<uint64_t> hits{0};
-  std::atomic<uint64_t> misses{0};
+ private:
+  virtual void bring(const Need& need, const Visitor& visitor) = 0;
+
+  std::vector<std::atomic<uint64_t>> tokens_;
+};
+
+// Which store a model gets depends on the whole catalog, so it comes only with the load.
+struct Experts {
+  ExpertCatalog catalog;
+  std::unique_ptr<ExpertStore> store;
 };
 
 }  // namespace moe

@@ -1,30 +1,37 @@
 #include "experts/resident_store.h"
 
-#include <algorithm>
-
 namespace moe {
 
-ExpertLayer ResidentStore::add_layer(std::span<const moe_feed_forward> experts, int hidden_size) {
-  const uint64_t bytes_before = weights_.memory_bytes();
-  ExpertLayer layer{static_cast<int>(layers_.size()), 0, false};
-  std::vector<FeedForward>& held = layers_.emplace_back();
-  for (const moe_feed_forward& description : experts) {
-    const FeedForward& expert =
-        held.emplace_back(weights_.add_feed_forward(description, hidden_size));
-    layer.width = std::max(layer.width, expert.gate.weight->rows);
-    layer.wants_quantized_input |= wants_quantized_input({expert.gate, expert.up});
+ResidentStore::ResidentStore(const ExpertCatalog& catalog, WeightSet& weights)
+    : ExpertStore(catalog), experts_(catalog.size()), memory_bytes_(catalog.memory_bytes()) {
+  wave_.reserve(catalog.widest_layer());
+  for (int key = 0; key < catalog.size(); ++key) {
+    for (const ExpertPart& part : catalog.parts(key)) {
+      const WeightSet::Item& item = weights.add(part.source);
+      Linear& linear = experts_[key].*part.linear;
+      if (part.source.is_vector()) {
+        linear.bias = &item.vector;
+      } else {
+        linear.weight = &item.matrix;
+      }
+    }
   }
-  wave_.reserve(experts.size());
-  memory_bytes_ += weights_.memory_bytes() - bytes_before;
-  return layer;
 }
 
-void ResidentStore::visit(int layer, std::span<const int> wanted,
-                          FunctionRef<void(std::span<const Expert>)> use) {
+void ResidentStore::bring(const Need& need, const Visitor& visitor) {
   wave_.clear();
-  for (const int id : wanted) wave_.push_back({id, &layers_[layer][id]});
-  hits += wanted.size();
-  use(wave_);
+  for (const Demand& demand : need.demands) wave_.push_back({demand.key, &experts_[demand.key]});
+  hits_ += wave_.size();
+  visitor.use(wave_);
+}
+
+void ResidentStore::warm(std::span<const int> keys, uint32_t /*request*/, OnWarm on_warm) {
+  on_warm(static_cast<int>(keys.size()), nullptr);
+}
+
+void ResidentStore::report(moe_statistics& statistics) const {
+  statistics.expert_hits = hits_;
+  statistics.cached_expert_bytes = memory_bytes_;
 }
 
 }  // namespace moe

@@ -10,18 +10,19 @@ namespace moe {
 
 class ResidentStore final : public ExpertStore {
  public:
-  explicit ResidentStore(WeightSet& weights) : weights_(weights) {}
+  // Adds every Expert to the weights, which are yet to be loaded.
+  ResidentStore(const ExpertCatalog& catalog, WeightSet& weights);
 
-  ExpertLayer add_layer(std::span<const moe_feed_forward> experts, int hidden_size) override;
-  void visit(int layer, std::span<const int> wanted,
-             FunctionRef<void(std::span<const Expert>)> use) override;
-  uint64_t memory_bytes() const override { return memory_bytes_; }
+  void warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) override;
+  void report(moe_statistics& statistics) const override;
 
  private:
-  WeightSet& weights_;
-  std::vector<std::vector<FeedForward>> layers_;
+  void bring(const Need& need, const Visitor& visitor) override;
+
+  std::vector<FeedForward> experts_;
   std::vector<Expert> wave_;
-  uint64_t memory_bytes_ = 0;
+  uint64_t memory_bytes_;
+  std::atomic<uint64_t> hits_{0};
 };
 
 }  // namespace moe

@@ -45,9 +45,9 @@ typedef struct {
 } moe_engine_options;
 
 typedef enum {
-  MOE_EVENT_PROGRESS,  /* a load has read `count` bytes */
+  MOE_EVENT_PROGRESS,  /* a load has read `count` bytes, or a warming holds that many keys */
   MOE_EVENT_EVALUATED, /* the sequence of `entry` holds `count` tokens; `token` follows, or is -1 */
-  MOE_EVENT_FAILED,    /* `entry`, or a load, ended with `status` and `message` */
+  MOE_EVENT_FAILED,    /* `entry`, a load or a warming ended with `status` and `message` */
   MOE_EVENT_DONE
 } moe_event_kind;
 
@@ -77,6 +77,7 @@ moe_status moe_engine_create(const moe_engine_options* options, moe_engine** eng
 int32_t moe_engine_poll(moe_engine* engine, moe_event* event);
 /* Reports once everything released before this call has been freed. */
 moe_status moe_engine_flush(moe_engine* engine, uint64_t ticket, moe_message* error);
+/* What caches have borrowed counts as free. */
 uint64_t moe_engine_free_bytes(const moe_engine* engine);
 /* Joins the threads, which takes one layer's time at most. */
 void moe_engine_release(moe_engine* engine);
@@ -118,7 +119,6 @@ typedef struct {
   const char* const* files;
   int32_t file_count;
   const char* kv_dtype;
-  int32_t step_tokens; /* the most tokens that one step may hold */
   moe_tensor embedding;
   float embedding_scale;
   moe_norm final_norm;
@@ -166,19 +166,42 @@ typedef struct {
 
 typedef struct {
   uint64_t dense_bytes;
-  uint64_t expert_bytes;
-  uint64_t scratch_bytes;
-  uint64_t file_bytes; /* what a load reads */
+  uint64_t expert_bytes; /* if all are read at load */
+  uint64_t dense_file_bytes;
+  uint64_t expert_file_bytes;
+  uint64_t least_cache_bytes;   /* holds the largest Expert */
+  uint64_t full_cache_bytes;    /* holds them all */
+  uint64_t cache_scratch_bytes; /* the tables and read buffers of any cache */
   uint64_t page_bytes;
   int32_t page_tokens;
+  int32_t expert_count;
 } moe_footprint;
+
+typedef enum { MOE_IO_AUTO, MOE_IO_DIRECT, MOE_IO_BUFFERED, MOE_IO_MMAP } moe_io;
+typedef enum { MOE_CACHE_FREQUENCY, MOE_CACHE_ARC } moe_cache_policy;
+
+typedef struct {
+  uint64_t host_bytes; /* charged to the budget for what the caller keeps beside the model */
+  int32_t step_tokens; /* the most tokens that one step may hold */
+  moe_io io;
+  /* With 0, every Expert is read at load. Otherwise a cache has this much for itself, and borrows
+   * up to `most_cache_bytes` while nothing else in the budget needs it. */
+  uint64_t least_cache_bytes;
+  uint64_t most_cache_bytes;
+  moe_cache_policy cache_policy;
+  int32_t page_cache_has_room; /* the system could keep the Experts that the cache cannot */
+} moe_placement;
 
 typedef struct {
   uint64_t steps;
   uint64_t expert_hits;
   uint64_t expert_misses;
+  uint64_t prefetches_used;
+  uint64_t prefetches_wasted;
   uint64_t bytes_read;
+  double read_wait_seconds;
   uint64_t resident_bytes;
+  uint64_t cached_expert_bytes;
   uint64_t state_bytes;
 } moe_statistics;
 
@@ -191,10 +214,22 @@ moe_status moe_model_add_feed_forward(moe_model* model, const moe_residual* resi
 moe_status moe_model_add_mixture(moe_model* model, const moe_residual* residual,
                                  const moe_mixture* block, moe_message* error);
 moe_status moe_model_measure(moe_model* model, moe_footprint* footprint, moe_message* error);
-/* `host_bytes` is charged to the budget for what the caller keeps beside the model. */
-moe_status moe_model_load(moe_model* model, uint64_t host_bytes, uint64_t ticket,
+moe_status moe_model_measure_scratch(moe_model* model, int32_t step_tokens, uint64_t* bytes,
+                                     moe_message* error);
+moe_status moe_model_load(moe_model* model, const moe_placement* placement, uint64_t ticket,
                           moe_message* error);
+
+/* These report nothing until the model is loaded. An Expert's key is its number through all
+ * mixtures, in order. */
+
+moe_io moe_model_io(const moe_model* model);
 void moe_model_statistics(const moe_model* model, moe_statistics* statistics);
+/* Gives, for each key, how many tokens have gone to that Expert. */
+void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t key_count);
+/* Reads Experts into the cache, in order, until only those of the same `request` (not 0) could make
+ * room. One call at a time for each model. */
+moe_status moe_model_warm(moe_model* model, const int32_t* keys, int32_t key_count,
+                          uint32_t request, uint64_t ticket, moe_message* error);
 void moe_model_release(moe_model* model);
 
 moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_message* error);

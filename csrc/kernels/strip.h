@@ -57,26 +57,68 @@ inline Block block_at(const uint8_t* weights, int columns, int row, int column) 
   return {weights + (row - row % kLanes) * row_bytes<F>(columns) + row_bytes<F>(column) * kLanes};
 }
 
+// Four words of each of four rows, to four lanes of four vectors.
+inline void transpose_words(const uint8_t* rows, size_t stride, uint8_t* lanes) {
+  using Words = uint32_t __attribute__((vector_size(16)));
+  Words in[4];
+  unroll<4>([&](int row) { in[row] = load<Words>(rows + row * stride); });
+  const auto zip = [](Words a, Words b, int i) { return Words{a[i], b[i], a[i + 1], b[i + 1]}; };
+  unroll<2>([&](auto half) {
+    const Words even = zip(in[0], in[2], 2 * half);
+    const Words odd = zip(in[1], in[3], 2 * half);
+    store(lanes + 8 * half * kLanes, zip(even, odd, 0));
+    store(lanes + (8 * half + 4) * kLanes, zip(even, odd, 2));
+  });
+}
+
+// One field of `lanes` rows.
+template <Field Shape>
+inline void interleave_field(const uint8_t* rows, size_t stride, int lanes, uint8_t* field) {
+  constexpr int kTransposed = kLanes >= 4 && Shape.width == 4 ? Shape.bytes / 16 * 16 : 0;
+  const int first = lanes == kLanes ? kTransposed : 0;
+  for (int at = 0; at < first; at += 16) {
+    unroll<kLanes / 4>([&](int four) {
+      transpose_words(rows + 4 * four * stride + at, stride, field + at * kLanes + 16 * four);
+    });
+  }
+  for (int at = first; at < Shape.bytes; at += Shape.width) {
+    for (int lane = 0; lane < lanes; ++lane) {
+      std::memcpy(field + at * kLanes + lane * Shape.width, rows + lane * stride + at, Shape.width);
+    }
+  }
+}
+
+template <class F>
+inline void interleave_strip(const uint8_t* rows, size_t stride, int lanes, uint8_t* strip) {
+  // The rows are read side by side, in an order that the CPU does not foresee.
+  for (size_t at = 0; at < stride * lanes; at += kCacheLine) __builtin_prefetch(rows + at);
+  size_t start = 0;
+  if constexpr (kBlockBytes<F> <= 4) {
+    constexpr Field kRun{kCacheLine, kBlockBytes<F>};  // of a float format's tiny blocks
+    for (; start + kRun.bytes <= stride; start += kRun.bytes) {
+      interleave_field<kRun>(rows + start, stride, lanes, strip + start * kLanes);
+    }
+  }
+  for (; start < stride; start += kBlockBytes<F>) {
+    unroll<kFieldCount<F>>([&](auto index) {
+      constexpr Field kField = F::kFields[index];
+      const size_t at = start + field_offset<F>(index);
+      interleave_field<kField>(rows + at, stride, lanes, strip + at * kLanes);
+    });
+  }
+}
+
+// Every Expert that is read on demand passes through this, so it runs near the speed of a copy.
 template <class F>
 MOE_KERNEL void interleave(const Stored& stored, uint8_t* group) {
-  const uint8_t* bytes = stored.bytes;
-  const int rows = stored.rows;
   const size_t stride = row_bytes<F>(stored.columns);
-  if (rows < kRowGroup) std::memset(group, 0, stride * kRowGroup);
-  for (int first = 0; first < rows; first += kLanes) {
-    const int lanes = smaller(kLanes, rows - first);
-    for (size_t start = 0; start < stride; start += kBlockBytes<F>) {
-      uint8_t* block = group + first * stride + start * kLanes;
-      for (int lane = 0; lane < lanes; ++lane) {
-        const uint8_t* source = bytes + (first + lane) * stride + start;
-        unroll<kFieldCount<F>>([&](auto index) {
-          constexpr Field kField = F::kFields[index];
-          constexpr int kStart = field_offset<F>(index);
-          for (int at = kStart; at < kStart + kField.bytes; at += kField.width) {
-            std::memcpy(block + at * kLanes + lane * kField.width, source + at, kField.width);
-          }
-        });
-      }
+  if (stored.rows < kRowGroup) std::memset(group, 0, stride * kRowGroup);
+  for (int first = 0; first < stored.rows; first += kLanes) {
+    const uint8_t* rows = stored.bytes + first * stride;
+    if (stored.rows - first >= kLanes) {
+      interleave_strip<F>(rows, stride, kLanes, group + first * stride);  // unrolls
+    } else {
+      interleave_strip<F>(rows, stride, stored.rows - first, group + first * stride);
     }
   }
 }

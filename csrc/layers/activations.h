@@ -28,10 +28,11 @@ struct Activations {
   size_t block_stride = 0;
 
   Activations() = default;
-  Activations(Arena& arena, size_t count, int width)
-      : floats(arena, count, width),
+  Activations(Arena& arena, size_t count, int width) : Activations(arena, count, count, width) {}
+  Activations(Arena& arena, size_t float_rows, size_t block_rows, int width)
+      : floats(arena, float_rows, width),
         block_stride(kernels::padded(width) / kernels::QuantizedBlock::kWidth | 1) {
-    blocks = arena.take<kernels::QuantizedBlock>(count * block_stride);
+    blocks = arena.take<kernels::QuantizedBlock>(block_rows * block_stride);
   }
 
   kernels::QuantizedBlock* quantized(size_t row) const { return blocks + row * block_stride; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "layers/products.h"
+#include "support/error.h"
 
 namespace moe {
 namespace {

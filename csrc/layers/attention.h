@@ -43,7 +43,7 @@ class Attention final : public Block {
   void attend_by_task(const Compute& compute, std::span<const Task> tasks) const;
   bool attend_by_span(const Compute& compute, std::span<const Task> tasks) const;
 
-  Limits limits_;
+  const Limits& limits_;
   int heads_;
   int kv_heads_;
   int head_size_;

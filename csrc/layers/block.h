@@ -2,6 +2,7 @@
 // what is to be added back. A token's result never depends on its batch-mates.
 #pragma once
 
+#include <exception>
 #include <span>
 
 #include "layers/activations.h"
@@ -25,9 +26,21 @@ struct Place {
   int position;
 };
 
+// Whoever runs a pass. A segment that fails or stops being wanted stays out for the rest of it,
+// so a block may leave that segment's rows unfinished.
+class Supervisor {
+ public:
+  virtual bool wants(const Segment& segment) = 0;
+  virtual void fail(const Segment& segment, const std::exception_ptr& cause) = 0;
+
+ protected:
+  ~Supervisor() = default;
+};
+
 struct Batch {
   std::span<const Segment> segments;
   std::span<const Place> places;  // one for each row
+  Supervisor* supervisor;
 
   int rows() const { return static_cast<int>(places.size()); }
 };
@@ -37,6 +50,7 @@ struct Compute {
   ThreadPool& pool;
 };
 
+// The network owns these, and blocks refer to them: `step_tokens` is settled only at load.
 struct Limits {
   int hidden_size;
   int step_tokens;

@@ -12,7 +12,9 @@ class DenseFeedForward final : public Block {
       : limits_(limits), weights_(weights.add_feed_forward(description, limits.hidden_size)) {}
 
   void take_scratch(Arena& arena) override {
-    products_.take_scratch(arena, limits_, limits_.step_tokens, weights_.gate.weight->rows);
+    HiddenForms forms;
+    forms.add(moe::wants_quantized_input({weights_.down}));
+    products_.take_scratch(arena, limits_, weights_.gate.weight->rows, forms);
   }
   bool wants_quantized_input() const override {
     return moe::wants_quantized_input({weights_.gate, weights_.up});
@@ -21,12 +23,12 @@ class DenseFeedForward final : public Block {
 
   void run(const Compute& compute, const Batch& batch, const Activations& input,
            const Rows& output) override {
-    const Route route{&weights_, {0, batch.rows()}};
+    Route route{&weights_, {0, batch.rows()}};
     products_.run(compute, input, {&route, 1}, output);
   }
 
  private:
-  Limits limits_;
+  const Limits& limits_;
   FeedForward weights_;
   GatedProducts products_;
 };

@@ -14,13 +14,17 @@ namespace moe {
 class Mixture final : public Block {
  public:
   Mixture(const moe_mixture& description, const Limits& limits, WeightSet& weights,
-          ExpertStore& store);
+          Experts& experts);
 
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
   bool keeps_state() const override { return false; }
   void run(const Compute& compute, const Batch& batch, const Activations& input,
            const Rows& output) override;
+
+  // Routes an input that is only like the real one, and tells the store what it chose.
+  void guess(const Compute& compute, int rows, const Activations& input) const;
+  bool router_wants_quantized_input() const { return moe::wants_quantized_input({router_}); }
 
  private:
   struct Choice {
@@ -30,20 +34,24 @@ class Mixture final : public Block {
   };
 
   void choose(const Compute& compute, int row) const;
-  std::span<const int> group_by_expert(int rows) const;
+  void route(const Compute& compute, int rows, const Activations& input) const;
+  std::span<const Demand> group_by_expert(int rows) const;
+  void fail_users(const Batch& batch, int expert, const std::exception_ptr& cause) const;
 
-  Limits limits_;
+  const Limits& limits_;
   int expert_count_;
   int top_k_;
   Linear router_;
-  ExpertStore& store_;
-  ExpertLayer experts_{};
+  Experts& experts_;
+  ExpertLayer layer_{};
 
   Rows scores_;
   Choice* choices_ = nullptr;        // top_k_ for each row, best first
   Selection* selections_ = nullptr;  // for each Expert
   int32_t* slot_rows_ = nullptr;
-  int* wanted_ = nullptr;
+  Demand* demands_ = nullptr;
+  float* votes_ = nullptr;  // for each Expert
+  int* guesses_ = nullptr;
   Route* routes_ = nullptr;
   Rows slot_outputs_;
   GatedProducts products_;

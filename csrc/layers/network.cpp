@@ -4,14 +4,14 @@
 
 #include "layers/attention.h"
 #include "layers/feed_forward.h"
-#include "layers/mixture.h"
 #include "layers/products.h"
+#include "support/error.h"
 
 namespace moe {
 
 Network::Network(const moe_model_options& options, const kernels::Kernels& kernels, int threads,
-                 WeightSet& weights, ExpertStore& experts)
-    : limits_{options.embedding.columns, options.step_tokens, threads},
+                 WeightSet& weights, Experts& experts)
+    : limits_{options.embedding.columns, 1, threads},
       weights_(weights),
       experts_(experts),
       kv_(kernels::find_kv_format(kernels, options.kv_dtype != nullptr ? options.kv_dtype : "")),
@@ -22,8 +22,11 @@ Network::Network(const moe_model_options& options, const kernels::Kernels& kerne
       head_(weights.add_matrix(options.head, embedding_->rows, limits_.hidden_size)),
       logit_scale_(options.logit_scale) {
   require(kv_ != nullptr, "kv_dtype must be f16, bf16 or f32");
-  require(limits_.step_tokens >= 1 && limits_.step_tokens <= 1 << 14,
-          "a step must hold from 1 to 16384 tokens");
+}
+
+void Network::set_step_tokens(int step_tokens) {
+  require(step_tokens >= 1 && step_tokens <= 1 << 14, "a step must hold from 1 to 16384 tokens");
+  limits_.step_tokens = step_tokens;
 }
 
 Network::Norm Network::add_norm(const moe_norm& description) {
@@ -50,7 +53,14 @@ void Network::add(const moe_residual& residual, const moe_feed_forward& descript
 }
 
 void Network::add(const moe_residual& residual, const moe_mixture& description) {
-  add_block(residual, std::make_unique<Mixture>(description, limits_, weights_, experts_));
+  auto block = std::make_unique<Mixture>(description, limits_, weights_, experts_);
+  const Mixture* mixture = block.get();
+  add_block(residual, std::move(block));
+  const auto previous =
+      std::find_if(sublayers_.rbegin(), sublayers_.rend(),
+                   [](const Sublayer& other) { return other.mixture != nullptr; });
+  if (previous != sublayers_.rend()) previous->next_mixture = sublayers_.size() - 1;
+  sublayers_.back().mixture = mixture;
 }
 
 void Network::take_scratch(Arena& arena) {
@@ -69,7 +79,8 @@ void Network::take_scratch(Arena& arena) {
   }
 }
 
-Batch Network::lay_out(const Compute& compute, std::vector<Segment>& segments) const {
+Batch Network::lay_out(const Compute& compute, std::vector<Segment>& segments,
+                       Supervisor& supervisor) const {
   int rows = 0;
   for (Segment& segment : segments) {
     segment.first_row = rows;
@@ -77,7 +88,7 @@ Batch Network::lay_out(const Compute& compute, std::vector<Segment>& segments) c
       places_[rows++] = {segment.sequence, segment.first_position + i};
     }
   }
-  const Batch batch{segments, {places_, static_cast<size_t>(rows)}};
+  const Batch batch{segments, {places_, static_cast<size_t>(rows)}, &supervisor};
   for (const Rope& rope : ropes_) rope.prepare(compute, batch);
   return batch;
 }
@@ -115,23 +126,38 @@ void Network::normalise(const Compute& compute, int rows, const Norm& norm, bool
   });
 }
 
+// One layer changes the residual little, so the next router can already tell most of its choices.
+void Network::look_ahead(const Compute& compute, const Batch& batch, size_t index) const {
+  const size_t next = sublayers_[index].next_mixture;
+  if (next == 0 || !experts_.store->takes_guesses()) return;
+  const bool rows_will_go =
+      next >= stateful_sublayers_ &&
+      std::any_of(batch.segments.begin(), batch.segments.end(),
+                  [](const Segment& segment) { return segment.output_rows < segment.rows; });
+  if (rows_will_go) return;
+  const Sublayer& sublayer = sublayers_[next];
+  normalise(compute, batch.rows(), sublayer.norm, sublayer.mixture->router_wants_quantized_input());
+  sublayer.mixture->guess(compute, batch.rows(), normalised_);
+}
+
 void Network::forward(const Compute& compute, std::vector<Segment>& segments,
-                      FunctionRef<bool(const Segment&)> wanted) {
-  Batch batch = lay_out(compute, segments);
+                      Supervisor& supervisor) {
+  Batch batch = lay_out(compute, segments, supervisor);
   compute.pool.for_rows(batch.rows(), [&](int row) { embed(batch.places[row], row); });
 
   for (size_t index = 0;; ++index) {
     const size_t removed =
-        std::erase_if(segments, [&](const Segment& segment) { return !wanted(segment); });
+        std::erase_if(segments, [&](const Segment& segment) { return !supervisor.wants(segment); });
     // Past the last block with state, a token matters only if its logits do.
     const bool outputs_only = index == stateful_sublayers_;
     if (removed > 0 || outputs_only) {
       pack(segments, outputs_only);
-      batch = lay_out(compute, segments);
+      batch = lay_out(compute, segments, supervisor);
     }
     if (batch.rows() == 0) return;
     if (index == sublayers_.size()) break;
 
+    look_ahead(compute, batch, index);
     const Sublayer& sublayer = sublayers_[index];
     normalise(compute, batch.rows(), sublayer.norm, sublayer.block->wants_quantized_input());
     sublayer.block->run(compute, batch, normalised_, update_);

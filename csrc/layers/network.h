@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "experts/expert_store.h"
+#include "layers/mixture.h"
 #include "layers/rope.h"
 
 namespace moe {
@@ -16,7 +16,9 @@ class Network {
   static constexpr int kLogitRows = 32;
 
   Network(const moe_model_options& options, const kernels::Kernels& kernels, int threads,
-          WeightSet& weights, ExpertStore& experts);
+          WeightSet& weights, Experts& experts);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
 
   void add(const moe_residual& residual, const moe_attention& description);
   void add(const moe_residual& residual, const moe_feed_forward& description);
@@ -25,13 +27,13 @@ class Network {
   const Limits& limits() const { return limits_; }
   int vocabulary_size() const { return head_->rows; }
   size_t page_bytes() const { return page_bytes_; }
+  void set_step_tokens(int step_tokens);
   void take_scratch(Arena& arena);
 
   // Runs the staged tokens of each segment, whose first_row is set here. Before every block, the
-  // segments that `wanted` turns down are removed. On return, the rest hold only their output
-  // rows, packed from row 0.
-  void forward(const Compute& compute, std::vector<Segment>& segments,
-               FunctionRef<bool(const Segment&)> wanted);
+  // segments that the supervisor turns down are removed. On return, the rest hold only their
+  // output rows, packed from row 0.
+  void forward(const Compute& compute, std::vector<Segment>& segments, Supervisor& supervisor);
   // The logits of up to kLogitRows of the output rows, valid until the next call.
   const Rows& logits(const Compute& compute, int first_row, int count) const;
 
@@ -44,18 +46,22 @@ class Network {
     Norm norm;
     float scale;
     std::unique_ptr<Block> block;
+    const Mixture* mixture = nullptr;  // the block, if it is one
+    size_t next_mixture = 0;           // from a mixture, the sublayer of the next; else 0
   };
 
   Norm add_norm(const moe_norm& description);
   void add_block(const moe_residual& residual, std::unique_ptr<Block> block);
-  Batch lay_out(const Compute& compute, std::vector<Segment>& segments) const;
+  Batch lay_out(const Compute& compute, std::vector<Segment>& segments,
+                Supervisor& supervisor) const;
+  void look_ahead(const Compute& compute, const Batch& batch, size_t index) const;
   void embed(const Place& place, int row) const;
   void pack(std::vector<Segment>& segments, bool outputs_only) const;
   void normalise(const Compute& compute, int rows, const Norm& norm, bool quantize) const;
 
   Limits limits_;
   WeightSet& weights_;
-  ExpertStore& experts_;
+  Experts& experts_;
   const kernels::KvFormat* kv_;
   const Matrix* embedding_;
   float embedding_scale_;

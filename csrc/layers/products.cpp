@@ -1,6 +1,7 @@
 #include "layers/products.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace moe {
 namespace {
@@ -15,7 +16,7 @@ void multiply_group(const Compute& compute, const Linear& linear, int row, const
                     Selection tokens, float* output, size_t output_stride) {
   const Matrix& matrix = *linear.weight;
   kernels::Product product{
-      .weights = matrix.data + matrix.offset_of(row),
+      .weights = matrix.group_of(row),
       .columns = matrix.columns,
       .inputs = reinterpret_cast<const uint8_t*>(input.floats.values),
       .input_bytes = input.floats.stride * sizeof(float),
@@ -64,8 +65,10 @@ void project(const Compute& compute, const Activations& input, Selection tokens,
   });
 }
 
-void GatedProducts::take_scratch(Arena& arena, const Limits& limits, size_t slots, int width) {
-  hidden_ = Activations(arena, slots, width);
+void GatedProducts::take_scratch(Arena& arena, const Limits& limits, int width, HiddenForms forms) {
+  hidden_rows_ = limits.step_tokens;
+  hidden_ =
+      Activations(arena, forms.floats ? hidden_rows_ : 0, forms.blocks ? hidden_rows_ : 0, width);
   floats_per_product_ = static_cast<size_t>(limits.step_tokens) * kRowGroup;
   thread_scratch_ = arena.take<float>(2 * floats_per_product_ * limits.threads);
   width_ = width;
@@ -86,7 +89,7 @@ void GatedProducts::gate_and_up(const Compute& compute, const Activations& input
   const bool quantize = wants_quantized_input({route.weights->down});
   for (int token = 0; token < route.tokens.count; ++token) {
     const float* values = gate + token * kRowGroup;
-    const int slot = route.tokens.first + token;
+    const int slot = route.first_hidden + token;
     if (quantize) {
       compute.kernels.quantize(values, kRowGroup, hidden_.quantized(slot) + row / kRowGroup);
     } else {
@@ -95,8 +98,21 @@ void GatedProducts::gate_and_up(const Compute& compute, const Activations& input
   }
 }
 
-void GatedProducts::run(const Compute& compute, const Activations& input,
-                        std::span<const Route> routes, const Rows& slot_outputs) const {
+void GatedProducts::run(const Compute& compute, const Activations& input, std::span<Route> routes,
+                        const Rows& slot_outputs) const {
+  while (!routes.empty()) {
+    size_t count = 0;
+    for (int rows = 0; count < routes.size() && rows + routes[count].tokens.count <= hidden_rows_;
+         ++count) {
+      routes[count].first_hidden = std::exchange(rows, rows + routes[count].tokens.count);
+    }
+    run_together(compute, input, routes.first(count), slot_outputs);
+    routes = routes.subspan(count);
+  }
+}
+
+void GatedProducts::run_together(const Compute& compute, const Activations& input,
+                                 std::span<const Route> routes, const Rows& slot_outputs) const {
   const int count = static_cast<int>(routes.size());
   const int up_groups = row_groups(width_);
   compute.pool.run(count * up_groups, [&](int piece, int thread) {
@@ -110,7 +126,7 @@ void GatedProducts::run(const Compute& compute, const Activations& input,
     const Route& route = routes[piece / down_groups];
     const int row = piece % down_groups * kRowGroup;
     multiply_group(compute, route.weights->down, row, hidden_,
-                   {route.tokens.first, route.tokens.count}, slot_outputs[route.tokens.first] + row,
+                   {route.first_hidden, route.tokens.count}, slot_outputs[route.tokens.first] + row,
                    slot_outputs.stride);
   });
 }

@@ -33,22 +33,27 @@ void project(const Compute& compute, const Activations& input, Selection tokens,
 struct Route {
   const FeedForward* weights;
   Selection tokens;
+  int first_hidden = 0;  // GatedProducts' own
 };
 
-// down(silu(gate x) * up x) for any number of routes in two jobs, whatever their formats.
+// down(silu(gate x) * up x) for any number of routes, whatever their formats: two jobs for each
+// run of routes whose tokens together would fit in a step.
 class GatedProducts {
  public:
-  void take_scratch(Arena& arena, const Limits& limits, size_t slots, int width);
-  void run(const Compute& compute, const Activations& input, std::span<const Route> routes,
+  void take_scratch(Arena& arena, const Limits& limits, int width, HiddenForms forms);
+  void run(const Compute& compute, const Activations& input, std::span<Route> routes,
            const Rows& slot_outputs) const;
 
  private:
+  void run_together(const Compute& compute, const Activations& input, std::span<const Route> routes,
+                    const Rows& slot_outputs) const;
   void gate_and_up(const Compute& compute, const Activations& input, const Route& route, int row,
                    int thread) const;
 
   Activations hidden_;
   float* thread_scratch_ = nullptr;
   size_t floats_per_product_ = 0;
+  int hidden_rows_ = 0;
   int width_ = 0;
   int hidden_size_ = 0;
 };

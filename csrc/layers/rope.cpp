@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "support/error.h"
+
 namespace moe {
 namespace {
 

@@ -15,9 +15,11 @@ class Memory {
   Memory& operator=(const Memory&) = delete;
 
   uint8_t* data() const { return data_; }
+  // Gives back the whole huge pages from here on. They can be used again.
+  void discard_from(size_t offset) const noexcept;
 
  private:
-  size_t mapped_bytes_;
+  size_t bytes_;
   void* mapping_;
   uint8_t* data_;
 };

@@ -1,18 +1,13 @@
-// Files, memory and threads on Linux and macOS.
-#include <fcntl.h>
+// Memory and threads on Linux and macOS.
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cfenv>
 #include <csignal>
 #include <system_error>
-#include <utility>
 
-#include "platform/file.h"
 #include "platform/memory.h"
 #include "platform/thread.h"
 #include "support/error.h"
@@ -21,40 +16,15 @@ namespace moe::platform {
 namespace {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
+constexpr int kAccess = PROT_READ | PROT_WRITE;
+constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
 }  // namespace
 
-File::File(std::string path)
-    : path_(std::move(path)), handle_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (handle_ < 0) throw Error(MOE_BAD_FILE, path_ + ": cannot be opened: " + last_error());
-}
-
-File::~File() { close(static_cast<int>(handle_)); }
-
-void File::read(uint64_t offset, size_t bytes, uint8_t* destination) const {
-  constexpr size_t kLargestRead = size_t{1} << 30;  // macOS refuses more than 2 GiB
-  for (size_t done = 0; done < bytes;) {
-    const ssize_t count =
-        pread(static_cast<int>(handle_), destination + done, std::min(bytes - done, kLargestRead),
-              static_cast<off_t>(offset + done));
-    if (count == 0) {
-      throw Error(MOE_BAD_FILE, path_ + ": is truncated: it ends before byte " +
-                                    std::to_string(offset + bytes) + "; download it again");
-    }
-    if (count > 0) {
-      done += count;
-    } else if (errno != EINTR) {
-      throw Error(MOE_BAD_FILE, path_ + ": cannot be read: " + last_error());
-    }
-  }
-}
-
 Memory::Memory(size_t bytes)
-    : mapped_bytes_(bytes + kHugePageBytes),
-      mapping_(mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1,
-                    0)) {
+    : bytes_(bytes), mapping_(mmap(nullptr, bytes + kHugePageBytes, kAccess, kPrivate, -1, 0)) {
   if (mapping_ == MAP_FAILED) {
     throw Error(MOE_OUT_OF_MEMORY,
                 "the system refused " + std::to_string(bytes) + " bytes: " + last_error());
@@ -66,7 +36,18 @@ Memory::Memory(size_t bytes)
 #endif
 }
 
-Memory::~Memory() { munmap(mapping_, mapped_bytes_); }
+Memory::~Memory() { munmap(mapping_, bytes_ + kHugePageBytes); }
+
+void Memory::discard_from(size_t offset) const noexcept {
+  const size_t first = (offset + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+  if (first >= bytes_) return;
+#ifdef __APPLE__
+  // There, madvise leaves the pages resident.
+  mmap(data_ + first, bytes_ - first, kAccess, kPrivate | MAP_FIXED, -1, 0);
+#else
+  madvise(data_ + first, bytes_ - first, MADV_DONTNEED);
+#endif
+}
 
 void prepare_thread(const char* name) noexcept {
 #ifdef __APPLE__

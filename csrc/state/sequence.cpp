@@ -1,6 +1,7 @@
 #include "state/sequence.h"
 
 #include "kernels/kernels.h"
+#include "support/error.h"
 
 namespace moe {
 namespace {

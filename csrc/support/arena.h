@@ -14,11 +14,14 @@ class Arena {
   template <class Item>
   Item* take(size_t count) {
     Item* items = base_ == nullptr ? nullptr : reinterpret_cast<Item*>(base_ + used_);
-    used_ += (count * sizeof(Item) + kAlignment - 1) / kAlignment * kAlignment;
+    used_ += rounded(count * sizeof(Item));
     return items;
   }
 
   size_t used_bytes() const { return used_; }
+  static constexpr size_t rounded(size_t bytes) {
+    return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  }
 
  private:
   static constexpr size_t kAlignment = 64;

@@ -1,49 +1,65 @@
 // The bytes that an engine's models may hold between them.
+//
+// A Charge takes bytes for as long as it lives. What no charge holds is lent to caches, in equal
+// shares as far as they can use them, and a new charge takes it back before it returns.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
-#include <string>
-#include <utility>
-
-#include "support/error.h"
+#include <mutex>
+#include <vector>
 
 namespace moe {
+
+class Loan;
 
 class Budget {
  public:
   explicit Budget(uint64_t bytes) : free_bytes_(bytes) {}
 
+  // Lent bytes included. It never blocks.
   uint64_t free_bytes() const { return free_bytes_.load(); }
 
  private:
   friend class Charge;
+  friend class Loan;
+
+  void share_out() noexcept;
+
+  std::mutex mutex_;
   std::atomic<uint64_t> free_bytes_;
+  std::vector<Loan*> loans_;  // by the most that each wants, rising
 };
 
-// A share of a budget, given back on destruction.
+// Making one may wait for a cache to shrink, so the host's thread must not.
 class Charge {
  public:
-  Charge(std::shared_ptr<Budget> budget, uint64_t bytes, const char* purpose)
-      : budget_(std::move(budget)), bytes_(bytes) {
-    uint64_t free = budget_->free_bytes();
-    do {
-      if (bytes > free) {
-        throw Error(MOE_OUT_OF_MEMORY, "the memory budget has " + std::to_string(free) +
-                                           " bytes left, and " + purpose + " needs " +
-                                           std::to_string(bytes) +
-                                           "; raise memory=, or close a session or a model");
-      }
-    } while (!budget_->free_bytes_.compare_exchange_weak(free, free - bytes));
-  }
-  ~Charge() { budget_->free_bytes_ += bytes_; }
+  Charge(std::shared_ptr<Budget> budget, uint64_t bytes, const char* purpose);
+  ~Charge();
   Charge(const Charge&) = delete;
   Charge& operator=(const Charge&) = delete;
 
  private:
   std::shared_ptr<Budget> budget_;
   uint64_t bytes_;
+};
+
+class Loan {
+ public:
+  // `resize` is called from any thread, and returns once the borrower holds no more than that.
+  Loan(std::shared_ptr<Budget> budget, uint64_t most_bytes, std::function<void(uint64_t)> resize);
+  ~Loan();
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+
+ private:
+  friend class Budget;
+
+  std::shared_ptr<Budget> budget_;
+  uint64_t most_bytes_;
+  std::function<void(uint64_t)> resize_;
 };
 
 }  // namespace moe

@@ -60,4 +60,11 @@ moe_status guarded(moe_message& message, Body&& body) noexcept {
   }
 }
 
+// The same for an exception that was caught earlier, or for none.
+inline moe_status explain(const std::exception_ptr& failure, moe_message& message) noexcept {
+  return guarded(message, [&] {
+    if (failure) std::rethrow_exception(failure);
+  });
+}
+
 }  // namespace moe

@@ -17,11 +17,12 @@ struct Vector {
 
 // A matrix in its stored format, interleaved in row groups.
 struct Matrix {
-  const kernels::Format* format;
-  int rows;
-  int columns;
-  size_t group_bytes = format->group_bytes(columns);
+  const kernels::Format* format = nullptr;
+  int rows = 0;
+  int columns = 0;
+  size_t group_bytes = format == nullptr ? 0 : format->group_bytes(columns);
   const uint8_t* data = nullptr;
+  const uint8_t* const* scattered = nullptr;  // each group's address, in place of `data`
 
   size_t stored_row_bytes() const {
     return static_cast<size_t>(columns / format->block_weights) * format->block_bytes;
@@ -31,9 +32,12 @@ struct Matrix {
   }
   size_t offset_of(int row) const { return row / kernels::kRowGroup * group_bytes; }
   size_t bytes() const { return offset_of(kernels::padded(rows)); }
+  const uint8_t* group_of(int row) const {
+    return scattered != nullptr ? scattered[row / kernels::kRowGroup] : data + offset_of(row);
+  }
 
   void read_row(int row, float* values) const {
-    format->read_row(data + offset_of(row), columns, row % kernels::kRowGroup, values);
+    format->read_row(group_of(row), columns, row % kernels::kRowGroup, values);
   }
 };
 
@@ -46,6 +50,14 @@ struct FeedForward {
   Linear gate;
   Linear up;
   Linear down;
+};
+
+// The forms in which some down projections take their input.
+struct HiddenForms {
+  bool floats = false;
+  bool blocks = false;
+
+  void add(bool quantized) { (quantized ? blocks : floats) = true; }
 };
 
 inline bool wants_quantized_input(std::initializer_list<Linear> readers) {

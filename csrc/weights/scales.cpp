@@ -11,7 +11,7 @@ namespace moe {
 struct Scales::Encoding {
   const char* name;
   size_t bytes;
-  float (*widen)(uint32_t bits);
+  void (*widen)(const uint8_t* stored, int count, float* scales);
 };
 
 namespace {
@@ -26,11 +26,25 @@ float from_float16(uint32_t bits) {
 // It has no zero: 0 means 2^-127, a subnormal. 255 means NaN, and comes out infinite.
 float from_e8m0(uint32_t bits) { return std::bit_cast<float>(bits == 0 ? 1U << 22 : bits << 23); }
 
+float from_float32(uint32_t bits) { return std::bit_cast<float>(bits); }
+float from_bfloat16(uint32_t bits) { return std::bit_cast<float>(bits << 16); }
+
+template <class Bits, float (*Widen)(uint32_t)>
+constexpr Scales::Encoding encoding(const char* name) {
+  return {name, sizeof(Bits), [](const uint8_t* stored, int count, float* scales) {
+            for (int i = 0; i < count; ++i) {
+              Bits bits;
+              std::memcpy(&bits, stored + i * sizeof bits, sizeof bits);
+              scales[i] = Widen(bits);
+            }
+          }};
+}
+
 constexpr Scales::Encoding kEncodings[] = {
-    {"F32", 4, [](uint32_t bits) { return std::bit_cast<float>(bits); }},
-    {"BF16", 2, [](uint32_t bits) { return std::bit_cast<float>(bits << 16); }},
-    {"F16", 2, from_float16},
-    {"E8M0", 1, from_e8m0},
+    encoding<uint32_t, from_float32>("F32"),
+    encoding<uint16_t, from_bfloat16>("BF16"),
+    encoding<uint16_t, from_float16>("F16"),
+    encoding<uint8_t, from_e8m0>("E8M0"),
 };
 
 }  // namespace
@@ -47,24 +61,24 @@ Scales::Scales(const moe_scales& grid, const Matrix& matrix)
           "a tensor's scales do not fit it");
 }
 
-void Scales::read(const platform::File& file, int first_row, int rows,
-                  std::vector<float>& scales) const {
-  const auto grid_row = [&](int row) {
-    return (static_cast<uint64_t>(grid_.first_row) + first_row + row) / grid_.tile_rows;
-  };
-  const size_t row_bytes = grid_.columns * encoding_->bytes;
-  std::vector<uint8_t> stored((grid_row(rows - 1) - grid_row(0) + 1) * row_bytes);
-  file.read(grid_.offset + grid_row(0) * row_bytes, stored.size(), stored.data());
+uint64_t Scales::grid_row(int row) const {
+  return (static_cast<uint64_t>(grid_.first_row) + row) / grid_.tile_rows;
+}
 
-  scales.clear();
-  for (int row = 0; row < rows; ++row) {
-    const uint8_t* first = stored.data() + (grid_row(row) - grid_row(0)) * row_bytes;
-    for (int column = 0; column < per_row_; ++column) {
-      uint32_t bits = 0;
-      std::memcpy(&bits, first + (grid_.columns == 1 ? 0 : column) * encoding_->bytes,
-                  encoding_->bytes);
-      scales.push_back(encoding_->widen(bits));
-    }
+size_t Scales::row_bytes() const { return grid_.columns * encoding_->bytes; }
+
+platform::ByteRange Scales::range(int first_row, int rows) const {
+  return {grid_.offset + grid_row(first_row) * row_bytes(),
+          (grid_row(first_row + rows - 1) - grid_row(first_row) + 1) * row_bytes()};
+}
+
+size_t Scales::most_bytes(int rows) const { return (rows / grid_.tile_rows + 2) * row_bytes(); }
+
+void Scales::widen(const uint8_t* stored, int first_row, int rows, float* scales) const {
+  for (int row = first_row; row < first_row + rows; ++row, scales += per_row_) {
+    encoding_->widen(stored + (grid_row(row) - grid_row(first_row)) * row_bytes(), grid_.columns,
+                     scales);
+    std::fill(scales + grid_.columns, scales + per_row_, scales[0]);
   }
 }
 

@@ -1,7 +1,5 @@
-// Scales that lie in a tensor of their own, read and spread out so that each row has its own.
+// Scales that lie in a tensor of their own, spread out so that each row has its own.
 #pragma once
-
-#include <vector>
 
 #include "moe.h"
 #include "platform/file.h"
@@ -14,12 +12,19 @@ class Scales {
   Scales(const moe_scales& grid, const Matrix& matrix);
 
   int file() const { return grid_.file; }
-  // Gives the scales of these rows of the matrix, as kernels::Stored wants them.
-  void read(const platform::File& file, int first_row, int rows, std::vector<float>& scales) const;
+  // Where the scales of these rows of the matrix are stored.
+  platform::ByteRange range(int first_row, int rows) const;
+  // The most bytes that `range` gives for this many rows.
+  size_t most_bytes(int rows) const;
+  // From the bytes of that range, to floats as kernels::Stored wants them.
+  void widen(const uint8_t* stored, int first_row, int rows, float* scales) const;
 
   struct Encoding;
 
  private:
+  uint64_t grid_row(int row) const;
+  size_t row_bytes() const;
+
   moe_scales grid_;
   const Encoding* encoding_;
   int per_row_;

@@ -1,30 +1,30 @@
-// The weights that a model keeps in memory: checks each description, then reads them all.
+// The weights that a model keeps in memory: collects them, and then reads them all.
 #pragma once
 
 #include <deque>
 #include <map>
 #include <optional>
-#include <string>
 #include <tuple>
-#include <vector>
 
-#include "moe.h"
-#include "platform/file.h"
 #include "platform/memory.h"
-#include "support/function_ref.h"
-#include "weights/matrix.h"
-#include "weights/scales.h"
+#include "weights/tensor_source.h"
 
 namespace moe {
 
-// Bounds every dimension, so that the sizes derived from them cannot overflow.
-inline constexpr int kLargestDimension = 1 << 21;
-
 class WeightSet {
  public:
-  WeightSet(const kernels::Kernels& kernels, std::vector<std::string> paths);
+  struct Item {
+    TensorSource source;
+    Matrix matrix;
+    Vector vector;
+    uint64_t memory_offset;
+  };
 
-  // The results live as long as the set. A tensor that is added twice is held once.
+  explicit WeightSet(const TensorSource::Context& context) : context_(context) {}
+
+  // The results live as long as the set.
+  const Item& add(const TensorSource& source);
+  // A matrix that is added twice is held once.
   const Matrix* add_matrix(const moe_tensor& tensor, int rows, int columns);
   const Vector* add_vector(const moe_tensor& tensor, int length);
   Linear add_linear(const moe_linear& linear, int rows, int columns);
@@ -33,45 +33,26 @@ class WeightSet {
   uint64_t memory_bytes() const { return memory_bytes_; }
   uint64_t file_bytes() const { return file_bytes_; }
 
-  // Calls `on_read` from any of its threads with the size of each piece, and gives up as soon as
-  // that returns false.
+  // The files must be open. Calls `on_read` from any of its threads with the size of each piece,
+  // and gives up as soon as that returns false.
   void load(int threads, FunctionRef<bool(uint64_t bytes)> on_read);
 
  private:
-  struct Item {
-    Matrix matrix;
-    std::optional<Vector> vector;  // set if the one row is to be widened to float32
-    std::optional<Scales> scales;
-    int file;
-    uint64_t file_offset;
-    uint64_t memory_offset;
-  };
   struct Piece {
     const Item* item;
     int first_row;
-    int rows;
   };
-  struct Staging {
-    std::vector<uint8_t> bytes;
-    std::vector<float> scales;
-  };
-  using Files = std::deque<platform::File>;
 
-  Matrix check(const moe_tensor& tensor, int rows, int columns) const;
-  Item& add(const moe_tensor& tensor, const Matrix& matrix, size_t memory_bytes);
   std::vector<Piece> assign_memory();
-  void read(const Piece& piece, const Files& files, Staging& staging) const;
+  size_t read(const Piece& piece, Staging& staging) const;
 
-  const kernels::Kernels& kernels_;
-  std::vector<std::string> paths_;
+  TensorSource::Context context_;
   std::deque<Item> items_;
-  std::map<std::tuple<int, uint64_t, uint64_t, const void*, int, int>, const Matrix*> known_;
+  std::map<std::tuple<int, uint64_t, int, uint64_t, const void*, int, int>, const Matrix*> known_;
   uint64_t memory_bytes_ = 0;
   uint64_t file_bytes_ = 0;
+  Staging::Sizes staging_sizes_;
   std::optional<platform::Memory> memory_;
 };
-
-inline bool is_present(const moe_tensor& tensor) { return tensor.format[0] != 0; }
-inline bool has_scales(const moe_tensor& tensor) { return tensor.scales.format[0] != 0; }
 
 }  // namespace moe

@@ -3,14 +3,16 @@
 import codecs
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import orjson
 
 from moe_sdk._errors import ModelFileError
+
+Opener: TypeAlias = Callable[[Path], AbstractContextManager[tuple[BinaryIO, int]]]
 
 # What a failed download leaves in a file's place.
 _IMPOSTORS = {
@@ -18,6 +20,10 @@ _IMPOSTORS = {
     b"<!doctype html": "is a web page, not a model file; download it again",
     b"<html": "is a web page, not a model file; download it again",
 }
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for unknown users
 
 
 @contextmanager
@@ -42,6 +48,21 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
 def read_bytes(path: Path) -> bytes:
     with opened(path) as (file, _):
         return file.read().removeprefix(codecs.BOM_UTF8)
+
+
+def read_range(path: Path, offset: int, size: int) -> bytes:
+    with opened(path) as (file, _):
+        file.seek(offset)
+        content = file.read(size)
+    if len(content) < size:
+        raise ModelFileError(f"{path}: is truncated before byte {offset + size}; download it again")
+    return content
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """The size, and the time of the last write in nanoseconds."""
+    with opened(path) as (file, size):
+        return size, os.fstat(file.fileno()).st_mtime_ns
 
 
 def parse_object(path: Path, content: bytes) -> dict[str, Any]:

@@ -87,8 +87,8 @@ def _tensor_entry(path: Path, reader: _Reader) -> tuple[dict[str, Any], int]:
     return {"name": name, "shape": shape, "format": GGUF_FORMATS[kind]}, reader.integer(8)
 
 
-def _read_header(path: Path) -> _Header:
-    with files.opened(path) as (file, file_bytes):
+def _read_header(path: Path, opened: files.Opener) -> _Header:
+    with opened(path) as (file, file_bytes):
         reader = _Reader(path, file, file_bytes)
         if reader.take(4) != b"GGUF":
             raise ModelFileError(f"{path}: is not a GGUF file")
@@ -115,9 +115,9 @@ def split_names(name: str) -> list[str]:
     return [f"{match[1]}-{number + 1:05}-of-{match[2]}.gguf" for number in range(int(match[2]))]
 
 
-def read_gguf(path: Path) -> Checkpoint:
+def read_gguf(path: Path, opened: files.Opener = files.opened) -> Checkpoint:
     paths = [path.with_name(name) for name in split_names(path.name)]
-    headers = [_read_header(shard) for shard in paths]
+    headers = [_read_header(shard, opened) for shard in paths]
     for number, (shard, header) in enumerate(zip(paths, headers, strict=True)):
         stated = (header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1)
         if stated != (number, len(paths)):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -10,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import anyio
+import anyio.to_thread
 
 from moe_sdk._checkpoints import gguf, safetensors
-from moe_sdk._checkpoints.source import HubSource, choose_gguf
+from moe_sdk._checkpoints.remote import RemoteFolder
+from moe_sdk._checkpoints.source import HubSource, Place, choose_gguf, parse_source
 from moe_sdk._errors import ModelFileError, MoeError
 from moe_sdk._progress import Progress, ProgressCallback, report
 
 _TEXT_FILES = (
-    "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -52,12 +54,13 @@ def _quiet_client() -> Iterator[None]:
 class _Download:
     """Runs on a thread of its own. The event loop only reads `progress` and sets `abandoned`."""
 
-    def __init__(self, source: HubSource) -> None:
+    def __init__(self, source: HubSource, *, headers_only: bool) -> None:
         self._source = source
+        self._headers_only = headers_only
         self._offline = False
         self.progress: Progress | None = None
         self.abandoned = False
-        self.result: Future[Path] = Future()
+        self.result: Future[Place] = Future()
 
     def run(self) -> None:
         try:
@@ -91,22 +94,34 @@ class _Download:
             snapshot = folder / "snapshots" / (folder / "refs/main").read_text().strip()
             return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
 
-    def _fetch_model(self) -> Path:
-        names = self._list_files()
+    def _fetch_model(self) -> Place:
+        repository, names = self._source.repository, self._list_files()
+        remote = self._headers_only and not self._offline
         has_index = safetensors.INDEX_FILE in names
         if self._source.quantization or not (has_index or safetensors.SINGLE_FILE in names):
-            first = choose_gguf(self._source.repository, names, self._source.quantization)
-            paths = [self._fetch(name) for name in gguf.split_names(first)]
-            return paths[0]
+            parts = gguf.split_names(choose_gguf(repository, names, self._source.quantization))
+            if remote and not all(map(self._is_cached, parts)):
+                root = Path(repository)
+                return Place(root / parts[0], RemoteFolder(repository, root).opened)
+            paths = [self._fetch(name) for name in parts]
+            return Place(paths[0])
         for name in _TEXT_FILES:
             if name in names:
                 self._fetch(name)
-        if safetensors.SINGLE_FILE in names:
-            return self._fetch(safetensors.SINGLE_FILE).parent
-        index = self._fetch(safetensors.INDEX_FILE)
-        for name in safetensors.shard_names(index):
+        shards = [safetensors.SINGLE_FILE]
+        if safetensors.SINGLE_FILE not in names:
+            shards = safetensors.shard_names(self._fetch(safetensors.INDEX_FILE))
+        root = self._fetch("config.json").parent
+        if remote:
+            return Place(root, RemoteFolder(repository, root).opened)
+        for name in shards:
             self._fetch(name)
-        return index.parent
+        return Place(root)
+
+    def _is_cached(self, name: str) -> bool:
+        import huggingface_hub as client
+
+        return isinstance(client.try_to_load_from_cache(self._source.repository, name), str)
 
     def _advance(self, name: str, done: int, total: int) -> None:
         if self.abandoned:
@@ -143,9 +158,21 @@ class _Download:
         return Path(path)
 
 
-async def download(source: HubSource, on_progress: ProgressCallback | None) -> Path:
-    """The local path of the model. Cancelled, it returns at once and the transfer stops."""
-    work = _Download(source)
+async def locate(
+    source: str | os.PathLike[str],
+    on_progress: ProgressCallback | None,
+    *,
+    headers_only: bool = False,
+) -> Place:
+    """Where a model is, once it has been downloaded if it had to be.
+
+    With `headers_only`, its weights stay on the Hub. Cancelled, it returns at once and the
+    transfer stops.
+    """
+    parsed = await anyio.to_thread.run_sync(parse_source, source, abandon_on_cancel=True)
+    if isinstance(parsed, Path):
+        return Place(parsed)
+    work = _Download(parsed, headers_only=headers_only)
     threading.Thread(target=work.run, name="moe-download", daemon=True).start()
     reported = None
     try:

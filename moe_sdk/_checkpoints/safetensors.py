@@ -1,5 +1,6 @@
 """Reads a Hugging Face folder: config.json and the headers of its safetensors files."""
 
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -44,18 +45,25 @@ def _tensor(path: Path, data_offset: int, name: str, entry: Any) -> Tensor:
     return tensor
 
 
-def read_header(path: Path) -> list[Tensor]:
-    with files.opened(path) as (file, file_bytes):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Header:
+    metadata: object
+    data_offset: int
+    tensors: list[Tensor]
+
+
+def read_header(path: Path, opened: files.Opener = files.opened) -> Header:
+    with opened(path) as (file, file_bytes):
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > _LARGEST_HEADER_BYTES:
             raise ModelFileError(f"{path}: is not a safetensors file")
         if 8 + header_bytes > file_bytes:
             raise ModelFileError(f"{path}: is truncated inside its header; download it again")
         header = files.parse_object(path, file.read(header_bytes))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     tensors = [_tensor(path, 8 + header_bytes, name, entry) for name, entry in header.items()]
     check_ranges(path, file_bytes, tensors)
-    return tensors
+    return Header(metadata=metadata, data_offset=8 + header_bytes, tensors=tensors)
 
 
 def shard_names(index: Path) -> list[str]:
@@ -84,18 +92,18 @@ def _weight_files(folder: Path, named: str | None) -> list[str]:
     return [named or SINGLE_FILE]
 
 
-def read_folder(folder: Path, named: str | None = None) -> Checkpoint:
+def read_folder(folder: Path, named: str | None, opened: files.Opener) -> Checkpoint:
     """`named` is the file that the user gave: one of the shards, or the whole model."""
     config_file = folder / "config.json"
     settings = files.read_object(config_file)
     architecture = settings.get("model_type")
     if not isinstance(architecture, str):
         raise ModelFileError(f"{config_file}: the setting 'model_type' is missing")
-    names = _weight_files(folder, named)
+    headers = [read_header(folder / name, opened) for name in _weight_files(folder, named)]
     return Checkpoint(
         format="safetensors",
         config_file=config_file,
         architecture=architecture,
         settings=settings,
-        tensors=by_name(tensor for name in names for tensor in read_header(folder / name)),
+        tensors=by_name(tensor for header in headers for tensor in header.tensors),
     )

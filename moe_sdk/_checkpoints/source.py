@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from moe_sdk._checkpoints import gguf, safetensors
+from moe_sdk._checkpoints import files, gguf, safetensors
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._errors import ModelFileError
 
@@ -19,9 +19,16 @@ class HubSource:
     quantization: str | None
 
 
+@dataclass(frozen=True, slots=True)
+class Place:
+    path: Path
+    opened: files.Opener = files.opened
+    """Opens the files of weights, which need not be on this machine."""
+
+
 def parse_source(source: str | os.PathLike[str]) -> Path | HubSource:
     """A path that exists wins over a Hub id of the same spelling."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises for unknown users
+    path = files.expanded(source)
     if os.path.lexists(path):
         return path
     match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
@@ -57,18 +64,20 @@ def choose_gguf(place: str, names: Iterable[str], quantization: str | None) -> s
     raise ModelFileError(f"{place}: {cause}; name one of {', '.join(matches or models)}")
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path, opened: files.Opener = files.opened) -> Checkpoint:
     try:
         if not path.is_dir():
             if path.suffix == ".safetensors":
-                return safetensors.read_folder(path.parent, path.name)
+                return safetensors.read_folder(path.parent, path.name, opened)
             if path.name in ("config.json", safetensors.INDEX_FILE):
-                return safetensors.read_folder(path.parent)
-            return gguf.read_gguf(path)
+                return safetensors.read_folder(path.parent, None, opened)
+            return gguf.read_gguf(path, opened)
         names = [child.name for child in path.iterdir()]
         suffixes = {Path(name).suffix.lower() for name in names}
-        if ".safetensors" in suffixes or ("config.json" in names and ".gguf" not in suffixes):
-            return safetensors.read_folder(path)
-        return gguf.read_gguf(path / choose_gguf(str(path), names, None))
+        # A GGUF may have a config or a sidecar beside it.
+        signs = (".safetensors" in suffixes, "config.json" in names)
+        if all(signs) if ".gguf" in suffixes else any(signs):
+            return safetensors.read_folder(path, None, opened)
+        return gguf.read_gguf(path / choose_gguf(str(path), names, None), opened)
     except OSError as error:
         raise ModelFileError(f"{path}: cannot be read: {error.strerror}") from error

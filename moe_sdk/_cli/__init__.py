@@ -6,6 +6,8 @@ import typer
 
 from moe_sdk import MoeError
 from moe_sdk._cli.bench import bench
+from moe_sdk._cli.inspect import inspect
+from moe_sdk._cli.pack import pack
 from moe_sdk._cli.run import run
 
 app = typer.Typer(
@@ -15,6 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(run)
+app.command()(inspect)
+app.command()(pack)
 app.command()(bench)
 
 

@@ -46,29 +46,21 @@ class _Bench:
         return await self._rate(1, tokens, tokens)
 
 
+@common.with_model_options
 def bench(
-    model: common.Source = common.DEFAULT_MODEL,
+    model: common.ModelOptions,
     prefill: Annotated[int, typer.Option(min=0, help="Prompt tokens; 0 skips the test.")] = 512,
     decode: Annotated[int, typer.Option(min=0, help="Generated tokens; 0 skips the test.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens already in the context.")] = 0,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each test.")] = 5,
-    kv_dtype: common.Kv = common.KvDtype.F16,
-    threads: common.Threads = None,
-    memory: common.Memory = None,
-    isa: common.Isa = None,
     as_json: common.Json = False,
 ) -> None:
     """Measure tokens per second, as the median of several runs."""
 
     async def measure() -> tuple[moe_sdk.Plan, dict[str, list[float]]]:
-        async with common.load_with_progress(
-            model,
-            context_length=depth + max(prefill, decode) + 2,
-            kv_dtype=kv_dtype.value,
-            threads=threads,
-            memory=memory,
-            isa=isa,
-        ) as loaded:
+        length = model.context_length or depth + max(prefill, decode) + 2
+        options = dataclasses.replace(model, context_length=length)
+        async with common.load_with_progress(options) as loaded:
             rates = {}
             for name, tokens in (("prefill", prefill), ("decode", decode)):
                 if tokens:
@@ -88,7 +80,7 @@ def bench(
             }
             for name, runs in rates.items()
         }
-        report = {"model": model, "plan": dataclasses.asdict(plan), "depth": depth, **results}
+        report = {"model": model.model, "plan": dataclasses.asdict(plan), "depth": depth} | results
         sys.stdout.write(orjson.dumps(report).decode() + "\n")
         return
     sys.stdout.write(f"{plan}\n\n")

@@ -1,68 +1,81 @@
 """The options that commands share, and the loading of a model behind a progress bar."""
 
+import dataclasses
 import enum
-from collections.abc import AsyncIterator
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated, Any
 
-import rich.console
-import rich.progress
 import typer
 
 import moe_sdk
+from moe_sdk._cli.bars import Bars
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-
-class KvDtype(enum.StrEnum):
-    F16 = "f16"
-    BF16 = "bf16"
-    F32 = "f32"
-
+KvDtype = enum.StrEnum("KvDtype", "f16 bf16 f32")
+ExpertMode = enum.StrEnum("ExpertMode", "auto eager on_demand")
+CachePolicy = enum.StrEnum("CachePolicy", "frequency arc")
+IoMode = enum.StrEnum("IoMode", "auto direct buffered mmap")
 
 Source = Annotated[
     str, typer.Option("--model", "-m", help="A folder, a .gguf file, or owner/repo[:QUANTIZATION].")
 ]
-Threads = Annotated[int | None, typer.Option(help="Default: the usable cores.")]
-Memory = Annotated[str | None, typer.Option(help="A budget such as 12GiB. Default: what is free.")]
-Isa = Annotated[str | None, typer.Option(help="Force an instruction set. Default: the fastest.")]
-Kv = Annotated[KvDtype, typer.Option(help="How keys and values are cached.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Default: the usable cores.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
-errors = rich.console.Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+def _option(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Loading")
 
 
-class _Bars:
-    """One bar for each download and one for the weights; plain lines if stderr is no terminal."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The keywords of `moe_sdk.load`, as options."""
 
-    def __init__(self) -> None:
-        self._tasks: dict[str, rich.progress.TaskID] = {}
-        self.display = rich.progress.Progress(
-            rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(),
-            rich.progress.DownloadColumn(),
-            rich.progress.TransferSpeedColumn(),
-            rich.progress.TimeRemainingColumn(),
-            console=errors,
-            transient=True,
-            redirect_stdout=False,
-            disable=not errors.is_terminal,
-        )
+    model: Source = DEFAULT_MODEL
+    threads: Threads = None
+    memory: Annotated[str | None, _option("A budget such as 12GiB. Default: what is free.")] = None
+    isa: Annotated[str | None, _option("Force an instruction set. Default: the fastest.")] = None
+    context_length: Annotated[int | None, _option("Default: as much as fits.")] = None
+    kv_dtype: Annotated[KvDtype, _option("How keys and values are cached.")] = KvDtype.f16
+    experts: Annotated[ExpertMode, _option("When Experts are read.")] = ExpertMode.auto
+    expert_cache: Annotated[str | None, _option("A size. Default: what the budget leaves.")] = None
+    cache_policy: Annotated[CachePolicy, _option("Which Experts stay.")] = CachePolicy.frequency
+    io: Annotated[IoMode, _option("How weights are read.")] = IoMode.auto
+    sidecar: Annotated[str, _option("auto, none, lossless, mxfp4, q8_0, or a path.")] = "auto"
 
-    def show(self, progress: moe_sdk.Progress) -> None:
-        label = f"Downloading {progress.file}" if progress.file else "Reading weights"
-        if label not in self._tasks:
-            self._tasks[label] = self.display.add_task(label)
-            if not errors.is_terminal:
-                errors.print(f"{label} ({progress.total / 1e6:.0f} MB)")
-        self.display.update(self._tasks[label], completed=progress.done, total=progress.total)
+    def keywords(self) -> dict[str, Any]:
+        given = {
+            name: value.value if isinstance(value, enum.Enum) else value
+            for name, value in vars(self).items()
+            if name != "model"
+        }
+        return given | {"sidecar": None if self.sidecar == "none" else self.sidecar}
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of ModelOptions in place of the command's parameter `model`."""
+    own = inspect.signature(command).parameters
+    shared = inspect.signature(ModelOptions).parameters
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        model = ModelOptions(**{name: values.pop(name) for name in shared})
+        command(model=model, **values)
+
+    parameters = [*(each for name, each in own.items() if name != "model"), *shared.values()]
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+    return expanded
 
 
 @asynccontextmanager
-async def load_with_progress(source: str, **options: Any) -> AsyncIterator[moe_sdk.Model]:
-    bars = _Bars()
+async def load_with_progress(options: ModelOptions) -> AsyncIterator[moe_sdk.Model]:
     async with AsyncExitStack() as stack:
-        with bars.display:
-            loading = moe_sdk.load(source, on_progress=bars.show, **options)
+        with Bars() as bars:
+            loading = moe_sdk.load(options.model, on_progress=bars.show, **options.keywords())
             model = await stack.enter_async_context(loading)
         yield model

@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import anyio
 import orjson
@@ -11,6 +11,15 @@ import typer
 
 import moe_sdk
 from moe_sdk._cli import common
+from moe_sdk._cli.bars import errors
+
+
+def _cache_summary(model: moe_sdk.Model) -> str:
+    if model.plan.experts == "eager":
+        return ""
+    stats = model.stats()
+    hit_rate = stats.expert_hits / max(1, stats.expert_hits + stats.expert_misses)
+    return f"; {hit_rate:.0%} Expert hits, {stats.bytes_read / 1e9:.1f} GB read ({model.plan.io})"
 
 
 async def _stream_reply(
@@ -39,22 +48,24 @@ async def _stream_reply(
             "prefill_tokens_per_second": prefill_rate,
             "decode_tokens_per_second": decode_rate,
             "isa": model.plan.isa,
+            "model_stats": dataclasses.asdict(model.stats()),
         }
         sys.stdout.write(orjson.dumps(result).decode())
     sys.stdout.write("\n")
     sys.stdout.flush()
     speed = "" if decode_rate is None else f" at {decode_rate:.1f}/s"
-    common.errors.print(
+    errors.print(
         f"{stats.evaluated_tokens} prompt tokens at {prefill_rate:.0f}/s, {len(times)} generated"
         f"{speed}; {reply.finish_reason}; seed {reply.seed}; {model.plan.isa} kernels, "
-        f"{model.plan.threads} threads",
+        f"{model.plan.threads} threads{_cache_summary(model)}",
         style="dim",
     )
 
 
+@common.with_model_options
 def run(
     prompt: Annotated[str, typer.Argument(help="The user's message, or - to read it from stdin.")],
-    model: common.Source = common.DEFAULT_MODEL,
+    model: common.ModelOptions,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, with no template.")
@@ -69,11 +80,6 @@ def run(
     frequency_penalty: float | None = None,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
-    context_length: int | None = None,
-    kv_dtype: common.Kv = common.KvDtype.F16,
-    threads: common.Threads = None,
-    memory: common.Memory = None,
-    isa: common.Isa = None,
     as_json: common.Json = False,
 ) -> None:
     """Stream a reply to PROMPT."""
@@ -90,13 +96,11 @@ def run(
         seed=seed,
     )
     text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
-    options: dict[str, Any] = {"threads": threads, "memory": memory, "isa": isa}
-    options |= {"context_length": context_length, "kv_dtype": kv_dtype.value}
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
 
     async def answer() -> None:
-        async with common.load_with_progress(model, **options) as loaded:
+        async with common.load_with_progress(model) as loaded:
             session = loaded.session(system=system, sampling=sampling)
             if raw:
                 session.append(text)

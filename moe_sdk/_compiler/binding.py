@@ -8,7 +8,7 @@ from pathlib import Path
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor
 from moe_sdk._compiler import scaled
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
-from moe_sdk.ir import ModelIR, Weight
+from moe_sdk.ir import Mixture, ModelIR, Weight
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -18,6 +18,12 @@ class Program:
     files: Sequence[Path]
     tensors: Mapping[Weight, Tensor]
     """Each is a matrix or a vector, and contiguous in its file."""
+    sidecar: Path | None = None
+
+    def mixtures(self) -> dict[int, Mixture]:
+        """By layer."""
+        blocks = enumerate(layer.feed_forward for layer in self.model.layers)
+        return {number: block for number, block in blocks if isinstance(block, Mixture)}
 
 
 def _select(tensor: Tensor, weight: Weight, shape: tuple[int, ...]) -> Tensor:

@@ -81,14 +81,14 @@ class _Builder:
             "top_k": block.top_k,
         }
 
-    def create(self, core: Core, kv_dtype: str, step_tokens: int) -> Any:
+    def create(self, core: Core, kv_dtype: str) -> Any:
         model = self._program.model
-        paths = [ffi.new("char[]", os.fsencode(path)) for path in self._files]
+        # Absolute, since a file may be opened again after the application has changed folder.
+        paths = [ffi.new("char[]", os.fsencode(path.absolute())) for path in self._files]
         options = {
             "files": ffi.new("char *[]", paths),
             "file_count": len(paths),
             "kv_dtype": ffi.new("char[]", kv_dtype.encode()),
-            "step_tokens": step_tokens,
             "embedding": self._tensor(model.embedding),
             "embedding_scale": model.embedding_scale,
             "final_norm": self._norm(model.final_norm),
@@ -119,11 +119,11 @@ class _Builder:
         call(add_block, handle, residual, ffi.new(f"moe_{kind} *", fields))
 
 
-async def build(core: Core, program: Program, *, kv_dtype: str, step_tokens: int) -> Any:
+async def build(core: Core, program: Program, *, kv_dtype: str) -> Any:
     """The handle of a model that is described in full, and holds no memory yet."""
     builder = _Builder(program)
     try:
-        handle = builder.create(core, kv_dtype, step_tokens)
+        handle = builder.create(core, kv_dtype)
         for layer in program.model.layers:
             await anyio.lowlevel.checkpoint()
             builder.add(handle, layer.mixer_norm, layer.mixer, layer.residual_scale)

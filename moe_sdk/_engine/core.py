@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from moe_sdk._compiler.plan import Resources
 from moe_sdk._engine.native import call, create, ffi, lib
 from moe_sdk._errors import BackendError, ClosedError
 
@@ -28,8 +27,9 @@ class Core:
         usable = instruction_sets()
         if isa is not None and isa not in usable:
             raise BackendError(f"isa={isa!r} cannot run on this CPU; choose from {usable}")
-        self._isa = isa or usable[0]
-        self._threads = threads
+        self.isa = isa or usable[0]
+        self.threads = threads
+        self.memory_bytes = memory_bytes
         self._process = os.getpid()
         self._listeners: dict[int, Listener] = {}
         self._tickets = itertools.count()
@@ -39,7 +39,7 @@ class Core:
             self._bell.setblocking(False)
             options = {
                 "threads": threads,
-                "isa": ffi.new("char[]", self._isa.encode()),
+                "isa": ffi.new("char[]", self.isa.encode()),
                 "memory_bytes": memory_bytes,
                 "wake_socket": self._ringer.fileno(),
             }
@@ -59,9 +59,9 @@ class Core:
         self.check_open()
         return self._handle
 
-    def resources(self) -> Resources:
-        budget_bytes = lib.moe_engine_free_bytes(self.handle)
-        return Resources(isa=self._isa, threads=self._threads, budget_bytes=budget_bytes)
+    def free_bytes(self) -> int:
+        """Of the budget, with what caches have only borrowed."""
+        return lib.moe_engine_free_bytes(self.handle)
 
     def start(self, begin: Callable[[int], object], listener: Listener) -> None:
         """Calls `begin` with a new ticket, whose events go to `listener`."""

@@ -5,35 +5,50 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from moe_sdk._compiler.binding import Program
-from moe_sdk._compiler.plan import Footprint
+from moe_sdk._compiler.placement import STEP_TOKEN_CHOICES, Footprint, Placement
+from moe_sdk._compiler.plan import Plan
 from moe_sdk._engine.builder import build
 from moe_sdk._engine.core import Core
 from moe_sdk._engine.job import Job, Sequence
 from moe_sdk._engine.native import call, create, error_from, ffi, lib
-from moe_sdk._engine.policy import STEP_TOKENS
 from moe_sdk._engine.signal import Signal
 from moe_sdk._engine.step import Step
 from moe_sdk._errors import ClosedError
+from moe_sdk._load_options import IoMode
 from moe_sdk._progress import Progress, ProgressCallback, report
 
+_IO_MODES: dict[IoMode, int] = {
+    "auto": lib.MOE_IO_AUTO,
+    "direct": lib.MOE_IO_DIRECT,
+    "buffered": lib.MOE_IO_BUFFERED,
+    "mmap": lib.MOE_IO_MMAP,
+}
+_POLICIES = {"frequency": lib.MOE_CACHE_FREQUENCY, "arc": lib.MOE_CACHE_ARC}
 
-def _fields(struct: Any) -> dict[str, int]:
+
+def _fields(struct: Any) -> dict[str, Any]:
     return {name: getattr(struct, name) for name in dir(struct)}
 
 
 @dataclasses.dataclass
-class _Load:
-    bytes_read: int = 0
+class _Work:
+    """A load or a warming."""
+
+    count: int = 0
     done: bool = False
     error: Exception | None = None
     changed: Signal = dataclasses.field(default_factory=Signal)
 
     def on_event(self, event: Any) -> None:
         if event is None:
-            self.error = ClosedError("the Runtime was closed while the model was loading")
+            self.error = ClosedError("the Runtime was closed while weights were being read")
+            self.done = True
         elif event.kind == lib.MOE_EVENT_PROGRESS:
-            self.bytes_read = max(self.bytes_read, event.count)
+            self.count = max(self.count, event.count)
         elif event.kind == lib.MOE_EVENT_FAILED:
             self.error = error_from(event.status, event.message)
         else:
@@ -46,38 +61,90 @@ class NativeModel:
         self._core = core
         self._handle = handle
         self._sequences: weakref.WeakSet[Sequence] = weakref.WeakSet()
-        self._last_statistics: dict[str, int] = {}
+        self._last_statistics: dict[str, Any] = {}
         footprint = ffi.new("moe_footprint *")
         call(lib.moe_model_measure, handle, footprint)
-        self.footprint = Footprint(**_fields(footprint))
+        scratch_bytes = {tokens: self._measure_scratch(tokens) for tokens in STEP_TOKEN_CHOICES}
+        self.footprint = Footprint(**_fields(footprint), scratch_bytes=scratch_bytes)
+        self._expert_tokens = np.zeros(self.footprint.expert_count, np.uint64)
+
+    def _measure_scratch(self, step_tokens: int) -> int:
+        size = ffi.new("uint64_t *")
+        call(lib.moe_model_measure_scratch, self._handle, step_tokens, size)
+        return int(size[0])
 
     @classmethod
     async def describe(cls, core: Core, program: Program, kv_dtype: str) -> Self:
-        return cls(core, await build(core, program, kv_dtype=kv_dtype, step_tokens=STEP_TOKENS))
+        return cls(core, await build(core, program, kv_dtype=kv_dtype))
 
     def check_open(self) -> None:
         self._core.check_open()
         if self._handle is None:
             raise ClosedError("the model is closed; load it again")
 
-    async def load(self, host_bytes: int, on_progress: ProgressCallback | None) -> None:
-        """Reads the weights. If this fails or is cancelled, `close` stops the reading."""
+    def _placement(self, plan: Plan, placement: Placement, *, may_borrow: bool) -> Any:
+        footprint = self.footprint
+        # More than the plan's, since another model may yet give its memory back.
+        most_bytes = min(self._core.memory_bytes, footprint.full_cache_bytes)
+        taken_bytes = plan.dense_bytes + plan.scratch_bytes + plan.expert_cache_bytes
+        uncached_bytes = footprint.expert_file_bytes - plan.expert_cache_bytes
+        fields = {
+            "host_bytes": plan.tokenizer_bytes,
+            "step_tokens": plan.step_tokens,
+            "io": _IO_MODES[plan.io],
+            "least_cache_bytes": placement.own_cache_bytes,
+            "most_cache_bytes": most_bytes if may_borrow else placement.own_cache_bytes,
+            "cache_policy": _POLICIES[plan.cache_policy],
+            "page_cache_has_room": 0
+            < uncached_bytes
+            <= plan.hardware.available_bytes - taken_bytes,
+        }
+        return ffi.new("moe_placement *", fields)
+
+    async def load(
+        self,
+        plan: Plan,
+        placement: Placement,
+        on_progress: ProgressCallback | None,
+        *,
+        may_borrow: bool,
+    ) -> IoMode:
+        """Reads the weights, and returns the mode in which it did.
+
+        If this fails or is cancelled, `close` stops the reading.
+        """
         self.check_open()
-        load = _Load()
+        load, wanted = _Work(), self._placement(plan, placement, may_borrow=may_borrow)
         self._core.start(
-            lambda ticket: call(lib.moe_model_load, self._handle, host_bytes, ticket), load.on_event
+            lambda ticket: call(lib.moe_model_load, self._handle, wanted, ticket), load.on_event
         )
-        total = self.footprint.file_bytes
+        total = self.footprint.dense_file_bytes
+        total += 0 if placement.on_demand else self.footprint.expert_file_bytes
         reported = None
-        while load.error is None and not load.done:
-            if reported == load.bytes_read:
+        while not load.done:
+            if reported == load.count:
                 await load.changed.wait()
             else:
-                reported = load.bytes_read
+                reported = load.count
                 await report(on_progress, Progress(stage="weights", done=reported, total=total))
         if load.error is not None:
             raise load.error
         await report(on_progress, Progress(stage="weights", done=total, total=total))
+        return {code: mode for mode, code in _IO_MODES.items()}[lib.moe_model_io(self._handle)]
+
+    async def warm(self, keys: list[int], request: int) -> int:
+        """Returns how many of the first keys are held. It must not be cancelled."""
+        self.check_open()
+        work = _Work()
+        self._core.start(
+            lambda ticket: call(lib.moe_model_warm, self._handle, keys, len(keys), request, ticket),
+            work.on_event,
+        )
+        while not work.done:
+            await work.changed.wait()
+        if work.error is not None:
+            raise work.error
+        return work.count
 
     def submit(self, work: Mapping[Job, int], *, repeat: bool, on_done: Callable[[], None]) -> Step:
         """Starts a step with this many tokens of each job."""
@@ -88,18 +155,27 @@ class NativeModel:
                 self._sequences.add(job.sequence)
         return Step(self._core, self._handle, work, repeat=repeat, on_done=on_done)
 
-    def statistics(self) -> dict[str, int]:
+    def statistics(self) -> dict[str, Any]:
         if self._handle is not None:
             statistics = ffi.new("moe_statistics *")
             lib.moe_model_statistics(self._handle, statistics)
             self._last_statistics = _fields(statistics)
         return self._last_statistics
 
+    def expert_tokens(self) -> NDArray[np.uint64]:
+        """By key. Like the statistics, they outlive the model; the next call overwrites them."""
+        if self._handle is not None:
+            tokens = ffi.from_buffer("uint64_t[]", self._expert_tokens)
+            lib.moe_model_expert_tokens(self._handle, tokens, len(tokens))
+        return self._expert_tokens
+
     def close(self) -> None:
         """Hands the memory to the engine thread to free; `Core.flush` waits for that."""
         if self._handle is None:
             return
-        self._last_statistics = self.statistics() | {"resident_bytes": 0, "state_bytes": 0}
+        freed = dict.fromkeys(("resident_bytes", "cached_expert_bytes", "state_bytes"), 0)
+        self._last_statistics = self.statistics() | freed
+        self.expert_tokens()
         for sequence in list(self._sequences):
             sequence.release()
         ffi.release(self._handle)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-STEP_TOKENS = 512
 # A step takes about as long as its tokens are many, and every reply in it waits that long.
 PROMPT_TOKENS_BESIDE_REPLIES = 64
 
@@ -14,14 +13,14 @@ class Demand:
     priority: int = 0
 
 
-def share_step(demands: Sequence[Demand]) -> list[int]:
+def share_step(demands: Sequence[Demand], step_tokens: int) -> list[int]:
     """How many tokens each demand gets. Among equal priorities, the earlier goes first.
 
     Replies, which need one token, come before prompts. A prompt is held to a short slice while
     a reply of its own priority or higher shares the step.
     """
     shares = [0] * len(demands)
-    room, prompt_room = STEP_TOKENS, STEP_TOKENS
+    room, prompt_room = step_tokens, step_tokens
     for index in sorted(
         range(len(demands)), key=lambda i: (-demands[i].priority, demands[i].tokens > 1)
     ):

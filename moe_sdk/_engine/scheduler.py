@@ -13,8 +13,9 @@ from moe_sdk._errors import MoeError
 
 
 class Scheduler:
-    def __init__(self, model: NativeModel) -> None:
+    def __init__(self, model: NativeModel, step_tokens: int) -> None:
         self._model = model
+        self._step_tokens = step_tokens
         # Only runnable jobs are held, so a session that is dropped can be freed.
         self._queue: dict[Job, None] = {}
         self._step: Step | None = None
@@ -51,7 +52,7 @@ class Scheduler:
         demands = [
             Demand(len(job.tokens) - job.resume_position(), job.sequence.priority) for job in jobs
         ]
-        shares = share_step(demands)
+        shares = share_step(demands, self._step_tokens)
         work = {job: share for job, share in zip(jobs, shares, strict=True) if share}
         if not work:
             return

@@ -9,26 +9,16 @@ import anyio
 import pytest
 
 import moe_sdk
-from moe_sdk._engine.policy import STEP_TOKENS
 from tests.support import tiny
-from tests.support.sessions import SEEDED, continuation, ids_of, raw_session
+from tests.support.sessions import SEEDED, assert_idle, continuation, ids_of, raw_session
 
 pytestmark = pytest.mark.anyio
 
 PROMPT = tiny.random_ids(20)
 
 
-async def assert_idle(model):
-    """The engine has at most one layer to finish, and then uses no CPU."""
-    await anyio.sleep(0.1)
-    stats, seconds = model.stats(), time.process_time()
-    await anyio.sleep(0.2)
-    assert model.stats() == stats
-    assert time.process_time() - seconds < 0.05
-
-
 async def test_a_cancelled_prefill_goes_idle_and_keeps_its_chunks(model):
-    prompt = tiny.random_ids(12 * STEP_TOKENS)
+    prompt = tiny.random_ids(12 * model.plan.step_tokens)
     session = raw_session(model, prompt)
     with anyio.CancelScope() as scope:
         await session.generate(
@@ -50,7 +40,6 @@ async def test_a_cancelled_load_stops_reading_and_frees_its_memory(large_folder)
         with anyio.CancelScope() as scope:
             await runtime.load(large_folder, on_progress=lambda _: scope.cancel())
         assert scope.cancelled_caught
-        # Two copies would not fit.
         model = await runtime.load(large_folder)
         assert model.plan.budget_bytes == 400 << 20
         assert model.stats().resident_bytes > 200 << 20

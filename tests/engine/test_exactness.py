@@ -4,7 +4,6 @@ import anyio
 import pytest
 
 import moe_sdk
-from moe_sdk._engine import policy
 from moe_sdk._engine.core import instruction_sets
 from tests.support import tiny
 from tests.support.measures import same_bits
@@ -50,7 +49,7 @@ async def test_chunking_changes_nothing(source, chunk, threads, monkeypatch):
     async with moe_sdk.load(source, threads=threads) as model:
         whole = await model.logits(IDS)
         steps = model.stats().steps
-        monkeypatch.setattr(policy, "STEP_TOKENS", chunk)
+        monkeypatch.setattr(model._loaded.scheduler, "_step_tokens", chunk)
         assert same_bits(await model.logits(IDS), whole)
         assert model.stats().steps - steps == -(-len(IDS) // chunk)
 

@@ -43,7 +43,7 @@ moe_tensor tensor(int rows) {
 
 moe_model* describe(moe_engine* engine, const char* file, moe_message& error) {
   const moe_norm norm{tensor(1), 1e-6F};
-  const moe_model_options options{&file, 1, "f16", 512, tensor(kWidth), 1, norm, tensor(kWidth), 1};
+  const moe_model_options options{&file, 1, "f16", tensor(kWidth), 1, norm, tensor(kWidth), 1};
   moe_model* model = nullptr;
   moe_model_create(engine, &options, &model, &error);
 
@@ -54,6 +54,8 @@ moe_model* describe(moe_engine* engine, const char* file, moe_message& error) {
   const std::vector<moe_feed_forward> experts(kExperts, {square, square, square});
   const moe_mixture mixture{{tensor(kExperts), {}}, experts.data(), kExperts, 2};
   const moe_residual residual{norm, 1};
+  moe_model_add_attention(model, &residual, &attention, &error);
+  moe_model_add_mixture(model, &residual, &mixture, &error);
   moe_model_add_attention(model, &residual, &attention, &error);
   moe_model_add_mixture(model, &residual, &mixture, &error);
   moe_model_add_attention(model, &residual, &attention, &error);
@@ -88,6 +90,31 @@ int decode(moe_engine* engine, moe_model* model, long& counted, moe_message& err
   return tokens;
 }
 
+// With no `cached_experts`, all are read at load.
+void check_decoding(const char* file, int cached_experts, moe_cache_policy policy) {
+  moe_message error{};
+  moe_engine* engine = nullptr;
+  const moe_engine_options options{3, nullptr, 1 << 30, -1};
+  moe_engine_create(&options, &engine, &error);
+  moe_model* model = describe(engine, file, error);
+  moe_footprint footprint{};
+  moe_model_measure(model, &footprint, &error);
+  const uint64_t cache_bytes = cached_experts * footprint.least_cache_bytes;
+  const moe_placement placement{0, 512, MOE_IO_AUTO, cache_bytes, cache_bytes, policy, 0};
+  if (moe_model_load(model, &placement, 0, &error) == MOE_OK) {
+    while (next_event(engine).kind != MOE_EVENT_DONE) {
+    }
+  }
+  check(allocations > 0, "allocations are counted");
+
+  long counted = -1;
+  const int tokens = decode(engine, model, counted, error);
+  check(tokens == 200, std::string("200 tokens are drawn ") + error.text);
+  check(counted == 0, "decoding allocates nothing, caching " + std::to_string(cached_experts));
+  moe_model_release(model);
+  moe_engine_release(engine);
+}
+
 }  // namespace
 
 void test_allocation() {
@@ -97,21 +124,9 @@ void test_allocation() {
   const auto file = std::filesystem::temp_directory_path() /
                     ("moe-tests-" + std::to_string(std::random_device()()));
   std::ofstream(file, std::ios::binary) << std::string(bytes.begin(), bytes.end());
-
-  moe_message error{};
-  moe_engine* engine = nullptr;
-  const moe_engine_options options{3, nullptr, 1 << 30, -1};
-  moe_engine_create(&options, &engine, &error);
-  moe_model* model = describe(engine, file.c_str(), error);
-  if (moe_model_load(model, 0, 0, &error) == MOE_OK) next_event(engine);
-  check(allocations > 0, "allocations are counted");
-
-  long counted = -1;
-  const int tokens = decode(engine, model, counted, error);
-  check(tokens == 200, std::string("200 tokens are drawn ") + error.text);
-  check(counted == 0, "decoding allocates nothing");
-  moe_model_release(model);
-  moe_engine_release(engine);
+  check_decoding(file.c_str(), 0, MOE_CACHE_FREQUENCY);
+  check_decoding(file.c_str(), 1, MOE_CACHE_FREQUENCY);
+  check_decoding(file.c_str(), 3, MOE_CACHE_ARC);
   std::filesystem::remove(file);
 }
 

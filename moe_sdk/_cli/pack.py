@@ -1,0 +1,57 @@
+"""`moe-sdk pack`: writes a checkpoint's Experts to a sidecar."""
+
+import enum
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import orjson
+import typer
+
+from moe_sdk import _hardware
+from moe_sdk._checkpoints import files, hub
+from moe_sdk._checkpoints.source import open_checkpoint
+from moe_sdk._cli import common
+from moe_sdk._cli.bars import Bars, errors
+from moe_sdk._compiler.adapters import describe
+from moe_sdk._compiler.binding import bind
+from moe_sdk._sidecar.layout import default_path
+from moe_sdk._sidecar.writer import write_sidecar
+
+
+class Encoding(enum.StrEnum):
+    LOSSLESS = "lossless"
+    MXFP4 = "mxfp4"
+    Q8_0 = "q8_0"
+
+
+def pack(
+    model: common.Source = common.DEFAULT_MODEL,
+    experts: Annotated[
+        Encoding, typer.Option(case_sensitive=False, help="Keep the Experts' bytes, or round them.")
+    ] = Encoding.LOSSLESS,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: in moe-sdk/, beside the model.")
+    ] = None,
+    threads: common.Threads = None,
+    as_json: common.Json = False,
+) -> None:
+    """Write a sidecar in which each Expert is contiguous and aligned."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the partial file is removed
+    with Bars(sidecar_label="Packing Experts") as bars:
+        checkpoint = open_checkpoint(anyio.run(hub.locate, model, bars.show).path)
+        program = bind(describe(checkpoint, None), checkpoint)
+        default = default_path(program, experts.value)
+        path = default if output is None else files.expanded(output)
+        threads = threads or _hardware.usable_cores()
+        write_sidecar(program, experts.value, path, threads=threads, on_progress=bars.show)
+
+    result = {"path": str(path), "encoding": experts.value, "bytes": path.stat().st_size}
+    sys.stdout.write(f"{orjson.dumps(result).decode() if as_json else path}\n")
+    if path == default and experts is Encoding.LOSSLESS:
+        errors.print("The model now uses it by itself.", style="dim")
+    else:
+        choice = experts.value if path == default else path
+        errors.print(f"Use it with --sidecar {choice}", style="dim")

@@ -1,0 +1,177 @@
+"""Format 1 of a sidecar, which docs/sidecars.md specifies. Stored files depend on all of it.
+
+The layout follows from the checkpoint and the encoding alone. So a reader works it out again and
+compares, and trusts no offset in a header.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import orjson
+
+from moe_sdk import ir
+from moe_sdk._checkpoints import files
+from moe_sdk._checkpoints.checkpoint import Tensor
+from moe_sdk._checkpoints.formats import GGUF_FORMATS, StoredFormat
+from moe_sdk._compiler.binding import Program
+
+Encoding = Literal["lossless", "mxfp4", "q8_0"]
+
+FORMAT = "moe-sdk-experts"
+VERSION = "1"
+ALIGNMENT = 4096
+FLOAT_FORMATS = ("BF16", "F16", "F32")
+
+_LOSSY_FORMATS = {"mxfp4": GGUF_FORMATS[39], "q8_0": GGUF_FORMATS[8]}
+_SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1}
+_SAMPLES = 64
+_SAMPLE_BYTES = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    file: Path
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Part:
+    role: str
+    weight: ir.Weight
+    source: Tensor
+    packed: Tensor
+    """With offsets from the start of its Expert."""
+
+    @property
+    def converted(self) -> bool:
+        return self.packed.format != self.source.format
+
+    @property
+    def span(self) -> Span:
+        return Span(self.source.file, self.source.offset, self.source.size_bytes)
+
+    def description(self) -> dict[str, Any]:
+        packed, grid = self.packed, self.packed.scales
+        fields = {"format": packed.format.name, "shape": packed.shape, "offset": packed.offset}
+        if grid is not None:
+            names = ("format", "offset", "tile_rows", "columns", "first_row")
+            fields["scales"] = {name: getattr(grid, name) for name in names}
+        return fields
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PackedExpert:
+    name: str
+    offset: int
+    """From the start of the file's data."""
+    size: int
+    """Padding included."""
+    parts: list[Part]
+    scale_spans: list[Span]
+    """They follow the parts, as they are."""
+
+    def spans(self) -> list[Span]:
+        return [part.span for part in self.parts] + self.scale_spans
+
+
+def _roles(expert: ir.FeedForward) -> Iterator[tuple[str, ir.Weight]]:
+    linears = {"gate": expert.gate, "up": expert.up, "down": expert.down}
+    yield from ((role, linear.weight) for role, linear in linears.items())
+    yield from ((f"{role}_bias", each.bias) for role, each in linears.items() if each.bias)
+
+
+def _packed_format(source: Tensor, encoding: Encoding) -> StoredFormat:
+    lossy = _LOSSY_FORMATS.get(encoding)
+    if lossy is None or source.format.name not in FLOAT_FORMATS or len(source.shape) != 2:
+        return source.format
+    return source.format if source.shape[1] % lossy.block_weights else lossy
+
+
+def _pack(
+    program: Program, expert: ir.FeedForward, encoding: Encoding, name: str, offset: int
+) -> PackedExpert:
+    parts, scale_spans, size = [], [], 0
+    for role, weight in _roles(expert):
+        source = program.tensors[weight]
+        packed = replace(source, format=_packed_format(source, encoding), offset=size)
+        parts.append(Part(role=role, weight=weight, source=source, packed=packed))
+        size += packed.size_bytes
+    for index, part in enumerate(parts):
+        if (grid := part.source.scales) is None:
+            continue
+        row_bytes = grid.columns * _SCALE_BYTES[grid.format]
+        skipped, first_row = divmod(grid.first_row, grid.tile_rows)
+        rows = -(-(first_row + part.source.shape[0]) // grid.tile_rows)
+        scale_spans.append(Span(grid.file, grid.offset + skipped * row_bytes, rows * row_bytes))
+        moved = replace(grid, offset=size, first_row=first_row)
+        parts[index] = replace(part, packed=replace(part.packed, scales=moved))
+        size += rows * row_bytes
+    size += -size % ALIGNMENT
+    return PackedExpert(name=name, offset=offset, size=size, parts=parts, scale_spans=scale_spans)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    encoding: Encoding
+    experts: list[PackedExpert]
+
+    @classmethod
+    def of(cls, program: Program, encoding: Encoding) -> Self:
+        experts, offset = [], 0
+        for layer, mixture in program.mixtures().items():
+            for number, expert in enumerate(mixture.experts):
+                name = f"layers.{layer}.experts.{number}"
+                experts.append(_pack(program, expert, encoding, name, offset))
+                offset += experts[-1].size
+        return cls(encoding, experts)
+
+    def spans(self) -> list[Span]:
+        """The bytes of the checkpoint that the sidecar is made from, in its order."""
+        return [span for expert in self.experts for span in expert.spans()]
+
+    def tensor_entries(self) -> dict[str, Any]:
+        return {
+            expert.name: {
+                "dtype": "U8",
+                "shape": [expert.size],
+                "data_offsets": [expert.offset, expert.offset + expert.size],
+            }
+            for expert in self.experts
+        }
+
+    def metadata(self) -> dict[str, str]:
+        """All of it but what names the checkpoint."""
+        numbers: dict[bytes, int] = {}
+        layouts = [
+            orjson.dumps({part.role: part.description() for part in expert.parts})
+            for expert in self.experts
+        ]
+        chosen = [numbers.setdefault(layout, len(numbers)) for layout in layouts]
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "encoding": self.encoding,
+            "layouts": f"[{b','.join(numbers).decode()}]",
+            "expert_layouts": orjson.dumps(chosen).decode(),
+        }
+
+    def source_sample(self) -> str:
+        spans, digest = self.spans(), hashlib.sha256()
+        for index in range(_SAMPLES):
+            span = spans[index * len(spans) // _SAMPLES]
+            digest.update(files.read_range(span.file, span.offset, min(span.size, _SAMPLE_BYTES)))
+        return digest.hexdigest()
+
+    def source_stamps(self) -> str:
+        paths = dict.fromkeys(span.file for span in self.spans())
+        return orjson.dumps([files.stamp(path) for path in paths]).decode()
+
+
+def default_path(program: Program, encoding: Encoding) -> Path:
+    """In a folder of its own, where tools that take every safetensors file will not find it."""
+    first = min(program.files)
+    return first.parent / "moe-sdk" / f"{first.stem}.{encoding}.safetensors"

@@ -1,0 +1,144 @@
+"""Writes a sidecar: a piece at a time, to a file that takes its name only when it is whole."""
+
+import hashlib
+import os
+import secrets
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import orjson
+
+from moe_sdk._checkpoints import files
+from moe_sdk._compiler.binding import Program
+from moe_sdk._compiler.placement import format_size
+from moe_sdk._errors import ModelFileError, MoeError, NumericError, UnsupportedModelError
+from moe_sdk._progress import Progress
+from moe_sdk._sidecar.layout import ALIGNMENT, Encoding, Layout, PackedExpert, Part
+from moe_sdk._sidecar.quantize import quantize
+from moe_sdk._sidecar.reader import read_metadata
+
+# Whole blocks of every float format, and small enough that a conversion stays in the CPU's cache.
+_PIECE_BYTES = 256 << 10
+
+
+def _header(layout: Layout, source: dict[str, str]) -> bytes:
+    text = orjson.dumps({"__metadata__": layout.metadata() | source, **layout.tensor_entries()})
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _convert(stored: bytes, part: Part | None) -> bytes:
+    if part is None or not part.converted:
+        return stored
+    source, target = part.source, part.packed.format.name
+    try:
+        return quantize(stored, source.format.name, target)
+    except OverflowError:
+        raise NumericError(
+            f"{source.file}: tensor {source.name} has a weight that is not finite, or too large "
+            f"for {target}; download it again"
+        ) from None
+
+
+def _pieces(expert: PackedExpert) -> Iterator[tuple[bytes, Part | None]]:
+    parts = [*expert.parts, *[None] * len(expert.scale_spans)]
+    for span, part in zip(expert.spans(), parts, strict=True):
+        for start in range(0, span.size, _PIECE_BYTES):
+            size = min(_PIECE_BYTES, span.size - start)
+            yield files.read_range(span.file, span.offset + start, size), part
+
+
+def _write_experts(
+    layout: Layout, file: BinaryIO, threads: int, on_progress: Callable[[Progress], object]
+) -> str:
+    """Returns the digest of what it read."""
+    digest, done, total = hashlib.sha256(), 0, sum(span.size for span in layout.spans())
+    with ThreadPoolExecutor(threads) as pool:
+        for expert in layout.experts:
+            on_progress(Progress(stage="sidecar", done=done, total=total))
+            pending: deque[Future[bytes]] = deque()
+            for stored, part in _pieces(expert):
+                digest.update(stored)
+                done += len(stored)
+                pending.append(pool.submit(_convert, stored, part))
+                if len(pending) > 2 * threads:
+                    file.write(pending.popleft().result())
+            file.writelines(piece.result() for piece in pending)
+            file.write(bytes(-file.tell() % ALIGNMENT))
+    on_progress(Progress(stage="sidecar", done=total, total=total))
+    return digest.hexdigest()
+
+
+@contextmanager
+def _replacing(path: Path, size_bytes: int) -> Iterator[BinaryIO]:
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(path.parent).free) < size_bytes:
+            raise ModelFileError(
+                f"{path}: needs {format_size(size_bytes)}, and its disk has {format_size(free)} "
+                "free; make room, or choose another place with --output"
+            )
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelFileError(
+            f"{path}: cannot be written: {error.strerror}; choose another place with --output"
+        ) from error
+
+
+def _check(program: Program, layout: Layout, path: Path) -> None:
+    if not layout.experts:
+        raise UnsupportedModelError(f"{program.config_file}: the model has no Experts to pack")
+    parts = (part for expert in layout.experts for part in expert.parts)
+    if layout.encoding != "lossless" and not any(part.converted for part in parts):
+        raise UnsupportedModelError(
+            f"{program.config_file}: {layout.encoding} needs Experts in BF16, F16 or F32, with "
+            "rows of whole blocks of 32; pack these losslessly"
+        )
+    # This is what keeps the checkpoint's own files safe.
+    if os.path.lexists(path):
+        try:
+            read_metadata(path)
+        except MoeError:
+            raise ModelFileError(
+                f"{path}: exists and is not a sound sidecar, so it is left alone; delete it, or "
+                "choose another --output"
+            ) from None
+
+
+def write_sidecar(
+    program: Program,
+    encoding: Encoding,
+    path: Path,
+    *,
+    threads: int,
+    on_progress: Callable[[Progress], object],
+) -> None:
+    layout = Layout.of(program, encoding)
+    _check(program, layout, path)
+    source = {
+        "source_name": min(program.files).name,
+        "source_stamps": layout.source_stamps(),
+        "source_sample": layout.source_sample(),
+        "source_sha256": hashlib.sha256().hexdigest(),  # holds the place of the real one
+    }
+    header_bytes = len(_header(layout, source))
+    with _replacing(path, header_bytes + sum(expert.size for expert in layout.experts)) as file:
+        file.seek(header_bytes)
+        source["source_sha256"] = _write_experts(layout, file, threads, on_progress)
+        if layout.source_stamps() != source["source_stamps"]:
+            raise ModelFileError(f"{program.config_file}: changed during packing; pack it again")
+        file.seek(0)
+        file.write(_header(layout, source))
