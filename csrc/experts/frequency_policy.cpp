@@ -1,8 +1,8 @@
-// Evicts the Expert that the next token is least likely to choose.
+// Evicts the Expert whose next use is expected to come last.
 //
 // Layers come round in a cycle, so the least recently used Expert is often the very next one
-// needed. This instead estimates each Expert's share of its own layer's tokens, held or not. The
-// estimate ages only when that layer runs, so the place in the cycle does not enter into it.
+// needed. This instead estimates each Expert's share of its own layer's tokens, held or not. Its
+// next use is then one token in that many away, plus the part of a cycle until its layer runs.
 #include <algorithm>
 #include <cmath>
 
@@ -11,7 +11,7 @@
 namespace moe {
 namespace {
 
-// Half-lives in tokens. On Granite's routes the pair misses 2 to 4% less than the best single one.
+// Half-lives in tokens: one follows the phrase, and the other the subject.
 constexpr float kShortHalfLife = 2;
 constexpr float kLongHalfLife = 32;
 constexpr float kShortWeight = 0.3F;
@@ -19,47 +19,56 @@ constexpr float kShortWeight = 0.3F;
 constexpr int kMostTokensPerPass = 8;
 // About what an Expert in steady use has. Unused, a favoured one fades like any other.
 constexpr float kFavouredShare = 0.25F;
+// Not zero, or the shares would sink into the subnormals, which are slow.
+constexpr float kLeastShare = 1e-20F;
+constexpr float kNotHeld = -INFINITY;
 
 class FrequencyPolicy final : public Policy {
  public:
-  explicit FrequencyPolicy(int experts) : shares_(experts), ranks_(experts, INFINITY) {}
+  explicit FrequencyPolicy(int experts) : shares_(experts), waits_(experts, kNotHeld) {}
 
   void observe(const Need& need) override {
     const auto age = static_cast<float>(std::min(need.tokens, kMostTokensPerPass));
     const float short_kept = std::exp2(-age / kShortHalfLife);
     const float long_kept = std::exp2(-age / kLongHalfLife);
     auto demand = need.demands.begin();
-    for (int key = need.layer.first_key; key < need.layer.first_key + need.layer.count; ++key) {
-      // Never quite zero, or the shares would sink into the subnormals, which are slow.
-      float share = 1e-20F;
+    next_key_ = need.layer.first_key + need.layer.count;
+    for (int key = need.layer.first_key; key < next_key_; ++key) {
+      float share = kLeastShare;
       if (demand != need.demands.end() && demand->key == key) {
         share = static_cast<float>(demand++->tokens) / static_cast<float>(need.tokens);
       }
       Shares& shares = shares_[key];
       shares.recent = share + (shares.recent - share) * short_kept;
       shares.lasting = share + (shares.lasting - share) * long_kept;
-      rank_if_held(key);
+      update_if_held(key);
     }
   }
 
   void favour(int key) override {
     shares_[key].lasting = std::max(shares_[key].lasting, kFavouredShare);
-    rank_if_held(key);
+    update_if_held(key);
   }
 
   void add(int key) override {
-    ranks_[key] = kShortWeight * shares_[key].recent + (1 - kShortWeight) * shares_[key].lasting;
+    const Shares& shares = shares_[key];
+    waits_[key] = 1 / (kShortWeight * shares.recent + (1 - kShortWeight) * shares.lasting);
   }
-  void remove(int key) override { ranks_[key] = INFINITY; }
+  void remove(int key) override { waits_[key] = kNotHeld; }
 
   // A scan, which costs a hundredth of the read that it makes room for.
   int victim(FunctionRef<bool(int)> evictable) override {
+    const auto keys = static_cast<int>(waits_.size());
+    const float cycles_per_key = 1 / static_cast<float>(keys);
     int found = kNone;
-    float lowest = INFINITY;
-    for (int key = 0; key < static_cast<int>(ranks_.size()); ++key) {
-      if (ranks_[key] < lowest && evictable(key)) {
+    float longest = kNotHeld;
+    // Backwards round the cycle, so that the longest waits tend to come first.
+    for (int distance = keys, key = next_key_; distance > 0; --distance) {
+      key = (key == 0 ? keys : key) - 1;
+      const float wait = waits_[key] + static_cast<float>(distance) * cycles_per_key;
+      if (wait > longest && evictable(key)) {
         found = key;
-        lowest = ranks_[key];
+        longest = wait;
       }
     }
     return found;
@@ -67,16 +76,17 @@ class FrequencyPolicy final : public Policy {
 
  private:
   struct Shares {
-    float recent = 0;
-    float lasting = 0;
+    float recent = kLeastShare;
+    float lasting = kLeastShare;
   };
 
-  void rank_if_held(int key) {
-    if (ranks_[key] != INFINITY) add(key);
+  void update_if_held(int key) {
+    if (waits_[key] != kNotHeld) add(key);
   }
 
   std::vector<Shares> shares_;
-  std::vector<float> ranks_;  // infinite for an Expert that is not held
+  std::vector<float> waits_;  // in tokens
+  int next_key_ = 0;          // the first of the layer that runs next
 };
 
 }  // namespace
