@@ -1,0 +1,42 @@
+"""Loads a model with an Expert cache of a chosen size."""
+
+import itertools
+from contextlib import asynccontextmanager
+
+import anyio
+
+import moe_sdk
+
+# The shape of the fixture `sparse`.
+LAYERS, EXPERTS, TOP_K = 6, 16, 2
+KEYS = list(itertools.product(range(LAYERS), range(EXPERTS)))
+STORED_EXPERT_BYTES = 3 * 96 * 64 * 4
+
+
+async def room_for_one(source, **options):
+    """The bytes of cache that hold the largest Expert: all that the least budget can keep."""
+    plan = await moe_sdk.inspect(source, experts="on_demand", memory=1, **options)
+    return plan.expert_cache_bytes - 32 * plan.state_bytes_per_token
+
+
+@asynccontextmanager
+async def cached(source, count, **options):
+    size = count * await room_for_one(source)
+    async with moe_sdk.load(source, experts="on_demand", expert_cache=size, **options) as model:
+        yield model
+
+
+class Since:
+    """`Since(model).bytes_read` is how much that statistic has grown."""
+
+    def __init__(self, model):
+        self._model, self._before = model, model.stats()
+
+    def __getattr__(self, name):
+        return getattr(self._model.stats(), name) - getattr(self._before, name)
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        while not condition():
+            await anyio.sleep(0.001)
