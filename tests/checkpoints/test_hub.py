@@ -1,5 +1,7 @@
 """Downloads, from a folder that stands in for the Hub."""
 
+import http.server
+import shutil
 import threading
 import time
 
@@ -55,6 +57,65 @@ async def test_a_quantization_picks_every_part_of_its_gguf(tmp_path, fetched):
     (tmp_path / "tiny-Q8_0.gguf").touch()
     assert (await logits_of("owner/repo:q4_k_m", [1])).shape == (1, tiny.VOCABULARY)
     assert fetched == [f"Q4_K_M/tiny-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.fixture
+def served(tmp_path, fetched, monkeypatch):
+    """Serves ranges of the files in `tmp_path/remote` on loopback, and lists the bytes sent."""
+    sizes = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self, status, size):
+            self.send_response(status)
+            for name, value in {"Content-Length": size, "ETag": "a", "X-Repo-Commit": "b"}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_HEAD(self):
+            self.answer(200, (tmp_path / "remote" / self.path[1:]).stat().st_size)
+
+        def do_GET(self):
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            content = (tmp_path / "remote" / self.path[1:]).read_bytes()[first : last + 1]
+            sizes.append(len(content))
+            self.answer(206, len(content))
+            self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    def list_files(_):
+        return [path.name for path in (tmp_path / "remote").iterdir()]
+
+    def download(repository, name, **_):
+        fetched.append(name)
+        return shutil.copy(tmp_path / "remote" / name, tmp_path)
+
+    (tmp_path / "remote").mkdir()
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(huggingface_hub, "hf_hub_url", lambda _, name: f"{address}/{name}")
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        huggingface_hub.close_session()  # which has read the proxy's variables
+        yield sizes
+        server.shutdown()
+        huggingface_hub.close_session()
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+async def test_inspect_leaves_the_weights_on_the_hub(tmp_path, fetched, served, kind):
+    reference, remote = tiny.granite(intermediate_size=2048), tmp_path / "remote"
+    if kind == "gguf":
+        tiny.save_gguf(reference, remote / "model.gguf", split_tensors=12)
+    else:
+        tiny.save(reference, remote, max_shard_size="20MB")
+    plan = await moe_sdk.inspect("owner/repo", memory="1GiB")
+    assert plan == await moe_sdk.inspect(remote, memory="1GiB")
+    assert not any(name.endswith(kind) for name in fetched)
+    assert 0 < sum(served) < plan.expert_bytes / 10
 
 
 async def test_an_unknown_repository_is_named(fetched):

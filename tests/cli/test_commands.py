@@ -1,21 +1,13 @@
 import json
 import signal
 import subprocess
-import sys
 
 import anyio
 import pytest
 
 import moe_sdk
+from tests.support.commands import COMMAND, cli
 from tests.support.sessions import ids_of
-
-COMMAND = [sys.executable, "-X", "utf8", "-m", "moe_sdk"]
-
-
-def cli(*arguments, stdin=b""):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, check=False
-    )
 
 
 @pytest.fixture(scope="module")

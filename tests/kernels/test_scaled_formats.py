@@ -14,45 +14,8 @@ import moe_sdk
 from tests.support import tiny
 from tests.support.measures import mean_divergence
 from tests.support.products import ROWS, check_product, exact_inputs, layer_that_adds_nothing
+from tests.support.scaled import SCHEMES, each_scheme, random_matrix, save_granite
 from tests.support.sessions import logits_of
-
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
-# The format, the rows and columns of a tile (0 for all), and the type of the scales.
-SCHEMES = {
-    "FP8 tiles": ("FP8", 128, 128, torch.float32),
-    "FP8 tiles of E8M0": ("FP8", 128, 128, torch.float8_e8m0fnu),
-    "FP8 rows": ("FP8", 1, 0, torch.bfloat16),
-    "FP8 whole": ("FP8", 0, 0, torch.float32),
-    "INT8 rows": ("INT8", 1, 0, torch.float16),
-    "INT8 whole": ("INT8", 0, 0, torch.bfloat16),
-    "MXFP4": ("MXFP4", 1, 32, torch.float8_e8m0fnu),
-}
-RMS_OF_CODES = {"FP8": 100, "INT8": 74, "MXFP4": 3}
-each_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
-
-
-def random_matrix(scheme, shape, sizes, rng, extreme_rows=()):
-    """Its codes, its scales, and the weights that they mean."""
-    kind, tile_rows, tile_columns, scale_type = scheme
-    *stack, rows, columns = shape
-    data = rng.integers(0, 256, (*stack, rows, columns // (2 if kind == "MXFP4" else 1)), np.uint8)
-    for row, byte in enumerate(extreme_rows):
-        data[row] = byte
-    if kind == "FP8":
-        data[data & 0x7F == 0x7F] -= 1  # NaN
-        # Floats cannot saturate, and equal terms would all round the same way.
-        data ^= rng.choice(np.array([0, 0x80], np.uint8), data.shape)
-    codes = torch.from_numpy(data)
-    if kind == "MXFP4":
-        values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
-    else:
-        codes = codes.view(torch.float8_e4m3fn if kind == "FP8" else torch.int8)
-        values = codes.float()
-    tile_rows, tile_columns = tile_rows or rows, tile_columns or columns
-    grid = (*stack, -(-rows // tile_rows), -(-columns // tile_columns))
-    scales = torch.tensor(rng.choice(sizes, grid)).to(scale_type)
-    spread = scales.double().repeat_interleave(tile_rows, -2).repeat_interleave(tile_columns, -1)
-    return codes, scales, values * spread[..., :rows, :columns]
 
 
 def write_product(folder, embedding, codes, scales):
@@ -94,30 +57,7 @@ def test_products_match_the_dequantized_matrix(scheme, columns, tokens, seed, tm
 @each_scheme
 @pytest.mark.anyio
 async def test_a_whole_model_agrees_with_transformers(scheme, tmp_path):
-    # A fused gate and up whose halves meet inside a tile. Every Expert is used, so that no
-    # rounding can tip a router's choice.
-    reference = tiny.granite(
-        hidden_size=192, intermediate_size=160, num_local_experts=3, logits_scaling=1.0
-    )
-    tiny.save(reference, tmp_path)
-    tensors, rng = reference.state_dict(), np.random.default_rng(0)
-    for name, values in list(tensors.items()):
-        if values.dim() > 1 and "router" not in name:
-            size = values.shape[-1] ** -0.5 / RMS_OF_CODES[scheme[0]]
-            codes, scales, weights = random_matrix(
-                scheme, values.shape, [size / 2, size * 1.3], rng
-            )
-            values.copy_(weights)
-            if scheme[0] == "MXFP4":  # as compressed-tensors and GPT-OSS spell it
-                del tensors[name]
-                tensors[f"{name}_packed"] = codes.unflatten(
-                    -1, (-1, 16) if "exp" in name else (-1,)
-                )
-                tensors[f"{name}_scale"] = scales.view(torch.uint8)
-            else:
-                tensors |= {name: codes, f"{name}_scale_inv": scales}
-    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
-
+    reference = save_granite(scheme, tmp_path)
     ids = tiny.random_ids(64)
     async with moe_sdk.load(tmp_path) as model:
         assert model.plan.formats[0] == scheme[0]

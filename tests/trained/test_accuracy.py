@@ -11,6 +11,7 @@ import transformers
 from tests.support import tiny
 from tests.support.measures import mean_divergence
 from tests.support.sessions import logits_of
+from tests.support.sidecars import pack
 
 pytestmark = pytest.mark.anyio
 
@@ -22,11 +23,11 @@ def reference_model(folder):
     return model.requires_grad_(False)
 
 
-async def divergence(source, reference, folder):
+async def divergence(source, reference, folder, **options):
     text = Path(__file__).with_name("passage.txt").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(folder).encode(text)[:POSITIONS]
     assert len(ids) == POSITIONS
-    expected, logits = tiny.logits(reference, ids), await logits_of(source, ids)
+    expected, logits = tiny.logits(reference, ids), await logits_of(source, ids, **options)
     nats = mean_divergence(expected, logits)
     same = (expected.argmax(-1) == logits.argmax(-1)).mean()
     sys.stdout.write(f"\n{source.name}: mean KL {nats:.2g}, same top token {same:.1%}\n")
@@ -40,6 +41,17 @@ async def test_smollm_in_bf16(smollm):
 @pytest.mark.granite
 async def test_granite_in_bf16(granite):
     assert await divergence(granite, reference_model(granite), granite) <= 0.0005
+
+
+@pytest.mark.granite
+@pytest.mark.parametrize(("encoding", "most"), [("lossless", 5e-4), ("q8_0", 0.01), ("mxfp4", 0.2)])
+async def test_what_a_sidecar_costs_granite(granite, tmp_path, encoding, most):
+    path = pack(granite, encoding, tmp_path / "sidecar.safetensors")
+    try:
+        sys.stdout.write(f"\n{encoding}: {path.stat().st_size / 1e9:.2f} GB")
+        assert await divergence(granite, reference_model(granite), granite, sidecar=path) <= most
+    finally:
+        path.unlink()
 
 
 @pytest.mark.peer
