@@ -23,7 +23,7 @@ if(SKBUILD)
   set(glue ${CMAKE_CURRENT_BINARY_DIR}/_moe_sdk_native.c)
   add_custom_command(OUTPUT ${glue}
     COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/build_ffi.py ${glue}
-    DEPENDS build_ffi.py csrc/include/moe.h
+    DEPENDS build_ffi.py csrc/include/moe.h csrc/include/moe_blocks.h
     VERBATIM)
   python_add_library(_moe_sdk_native MODULE ${glue} USE_SABI 3.11 WITH_SOABI)
   target_include_directories(_moe_sdk_native PRIVATE csrc/include)

@@ -1,4 +1,4 @@
-"""Turns the ABI header into the C source of the cffi module. CMake runs this and compiles it."""
+"""Turns the ABI headers into the C source of the cffi module. CMake runs this and compiles it."""
 
 import hashlib
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import cffi
 
-HEADER = Path(__file__).parent / "csrc" / "include" / "moe.h"
+HEADERS = [Path(__file__).parent / "csrc/include" / name for name in ("moe_blocks.h", "moe.h")]
 
 
 def declarations(header: str) -> str:
@@ -17,7 +17,7 @@ def declarations(header: str) -> str:
 
 
 def main(target: str) -> None:
-    header = HEADER.read_text(encoding="utf-8")
+    header = "".join(path.read_text(encoding="utf-8") for path in HEADERS)
     # Lets a checkout notice that the installed module was built from another header.
     digest = hashlib.sha256(header.encode()).hexdigest()
     builder = cffi.FFI()

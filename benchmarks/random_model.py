@@ -4,6 +4,8 @@ No kernel's speed depends on its codes. The routers stay, and so does the Q6_K e
 llama.cpp's own files; every other matrix changes.
 """
 
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
@@ -14,6 +16,17 @@ from tests.support import blocks
 _DIFFERENT_ROWS = 4096
 
 
+@functools.cache
+def _pool(kind: blocks.Format, columns: int) -> blocks.Array:
+    return blocks.typical(kind, (_DIFFERENT_ROWS, columns), np.random.default_rng(columns))
+
+
+def random_rows(
+    kind: blocks.Format, shape: Sequence[int], rng: np.random.Generator
+) -> blocks.Array:
+    return _pool(kind, shape[-1])[rng.integers(0, _DIFFERENT_ROWS, shape[:-1])]
+
+
 def write(template: Path, format_name: str, target: Path) -> None:
     kind, rng = blocks.FORMATS[format_name], np.random.default_rng(0)
     reader = gguf.GGUFReader(template)
@@ -22,13 +35,9 @@ def write(template: Path, format_name: str, target: Path) -> None:
         if not name.startswith("GGUF.") and name != "general.architecture":
             item_type = field.types[-1] if len(field.types) > 1 else None
             writer.add_key_value(name, field.contents(), field.types[0], item_type)
-    pools: dict[int, blocks.Array] = {}
     for tensor in reader.tensors:
         if tensor.name.startswith("blk.") and tensor.tensor_type != gguf.GGMLQuantizationType.F32:
-            *outer, columns = reversed(tensor.shape.tolist())
-            if columns not in pools:
-                pools[columns] = blocks.typical(kind, (_DIFFERENT_ROWS, columns), rng)
-            rows = pools[columns][rng.integers(0, _DIFFERENT_ROWS, outer)]
+            rows = random_rows(kind, tensor.shape.tolist()[::-1], rng)
             blocks.add_tensor(writer, tensor.name, kind, rows)
         else:
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)

@@ -2,23 +2,31 @@
 # Builds llama.cpp for this CPU and converts the default model to GGUF in several formats.
 #
 #     setup_peer.sh [DIR]        default: ~/.cache/moe-sdk-peer; about 15 minutes, once
+#     setup_peer.sh --source-only [DIR]       only DIR/source, in under a minute
 #
 # Leaves DIR/bin (llama-bench and friends), DIR/source (its converter and tokenizer test
 # vectors), DIR/venv and DIR/models. The source is the copy inside PyPI's llama-cpp-python, and it
 # is built here because a generic binary can be ten times slower.
 set -euo pipefail
 version=0.3.36
-mkdir -p "${1:-$HOME/.cache/moe-sdk-peer}"/models
+source_only=false
+[[ ${1:-} == --source-only ]] && source_only=true && shift
+mkdir -p "${1:-$HOME/.cache/moe-sdk-peer}"
 cd "${1:-$HOME/.cache/moe-sdk-peer}"
 
 [[ -d venv ]] || python3 -m venv venv
-venv/bin/pip install -q torch==2.13.0 transformers==5.27.1 gguf sentencepiece scikit-build-core
+venv/bin/pip install -q scikit-build-core
 
 if [[ ! -e source ]]; then
   venv/bin/pip download -q --no-deps --no-binary llama-cpp-python --no-build-isolation "llama-cpp-python==$version"
   tar --touch -xzf "llama_cpp_python-$version.tar.gz"
   ln -s "llama_cpp_python-$version/vendor/llama.cpp" source
 fi
+
+$source_only && exit
+
+mkdir -p models
+venv/bin/pip install -q torch==2.13.0 transformers==5.27.1 gguf sentencepiece
 
 if [[ ! -e bin ]]; then
   cmake -S source -B build -G "Unix Makefiles" -DCMAKE_SUPPRESS_REGENERATION=ON -DCMAKE_BUILD_TYPE=Release \

@@ -31,18 +31,35 @@ add_library(moe_core STATIC
   experts/resident_store.cpp
   kernels/dispatch.cpp
   layers/attention.cpp
+  layers/compressed_attention.cpp
+  layers/compressor.cpp
+  layers/connection.cpp
+  layers/convolution.cpp
+  layers/delta_net.cpp
+  layers/gated_streams.cpp
+  layers/indexer.cpp
+  layers/latent_attention.cpp
+  layers/listed_attention.cpp
   layers/mixture.cpp
   layers/network.cpp
+  layers/ngram_embedding.cpp
+  layers/paged_cache.cpp
   layers/products.cpp
   layers/rope.cpp
+  layers/router.cpp
+  layers/sinkhorn_streams.cpp
+  layers/span_softmax.cpp
   platform/cpu.cpp
   platform/posix.cpp
   platform/posix_file.cpp
+  state/layout.cpp
   state/page_pool.cpp
   state/sequence.cpp
   support/budget.cpp
   support/thread_pool.cpp
+  weights/integers.cpp
   weights/model_file.cpp
+  weights/row_table.cpp
   weights/scales.cpp
   weights/tensor_source.cpp
   weights/weight_set.cpp)
@@ -58,6 +75,7 @@ function(add_instruction_set isa)
     kernels/formats/plain.cpp
     kernels/formats/scaled.cpp
     kernels/formats/tables.cpp
+    kernels/recurrences.cpp
     kernels/rows.cpp
     kernels/table.cpp)
   target_link_libraries(moe_${isa} PRIVATE moe_settings)

@@ -1,4 +1,6 @@
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 import transformers
@@ -54,3 +56,20 @@ def script(monkeypatch):
         monkeypatch.setattr(step, "_draw", draw)
 
     return play
+
+
+def _from_peer(name):
+    path = Path(os.environ.get("MOE_SDK_PEER", "~/.cache/moe-sdk-peer")).expanduser() / name
+    if not path.is_dir():
+        pytest.skip(f"{path} is missing: run benchmarks/setup_peer.sh")
+    return path
+
+
+@pytest.fixture(scope="session")
+def peer():
+    return _from_peer("models").parent
+
+
+@pytest.fixture(scope="session")
+def peer_source():
+    return _from_peer("source")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import tiny
+
 CHECKOUT = Path(__file__).parents[1]
 
 
@@ -45,7 +47,9 @@ def test_a_core_built_from_other_sources_explains_itself(tmp_path):
 
 
 @pytest.mark.parametrize("example", sorted(CHECKOUT.glob("examples/*.py")), ids=lambda p: p.name)
-def test_each_example_runs(example, folder):
+def test_each_example_runs(example, folder, tmp_path):
+    if "mixtral" in example.name:
+        folder = tiny.save(tiny.mixtral(), tmp_path)
     done = python("-W", "error", example, folder)
     assert (done.returncode, done.stderr) == (0, b"")
     assert done.stdout.strip()

@@ -1,192 +1,147 @@
-"""The parts that Llama-like decoders share, as either kind of checkpoint spells them."""
+"""What every built-in family shares: the checks, the sizes, plain attention, and both ends."""
 
-import math
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
-
+from moe_adapters._rope import rope_section
+from moe_adapters._source import Source, rows_of
 from moe_sdk import ir
 
-# For each thing, its name in a Hugging Face folder and in a GGUF.
-_SETTINGS = {
-    "layers": ("num_hidden_layers", "block_count"),
-    "hidden_size": ("hidden_size", "embedding_length"),
-    "width": ("intermediate_size", "feed_forward_length"),
-    "context_length": ("max_position_embeddings", "context_length"),
-    "heads": ("num_attention_heads", "attention.head_count"),
-    "kv_heads": ("num_key_value_heads", "attention.head_count_kv"),
-    "head_size": ("head_dim", "attention.key_length"),
-    "epsilon": ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
-}
-_TENSORS = {
-    "embedding": ("model.embed_tokens", "token_embd"),
-    "final_norm": ("model.norm", "output_norm"),
-    "head": ("lm_head", "output"),
-    "mixer_norm": ("model.layers.{}.input_layernorm", "blk.{}.attn_norm"),
-    "query": ("model.layers.{}.self_attn.q_proj", "blk.{}.attn_q"),
-    "key": ("model.layers.{}.self_attn.k_proj", "blk.{}.attn_k"),
-    "value": ("model.layers.{}.self_attn.v_proj", "blk.{}.attn_v"),
-    "output": ("model.layers.{}.self_attn.o_proj", "blk.{}.attn_output"),
-    "feed_forward_norm": ("model.layers.{}.post_attention_layernorm", "blk.{}.ffn_norm"),
-    "gate": ("model.layers.{}.mlp.gate_proj", "blk.{}.ffn_gate"),
-    "up": ("model.layers.{}.mlp.up_proj", "blk.{}.ffn_up"),
-    "down": ("model.layers.{}.mlp.down_proj", "blk.{}.ffn_down"),
-}
-_LARGEST_HEAD = 1024
-
-
-def _stretched_by_wavelength(frequencies: list[float], rope: ir.Config) -> list[float]:
-    """Llama 3 slows the pairs that turn rarely within its first context, and spares the rest."""
-    factor = rope.number("factor")
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    first_context = rope.count("original_max_position_embeddings")
-
-    def stretched(frequency: float) -> float:
-        turns = first_context * frequency / math.tau
-        spared = min(1, max(0, (turns - low) / (high - low)))
-        return frequency * (spared + (1 - spared) / factor)
-
-    return [stretched(frequency) for frequency in frequencies]
+LARGEST_HEAD = 1024
+# The scales are for engines that round activations and the cache in other ways.
+_UNUSED = ("*.rotary_emb.inv_freq", "*.input_scale", "*.self_attn.[kv]_scale")
 
 
 def _check_quantization(quantization: ir.Config) -> None:
     """Zero points and other packings need no check here: their tensors are refused by name."""
-    quantization.require("quant_method", "fp8", "compressed-tensors")
+    quantization.require("quant_method", "fp8", "mxfp4", "compressed-tensors")
     quantization.require("weight_block_size", [128, 128])
     quantization.require("transform_config", {})
 
 
 class Decoder:
-    def __init__(self, config: ir.Config) -> None:
-        self.config = config
-        self.is_gguf = config.format == "gguf"
-        config.require("hidden_act", "silu")
+    def __init__(self, config: ir.Config, *, epsilon: float = 1e-6, norm_offset: float = 0) -> None:
+        """`epsilon` is the family's default. A GGUF's norms already have their offset."""
         _check_quantization(config.section("quantization_config"))
-        config.require("partial_rotary_factor", 1)
-        config.require("attention.sliding_window", 0)
-        self.hidden_size = config.count(self._key("hidden_size"))
-        self.width = config.count(self._key("width"))
-        self.heads = config.count(self._key("heads"))
-        self.head_size = config.count(
-            self._key("head_size"), self.hidden_size // self.heads, most=_LARGEST_HEAD
+        self._outer_config = config
+        self.config = config = config.section("text_config") if "text_config" in config else config
+        config.require("hidden_act", "silu")
+        config.require("is_causal", True)
+        config.require("attention.causal", True)
+        self.is_gguf = config.format == "gguf"
+        self.top = top = Source(config)
+        bodies = ("model.language_model.", "model.", "")
+        body = next(
+            (each for each in bodies if top.find(f"{each}embed_tokens|{each}embed", "")), "model."
         )
-
-    def _key(self, setting: str) -> str:
-        return _SETTINGS[setting][self.is_gguf]
-
-    def _name(self, tensor: str, layer: int | None = None) -> str:
-        return _TENSORS[tensor][self.is_gguf].format(layer)
-
-    def matrix(self, name: str) -> ir.Weight:
-        """With its scales, if the checkpoint has it quantized."""
-        shapes = self.config.shapes
-        scales = (name + suffix for suffix in ("_scale", "_scale_inv") if name + suffix in shapes)
-        codes = f"{name}_packed" if f"{name}_packed" in shapes else name
-        return ir.Weight(codes, scales=next(scales, None))
-
-    def linear(self, tensor: str, layer: int) -> ir.Linear:
-        name = self._name(tensor, layer)
-        bias = ir.Weight(f"{name}.bias") if f"{name}.bias" in self.config.shapes else None
-        return ir.Linear(self.matrix(f"{name}.weight"), bias=bias)
-
-    def _norm(self, tensor: str, layer: int | None = None) -> ir.Norm:
-        return ir.Norm(
-            weight=ir.Weight(f"{self._name(tensor, layer)}.weight"),
-            epsilon=self.config.number(self._key("epsilon"), 1e-6),
+        self.body = Source(
+            config,
+            (body, ""),
+            epsilon=top.number("rms_norm_eps", "attention.layer_norm_rms_epsilon", epsilon),
+            norm_offset=0 if self.is_gguf else norm_offset,
         )
+        self.hidden_size = top.count("hidden_size", "embedding_length")
+        self.heads = top.count("num_attention_heads", "attention.head_count", most=LARGEST_HEAD)
+        self._stored_layers = top.count("num_hidden_layers", "block_count", most=len(config.shapes))
+        drafts = config.count("nextn_predict_layers", 0, least=0, most=self._stored_layers - 1)
+        self.layer_count = self._stored_layers - drafts
 
-    def _frequencies(self, theta: float, width: int) -> list[float]:
-        # In float32, as in training: far into a context, the last bit of a frequency shows.
-        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-        powers = np.array([math.pow(theta, exponent) for exponent in exponents], np.float32)
-        return [float(frequency) for frequency in 1 / powers]
+    @property
+    def head_size(self) -> int:
+        default = self.hidden_size // self.heads
+        return self.top.count("head_dim", "attention.key_length", default, most=LARGEST_HEAD)
 
-    @cached_property
-    def _rope(self) -> ir.Rope:
-        return self._gguf_rope() if self.is_gguf else self._folder_rope()
+    def rope_width(self, share: float = 1) -> int:
+        """`share` of a head is the family's default."""
+        config, size, key = self.config, self.head_size, "partial_rotary_factor"
+        share = rope_section(config).number(key, config.number(key, share))
+        return config.count("rope.dimension_count", int(size * share), most=size)
 
-    def _gguf_rope(self) -> ir.Rope:
-        config = self.config
-        config.require("rope.scaling.type", "none", "linear")
-        width = config.count("rope.dimension_count", self.head_size, most=self.head_size)
-        frequencies = self._frequencies(config.number("rope.freq_base", 10000), width)
-        factor = config.number("rope.scaling.factor", config.number("rope.scale_linear", 1))
-        if config.text("rope.scaling.type", "linear") == "linear":
-            frequencies = [frequency / factor for frequency in frequencies]
-        divisors = ir.Weight("rope_freqs.weight")
-        return ir.Rope(
-            frequencies=frequencies,
-            pairing="adjacent",  # the converter permutes the rows of q and k
-            divisors=divisors if divisors.name in config.shapes else None,
-        )
+    def whole_rope_width(self) -> int:
+        """For families in which transformers ignores a partial rope, or fails on one."""
+        for settings in (self.config, rope_section(self.config)):
+            settings.require("partial_rotary_factor", 1)
+        return self.rope_width()
 
-    def _folder_rope(self) -> ir.Rope:
-        config = self.config
-        rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-        rope.require("partial_rotary_factor", 1)
-        key = "rope_type" if "rope_type" in rope else "type"
-        rope.require(key, "default", "linear", "llama3")
-        theta = rope.number("rope_theta", config.number("rope_theta", 10000))
-        frequencies = self._frequencies(theta, self.head_size)
-        if rope.text(key, "default") == "linear":
-            frequencies = [frequency / rope.number("factor") for frequency in frequencies]
-        elif rope.text(key, "default") == "llama3":
-            frequencies = _stretched_by_wavelength(frequencies, rope)
-        return ir.Rope(frequencies=frequencies, pairing="half")
+    def layers(self) -> list[Source]:
+        numbers = range(self.layer_count)
+        return [self.body.within(f"layers.{number}.", f"blk.{number}.") for number in numbers]
 
-    def _attention(self, layer: int, scale: float) -> ir.Attention:
+    def layer_types(self, *supported: str, key: str = "layer_types") -> list[str]:
+        """Empty if the settings have none."""
+        kinds = self.config.items(key, str)
+        if unknown := [kind for kind in kinds if kind not in supported]:
+            raise self.config.unsupported(f"{key} = {unknown[0]!r:.80}")
+        if 0 < len(kinds) < self.layer_count:
+            raise self.config.damaged(f"{key!r} must list all {self.layer_count} layers")
+        return kinds[: self.layer_count]
+
+    def attention(self, layer: Source, rope: ir.Rope, *, gated: bool = False) -> ir.Attention:
+        source, size = layer.within("self_attn."), self.head_size
+        kv_heads = self.top.count("num_key_value_heads", "attention.head_count_kv", self.heads)
+        query, key, value = (source.linear(f"{each}_proj", f"attn_{each}") for each in "qkv")
+        if source.find("qkv_proj", "attn_qkv"):
+            fused, width = source.linear("qkv_proj", "attn_qkv"), self.heads * size * (1 + gated)
+            firsts = (0, width, width + kv_heads * size)
+            query, key, value = (rows_of(fused, at, width + 2 * kv_heads * size) for at in firsts)
         return ir.Attention(
-            query=self.linear("query", layer),
-            key=self.linear("key", layer),
-            value=self.linear("value", layer),
-            output=self.linear("output", layer),
+            query=query,
+            key=key,
+            value=value,
+            output=source.linear("o_proj", "attn_output"),
             heads=self.heads,
-            kv_heads=self.config.count(self._key("kv_heads"), self.heads),
-            head_size=self.head_size,
-            scale=scale,
-            rope=self._rope,
+            kv_heads=kv_heads,
+            head_size=size,
+            scale=size**-0.5,
+            rope=rope,
+            gated=gated,
+        )
+
+    def normed_attention(
+        self, layer: Source, rope: ir.Rope, *, gated: bool = False
+    ) -> ir.Attention:
+        return replace(
+            self.attention(layer, rope, gated=gated),
+            query_norm=layer.norm("self_attn.q_norm", "attn_q_norm"),
+            key_norm=layer.norm("self_attn.k_norm", "attn_k_norm"),
         )
 
     def model(
         self,
         family: str,
-        feed_forward: Callable[[int], ir.FeedForward | ir.Mixture],
+        layers: Sequence[ir.Layer],
         *,
-        chat: ir.ChatFormat,
-        attention_scale: float,
-        embedding_scale: float = 1,
-        residual_scale: float = 1,
-        logit_scale: float = 1,
+        stop_tokens: Sequence[str] = (),
+        skipped: Sequence[str] = (),
     ) -> ir.ModelIR:
-        config = self.config
-        embedding = self.matrix(f"{self._name('embedding')}.weight")
-        head = self.matrix(f"{self._name('head')}.weight")
+        config, top = self.config, self.top
+        embedding = self.body.weight("embed_tokens|embed", "token_embd")
         # A stored head is used even where the config ties it, as transformers does.
-        tied = head.name not in config.shapes and config.flag("tie_word_embeddings", self.is_gguf)
+        head_names = ("lm_head|head", "output")
+        tied = self._outer_config.flag("tie_word_embeddings", self.is_gguf)
+        head = top.find(*head_names) or (embedding if tied else top.weight(*head_names))
         stored_rows = config.shapes.get(embedding.name) or (1,)
-        layers = [
-            ir.Layer(
-                mixer_norm=self._norm("mixer_norm", layer),
-                mixer=self._attention(layer, attention_scale),
-                feed_forward_norm=self._norm("feed_forward_norm", layer),
-                feed_forward=feed_forward(layer),
-                residual_scale=residual_scale,
-            )
-            for layer in range(config.count(self._key("layers"), most=len(config.shapes)))
-        ]
+        drafts = (f"blk.{number}.*" for number in range(self.layer_count, self._stored_layers))
         return ir.ModelIR(
             family=family,
             vocabulary_size=config.count("vocab_size", stored_rows[0]),
             hidden_size=self.hidden_size,
-            context_length=config.count(self._key("context_length"), 2048),
+            context_length=top.count("max_position_embeddings", "context_length", 2048),
             embedding=embedding,
-            embedding_scale=embedding_scale,
             layers=layers,
-            final_norm=self._norm("final_norm"),
-            head=embedding if tied else head,
-            logit_scale=logit_scale,
-            chat=chat,
-            # The scales are for engines that round activations and the cache in other ways.
-            skipped=["*.rotary_emb.inv_freq", "*.input_scale", "*.self_attn.[kv]_scale"],
+            head_input=self.body.norm("norm", "output_norm"),
+            head=head,
+            chat=ir.ChatFormat(stop_tokens=stop_tokens),
+            skipped=[*_UNUSED, *drafts, *skipped],
         )
+
+
+def plain_layer(
+    source: Source, mixer: ir.Mixer, feed_forward: ir.FeedForward | ir.Mixture
+) -> ir.Layer:
+    return ir.Layer(
+        mixer_input=source.norm("input_layernorm", "attn_norm"),
+        mixer=mixer,
+        feed_forward_input=source.norm("post_attention_layernorm", "ffn_norm|post_attention_norm"),
+        feed_forward=feed_forward,
+    )

@@ -23,16 +23,6 @@ struct moe_step {
 using moe::guarded;
 using moe::require;
 
-namespace {
-
-template <class Description>
-moe_status add_block(moe_model* model, const moe_residual* residual, const Description* block,
-                     moe_message* error) {
-  return guarded(*error, [&] { model->model->network_to_build().add(*residual, *block); });
-}
-
-}  // namespace
-
 const char* moe_isa_name(int32_t index) {
   const auto tables = moe::kernels::available();
   return index >= 0 && static_cast<size_t>(index) < tables.size() ? tables[index]->isa : nullptr;
@@ -73,19 +63,8 @@ moe_status moe_model_create(moe_engine* engine, const moe_model_options* options
   });
 }
 
-moe_status moe_model_add_attention(moe_model* model, const moe_residual* residual,
-                                   const moe_attention* block, moe_message* error) {
-  return add_block(model, residual, block, error);
-}
-
-moe_status moe_model_add_feed_forward(moe_model* model, const moe_residual* residual,
-                                      const moe_feed_forward* block, moe_message* error) {
-  return add_block(model, residual, block, error);
-}
-
-moe_status moe_model_add_mixture(moe_model* model, const moe_residual* residual,
-                                 const moe_mixture* block, moe_message* error) {
-  return add_block(model, residual, block, error);
+moe_status moe_model_add_layer(moe_model* model, const moe_layer* layer, moe_message* error) {
+  return guarded(*error, [&] { model->model->network_to_build().add(*layer); });
 }
 
 moe_status moe_model_measure(moe_model* model, moe_footprint* footprint, moe_message* error) {
@@ -138,7 +117,7 @@ moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_me
   return guarded(*error, [&] {
     require(model->model->loaded(), "the model is not loaded");
     *sequence =
-        new moe_sequence{model->engine, std::make_shared<moe::Sequence>(model->model->pages())};
+        new moe_sequence{model->engine, std::make_shared<moe::Sequence>(model->model->pools())};
   });
 }
 

@@ -21,6 +21,13 @@ ModelFiles files_of(const moe_model_options& options) {
   return files;
 }
 
+const kernels::KvFormat& kv_format_of(const Engine& engine, const moe_model_options& options) {
+  const char* name = options.kv_dtype != nullptr ? options.kv_dtype : "";
+  const kernels::KvFormat* format = kernels::find_kv_format(engine.kernels(), name);
+  require(format != nullptr, "kv_dtype must be f16, bf16 or f32");
+  return *format;
+}
+
 // Reports the end of a ticket, with its failure if it has one.
 void finish(Events& events, uint64_t ticket, const std::exception_ptr& failure) noexcept {
   moe_message message;
@@ -44,7 +51,7 @@ Model::Model(const Engine& engine, const moe_model_options& options)
       files_(files_of(options)),
       weights_({engine.kernels(), files_}),
       experts_{ExpertCatalog({engine.kernels(), files_}), nullptr},
-      network_(options, engine.kernels(), threads_, weights_, experts_),
+      network_(options.network, kv_format_of(engine, options), threads_, weights_, experts_),
       samplers_(std::min(threads_, kMostSamplers)) {}
 
 Model::~Model() {
@@ -65,14 +72,13 @@ size_t Model::take_scratch(uint8_t* base) {
 }
 
 moe_footprint Model::measure() {
-  require(network_to_build().page_bytes() > 0, "a model needs at least one mixer");
   moe_footprint footprint{};
+  network_to_build().state().measure(footprint);
+  require(footprint.page_bytes > 0, "a model needs at least one mixer");
   footprint.dense_bytes = weights_.memory_bytes();
   footprint.expert_bytes = experts_.catalog.memory_bytes();
   footprint.dense_file_bytes = weights_.file_bytes();
   footprint.expert_file_bytes = experts_.catalog.file_bytes();
-  footprint.page_bytes = network_.page_bytes();
-  footprint.page_tokens = kernels::kPageTokens;
   footprint.expert_count = experts_.catalog.size();
   CachedStore::measure(experts_.catalog, footprint);
   return footprint;
@@ -91,7 +97,7 @@ void Model::load(const moe_placement& placement, uint64_t ticket) {
                    measure_scratch(placement.step_tokens) +
                    (cached ? footprint.cache_scratch_bytes + placement.least_cache_bytes
                            : footprint.expert_bytes);
-  pages_ = std::make_shared<PagePool>(budget_, footprint.page_bytes);
+  pools_ = std::make_shared<StatePools>(budget_, network_.state());
   loader_ = std::thread([this, placement, ticket] {
     platform::prepare_thread("moe-load");
     std::exception_ptr failure;
@@ -162,8 +168,9 @@ moe_statistics Model::statistics() const {
   moe_statistics statistics{};
   if (!loaded()) return statistics;
   statistics.steps = steps_;
-  statistics.state_bytes = pages_->held_bytes();
+  statistics.state_bytes = pools_->held_bytes();
   statistics.resident_bytes = charged_bytes_ + statistics.state_bytes;
+  statistics.bytes_read = weights_.table_bytes_fetched();
   for (const ModelFile& file : files_) statistics.bytes_read += file.bytes_fetched();
   experts_.store->report(statistics);
   return statistics;

@@ -32,7 +32,7 @@ class Model {
   bool loaded() const { return loaded_.load(); }
   Network& network() { return network_; }
   std::span<const Sampler> samplers() const { return samplers_; }
-  const std::shared_ptr<PagePool>& pages() const { return pages_; }
+  const std::shared_ptr<StatePools>& pools() const { return pools_; }
   void count_step() { ++steps_; }
   void warm(std::span<const int> keys, uint32_t request, uint64_t ticket);
 
@@ -56,7 +56,7 @@ class Model {
   Network network_;
   std::vector<Sampler> samplers_;
   std::optional<platform::Memory> scratch_;
-  std::shared_ptr<PagePool> pages_;
+  std::shared_ptr<StatePools> pools_;
 
   std::thread loader_;
   std::atomic<bool> abandoned_{false};

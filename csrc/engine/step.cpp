@@ -32,7 +32,7 @@ Step::Step(const Engine& engine, std::shared_ptr<Model> model, std::shared_ptr<C
 void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence) {
   const Network& network = model_->network();
   const int count = description.token_count;
-  require(sequence->uses(*model_->pages()), "a sequence belongs to another model");
+  require(sequence->uses(*model_->pools()), "a sequence belongs to another model");
   require(std::none_of(entries_.begin(), entries_.end(),
                        [&](const Entry& entry) { return entry.sequence == sequence; }),
           "a sequence appears twice in one step");
@@ -81,15 +81,33 @@ void Step::fail(const Segment& segment, const std::exception_ptr& cause) {
   fail(segment.entry, status, message.text);
 }
 
+// Returns false, and ends the entry, if its sequence has no checkpoint where it starts.
+bool Step::go_to_start(int index) {
+  Entry& entry = entries_[index];
+  if (entry.first_position > entry.sequence->length()) {
+    fail(index, MOE_BAD_ARGUMENT, "an entry starts past the end of its sequence");
+    return false;
+  }
+  entry.sequence->cut_back(entry.first_position);
+  if (entry.sequence->length() == entry.first_position) return true;
+  entry.tokens.clear();
+  controls_->repeat = false;
+  engine_.events()->post({.ticket = ticket_,
+                          .kind = MOE_EVENT_EVALUATED,
+                          .entry = index,
+                          .count = static_cast<uint64_t>(entry.sequence->length())});
+  return false;
+}
+
 void Step::stage() {
   segments_.clear();
   for (int index = 0; index < static_cast<int>(entries_.size()); ++index) {
     if (!may_run(index)) continue;
     Entry& entry = entries_[index];
     entry.dropped = false;
+    if (!go_to_start(index)) continue;
     moe_message message;
-    const moe_status status =
-        guarded(message, [&] { entry.sequence->begin(entry.first_position, entry.tokens); });
+    const moe_status status = guarded(message, [&] { entry.sequence->begin(entry.tokens); });
     if (status != MOE_OK) {
       fail(index, status, message.text);
       continue;

@@ -45,6 +45,7 @@ class Step final : private Supervisor {
   void fail(const Segment& segment, const std::exception_ptr& cause) override;
 
   bool may_run(int index) const;
+  bool go_to_start(int index);
   void stage();
   bool read_outputs(const Compute& compute);
   void read_row(const Compute& compute, const Sampler& sampler, int row, const float* logits);

@@ -117,6 +117,13 @@ void CachedStore::guess(std::span<const int> keys) {
   next_guesses_.assign(keys.begin(), keys.end());
 }
 
+void CachedStore::drop_guesses() {
+  const std::lock_guard lock(mutex_);
+  next_guesses_.clear();
+  replace_guesses();
+  changed_.notify_all();
+}
+
 // Drops the old guesses that nothing has claimed since, and lets the new ones claim.
 void CachedStore::replace_guesses() {
   for (const int key : guesses_) {
@@ -207,8 +214,16 @@ void CachedStore::bring(const Need& need, const Visitor& visitor) {
   cache_.policy().observe(need);
   claim(need);
   replace_guesses();
-  for (bool all_started = false; !wanted_.empty();) {
+  bool all_started = false;
+  const auto start_reads = [&] {
     if (!all_started && (all_started = start_misses())) start_guesses();
+  };
+  start_reads();
+  lock.unlock();
+  visitor.meanwhile();
+  lock.lock();
+  while (!wanted_.empty()) {
+    start_reads();
     // While misses wait for the window, short waves keep the disk from running dry.
     const size_t wanted_before = wanted_.size();
     gather_wave(all_started ? INT32_MAX / 2 : window_pages() / 4, visitor);
@@ -228,27 +243,41 @@ void CachedStore::bring(const Need& need, const Visitor& visitor) {
   }
 }
 
+// It may evict what earlier requests brought in, and waits for pages that withdrawn reads hold.
+bool CachedStore::start_warming(int key, uint32_t request, std::unique_lock<std::mutex>& lock) {
+  const auto earlier = [&](const Entry& entry) { return entry.request < request; };
+  while (!start_read(key, ReadQueue::kWarm, earlier)) {
+    bool ending = false;
+    for (int other = 0; other < expert_count_; ++other) {
+      ending = ending || (cache_[other].loading && !cache_[other].warming);
+    }
+    if (!ending) return false;
+    changed_.wait(lock);
+  }
+  return true;
+}
+
 void CachedStore::warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   require(warming_.loading == 0, "the cache is being warmed already");
   replace_guesses();
-  warming_ = {std::move(on_warm), 0, 0, nullptr};
-  const auto from_elsewhere = [&](const Entry& entry) { return entry.request != request; };
+  // Counted as a read, so that those that end during a wait do not finish the request.
+  warming_ = {std::move(on_warm), 0, 1, nullptr};
   for (const int key : keys) {
     Entry& entry = cache_[key];
     if (entry.expert == nullptr) {
-      if (!start_read(key, ReadQueue::kWarm, from_elsewhere)) break;
+      if (!start_warming(key, request, lock)) break;
       entry.ahead = Ahead::kWarm;
     } else if (entry.loading && !entry.warming) {
       reads_.hurry(key);  // it was withdrawn, and has not ended
       entry.ahead = Ahead::kWarm;
     }
     if (entry.loading && !std::exchange(entry.warming, true)) ++warming_.loading;
-    entry.request = request;
+    entry.request = std::max(entry.request, request);
     cache_.policy().favour(key);
     ++warming_.held;
   }
-  if (warming_.loading == 0) warming_.on_warm(warming_.held, nullptr);
+  if (--warming_.loading == 0) warming_.on_warm(warming_.held, warming_.failure);
 }
 
 }  // namespace moe

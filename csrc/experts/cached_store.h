@@ -28,6 +28,7 @@ class CachedStore final : public ExpertStore {
 
   bool takes_guesses() const override { return true; }
   void guess(std::span<const int> keys) override;
+  void drop_guesses() override;
   void warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) override;
   void report(moe_statistics& statistics) const override;
 
@@ -54,6 +55,7 @@ class CachedStore final : public ExpertStore {
   int window_pages() const;
   bool start_misses();
   void start_guesses();
+  bool start_warming(int key, uint32_t request, std::unique_lock<std::mutex>& lock);
   void gather_wave(int most_pages, const Visitor& visitor);
   void abandon();
   void on_read_end(int key, const ReadQueue::Outcome& outcome);

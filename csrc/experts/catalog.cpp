@@ -18,10 +18,15 @@ ExpertLayer ExpertCatalog::add_layer(std::span<const moe_feed_forward> experts, 
   ExpertLayer layer{size(), static_cast<int>(experts.size()), 0, false, {}};
   widest_layer_ = std::max(widest_layer_, layer.count);
   for (const moe_feed_forward& expert : experts) {
-    const int width = expert.gate.weight.rows;
+    const int width = expert.width;
+    require(width >= 1 && width <= kLargestDimension, "an Expert's width is out of range");
     layer.width = std::max(layer.width, width);
-    layer.wants_quantized_input |= add_linear(expert.gate, &FeedForward::gate, width, hidden_size);
-    layer.wants_quantized_input |= add_linear(expert.up, &FeedForward::up, width, hidden_size);
+    const bool alternating = !is_present(expert.up.weight);
+    layer.wants_quantized_input |=
+        add_linear(expert.gate, &FeedForward::gate, alternating ? 2 * width : width, hidden_size);
+    if (!alternating) {
+      layer.wants_quantized_input |= add_linear(expert.up, &FeedForward::up, width, hidden_size);
+    }
     layer.hidden.add(add_linear(expert.down, &FeedForward::down, hidden_size, width));
     first_parts_.push_back(parts_.size());
 
@@ -30,7 +35,7 @@ ExpertLayer ExpertCatalog::add_layer(std::span<const moe_feed_forward> experts, 
     for (const ExpertPart& part : parts(key)) {
       memory_bytes_ += part.source.memory_bytes();
       file_bytes_ += part.source.stored_bytes();
-      part.source.grow(staging_sizes_);
+      part.source.grow(staging_sizes_, part.source.piece_rows(0));
     }
   }
   return layer;

@@ -31,6 +31,8 @@ struct Need {
 };
 
 struct Visitor {
+  // Other work, which is done once the first reads have started.
+  FunctionRef<void()> meanwhile;
   // An Expert is valid only during the call that brings it.
   FunctionRef<void(std::span<const Expert>)> use;
   FunctionRef<void(int key, const std::exception_ptr& cause)> lose;
@@ -57,7 +59,9 @@ class ExpertStore {
   virtual bool takes_guesses() const { return false; }
   // Before a visit: what the visit after it will probably need, the likeliest first.
   virtual void guess(std::span<const int> /*keys*/) {}
-  // Brings Experts in ahead of need, until only Experts of the same request could make room.
+  // For a pass that ends early.
+  virtual void drop_guesses() {}
+  // Brings Experts in ahead of need, until only those of this or a later request could make room.
   // One call at a time.
   virtual void warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) = 0;
 

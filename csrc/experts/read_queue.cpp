@@ -90,7 +90,7 @@ bool ReadQueue::all_claimed(int key) const {
   const std::span<const ExpertPart> parts = catalog_.parts(key);
   return std::equal(
       parts.begin(), parts.end(), jobs_[key].next_rows.begin(),
-      [](const ExpertPart& part, int next_row) { return next_row == part.source.shape().rows; });
+      [](const ExpertPart& part, int next_row) { return next_row == part.source.stored_rows(); });
 }
 
 // Adds a part's next piece to a read, if that is empty or ends where the piece starts.

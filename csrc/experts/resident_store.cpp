@@ -22,6 +22,7 @@ void ResidentStore::bring(const Need& need, const Visitor& visitor) {
   wave_.clear();
   for (const Demand& demand : need.demands) wave_.push_back({demand.key, &experts_[demand.key]});
   hits_ += wave_.size();
+  visitor.meanwhile();
   visitor.use(wave_);
 }
 

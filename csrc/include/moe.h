@@ -9,12 +9,13 @@
 
 #include <stdint.h>
 
+#include "moe_blocks.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 #define MOE_MAX_TOP_LOGPROBS 32
-#define MOE_NAME_BYTES 160
 
 typedef struct moe_engine moe_engine;
 typedef struct moe_model moe_model;
@@ -82,87 +83,14 @@ uint64_t moe_engine_free_bytes(const moe_engine* engine);
 /* Joins the threads, which takes one layer's time at most. */
 void moe_engine_release(moe_engine* engine);
 
-/* Model: create, add the blocks in order, measure, load. Only loading takes memory. */
-
-/* The factors of a tensor that does not hold its own: a grid with one for each tile of weights. */
-typedef struct {
-  char format[8]; /* F32, F16, BF16 or E8M0; empty if there are none */
-  int32_t file;
-  int32_t tile_rows;
-  int32_t columns;   /* of the grid; with 1, a tile is as wide as the tensor */
-  int32_t first_row; /* the tensor may be a run of the rows that the grid covers */
-  uint64_t offset;
-} moe_scales;
-
-typedef struct {
-  char name[MOE_NAME_BYTES]; /* for messages */
-  char format[16];           /* empty for a tensor that the model does not have */
-  int32_t file;
-  int32_t rows;
-  int32_t columns;
-  uint64_t offset;
-  uint64_t bytes;
-  moe_scales scales;
-} moe_tensor;
-
-typedef struct {
-  moe_tensor weight;
-  moe_tensor bias;
-} moe_linear;
-
-typedef struct {
-  moe_tensor weight;
-  float epsilon;
-} moe_norm;
+/* Model: create, add the layers in order, measure, load. Only loading takes memory. */
 
 typedef struct {
   const char* const* files;
   int32_t file_count;
   const char* kv_dtype;
-  moe_tensor embedding;
-  float embedding_scale;
-  moe_norm final_norm;
-  moe_tensor head;
-  float logit_scale;
+  moe_network network;
 } moe_model_options;
-
-/* How a block joins the residual stream: x += scale * block(norm(x)). */
-typedef struct {
-  moe_norm norm;
-  float scale;
-} moe_residual;
-
-typedef struct {
-  const float* frequencies; /* radians per position, one for each rotated pair */
-  int32_t pair_count;
-  int32_t adjacent; /* pairs are (2i, 2i + 1), not (i, i + pair_count) */
-  moe_tensor divisors;
-} moe_rope;
-
-typedef struct {
-  moe_linear query;
-  moe_linear key;
-  moe_linear value;
-  moe_linear output;
-  int32_t heads;
-  int32_t kv_heads;
-  int32_t head_size;
-  float scale;
-  moe_rope rope;
-} moe_attention;
-
-typedef struct {
-  moe_linear gate;
-  moe_linear up;
-  moe_linear down;
-} moe_feed_forward;
-
-typedef struct {
-  moe_linear router;
-  const moe_feed_forward* experts;
-  int32_t expert_count;
-  int32_t top_k;
-} moe_mixture;
 
 typedef struct {
   uint64_t dense_bytes;
@@ -172,7 +100,9 @@ typedef struct {
   uint64_t least_cache_bytes;   /* holds the largest Expert */
   uint64_t full_cache_bytes;    /* holds them all */
   uint64_t cache_scratch_bytes; /* the tables and read buffers of any cache */
-  uint64_t page_bytes;
+  uint64_t page_bytes;          /* what a sequence needs for each `page_tokens` of its length */
+  uint64_t sequence_bytes;      /* and besides, whatever its length */
+  uint64_t step_page_bytes;     /* and for each `page_tokens` of a step, while that runs */
   int32_t page_tokens;
   int32_t expert_count;
 } moe_footprint;
@@ -207,12 +137,7 @@ typedef struct {
 
 moe_status moe_model_create(moe_engine* engine, const moe_model_options* options, moe_model** model,
                             moe_message* error);
-moe_status moe_model_add_attention(moe_model* model, const moe_residual* residual,
-                                   const moe_attention* block, moe_message* error);
-moe_status moe_model_add_feed_forward(moe_model* model, const moe_residual* residual,
-                                      const moe_feed_forward* block, moe_message* error);
-moe_status moe_model_add_mixture(moe_model* model, const moe_residual* residual,
-                                 const moe_mixture* block, moe_message* error);
+moe_status moe_model_add_layer(moe_model* model, const moe_layer* layer, moe_message* error);
 moe_status moe_model_measure(moe_model* model, moe_footprint* footprint, moe_message* error);
 moe_status moe_model_measure_scratch(moe_model* model, int32_t step_tokens, uint64_t* bytes,
                                      moe_message* error);
@@ -226,8 +151,8 @@ moe_io moe_model_io(const moe_model* model);
 void moe_model_statistics(const moe_model* model, moe_statistics* statistics);
 /* Gives, for each key, how many tokens have gone to that Expert. */
 void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t key_count);
-/* Reads Experts into the cache, in order, until only those of the same `request` (not 0) could make
- * room. One call at a time for each model. */
+/* Reads Experts into the cache, in order, until only those of this `request` (not 0) or a higher
+ * one could make room. One call at a time for each model. */
 moe_status moe_model_warm(moe_model* model, const int32_t* keys, int32_t key_count,
                           uint32_t request, uint64_t ticket, moe_message* error);
 void moe_model_release(moe_model* model);
@@ -262,7 +187,9 @@ typedef struct {
 
 typedef struct {
   moe_sequence* sequence;
-  int32_t first_position; /* the sequence is cut back to this length first */
+  /* The sequence is cut back to this length first. If its state can only go back further, the
+   * entry just reports that length, and the step ends after this pass. */
+  int32_t first_position;
   const int32_t* tokens;
   int32_t token_count;
   int32_t length_limit;         /* see moe_step_limit */

@@ -3,41 +3,11 @@
 // A score is one chain over dimensions and an output one chain over positions. Spans start at
 // fixed positions, and a position that a query cannot see adds an exact zero, so a query's result
 // does not depend on the other queries of a call.
-#include "kernels/simd.h"
+#include "kernels/listed_attention.h"
 #include "kernels/table.h"
 
 namespace moe::kernels::MOE_ISA {
 namespace {
-
-constexpr int kRowWidth = 32;
-constexpr int kRowVectors = kRowWidth / kLanes;
-static_assert(kRowWidth == kPageTokens && kRowWidth == kRowGroup);
-
-struct KvFloat32 {
-  static constexpr int kBytes = 4;
-  static F32 read(const uint8_t* address) { return load<F32>(address); }
-  static void write(uint8_t* address, F32 values) { store(address, values); }
-};
-
-struct KvFloat16 {
-  static constexpr int kBytes = 2;
-  static F32 read(const uint8_t* address) { return load_f16(address); }
-  static void write(uint8_t* address, F32 values) { store_f16(address, values); }
-};
-
-struct KvBfloat16 {
-  static constexpr int kBytes = 2;
-  static F32 read(const uint8_t* address) { return as<F32>(load_u16(address) << 16); }
-  static void write(uint8_t* address, F32 values) {
-    const auto bits = as<U32>(values);
-    const U32 nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    const U32 halves = (bits & 0x7FFFFFFF) > 0x7F800000 ? U32{} + 0x7FC0 : nearest;  // keep NaN
-    for (int i = 0; i < kLanes; ++i) store(address + 2 * i, static_cast<uint16_t>(halves[i]));
-  }
-};
-
-template <class Kv>
-constexpr int kRowBytes = kRowWidth* Kv::kBytes;
 
 template <class Kv>
 void narrow_row(const float* values, int count, uint8_t* row) {
@@ -74,22 +44,13 @@ struct Rows {
 template <class Kv, int Queries>
 MOE_KERNEL void combine_rows(Rows rows, const float* const* factors, float* out, int out_stride,
                              bool resume) {
-  F32 sums[Queries][kRowVectors];
-  unroll<Queries>([&](int q) {
-    unroll<kRowVectors>(
-        [&](int v) { sums[q][v] = resume ? load<F32>(out + q * out_stride + v * kLanes) : F32{}; });
-  });
+  RowSums<Queries> sums(out, out_stride, resume);
   Prefetcher ahead(rows.upcoming);
   for (int i = 0; i < rows.count; ++i) {
     ahead.advance<kRowBytes<Kv>>();
-    unroll<kRowVectors>([&](int v) {
-      const F32 row = Kv::read(rows.bytes + i * kRowBytes<Kv> + v * kLanes * Kv::kBytes);
-      unroll<Queries>([&](int q) { sums[q][v] = fma(row, splat(factors[q][i]), sums[q][v]); });
-    });
+    sums.template add<Kv>(rows.bytes + i * kRowBytes<Kv>, [&](int q) { return factors[q][i]; });
   }
-  unroll<Queries>([&](int q) {
-    unroll<kRowVectors>([&](int v) { store(out + q * out_stride + v * kLanes, sums[q][v]); });
-  });
+  sums.write(out, out_stride);
 }
 
 // Turns each query's scores into weights, zero up to `length` where it cannot see.
@@ -97,25 +58,32 @@ void weigh_scores(const AttentionSpan& span, int length) {
   for (int q = 0; q < span.query_count; ++q) {
     float* scores = span.scores + q * kSpanTokens;
     float* totals = span.partials + q * partial_floats(span.head_size) + padded(span.head_size);
-    for (int i = span.visible[q]; i < padded(length); ++i) scores[i] = -kInfinity;
-    totals[0] = row_maximum(scores, length);
+    const Visible visible = span.visible[q];
+    for (int i = 0; i < visible.first; ++i) scores[i] = -kInfinity;
+    for (int i = visible.end; i < padded(length); ++i) scores[i] = -kInfinity;
+    totals[0] = visible.first < visible.end ? row_maximum(scores, length) : 0;
     totals[1] = exponentials(scores, length, totals[0], 1, scores);
   }
 }
 
 template <class Kv>
 void attend(const AttentionSpan& span) {
+  int first_page = kSpanTokens / kPageTokens;
   int length = 0;
-  for (int q = 0; q < span.query_count; ++q) length = larger(length, span.visible[q]);
+  for (int q = 0; q < span.query_count; ++q) {
+    first_page = smaller(first_page, span.visible[q].first / kPageTokens);
+    length = larger(length, span.visible[q].end);
+  }
   const int pages = padded(length) / kPageTokens;
   const auto keys = [&](int page) { return span.pages[page] + span.head_offset; };
   const auto values = [&](int page) { return keys(page) + span.head_size * kRowBytes<Kv>; };
 
-  for (int page = 0; page < pages; ++page) {
-    const Rows rows{keys(page), page + 1 < pages ? keys(page + 1) : values(0), span.head_size};
+  for (int page = first_page; page < pages; ++page) {
+    const uint8_t* upcoming = page + 1 < pages ? keys(page + 1) : values(first_page);
     in_even_runs<kAttentionQueries>(span.query_count, [&](int first, auto count) {
       float* scores = span.scores + first * kSpanTokens + page * kPageTokens;
-      combine_rows<Kv, count>(rows, span.queries + first, scores, kSpanTokens, false);
+      combine_rows<Kv, count>({keys(page), upcoming, span.head_size}, span.queries + first, scores,
+                              kSpanTokens, false);
     });
   }
 
@@ -123,7 +91,7 @@ void attend(const AttentionSpan& span) {
 
   const int stride = partial_floats(span.head_size);
   const uint8_t* next_span = keys(smaller(pages, span.page_count - 1));
-  for (int page = 0; page < pages; ++page) {
+  for (int page = first_page; page < pages; ++page) {
     const uint8_t* upcoming = page + 1 < pages ? values(page + 1) : next_span;
     // Slots past `length` hold stale bytes, and zero times those need not be zero.
     const int positions = smaller(kPageTokens, length - page * kPageTokens);
@@ -135,7 +103,8 @@ void attend(const AttentionSpan& span) {
       for (int dimension = 0; dimension < span.head_size; dimension += kRowWidth) {
         const int offset = dimension * kRowBytes<Kv>;
         combine_rows<Kv, count>({values(page) + offset, upcoming + offset, positions}, weights,
-                                span.partials + first * stride + dimension, stride, page > 0);
+                                span.partials + first * stride + dimension, stride,
+                                page > first_page);
       }
     });
   }
@@ -143,7 +112,7 @@ void attend(const AttentionSpan& span) {
 
 template <class Kv>
 constexpr KvFormat kv_format(const char* name) {
-  return {name, Kv::kBytes, store_kv<Kv>, attend<Kv>};
+  return {name, Kv::kBytes, store_kv<Kv>, attend<Kv>, narrow<Kv>, score_list<Kv>, attend_list<Kv>};
 }
 
 }  // namespace
@@ -159,6 +128,7 @@ std::span<const KvFormat> kv_formats() {
 
 MOE_KERNEL void merge_partial(float* total, const float* partial, int head_size) {
   const int width = padded(head_size);
+  if (partial[width + 1] == 0) return;  // its query sees nothing of that span
   const float largest = total[width] > partial[width] ? total[width] : partial[width];
   const F32 kept = exp(splat(total[width] - largest));
   const F32 added = exp(splat(partial[width] - largest));

@@ -90,10 +90,39 @@ void read_float_row(const uint8_t* group, int columns, int row, float* values) {
   }
 }
 
+// A column's weights are already side by side, as the lanes want them.
+template <class F>
+MOE_KERNEL void interleave_columns(const StoredColumns& stored, uint8_t* group) {
+  constexpr int kBytes = kBlockBytes<F> / F::kWeights;
+  const size_t strip_bytes = row_bytes<F>(stored.columns) * kLanes;
+  for (int index = 0; index < stored.count; ++index) {
+    uint8_t whole[kRowGroup * kBytes] = {};
+    const uint8_t* weights = stored.bytes + index * stored.stride;
+    if (stored.rows < kRowGroup) {
+      weights = static_cast<uint8_t*>(std::memcpy(whole, weights, stored.rows * kBytes));
+    }
+    const int column = stored.first_column + index;
+    uint8_t* block = group + row_bytes<F>(column) * kLanes + column % F::kWeights * kBytes;
+    for (int row = 0; row < kRowGroup; row += kLanes, block += strip_bytes) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        std::memcpy(block + lane * kBlockBytes<F>, weights + (row + lane) * kBytes, kBytes);
+      }
+    }
+  }
+}
+
 template <class F>
 constexpr Format float_format() {
-  return {F::kName,      F::kWeights,        kBlockBytes<F>,   0, false, group_bytes<F>,
-          interleave<F>, multiply_floats<F>, read_float_row<F>};
+  return {F::kName,
+          F::kWeights,
+          kBlockBytes<F>,
+          0,
+          false,
+          group_bytes<F>,
+          interleave<F>,
+          multiply_floats<F>,
+          read_float_row<F>,
+          interleave_columns<F>};
 }
 
 // An FP8 row group is its scales, as [tile][row], and then its codes.

@@ -51,6 +51,16 @@ struct Stored {
   const float* scales = nullptr;  // [row][run of scale_columns]
 };
 
+// A run of a float matrix's columns, for up to kRowGroup rows, from a file that has it transposed.
+struct StoredColumns {
+  const uint8_t* bytes;  // each column's weights are consecutive
+  size_t stride;         // in bytes, from one column to the next
+  int rows;
+  int first_column;
+  int count;
+  int columns;  // of the whole matrix
+};
+
 inline constexpr int kWholeRow = 1 << 30;
 
 struct Format {
@@ -64,12 +74,19 @@ struct Format {
   void (*interleave)(const Stored& stored, uint8_t* group);
   void (*multiply)(const Product& product);
   void (*read_row)(const uint8_t* group, int columns, int row, float* values);
+  void (*interleave_columns)(const StoredColumns& stored, uint8_t* group) = nullptr;
+};
+
+// Positions within a span.
+struct Visible {
+  int first;
+  int end;
 };
 
 // The queries that share a KV head, against one span of its positions.
 struct AttentionSpan {
   const float* const* queries;  // already scaled
-  const int* visible;           // for each query, how many of the span's positions it sees
+  const Visible* visible;       // for each query; pages that none sees are not touched
   int query_count;
   int head_size;
   uint8_t* const* pages;  // from the span's first
@@ -82,6 +99,24 @@ struct AttentionSpan {
 // A partial is an unnormalised output, then the largest score, then the sum of the weights.
 constexpr int partial_floats(int head_size) { return padded(head_size) + kRowGroup; }
 
+inline constexpr int kLargestHead = 1024;
+inline constexpr int kListQueries = 16;
+// An odd number of cache lines.
+inline constexpr int kWidenedStride = kLargestHead + 16;
+inline constexpr int kListScratchFloats = kListQueries * kLargestHead + 8 * kWidenedStride;
+
+// Up to kListQueries queries against up to kSpanTokens cached rows, which start with their keys.
+// Every size is a multiple of kRowGroup.
+struct RowList {
+  const float* const* queries;
+  int query_count;
+  const uint8_t* const* rows;
+  int row_count;
+  int key_size;
+  float* scores;  // [row][kListQueries]
+  float* scratch;
+};
+
 // Within a page a head holds keys as [dimension][position], then values as
 // [dimension / 32][position][dimension % 32]: both are rows of 32, which one loop multiplies.
 struct KvFormat {
@@ -89,11 +124,47 @@ struct KvFormat {
   int element_bytes;
   void (*store)(const float* key, const float* value, int head_size, int slot, uint8_t* head);
   void (*attend)(const AttentionSpan& span);
+  // The other layout: plain rows.
+  void (*narrow)(const float* values, int width, uint8_t* row);
+  void (*score_list)(const RowList& list);
+  void (*attend_list)(const RowList& list, int value_offset, int value_size, float* partials);
 };
 
 constexpr size_t kv_head_elements(int head_size) {
   return static_cast<size_t>(head_size + padded(head_size)) * kPageTokens;
 }
+
+// out = g * sigmoid(sharpness * g) * (u + up_offset), for g = min(gate, limit) and u = up within
+// the limit on both sides.
+struct Gating {
+  float limit = __builtin_inff();
+  float sharpness = 1;
+  float up_offset = 0;
+
+  bool operator==(const Gating&) const = default;
+};
+
+// One token, and kRowGroup of a head's values: S = decay * S; S += key x strength * (value - key
+// S); output = query S. The state S is [key_size][kRowGroup], and `to` may be `from`.
+struct DeltaStep {
+  const float* from;
+  float* to;
+  const float* query;
+  const float* key;
+  const float* value;
+  float* output;
+  int key_size;
+  float decay;
+  float strength;
+};
+
+// For kRowGroup channels, a mean of values weighted by the softmax of scores: total / sum.
+// All zeros is an empty one.
+struct SoftmaxMean {
+  float largest[kRowGroup];
+  float sum[kRowGroup];
+  float total[kRowGroup];
+};
 
 struct Kernels {
   const char* isa;
@@ -101,10 +172,17 @@ struct Kernels {
   std::span<const KvFormat> (*kv_formats)();
   void (*merge_partial)(float* total, const float* partial, int head_size);
   void (*quantize)(const float* values, int width, QuantizedBlock* blocks);
-  // The padding of `values` must be zero.
+  // The padding of `values` must be zero. `weight` may be null.
   void (*rms_norm)(const float* values, const float* weight, int width, float epsilon, float* out);
   void (*add_scaled)(float* total, const float* values, float scale, int width);
-  void (*silu_gate)(const float* gate, const float* up, int width, float* out);
+  void (*add_products)(float* total, const float* first, const float* second, int width);
+  float (*dot)(const float* first, const float* second, int width);
+  void (*silu_gate)(const Gating& gating, const float* gate, const float* up, int width,
+                    float* out);
+  // out = sigmoid(gate) * values, which is SiLU if they are the same.
+  void (*sigmoid_gate)(const float* gate, const float* values, int width, float* out);
+  void (*delta_rule)(const DeltaStep& step);
+  void (*add_to_mean)(SoftmaxMean& mean, const float* scores, const float* values);
   float (*maximum)(const float* values, int width);
   // out = exp((values - shift) * scale); returns the sum. The padding must be -infinity.
   float (*exponentials)(const float* values, int width, float shift, float scale, float* out);

@@ -36,18 +36,21 @@ MOE_KERNEL void quantize(const float* values, int width, QuantizedBlock* blocks)
   }
 }
 
+MOE_KERNEL float dot(const float* first, const float* second, int width) {
+  Reduction total(0);
+  total.over(width,
+             [&](F32 sum, int i) { return fma(load<F32>(first + i), load<F32>(second + i), sum); });
+  return total.sum();
+}
+
 MOE_KERNEL void rms_norm(const float* values, const float* weight, int width, float epsilon,
                          float* out) {
-  Reduction squares(0);
-  squares.over(width, [&](F32 sum, int i) {
-    const auto value = load<F32>(values + i);
-    return fma(value, value, sum);
-  });
-  const float mean = squares.sum() / static_cast<float>(width);
+  const float mean = dot(values, values, width) / static_cast<float>(width);
   // An overflowed sum would scale the row to zeros in silence; infinity stays visible.
   const float scale = mean < kInfinity ? 1 / __builtin_sqrtf(mean + epsilon) : mean;
   for (int i = 0; i < padded(width); i += kLanes) {
-    store(out + i, load<F32>(values + i) * scale * load<F32>(weight + i));
+    const F32 scaled = load<F32>(values + i) * scale;
+    store(out + i, weight == nullptr ? scaled : scaled * load<F32>(weight + i));
   }
 }
 
@@ -57,10 +60,31 @@ MOE_KERNEL void add_scaled(float* total, const float* values, float scale, int w
   }
 }
 
-MOE_KERNEL void silu_gate(const float* gate, const float* up, int width, float* out) {
+MOE_KERNEL void add_products(float* total, const float* first, const float* second, int width) {
   for (int i = 0; i < padded(width); i += kLanes) {
-    const auto value = load<F32>(gate + i);
-    store(out + i, value / (1.0F + exp(-value)) * load<F32>(up + i));
+    store(total + i, fma(load<F32>(first + i), load<F32>(second + i), load<F32>(total + i)));
+  }
+}
+
+MOE_KERNEL void silu_gate(const Gating& gating, const float* gate, const float* up, int width,
+                          float* out) {
+  const F32 limit = splat(gating.limit);
+  const F32 sharpness = splat(-gating.sharpness);
+  const F32 offset = splat(gating.up_offset);
+  for (int i = 0; i < padded(width); i += kLanes) {
+    // Written so that a NaN passes every comparison by, and is reported in the end.
+    auto value = load<F32>(gate + i);
+    auto factor = load<F32>(up + i);
+    value = value > limit ? limit : value;
+    factor = factor > limit ? limit : factor;
+    factor = factor < -limit ? -limit : factor;
+    store(out + i, value / (1.0F + exp(value * sharpness)) * (factor + offset));
+  }
+}
+
+MOE_KERNEL void sigmoid_gate(const float* gate, const float* values, int width, float* out) {
+  for (int i = 0; i < padded(width); i += kLanes) {
+    store(out + i, load<F32>(values + i) / (1.0F + exp(-load<F32>(gate + i))));
   }
 }
 

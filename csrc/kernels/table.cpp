@@ -17,7 +17,12 @@ extern const Kernels kTable = {
     .quantize = quantize,
     .rms_norm = rms_norm,
     .add_scaled = add_scaled,
+    .add_products = add_products,
+    .dot = dot,
     .silu_gate = silu_gate,
+    .sigmoid_gate = sigmoid_gate,
+    .delta_rule = delta_rule,
+    .add_to_mean = add_to_mean,
     .maximum = row_maximum,
     .exponentials = exponentials,
 };

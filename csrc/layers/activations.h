@@ -36,6 +36,14 @@ struct Activations {
   }
 
   kernels::QuantizedBlock* quantized(size_t row) const { return blocks + row * block_stride; }
+
+  // The same rows, from a multiple of the block's width on.
+  Activations from_column(int column) const {
+    Activations rest = *this;
+    rest.floats.values += column;
+    rest.blocks += column / kernels::QuantizedBlock::kWidth;
+    return rest;
+  }
 };
 
 }  // namespace moe

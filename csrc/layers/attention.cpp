@@ -1,197 +1,134 @@
 #include "layers/attention.h"
 
-#include <algorithm>
-
 #include "layers/products.h"
-#include "support/error.h"
 
 namespace moe {
-namespace {
 
-using kernels::kPageTokens;
-using kernels::kSpanTokens;
-
-// Enough to reuse each page of the cache many times, and few enough that the scores stay in L1.
-constexpr int kTaskQueries = 24;
-
-}  // namespace
-
-Attention::Attention(const moe_attention& description, const Limits& limits, WeightSet& weights,
-                     const Rope& rope, const kernels::KvFormat& kv, size_t page_offset)
-    : limits_(limits),
-      heads_(description.heads),
-      kv_heads_(description.kv_heads),
-      head_size_(description.head_size),
+Attention::Attention(const moe_attention& description, const Parts& parts)
+    : limits_(parts.limits),
+      heads_(checked_count(description.heads, "attention's heads")),
+      kv_heads_(checked_count(description.kv_heads, "attention's KV heads")),
+      head_size_(checked_count(description.head_size, "the size of a head")),
+      query_stride_(description.gated != 0 ? 2 * head_size_ : head_size_),
       scale_(description.scale),
-      rope_(rope),
-      kv_(kv),
-      page_offset_(page_offset) {
-  constexpr int kMost = 1024;
-  require(kv_heads_ >= 1 && heads_ >= kv_heads_ && heads_ <= kMost && heads_ % kv_heads_ == 0,
-          "attention needs at most 1024 heads, shared equally among its KV heads");
-  require(head_size_ >= rope.width() && head_size_ <= kMost,
-          "a head must hold at most 1024 values, and no fewer than its rope turns");
-  group_size_ = heads_ / kv_heads_;
-  head_bytes_ = kernels::kv_head_elements(head_size_) * kv.element_bytes;
-  partial_floats_ = kernels::partial_floats(head_size_);
-  query_ = weights.add_linear(description.query, heads_ * head_size_, limits.hidden_size);
-  key_ = weights.add_linear(description.key, kv_heads_ * head_size_, limits.hidden_size);
-  value_ = weights.add_linear(description.value, kv_heads_ * head_size_, limits.hidden_size);
-  output_ = weights.add_linear(description.output, limits.hidden_size, heads_ * head_size_);
+      norms_span_heads_(description.norms_span_heads != 0),
+      rope_(parts.ropes.add(description.rope, head_size_)) {
+  require(heads_ % kv_heads_ == 0, "attention's heads must be shared equally among its KV heads");
+  require(!norms_span_heads_ || description.gated == 0, "a norm cannot span gated heads");
+  const bool normed = description.query_norm != nullptr || description.key_norm != nullptr;
+  if ((normed && !norms_span_heads_) || description.gated != 0) {
+    whole_groups(head_size_, "the size of a head with a norm or a gate");
+  }
+  WeightSet& weights = parts.weights;
+  const int hidden = limits_.hidden_size;
+  const int kv_size = kv_heads_ * head_size_;
+  query_ = weights.add_linear(description.query, heads_ * query_stride_, hidden);
+  key_ = weights.add_linear(description.key, kv_size, hidden);
+  value_ = weights.add_linear(description.value, kv_size, hidden);
+  output_ = weights.add_linear(description.output, hidden, heads_ * head_size_);
+  query_norm_ =
+      weights.add_any_norm(description.query_norm, (norms_span_heads_ ? heads_ : 1) * head_size_);
+  key_norm_ = weights.add_any_norm(description.key_norm, norms_span_heads_ ? kv_size : head_size_);
+
+  const Vector* sinks = weights.add_any_vector(description.sinks, heads_);
+  if (description.indexer == nullptr) {
+    const PagedCache::Shape shape{heads_, kv_heads_, head_size_, query_stride_, description.window};
+    dense_.emplace(parts, shape, sinks);
+    return;
+  }
+  require(description.window == 0, "attention cannot have both a window and an indexer");
+  const ListedAttention::Shape shape{heads_,     kv_heads_,     head_size_, head_size_,
+                                     head_size_, query_stride_, head_size_};
+  sparse_.emplace(
+      Sparse{{*description.indexer, parts, hidden}, {parts, 2 * kv_size}, {parts, shape, sinks}});
 }
 
 void Attention::take_scratch(Arena& arena) {
   const size_t tokens = limits_.step_tokens;
-  const size_t threads = limits_.threads;
-  queries_ = Rows(arena, tokens, heads_ * head_size_);
+  queries_ = Rows(arena, tokens, heads_ * query_stride_);
   keys_ = Rows(arena, tokens, kv_heads_ * head_size_);
   values_ = Rows(arena, tokens, kv_heads_ * head_size_);
   mixed_ = Activations(arena, tokens, heads_ * head_size_);
-  tasks_ = arena.take<Task>(tokens * kv_heads_ * (group_size_ / kTaskQueries + 1));
-  scores_ = arena.take<float>(threads * kTaskQueries * kSpanTokens);
-  partial_capacity_ = std::max(2 * threads * kTaskQueries, tokens * heads_);
-  partials_ = arena.take<float>(partial_capacity_ * partial_floats_);
+  if (dense_) {
+    dense_->take_scratch(arena);
+  } else {
+    sparse_->indexer.take_scratch(arena);
+    sparse_->attention.take_scratch(arena);
+  }
 }
 
 bool Attention::wants_quantized_input() const {
-  return moe::wants_quantized_input({query_, key_, value_});
+  return moe::wants_quantized_input({query_, key_, value_}) ||
+         (sparse_ && (sparse_->indexer.wants_quantized_input() ||
+                      sparse_->indexer.wants_quantized_query_input()));
 }
 
-void Attention::store(const Place& place, int row) const {
-  float* queries = queries_[row];
-  const float scale = scale_;
-  for (int head = 0; head < heads_; ++head) rope_.rotate(row, queries + head * head_size_);
-  for (int i = 0; i < heads_ * head_size_; ++i) queries[i] *= scale;
-
-  uint8_t* page = place.sequence->pages()[place.position / kPageTokens] + page_offset_;
-  for (int head = 0; head < kv_heads_; ++head) {
-    float* key = keys_[row] + head * head_size_;
-    rope_.rotate(row, key);
-    kv_.store(key, values_[row] + head * head_size_, head_size_, place.position % kPageTokens,
-              page + head * head_bytes_);
+void Attention::prepare_heads(const Compute& compute, const Norm& norm, int row, float* values,
+                              int heads, int stride) const {
+  const bool normed = norm.weight != nullptr;
+  if (normed && norms_span_heads_) normalise(compute, norm, values, heads * head_size_);
+  for (int head = 0; head < heads; ++head) {
+    if (normed && !norms_span_heads_) normalise(compute, norm, values + head * stride, head_size_);
+    rope_.rotate(row, values + head * stride);
   }
 }
 
-std::span<const Attention::Task> Attention::plan(const Batch& batch) const {
-  Task* task = tasks_;
-  for (const Segment& segment : batch.segments) {
-    const int queries = segment.rows * group_size_;
-    for (int head = 0; head < kv_heads_; ++head) {
-      for (int first = 0; first < queries; first += kTaskQueries, ++task) {
-        *task = {&segment, head, first, std::min(kTaskQueries, queries - first), 0};
-        task->spans = position_of(*task, task->queries - 1) / kSpanTokens + 1;
-      }
-    }
+void Attention::store(const Compute& compute, const Place& place, int row) const {
+  prepare_heads(compute, query_norm_, row, queries_[row], heads_, query_stride_);
+  prepare_heads(compute, key_norm_, row, keys_[row], kv_heads_, head_size_);
+  for (int head = 0; head < heads_; ++head) {
+    multiply(queries_[row] + head * query_stride_, head_size_, scale_);
   }
-  return {tasks_, task};
-}
-
-int Attention::position_of(const Task& task, int query) const {
-  return task.segment->first_position + (task.first_query + query) / group_size_;
-}
-
-float* Attention::head_of(const Rows& rows, const Task& task, int query) const {
-  const int index = task.first_query + query;
-  const int head = task.kv_head * group_size_ + index % group_size_;
-  return rows[task.segment->first_row + index / group_size_] + head * head_size_;
-}
-
-void Attention::attend(const Task& task, int span, int thread, float* partials) const {
-  const float* queries[kTaskQueries];
-  int visible[kTaskQueries];
-  for (int q = 0; q < task.queries; ++q) {
-    queries[q] = head_of(queries_, task, q);
-    visible[q] = std::clamp(position_of(task, q) + 1 - span * kSpanTokens, 0, kSpanTokens);
+  if (dense_) {
+    dense_->store(place, keys_[row], values_[row]);
+    return;
   }
-  const auto pages = task.segment->sequence->pages().subspan(span * kSpanTokens / kPageTokens);
-  kv_.attend({
-      .queries = queries,
-      .visible = visible,
-      .query_count = task.queries,
-      .head_size = head_size_,
-      .pages = pages.data(),
-      .page_count = static_cast<int>(pages.size()),
-      .head_offset = page_offset_ + task.kv_head * head_bytes_,
-      .scores = scores_ + thread * kTaskQueries * kSpanTokens,
-      .partials = partials,
-  });
-}
-
-void Attention::merge(const Compute& compute, const Task& task, int span, float* totals,
-                      const float* partials) const {
-  for (int q = 0; q < task.queries; ++q) {
-    if (position_of(task, q) < span * kSpanTokens) continue;
-    compute.kernels.merge_partial(totals + q * partial_floats_, partials + q * partial_floats_,
-                                  head_size_);
+  for (int first = 0; first < kv_heads_ * head_size_; first += head_size_) {
+    const RowCache& cache = sparse_->cache;
+    cache.store(*place.sequence, place.position, keys_[row] + first, head_size_, 2 * first);
+    cache.store(*place.sequence, place.position, values_[row] + first, head_size_,
+                2 * first + head_size_);
   }
 }
 
-void Attention::finish(const Task& task, const float* totals) const {
-  for (int q = 0; q < task.queries; ++q, totals += partial_floats_) {
-    const float inverse = 1 / totals[kernels::padded(head_size_) + 1];
-    std::transform(totals, totals + head_size_, head_of(mixed_.floats, task, q),
-                   [inverse](float value) { return value * inverse; });
-  }
-}
-
-void Attention::attend_by_task(const Compute& compute, std::span<const Task> tasks) const {
-  const size_t task_floats = kTaskQueries * partial_floats_;
-  compute.pool.run(static_cast<int>(tasks.size()), [&](int piece, int thread) {
-    const Task& task = tasks[piece];
-    float* totals = partials_ + 2 * task_floats * thread;
-    attend(task, 0, thread, totals);
-    for (int span = 1; span < task.spans; ++span) {
-      attend(task, span, thread, totals + task_floats);
-      merge(compute, task, span, totals, totals + task_floats);
-    }
-    finish(task, totals);
-  });
-}
-
-// Decoding one long sequence gives a task for each KV head, which may be too few for the threads.
-// Returns false if there are enough, or if the partials of every span would not fit.
-bool Attention::attend_by_span(const Compute& compute, std::span<const Task> tasks) const {
-  const int count = static_cast<int>(tasks.size());
-  if (compute.pool.size() == 1 || count >= 4 * compute.pool.size()) return false;
-  int spans = 0;
-  size_t queries = 0;
-  for (const Task& task : tasks) {
-    spans = std::max(spans, task.spans);
-    queries = std::max<size_t>(queries, task.queries);
-  }
-  if (spans == 1 || queries * spans * count > partial_capacity_) return false;
-
-  const auto partials = [&](int task, int span) {
-    return partials_ + (task * spans + span) * queries * partial_floats_;
+// A token reads the groups that were chosen for it, and then its own unfinished one.
+void Attention::attend_sparsely(const Compute& compute, const Batch& batch,
+                                const Activations& input) const {
+  const Indexer& indexer = sparse_->indexer;
+  const int ratio = indexer.ratio();
+  indexer.run(compute, batch, input, input);
+  const auto length = [&](int row) {
+    return indexer.count(batch.places[row]) * ratio + (batch.places[row].position + 1) % ratio;
   };
-  compute.pool.run(count * spans, [&](int piece, int thread) {
-    const int task = piece / spans;
-    const int span = piece % spans;
-    if (span < tasks[task].spans) attend(tasks[task], span, thread, partials(task, span));
-  });
-  compute.pool.run(count, [&](int task, int /*thread*/) {
-    for (int span = 1; span < tasks[task].spans; ++span) {
-      merge(compute, tasks[task], span, partials(task, 0), partials(task, span));
-    }
-    finish(tasks[task], partials(task, 0));
-  });
-  return true;
+  const auto at = [&](int row, int index) -> const uint8_t* {
+    const Place& place = batch.places[row];
+    const int group = index / ratio < indexer.count(place) ? indexer.chosen(row)[index / ratio]
+                                                           : (place.position + 1) / ratio;
+    return sparse_->cache.row(*place.sequence, group * ratio + index % ratio);
+  };
+  sparse_->attention.attend(compute, batch.rows(), queries_, {length, at}, mixed_.floats);
 }
 
 void Attention::run(const Compute& compute, const Batch& batch, const Activations& input,
                     const Rows& output) {
   const Selection all{0, batch.rows()};
   project(compute, input, all, {{query_, queries_}, {key_, keys_}, {value_, values_}});
-  compute.pool.for_rows(batch.rows(), [&](int row) { store(batch.places[row], row); });
+  compute.pool.for_rows(batch.rows(), [&](int row) { store(compute, batch.places[row], row); });
 
-  const std::span<const Task> tasks = plan(batch);
-  if (!attend_by_span(compute, tasks)) attend_by_task(compute, tasks);
-
-  if (moe::wants_quantized_input({output_})) {
-    compute.pool.for_rows(batch.rows(), [&](int row) {
-      compute.kernels.quantize(mixed_.floats[row], heads_ * head_size_, mixed_.quantized(row));
-    });
+  if (dense_) {
+    dense_->attend(compute, batch, queries_, mixed_.floats);
+  } else {
+    attend_sparsely(compute, batch, input);
   }
+
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    for (int head = 0; query_stride_ > head_size_ && head < heads_; ++head) {
+      float* values = mixed_.floats[row] + head * head_size_;
+      const float* gate = queries_[row] + head * query_stride_ + head_size_;
+      compute.kernels.sigmoid_gate(gate, values, head_size_, values);
+    }
+    ready_for(compute, output_, mixed_, row);
+  });
   project(compute, mixed_, all, {{output_, output}});
 }
 

@@ -55,6 +55,8 @@ struct Limits {
   int hidden_size;
   int step_tokens;
   int threads;
+  int streams = 1;
+  int vocabulary_size = 0;
 };
 
 class Block {
@@ -66,6 +68,8 @@ class Block {
   virtual bool wants_quantized_input() const = 0;
   // A block that keeps state must see every token, even one whose output nobody reads.
   virtual bool keeps_state() const = 0;
+  // Called as a pass begins, to start whatever can be done from the tokens alone.
+  virtual void expect(const Compute& /*compute*/, const Batch& /*batch*/) const {}
   virtual void run(const Compute& compute, const Batch& batch, const Activations& input,
                    const Rows& output) = 0;
 };

@@ -1,20 +1,27 @@
 // A dense feed-forward: the one route that every token takes.
 #pragma once
 
+#include "layers/parts.h"
 #include "layers/products.h"
-#include "weights/weight_set.h"
 
 namespace moe {
 
+inline kernels::Gating gating_of(const moe_feed_forward& description) {
+  const moe_activation& activation = description.activation;
+  return {activation.limit, activation.sharpness, activation.up_offset};
+}
+
 class DenseFeedForward final : public Block {
  public:
-  DenseFeedForward(const moe_feed_forward& description, const Limits& limits, WeightSet& weights)
-      : limits_(limits), weights_(weights.add_feed_forward(description, limits.hidden_size)) {}
+  DenseFeedForward(const moe_feed_forward& description, const Parts& parts)
+      : limits_(parts.limits),
+        weights_(parts.weights.add_feed_forward(description, limits_.hidden_size)),
+        products_(gating_of(description)) {}
 
   void take_scratch(Arena& arena) override {
     HiddenForms forms;
     forms.add(moe::wants_quantized_input({weights_.down}));
-    products_.take_scratch(arena, limits_, weights_.gate.weight->rows, forms);
+    products_.take_scratch(arena, limits_, weights_.width(), forms);
   }
   bool wants_quantized_input() const override {
     return moe::wants_quantized_input({weights_.gate, weights_.up});

@@ -4,28 +4,32 @@
 #include <cmath>
 #include <utility>
 
-#include "support/error.h"
+#include "layers/scalars.h"
 
 namespace moe {
 
-Mixture::Mixture(const moe_mixture& description, const Limits& limits, WeightSet& weights,
-                 Experts& experts)
-    : limits_(limits),
-      expert_count_(description.expert_count),
+Mixture::Mixture(const moe_mixture& description, const Parts& parts)
+    : limits_(parts.limits),
+      expert_count_(description.experts_count),
       top_k_(description.top_k),
-      router_(weights.add_linear(description.router, expert_count_, limits.hidden_size)),
-      experts_(experts) {
-  constexpr int kMostExperts = 1 << 14;
-  require(description.experts != nullptr && top_k_ >= 1 && top_k_ <= expert_count_ &&
-              expert_count_ <= kMostExperts,
-          "a mixture needs 1 <= top_k <= Experts <= 16384");
-  layer_ = experts.catalog.add_layer({description.experts, static_cast<size_t>(expert_count_)},
-                                     limits.hidden_size);
+      router_(description, parts),
+      experts_(parts.experts),
+      layer_(experts_.catalog.add_layer(listed(description.experts, expert_count_),
+                                        limits_.hidden_size)),
+      shared_gate_(parts.weights.add_any_linear(description.shared_gate, 1, limits_.hidden_size)),
+      products_(gating_of(description.experts[0])) {
+  for (const moe_feed_forward& expert : listed(description.experts, expert_count_)) {
+    require(gating_of(expert) == gating_of(description.experts[0]),
+            "the Experts of a mixture must have one activation");
+  }
+  if (description.shared != nullptr) shared_.emplace(*description.shared, parts);
 }
 
 void Mixture::take_scratch(Arena& arena) {
   const size_t slots = static_cast<size_t>(limits_.step_tokens) * top_k_;
-  scores_ = Rows(arena, limits_.step_tokens, expert_count_);
+  router_.take_scratch(arena);
+  if (shared_) shared_->take_scratch(arena);
+  shared_gates_ = Rows(arena, limits_.step_tokens, 1);
   choices_ = arena.take<Choice>(slots);
   selections_ = arena.take<Selection>(expert_count_);
   slot_rows_ = arena.take<int32_t>(slots);
@@ -38,42 +42,15 @@ void Mixture::take_scratch(Arena& arena) {
 }
 
 bool Mixture::wants_quantized_input() const {
-  return layer_.wants_quantized_input || router_wants_quantized_input();
+  return layer_.wants_quantized_input || router_wants_quantized_input() ||
+         moe::wants_quantized_input({shared_gate_}) ||
+         (shared_ && shared_->wants_quantized_input());
 }
 
-// The top k by insertion, which lets the lower id win a tie, then a softmax over those.
-void Mixture::choose(const Compute& compute, int row) const {
-  float* scores = scores_[row];
-  Choice* chosen = choices_ + row * top_k_;
-  bool finite = true;
-  for (int expert = 0; expert < expert_count_; ++expert) {
-    finite &= std::isfinite(scores[expert]);
-    int rank = std::min(expert, top_k_);
-    for (; rank > 0 && scores[expert] > chosen[rank - 1].weight; --rank) {
-      if (rank < top_k_) chosen[rank] = chosen[rank - 1];
-    }
-    if (rank < top_k_) chosen[rank] = {expert, scores[expert], 0};
-  }
-
-  for (int rank = 0; rank < kernels::padded(top_k_); ++rank) {
-    scores[rank] = rank < top_k_ ? chosen[rank].weight : -INFINITY;
-  }
-  const float total = compute.kernels.exponentials(scores, top_k_, scores[0], 1, scores);
-  // A broken router must spoil the output, where it is reported, and not merely lose a vote.
-  for (int rank = 0; rank < top_k_; ++rank) {
-    chosen[rank].weight = finite ? scores[rank] / total : NAN;
-  }
-}
-
-void Mixture::route(const Compute& compute, int rows, const Activations& input) const {
-  project(compute, input, {0, rows}, {{router_, scores_}});
-  compute.pool.for_rows(rows, [&](int row) { choose(compute, row); });
-}
-
-void Mixture::guess(const Compute& compute, int rows, const Activations& input) const {
-  route(compute, rows, input);
+void Mixture::guess(const Compute& compute, const Batch& batch, const Activations& input) const {
+  router_.route(compute, batch, input, choices_);
   std::fill_n(votes_, expert_count_, 0.0F);
-  for (const Choice& choice : std::span(choices_, rows * top_k_)) {
+  for (const Choice& choice : std::span(choices_, batch.rows() * top_k_)) {
     votes_[choice.expert] += choice.weight;
   }
   int* end = guesses_;
@@ -116,10 +93,23 @@ void Mixture::fail_users(const Batch& batch, int expert, const std::exception_pt
   }
 }
 
+// Gives the output its first term.
+void Mixture::run_shared(const Compute& compute, const Batch& batch, const Activations& input,
+                         const Rows& output) {
+  if (!shared_) return;
+  shared_->run(compute, batch, input, output);
+  if (shared_gate_.weight == nullptr) return;
+  project(compute, input, {0, batch.rows()}, {{shared_gate_, shared_gates_}});
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    multiply(output[row], limits_.hidden_size, sigmoid(shared_gates_[row][0]));
+  });
+}
+
 void Mixture::run(const Compute& compute, const Batch& batch, const Activations& input,
                   const Rows& output) {
-  route(compute, batch.rows(), input);
+  router_.route(compute, batch, input, choices_);
 
+  const auto meanwhile = [&] { run_shared(compute, batch, input, output); };
   const auto use = [&](std::span<const Expert> wave) {
     std::transform(wave.begin(), wave.end(), routes_, [&](const Expert& expert) {
       return Route{expert.weights, selections_[expert.key - layer_.first_key]};
@@ -133,10 +123,11 @@ void Mixture::run(const Compute& compute, const Batch& batch, const Activations&
     return std::any_of(batch.segments.begin(), batch.segments.end(),
                        [&](const Segment& segment) { return batch.supervisor->wants(segment); });
   };
-  experts_.store->visit({layer_, batch.rows(), group_by_expert(batch.rows())}, {use, lose, wanted});
+  experts_.store->visit({layer_, batch.rows(), group_by_expert(batch.rows())},
+                        {meanwhile, use, lose, wanted});
 
   compute.pool.for_rows(batch.rows(), [&](int row) {
-    std::fill_n(output[row], kernels::padded(limits_.hidden_size), 0.0F);
+    if (!shared_) std::fill_n(output[row], kernels::padded(limits_.hidden_size), 0.0F);
     for (const Choice& choice : std::span(choices_ + row * top_k_, top_k_)) {
       compute.kernels.add_scaled(output[row], slot_outputs_[choice.slot], choice.weight,
                                  limits_.hidden_size);

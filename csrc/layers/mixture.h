@@ -1,20 +1,20 @@
-// A router and its Experts.
+// A router, its Experts, and perhaps a shared one that every token uses.
 //
 // Tokens are grouped by Expert, so each Expert is fetched and decoded once for all of its tokens.
 // Every (token, Expert) pair writes a slot of its own, and a token's slots are summed in routing
 // order: neither the grouping nor the order in which Experts arrive can change a result.
 #pragma once
 
-#include "experts/expert_store.h"
-#include "layers/products.h"
-#include "weights/weight_set.h"
+#include <optional>
+
+#include "layers/feed_forward.h"
+#include "layers/router.h"
 
 namespace moe {
 
 class Mixture final : public Block {
  public:
-  Mixture(const moe_mixture& description, const Limits& limits, WeightSet& weights,
-          Experts& experts);
+  Mixture(const moe_mixture& description, const Parts& parts);
 
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
@@ -23,30 +23,26 @@ class Mixture final : public Block {
            const Rows& output) override;
 
   // Routes an input that is only like the real one, and tells the store what it chose.
-  void guess(const Compute& compute, int rows, const Activations& input) const;
-  bool router_wants_quantized_input() const { return moe::wants_quantized_input({router_}); }
+  void guess(const Compute& compute, const Batch& batch, const Activations& input) const;
+  bool router_wants_quantized_input() const { return router_.wants_quantized_input(); }
 
  private:
-  struct Choice {
-    int expert;
-    float weight;
-    int slot;
-  };
-
-  void choose(const Compute& compute, int row) const;
-  void route(const Compute& compute, int rows, const Activations& input) const;
+  void run_shared(const Compute& compute, const Batch& batch, const Activations& input,
+                  const Rows& output);
   std::span<const Demand> group_by_expert(int rows) const;
   void fail_users(const Batch& batch, int expert, const std::exception_ptr& cause) const;
 
   const Limits& limits_;
   int expert_count_;
   int top_k_;
-  Linear router_;
+  Router router_;
   Experts& experts_;
-  ExpertLayer layer_{};
+  ExpertLayer layer_;
+  std::optional<DenseFeedForward> shared_;
+  Linear shared_gate_;
 
-  Rows scores_;
-  Choice* choices_ = nullptr;        // top_k_ for each row, best first
+  Rows shared_gates_;
+  Choice* choices_ = nullptr;        // top_k_ for each row
   Selection* selections_ = nullptr;  // for each Expert
   int32_t* slot_rows_ = nullptr;
   Demand* demands_ = nullptr;

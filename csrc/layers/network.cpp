@@ -3,25 +3,25 @@
 #include <algorithm>
 
 #include "layers/attention.h"
-#include "layers/feed_forward.h"
-#include "layers/products.h"
-#include "support/error.h"
+#include "layers/compressed_attention.h"
+#include "layers/delta_net.h"
+#include "layers/latent_attention.h"
+#include "layers/ngram_embedding.h"
 
 namespace moe {
 
-Network::Network(const moe_model_options& options, const kernels::Kernels& kernels, int threads,
+Network::Network(const moe_network& description, const kernels::KvFormat& kv, int threads,
                  WeightSet& weights, Experts& experts)
-    : limits_{options.embedding.columns, 1, threads},
-      weights_(weights),
-      experts_(experts),
-      kv_(kernels::find_kv_format(kernels, options.kv_dtype != nullptr ? options.kv_dtype : "")),
-      embedding_(
-          weights.add_matrix(options.embedding, options.embedding.rows, limits_.hidden_size)),
-      embedding_scale_(options.embedding_scale),
-      final_norm_(add_norm(options.final_norm)),
-      head_(weights.add_matrix(options.head, embedding_->rows, limits_.hidden_size)),
-      logit_scale_(options.logit_scale) {
-  require(kv_ != nullptr, "kv_dtype must be f16, bf16 or f32");
+    : limits_{description.embedding.columns, 1, threads, description.streams,
+              description.embedding.rows},
+      ropes_(weights),
+      parts_{limits_, weights, experts, ropes_, kv, state_},
+      embedding_(weights.add_matrix(description.embedding, vocabulary_size(), limits_.hidden_size)),
+      embedding_scale_(description.embedding_scale),
+      head_(weights.add_matrix(description.head, vocabulary_size(), limits_.hidden_size)),
+      logit_scale_(description.logit_scale) {
+  require(limits_.streams >= 1 && limits_.streams <= kMostStreams, "a model has 1 to 8 streams");
+  head_connection_ = make_connection(description.head_input, parts_, true);
 }
 
 void Network::set_step_tokens(int step_tokens) {
@@ -29,58 +29,68 @@ void Network::set_step_tokens(int step_tokens) {
   limits_.step_tokens = step_tokens;
 }
 
-Network::Norm Network::add_norm(const moe_norm& description) {
-  return {weights_.add_vector(description.weight, limits_.hidden_size), description.epsilon};
+std::unique_ptr<Block> Network::make_block(const moe_block& description) const {
+  if (const auto* block = description.attention) return std::make_unique<Attention>(*block, parts_);
+  if (const auto* block = description.latent_attention) {
+    return std::make_unique<LatentAttention>(*block, parts_);
+  }
+  if (const auto* block = description.compressed_attention) {
+    return std::make_unique<CompressedAttention>(*block, parts_);
+  }
+  if (const auto* block = description.delta_net) return std::make_unique<DeltaNet>(*block, parts_);
+  if (const auto* block = description.mixture) return std::make_unique<Mixture>(*block, parts_);
+  require(description.feed_forward != nullptr, "a layer lacks one of its blocks");
+  return std::make_unique<DenseFeedForward>(*description.feed_forward, parts_);
 }
 
-void Network::add_block(const moe_residual& residual, std::unique_ptr<Block> block) {
-  sublayers_.push_back({add_norm(residual.norm), residual.scale, std::move(block)});
-  if (sublayers_.back().block->keeps_state()) stateful_sublayers_ = sublayers_.size();
-}
-
-void Network::add(const moe_residual& residual, const moe_attention& description) {
-  const auto known = std::find_if(ropes_.begin(), ropes_.end(),
-                                  [&](const Rope& rope) { return rope.matches(description.rope); });
-  const Rope& rope =
-      known != ropes_.end() ? *known : ropes_.emplace_back(description.rope, weights_);
-  auto block = std::make_unique<Attention>(description, limits_, weights_, rope, *kv_, page_bytes_);
-  page_bytes_ += block->page_bytes();
-  add_block(residual, std::move(block));
-}
-
-void Network::add(const moe_residual& residual, const moe_feed_forward& description) {
-  add_block(residual, std::make_unique<DenseFeedForward>(description, limits_, weights_));
-}
-
-void Network::add(const moe_residual& residual, const moe_mixture& description) {
-  auto block = std::make_unique<Mixture>(description, limits_, weights_, experts_);
-  const Mixture* mixture = block.get();
-  add_block(residual, std::move(block));
+void Network::add(std::unique_ptr<Connection> connection, float scale,
+                  std::unique_ptr<Block> block) {
+  const auto* mixture = dynamic_cast<const Mixture*>(block.get());
   const auto previous =
       std::find_if(sublayers_.rbegin(), sublayers_.rend(),
                    [](const Sublayer& other) { return other.mixture != nullptr; });
-  if (previous != sublayers_.rend()) previous->next_mixture = sublayers_.size() - 1;
-  sublayers_.back().mixture = mixture;
+  if (mixture != nullptr && previous != sublayers_.rend())
+    previous->next_mixture = sublayers_.size();
+  if (block->keeps_state()) stateful_sublayers_ = sublayers_.size() + 1;
+  sublayers_.push_back({std::move(connection), scale, std::move(block), mixture});
+}
+
+void Network::add(const moe_layer& layer) {
+  if (layer.ngrams != nullptr)
+    add(nullptr, 1, std::make_unique<NgramEmbedding>(*layer.ngrams, parts_));
+  const auto add_block = [&](const moe_input& input, const moe_block& block) {
+    std::unique_ptr<Connection> connection = make_connection(input, parts_, false);
+    add(std::move(connection), layer.residual_scale, make_block(block));
+  };
+  add_block(layer.mixer_input, layer.mixer);
+  add_block(layer.feed_forward_input, layer.feed_forward);
 }
 
 void Network::take_scratch(Arena& arena) {
-  places_ = arena.take<Place>(limits_.step_tokens);
-  residual_ = Rows(arena, limits_.step_tokens, limits_.hidden_size);
-  normalised_ = Activations(arena, limits_.step_tokens, limits_.hidden_size);
-  update_ = Rows(arena, limits_.step_tokens, limits_.hidden_size);
+  const size_t tokens = limits_.step_tokens;
+  places_ = arena.take<Place>(tokens);
+  residual_ = {Rows(arena, tokens, limits_.streams * limits_.hidden_size),
+               Rows(arena, tokens, (2 + limits_.streams) * limits_.streams)};
+  input_ = Activations(arena, tokens, limits_.hidden_size);
+  output_ = Rows(arena, tokens, limits_.hidden_size);
   for (Rope& rope : ropes_) rope.take_scratch(arena, limits_);
 
   const Arena shared = arena;
-  logits_ = Rows(arena, kLogitRows, vocabulary_size());
-  for (const Sublayer& sublayer : sublayers_) {
+  const auto share = [&](auto& user) {
     Arena own = shared;
-    sublayer.block->take_scratch(own);
+    user.take_scratch(own);
     if (own.used_bytes() > arena.used_bytes()) arena = own;
+  };
+  logits_ = Rows(arena, kLogitRows, vocabulary_size());
+  share(*head_connection_);
+  for (const Sublayer& sublayer : sublayers_) {
+    if (sublayer.connection) share(*sublayer.connection);
+    share(*sublayer.block);
   }
 }
 
 Batch Network::lay_out(const Compute& compute, std::vector<Segment>& segments,
-                       Supervisor& supervisor) const {
+                       Supervisor& supervisor) {
   int rows = 0;
   for (Segment& segment : segments) {
     segment.first_row = rows;
@@ -94,12 +104,14 @@ Batch Network::lay_out(const Compute& compute, std::vector<Segment>& segments,
 }
 
 void Network::embed(const Place& place, int row) const {
-  float* values = residual_[row];
+  float* values = residual_.streams[row];
   const int width = limits_.hidden_size;
   embedding_->read_row(place.sequence->tokens()[place.position], values);
-  std::transform(values, values + width, values,
-                 [scale = embedding_scale_](float value) { return value * scale; });
+  multiply(values, width, embedding_scale_);
   std::fill(values + width, values + kernels::padded(width), 0.0F);
+  for (int stream = 1; stream < limits_.streams; ++stream) {
+    std::copy_n(values, width, values + stream * width);
+  }
 }
 
 // Closes the gaps in the residual that removed segments, or unread rows, have left.
@@ -110,39 +122,46 @@ void Network::pack(std::vector<Segment>& segments, bool outputs_only) const {
     segment.first_position += skipped;
     segment.rows -= skipped;
     const int source = segment.first_row + skipped;
-    if (source != target) {
-      std::copy(residual_[source], residual_[source + segment.rows], residual_[target]);
-    }
+    const Rows& streams = residual_.streams;
+    if (source != target)
+      std::copy(streams[source], streams[source + segment.rows], streams[target]);
     target += segment.rows;
   }
-}
-
-void Network::normalise(const Compute& compute, int rows, const Norm& norm, bool quantize) const {
-  compute.pool.for_rows(rows, [&](int row) {
-    float* values = normalised_.floats[row];
-    compute.kernels.rms_norm(residual_[row], norm.weight->values, limits_.hidden_size, norm.epsilon,
-                             values);
-    if (quantize) compute.kernels.quantize(values, limits_.hidden_size, normalised_.quantized(row));
-  });
 }
 
 // One layer changes the residual little, so the next router can already tell most of its choices.
 void Network::look_ahead(const Compute& compute, const Batch& batch, size_t index) const {
   const size_t next = sublayers_[index].next_mixture;
-  if (next == 0 || !experts_.store->takes_guesses()) return;
+  if (next == 0 || !parts_.experts.store->takes_guesses()) return;
   const bool rows_will_go =
       next >= stateful_sublayers_ &&
       std::any_of(batch.segments.begin(), batch.segments.end(),
                   [](const Segment& segment) { return segment.output_rows < segment.rows; });
   if (rows_will_go) return;
   const Sublayer& sublayer = sublayers_[next];
-  normalise(compute, batch.rows(), sublayer.norm, sublayer.mixture->router_wants_quantized_input());
-  sublayer.mixture->guess(compute, batch.rows(), normalised_);
+  sublayer.connection->read(compute, batch.rows(), residual_, input_,
+                            sublayer.mixture->router_wants_quantized_input());
+  sublayer.mixture->guess(compute, batch, input_);
+}
+
+void Network::run(const Compute& compute, const Batch& batch, const Sublayer& sublayer) const {
+  Block& block = *sublayer.block;
+  if (!sublayer.connection) {
+    block.run(compute, batch, {}, residual_.streams);
+    return;
+  }
+  sublayer.connection->read(compute, batch.rows(), residual_, input_,
+                            block.wants_quantized_input());
+  block.run(compute, batch, input_, output_);
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    sublayer.connection->write(compute, residual_, row, output_[row], sublayer.scale);
+  });
 }
 
 void Network::forward(const Compute& compute, std::vector<Segment>& segments,
                       Supervisor& supervisor) {
   Batch batch = lay_out(compute, segments, supervisor);
+  for (const Sublayer& sublayer : sublayers_) sublayer.block->expect(compute, batch);
   compute.pool.for_rows(batch.rows(), [&](int row) { embed(batch.places[row], row); });
 
   for (size_t index = 0;; ++index) {
@@ -154,27 +173,23 @@ void Network::forward(const Compute& compute, std::vector<Segment>& segments,
       pack(segments, outputs_only);
       batch = lay_out(compute, segments, supervisor);
     }
-    if (batch.rows() == 0) return;
+    if (batch.rows() == 0) {
+      parts_.experts.store->drop_guesses();
+      return;
+    }
     if (index == sublayers_.size()) break;
 
     look_ahead(compute, batch, index);
-    const Sublayer& sublayer = sublayers_[index];
-    normalise(compute, batch.rows(), sublayer.norm, sublayer.block->wants_quantized_input());
-    sublayer.block->run(compute, batch, normalised_, update_);
-    compute.pool.for_rows(batch.rows(), [&](int row) {
-      compute.kernels.add_scaled(residual_[row], update_[row], sublayer.scale, limits_.hidden_size);
-    });
+    run(compute, batch, sublayers_[index]);
   }
-  normalise(compute, batch.rows(), final_norm_, head_->format->quantized_input);
+  head_connection_->read(compute, batch.rows(), residual_, input_, head_->format->quantized_input);
 }
 
 const Rows& Network::logits(const Compute& compute, int first_row, int count) const {
-  project(compute, normalised_, {first_row, count}, {{{head_, nullptr}, logits_}});
+  project(compute, input_, {first_row, count}, {{{head_, nullptr}, logits_}});
   if (logit_scale_ != 1) {
-    compute.pool.for_rows(count, [&](int row) {
-      std::transform(logits_[row], logits_[row] + vocabulary_size(), logits_[row],
-                     [scale = logit_scale_](float value) { return value * scale; });
-    });
+    compute.pool.for_rows(
+        count, [&](int row) { multiply(logits_[row], vocabulary_size(), logit_scale_); });
   }
   return logits_;
 }

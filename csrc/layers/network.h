@@ -1,12 +1,11 @@
-// The whole forward pass: embedding, blocks joined by the residual stream, and the output head.
+// The whole forward pass: embedding, blocks joined by the residual streams, and the output head.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <vector>
 
+#include "layers/connection.h"
 #include "layers/mixture.h"
-#include "layers/rope.h"
 
 namespace moe {
 
@@ -15,18 +14,16 @@ class Network {
   // The head makes this many rows of logits at a time, since each is as wide as the vocabulary.
   static constexpr int kLogitRows = 32;
 
-  Network(const moe_model_options& options, const kernels::Kernels& kernels, int threads,
+  Network(const moe_network& description, const kernels::KvFormat& kv, int threads,
           WeightSet& weights, Experts& experts);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
 
-  void add(const moe_residual& residual, const moe_attention& description);
-  void add(const moe_residual& residual, const moe_feed_forward& description);
-  void add(const moe_residual& residual, const moe_mixture& description);
+  void add(const moe_layer& layer);
 
   const Limits& limits() const { return limits_; }
-  int vocabulary_size() const { return head_->rows; }
-  size_t page_bytes() const { return page_bytes_; }
+  int vocabulary_size() const { return limits_.vocabulary_size; }
+  const StateLayout& state() const { return state_; }
   void set_step_tokens(int step_tokens);
   void take_scratch(Arena& arena);
 
@@ -38,45 +35,38 @@ class Network {
   const Rows& logits(const Compute& compute, int first_row, int count) const;
 
  private:
-  struct Norm {
-    const Vector* weight;
-    float epsilon;
-  };
   struct Sublayer {
-    Norm norm;
+    std::unique_ptr<Connection> connection;  // without one, the block works on the streams
     float scale;
     std::unique_ptr<Block> block;
     const Mixture* mixture = nullptr;  // the block, if it is one
     size_t next_mixture = 0;           // from a mixture, the sublayer of the next; else 0
   };
 
-  Norm add_norm(const moe_norm& description);
-  void add_block(const moe_residual& residual, std::unique_ptr<Block> block);
-  Batch lay_out(const Compute& compute, std::vector<Segment>& segments,
-                Supervisor& supervisor) const;
+  std::unique_ptr<Block> make_block(const moe_block& description) const;
+  void add(std::unique_ptr<Connection> connection, float scale, std::unique_ptr<Block> block);
+  Batch lay_out(const Compute& compute, std::vector<Segment>& segments, Supervisor& supervisor);
   void look_ahead(const Compute& compute, const Batch& batch, size_t index) const;
   void embed(const Place& place, int row) const;
   void pack(std::vector<Segment>& segments, bool outputs_only) const;
-  void normalise(const Compute& compute, int rows, const Norm& norm, bool quantize) const;
+  void run(const Compute& compute, const Batch& batch, const Sublayer& sublayer) const;
 
   Limits limits_;
-  WeightSet& weights_;
-  Experts& experts_;
-  const kernels::KvFormat* kv_;
+  Ropes ropes_;
+  StateLayout state_;
+  Parts parts_;
   const Matrix* embedding_;
   float embedding_scale_;
-  std::deque<Rope> ropes_;
   std::vector<Sublayer> sublayers_;
   size_t stateful_sublayers_ = 0;  // up to and including the last that keeps state
-  Norm final_norm_;
+  std::unique_ptr<Connection> head_connection_;
   const Matrix* head_;
   float logit_scale_;
-  size_t page_bytes_ = 0;
 
   Place* places_ = nullptr;
-  Rows residual_;
-  Activations normalised_;
-  Rows update_;
+  Residual residual_;
+  Activations input_;
+  Rows output_;
   Rows logits_;
 };
 

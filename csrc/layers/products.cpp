@@ -10,6 +10,22 @@ using kernels::kRowGroup;
 
 int row_groups(int rows) { return kernels::padded(rows) / kRowGroup; }
 
+int row_groups(const Projection& projection) {
+  return projection.linear.weight == nullptr ? 0 : row_groups(projection.linear.weight->rows);
+}
+
+// Calls body(group, first token, tokens) for runs of the tokens. Every row group rereads its
+// tokens, so a run of them should fit in L2.
+template <class Body>
+void share_out(const Compute& compute, int groups, int tokens, const Body& body) {
+  constexpr int kRunTokens = 128;
+  const int runs = (tokens + kRunTokens - 1) / kRunTokens;
+  compute.pool.run(runs * groups, [&](int piece, int /*thread*/) {
+    const int first = piece / groups * tokens / runs;
+    body(piece % groups, first, (piece / groups + 1) * tokens / runs - first);
+  });
+}
+
 }  // namespace
 
 void multiply_group(const Compute& compute, const Linear& linear, int row, const Activations& input,
@@ -44,24 +60,40 @@ void multiply_group(const Compute& compute, const Linear& linear, int row, const
 
 void project(const Compute& compute, const Activations& input, Selection tokens,
              std::initializer_list<Projection> projections) {
-  // Every row group rereads its tokens, so a run of them should fit in L2.
-  constexpr int kRunTokens = 128;
-  const int runs = (tokens.count + kRunTokens - 1) / kRunTokens;
   int groups = 0;
-  for (const Projection& each : projections) groups += row_groups(each.linear.weight->rows);
-
-  compute.pool.run(runs * groups, [&](int piece, int /*thread*/) {
-    const int first = piece / groups * tokens.count / runs;
-    const int end = (piece / groups + 1) * tokens.count / runs;
-    int group = piece % groups;
+  for (const Projection& each : projections) groups += row_groups(each);
+  share_out(compute, groups, tokens.count, [&](int group, int first, int count) {
     const Projection* projection = projections.begin();
-    for (; group >= row_groups(projection->linear.weight->rows); ++projection) {
-      group -= row_groups(projection->linear.weight->rows);
-    }
+    for (; group >= row_groups(*projection); ++projection) group -= row_groups(*projection);
     const int row = group * kRowGroup;
     multiply_group(compute, projection->linear, row, input,
-                   {tokens.first + first, end - first, tokens.gather},
-                   projection->output[first] + row, projection->output.stride);
+                   {tokens.first + first, count, tokens.gather}, projection->output[first] + row,
+                   projection->output.stride);
+  });
+}
+
+GroupedLinear::GroupedLinear(WeightSet& weights, std::span<const moe_tensor> matrices,
+                             const Shape& shape)
+    : shape_(shape) {
+  for (const moe_tensor& matrix : matrices) {
+    linears_.push_back({weights.add_matrix(matrix, shape.outputs, shape.inputs)});
+  }
+}
+
+void GroupedLinear::run(const Compute& compute, int rows, const Activations& input,
+                        const Rows& output) const {
+  const auto count = static_cast<int>(linears_.size());
+  const auto slice = [&](int index) { return input.from_column(index * shape_.input_stride); };
+  compute.pool.for_rows(rows, [&](int row) {
+    for (int index = 0; index < count; ++index)
+      ready_for(compute, linears_[index], slice(index), row);
+  });
+  const int groups = row_groups(shape_.outputs);
+  share_out(compute, count * groups, rows, [&](int group, int first, int tokens) {
+    const int index = group / groups;
+    const int row = group % groups * kRowGroup;
+    multiply_group(compute, linears_[index], row, slice(index), {first, tokens},
+                   output[first] + index * shape_.output_stride + row, output.stride);
   });
 }
 
@@ -75,6 +107,26 @@ void GatedProducts::take_scratch(Arena& arena, const Limits& limits, int width, 
   hidden_size_ = limits.hidden_size;
 }
 
+// Two row groups hold one group's gates and ups.
+void GatedProducts::multiply_alternating(const Compute& compute, const Activations& input,
+                                         const Route& route, int row, float* gate,
+                                         float* up) const {
+  const Linear& both = route.weights->gate;
+  multiply_group(compute, both, 2 * row, input, route.tokens, gate, kRowGroup);
+  if (2 * row + kRowGroup < both.weight->rows) {
+    multiply_group(compute, both, 2 * row + kRowGroup, input, route.tokens, up, kRowGroup);
+  } else {
+    std::fill_n(up, route.tokens.count * kRowGroup, 0.0F);
+  }
+  for (int token = 0; token < route.tokens.count; ++token, gate += kRowGroup, up += kRowGroup) {
+    float pairs[2 * kRowGroup];
+    std::copy_n(gate, kRowGroup, pairs);
+    std::copy_n(up, kRowGroup, pairs + kRowGroup);
+    for (int i = 0; i < kRowGroup; ++i) gate[i] = pairs[2 * i];
+    for (int i = 0; i < kRowGroup; ++i) up[i] = pairs[2 * i + 1];
+  }
+}
+
 // A row group is also one block of the down projection's input, so the thread that computes it
 // can activate and quantize it while it is in L1.
 void GatedProducts::gate_and_up(const Compute& compute, const Activations& input,
@@ -82,9 +134,13 @@ void GatedProducts::gate_and_up(const Compute& compute, const Activations& input
   static_assert(kRowGroup == kernels::QuantizedBlock::kWidth);
   float* gate = thread_scratch_ + 2 * floats_per_product_ * thread;
   float* up = gate + floats_per_product_;
-  multiply_group(compute, route.weights->gate, row, input, route.tokens, gate, kRowGroup);
-  multiply_group(compute, route.weights->up, row, input, route.tokens, up, kRowGroup);
-  compute.kernels.silu_gate(gate, up, route.tokens.count * kRowGroup, gate);
+  if (route.weights->up.weight == nullptr) {
+    multiply_alternating(compute, input, route, row, gate, up);
+  } else {
+    multiply_group(compute, route.weights->gate, row, input, route.tokens, gate, kRowGroup);
+    multiply_group(compute, route.weights->up, row, input, route.tokens, up, kRowGroup);
+  }
+  compute.kernels.silu_gate(gating_, gate, up, route.tokens.count * kRowGroup, gate);
 
   const bool quantize = wants_quantized_input({route.weights->down});
   for (int token = 0; token < route.tokens.count; ++token) {
@@ -118,7 +174,7 @@ void GatedProducts::run_together(const Compute& compute, const Activations& inpu
   compute.pool.run(count * up_groups, [&](int piece, int thread) {
     const Route& route = routes[piece / up_groups];
     const int row = piece % up_groups * kRowGroup;
-    if (row < route.weights->gate.weight->rows) gate_and_up(compute, input, route, row, thread);
+    if (row < route.weights->width()) gate_and_up(compute, input, route, row, thread);
   });
 
   const int down_groups = row_groups(hidden_size_);

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "layers/block.h"
-#include "weights/matrix.h"
+#include "weights/weight_set.h"
 
 namespace moe {
 
@@ -25,9 +25,49 @@ struct Projection {
   Rows output;
 };
 
-// Applies each projection to the same tokens, all in one job. Outputs start at row 0.
+// Applies each projection that has a weight to the same tokens, all in one job. Outputs start at
+// row 0.
 void project(const Compute& compute, const Activations& input, Selection tokens,
              std::initializer_list<Projection> projections);
+
+// Gives a row of floats the form in which `reader` takes it.
+inline void ready_for(const Compute& compute, const Linear& reader, const Activations& input,
+                      int row) {
+  if (!wants_quantized_input({reader})) return;
+  compute.kernels.quantize(input.floats[row], reader.weight->columns, input.quantized(row));
+}
+
+inline void multiply(float* values, int count, float factor) {
+  for (int i = 0; i < count; ++i) values[i] *= factor;
+}
+
+// In place, with the norm's weights from `first_weight` on, if it has any.
+inline void normalise(const Compute& compute, const Norm& norm, float* values, int width,
+                      int first_weight = 0) {
+  const float* weight = norm.weight != nullptr ? norm.weight->values + first_weight : nullptr;
+  compute.kernels.rms_norm(values, weight, width, norm.epsilon, values);
+}
+
+// Matrices that each read their own slice of a row, and write their own slice of another.
+class GroupedLinear {
+ public:
+  // All are multiples of kRowGroup.
+  struct Shape {
+    int outputs;
+    int inputs;
+    int output_stride;
+    int input_stride;
+  };
+
+  GroupedLinear(WeightSet& weights, std::span<const moe_tensor> matrices, const Shape& shape);
+
+  // It quantizes the input itself, if it has to.
+  void run(const Compute& compute, int rows, const Activations& input, const Rows& output) const;
+
+ private:
+  Shape shape_;
+  std::vector<Linear> linears_;
+};
 
 // The tokens that go through one feed-forward. They own the slots from `tokens.first` on.
 struct Route {
@@ -36,10 +76,12 @@ struct Route {
   int first_hidden = 0;  // GatedProducts' own
 };
 
-// down(silu(gate x) * up x) for any number of routes, whatever their formats: two jobs for each
+// down(gating(gate x, up x)) for any number of routes, whatever their formats: two jobs for each
 // run of routes whose tokens together would fit in a step.
 class GatedProducts {
  public:
+  explicit GatedProducts(const kernels::Gating& gating = {}) : gating_(gating) {}
+
   void take_scratch(Arena& arena, const Limits& limits, int width, HiddenForms forms);
   void run(const Compute& compute, const Activations& input, std::span<Route> routes,
            const Rows& slot_outputs) const;
@@ -47,9 +89,12 @@ class GatedProducts {
  private:
   void run_together(const Compute& compute, const Activations& input, std::span<const Route> routes,
                     const Rows& slot_outputs) const;
+  void multiply_alternating(const Compute& compute, const Activations& input, const Route& route,
+                            int row, float* gate, float* up) const;
   void gate_and_up(const Compute& compute, const Activations& input, const Route& route, int row,
                    int thread) const;
 
+  kernels::Gating gating_;
   Activations hidden_;
   float* thread_scratch_ = nullptr;
   size_t floats_per_product_ = 0;

@@ -61,8 +61,10 @@ class File {
   const uint8_t* read(ByteRange range, uint8_t* buffer) const;
   const uint8_t* map(ByteRange range, Mapping& mapping) const;
 
-  // Hints: read nothing ahead of what is asked for; drop a range from the page cache.
+  // Hints: read nothing ahead of what is asked for; start to bring a range into the page cache;
+  // drop one from it.
   void expect_random_reads() const;
+  void expect(ByteRange range) const;
   void forget(ByteRange range) const;
 
  private:

@@ -128,6 +128,16 @@ void File::expect_random_reads() const {
 #endif
 }
 
+void File::expect(ByteRange range) const {
+#ifdef POSIX_FADV_WILLNEED
+  posix_fadvise(static_cast<int>(handle_), static_cast<off_t>(range.offset),
+                static_cast<off_t>(range.bytes), POSIX_FADV_WILLNEED);
+#else
+  radvisory advice{static_cast<off_t>(range.offset), static_cast<int>(range.bytes)};
+  fcntl(static_cast<int>(handle_), F_RDADVISE, &advice);
+#endif
+}
+
 void File::forget([[maybe_unused]] ByteRange range) const {
 #ifdef POSIX_FADV_DONTNEED
   // Only whole folios are dropped, and one can be as large as a huge page.

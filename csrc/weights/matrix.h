@@ -25,7 +25,7 @@ struct Matrix {
   const uint8_t* const* scattered = nullptr;  // each group's address, in place of `data`
 
   size_t stored_row_bytes() const {
-    return static_cast<size_t>(columns / format->block_weights) * format->block_bytes;
+    return static_cast<size_t>(columns) * format->block_bytes / format->block_weights;
   }
   int scales_per_row() const {
     return format->scale_columns == 0 ? 0 : (columns - 1) / format->scale_columns + 1;
@@ -46,10 +46,17 @@ struct Linear {
   const Vector* bias = nullptr;
 };
 
+struct Norm {
+  const Vector* weight = nullptr;
+  float epsilon = 0;
+};
+
 struct FeedForward {
   Linear gate;
-  Linear up;
+  Linear up;  // without it, the rows of `gate` are gate and up in turn
   Linear down;
+
+  int width() const { return down.weight->columns; }
 };
 
 // The forms in which some down projections take their input.
@@ -61,8 +68,9 @@ struct HiddenForms {
 };
 
 inline bool wants_quantized_input(std::initializer_list<Linear> readers) {
-  return std::any_of(readers.begin(), readers.end(),
-                     [](const Linear& reader) { return reader.weight->format->quantized_input; });
+  return std::any_of(readers.begin(), readers.end(), [](const Linear& reader) {
+    return reader.weight != nullptr && reader.weight->format->quantized_input;
+  });
 }
 
 }  // namespace moe

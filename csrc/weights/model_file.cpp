@@ -29,14 +29,19 @@ std::shared_ptr<const ModelFile::Opened> ModelFile::reopen() {
   return opened_ = opened;
 }
 
-// What is left of a file that was cut short may still be read.
+// What is left of a file that was cut short may still be read, if more than its header vouches for
+// it: another model of the same shape has the same one.
 void ModelFile::check_identity(const Opened& opened) {
   const uint64_t bytes = first_bytes_.value_or(opened.stamp.bytes);
   bool same = opened.stamp.bytes <= bytes;
   for (int sample = 0; same && sample < kSamples; ++sample) {
-    const uint64_t offset = bytes / kSamples * sample;
+    const uint64_t last = bytes - std::min<uint64_t>(bytes, File::kAlignment);
+    const uint64_t offset = last * sample / (kSamples - 1);
     const ByteRange range{offset, std::min<size_t>(File::kAlignment, bytes - offset)};
-    if (range.end() > opened.stamp.bytes) break;
+    if (range.end() > opened.stamp.bytes) {
+      if (sample > 1) break;
+      throw Error(MOE_BAD_FILE, path_ + ": is truncated; put the whole file back");
+    }
     alignas(File::kAlignment) uint8_t buffer[File::buffer_bytes(File::kAlignment)];
     const auto* data = reinterpret_cast<const char*>(opened.file.read(range, buffer));
     const size_t hash = std::hash<std::string_view>()({data, range.bytes});

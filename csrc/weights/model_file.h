@@ -36,11 +36,12 @@ class ModelFile {
 
   // The bytes are valid until the buffer is used again.
   const uint8_t* fetch(ByteRange range, ReadBuffer& buffer);
+  void expect(ByteRange range) { current()->file.expect(range); }
   void forget(ByteRange range) { current()->file.forget(range); }
   uint64_t bytes_fetched() const { return bytes_fetched_.load(); }
 
  private:
-  static constexpr int kSamples = 8;
+  static constexpr int kSamples = 16;
 
   struct Opened {
     Opened(const std::string& path, bool direct) : file(path, direct), stamp(file.stamp()) {}

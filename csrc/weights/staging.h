@@ -15,18 +15,22 @@ struct Staging {
     size_t piece_bytes = 0;
     size_t scale_bytes = 0;
     size_t widened_bytes = 0;
+    size_t group_bytes = 0;
   };
 
   void take(Arena& arena, const Sizes& sizes) {
     using platform::File;
     piece.memory = arena.take<uint8_t>(File::buffer_bytes(sizes.piece_bytes));
     scales.memory = arena.take<uint8_t>(File::buffer_bytes(sizes.scale_bytes));
-    widened = arena.take<uint8_t>(File::buffer_bytes(sizes.widened_bytes));  // keeps the alignment
+    // Whole blocks, like those two, which keeps the next thread's aligned.
+    widened = arena.take<float>(File::buffer_bytes(sizes.widened_bytes) / sizeof(float));
+    group = arena.take<uint8_t>(File::buffer_bytes(sizes.group_bytes));
   }
 
   ReadBuffer piece;
   ReadBuffer scales;
-  uint8_t* widened = nullptr;  // a group's scales as floats, or a vector's one group
+  float* widened = nullptr;  // a group's scales
+  uint8_t* group = nullptr;  // for rows that are wanted as floats
 };
 
 // Every thread's, in one allocation: in huge pages, a direct read is one transfer and not many.

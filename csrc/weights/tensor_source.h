@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "support/error.h"
 #include "support/function_ref.h"
 #include "weights/scales.h"
 #include "weights/staging.h"
@@ -23,8 +24,10 @@ class TensorSource {
 
   static TensorSource matrix(const Context& context, const moe_tensor& tensor, int rows,
                              int columns);
-  // In memory it is one group: its values as floats.
+  // In memory it is one group: all of the tensor's values as floats.
   static TensorSource vector(const Context& context, const moe_tensor& tensor, int length);
+  // One that is only ever read by the row, and so may have any number of them.
+  static TensorSource table(const Context& context, const moe_tensor& tensor, int columns);
 
   const Matrix& shape() const { return shape_; }
   bool is_vector() const { return is_vector_; }
@@ -33,25 +36,42 @@ class TensorSource {
   size_t group_bytes() const;
   size_t memory_bytes() const { return Arena::rounded(groups() * group_bytes()); }
 
+  // From here on, rows are those of the file, which are columns if the tensor is transposed.
+  int stored_rows() const { return stored_.rows; }
   ByteRange range(int first_row, int rows) const;
-  size_t stored_bytes() const { return range(0, shape_.rows).bytes; }
+  size_t stored_bytes() const { return range(0, stored_.rows).bytes; }
   // The rows of the piece that starts at `first_row`: whole groups, or all that are left.
   int piece_rows(int first_row) const;
-  void grow(Staging::Sizes& sizes) const;
+  // For reads of this many rows at most.
+  void grow(Staging::Sizes& sizes, int rows) const;
 
-  // Puts each group of a piece where `place` says. `stored` holds the piece's range.
+  // Puts a piece into the groups that `place` gives. `stored` holds the piece's range.
   void lay_out(const uint8_t* stored, int first_row, ModelFiles& files, Staging& staging,
                FunctionRef<uint8_t*(int group)> place) const;
+  void read_row(int row, ModelFiles& files, Staging& staging, float* values) const;
 
  private:
-  TensorSource(const Context& context, const moe_tensor& tensor, int rows, int columns);
+  TensorSource(const Context& context, const moe_tensor& tensor);
 
+  // Calls use(stored, row) for each group of these rows.
+  void each_group(const uint8_t* stored, int first_row, int rows, ModelFiles& files,
+                  Staging& staging, FunctionRef<void(const kernels::Stored&, int)> use) const;
+  void widen_vector(const uint8_t* stored, uint8_t* group, float* values) const;
+  void put_columns(const uint8_t* stored, int first, int count,
+                   FunctionRef<uint8_t*(int)> place) const;
+
+  Matrix stored_;
   Matrix shape_;
   bool is_vector_ = false;
+  bool transposed_ = false;
   int file_;
   uint64_t offset_;
   std::optional<Scales> scales_;
 };
+
+// An error that names the tensor and its file.
+Error tensor_fault(const ModelFiles& files, const moe_tensor& tensor, moe_status status,
+                   const std::string& cause);
 
 inline bool is_present(const moe_tensor& tensor) { return tensor.format[0] != 0; }
 

@@ -11,31 +11,69 @@ const WeightSet::Item& WeightSet::add(const TensorSource& source) {
   items_.push_back({source, source.shape(), {}, memory_bytes_});
   memory_bytes_ += source.memory_bytes();
   file_bytes_ += source.stored_bytes();
-  source.grow(staging_sizes_);
+  source.grow(staging_sizes_, source.piece_rows(0));
   return items_.back();
 }
 
 const Matrix* WeightSet::add_matrix(const moe_tensor& tensor, int rows, int columns) {
   const auto source = TensorSource::matrix(context_, tensor, rows, columns);
-  const Matrix*& known = known_[{tensor.file, tensor.offset, tensor.scales.file,
-                                 tensor.scales.offset, source.shape().format, rows, columns}];
+  const Matrix*& known =
+      known_[{tensor.file, tensor.offset, tensor.scales.file, tensor.scales.offset,
+              source.shape().format, rows, columns, tensor.transposed}];
   if (known == nullptr) known = &add(source).matrix;
   return known;
 }
 
-const Vector* WeightSet::add_vector(const moe_tensor& tensor, int length) {
-  return &add(TensorSource::vector(context_, tensor, length)).vector;
+const Vector* WeightSet::add_vector(const moe_tensor& tensor, int length, Finish finish) {
+  const Item& item = add(TensorSource::vector(context_, tensor, length));
+  if (finish) finishes_.emplace_back(&item, std::move(finish));
+  return &item.vector;
+}
+
+const Vector* WeightSet::add_any_vector(const moe_tensor& tensor, int length) {
+  return is_present(tensor) ? add_vector(tensor, length) : nullptr;
+}
+
+Norm WeightSet::add_norm(const moe_norm& norm, int width) {
+  const auto add_offset = [offset = norm.offset](std::span<float> values) {
+    for (float& value : values) value += offset;
+  };
+  return {add_vector(norm.weight, width, add_offset), norm.epsilon};
 }
 
 Linear WeightSet::add_linear(const moe_linear& linear, int rows, int columns) {
   const Matrix* weight = add_matrix(linear.weight, rows, columns);
-  return {weight, is_present(linear.bias) ? add_vector(linear.bias, rows) : nullptr};
+  return {weight, add_any_vector(linear.bias, rows)};
 }
 
 FeedForward WeightSet::add_feed_forward(const moe_feed_forward& block, int hidden_size) {
-  const int width = block.gate.weight.rows;
-  return {add_linear(block.gate, width, hidden_size), add_linear(block.up, width, hidden_size),
-          add_linear(block.down, hidden_size, width)};
+  const Linear down = add_linear(block.down, hidden_size, block.width);
+  if (!is_present(block.up.weight)) {
+    return {add_linear(block.gate, 2 * block.width, hidden_size), {}, down};
+  }
+  return {add_linear(block.gate, block.width, hidden_size),
+          add_linear(block.up, block.width, hidden_size), down};
+}
+
+const Integers* WeightSet::add_integers(const moe_integers& integers, size_t count,
+                                        Integers::Check check, std::string rule) {
+  const Integers& added =
+      integers_.emplace_back(integers, context_.files, count, std::move(check), std::move(rule));
+  other_bytes_ += added.memory_bytes();
+  file_bytes_ += added.file_bytes();
+  return &added;
+}
+
+RowTable* WeightSet::add_row_table(std::span<const moe_tensor> shards, int columns, int threads) {
+  RowTable& table = row_tables_.emplace_back(context_, shards, columns, threads);
+  other_bytes_ += table.memory_bytes();
+  return &table;
+}
+
+uint64_t WeightSet::table_bytes_fetched() const {
+  uint64_t bytes = 0;
+  for (const RowTable& table : row_tables_) bytes += table.bytes_fetched();
+  return bytes;
 }
 
 std::vector<WeightSet::Piece> WeightSet::assign_memory() {
@@ -44,7 +82,7 @@ std::vector<WeightSet::Piece> WeightSet::assign_memory() {
   for (Item& item : items_) {
     item.matrix.data = base + item.memory_offset;
     item.vector.values = reinterpret_cast<const float*>(item.matrix.data);
-    for (int row = 0; row < item.matrix.rows; row += item.source.piece_rows(row)) {
+    for (int row = 0; row < item.source.stored_rows(); row += item.source.piece_rows(row)) {
       pieces.push_back({&item, row});
     }
   }
@@ -62,7 +100,12 @@ size_t WeightSet::read(const Piece& piece, Staging& staging) const {
 }
 
 void WeightSet::load(int threads, FunctionRef<bool(uint64_t)> on_read) {
+  for (Integers& integers : integers_) integers.load(context_.files);
+  for (RowTable& table : row_tables_) table.open();
   const std::vector<Piece> pieces = assign_memory();
+  // Their buffers are outside the budget, and more would not make a disk faster.
+  constexpr int kMostThreads = 16;
+  threads = std::min(threads, kMostThreads);
   StagingSet staging(threads, staging_sizes_);
   ThreadPool pool(threads);
   std::atomic<bool> stopped = false;
@@ -77,6 +120,10 @@ void WeightSet::load(int threads, FunctionRef<bool(uint64_t)> on_read) {
   });
   if (failure) std::rethrow_exception(failure);
   require(!stopped, "the load was abandoned");
+  for (const auto& [item, finish] : finishes_) {
+    auto* values = reinterpret_cast<float*>(memory_->data() + item->memory_offset);
+    finish({values, static_cast<size_t>(item->matrix.columns)});
+  }
 }
 
 }  // namespace moe

@@ -7,12 +7,15 @@
 #include <tuple>
 
 #include "platform/memory.h"
-#include "weights/tensor_source.h"
+#include "weights/integers.h"
+#include "weights/row_table.h"
 
 namespace moe {
 
 class WeightSet {
  public:
+  using Finish = std::function<void(std::span<float> values)>;
+
   struct Item {
     TensorSource source;
     Matrix matrix;
@@ -26,11 +29,25 @@ class WeightSet {
   const Item& add(const TensorSource& source);
   // A matrix that is added twice is held once.
   const Matrix* add_matrix(const moe_tensor& tensor, int rows, int columns);
-  const Vector* add_vector(const moe_tensor& tensor, int length);
+  // `finish` may rework the values once they are read.
+  const Vector* add_vector(const moe_tensor& tensor, int length, Finish finish = nullptr);
+  Norm add_norm(const moe_norm& norm, int width);
   Linear add_linear(const moe_linear& linear, int rows, int columns);
   FeedForward add_feed_forward(const moe_feed_forward& block, int hidden_size);
+  // Each of these gives nothing for a part that the model does not have.
+  const Vector* add_any_vector(const moe_tensor& tensor, int length);
+  Norm add_any_norm(const moe_norm* norm, int width) {
+    return norm != nullptr ? add_norm(*norm, width) : Norm{};
+  }
+  Linear add_any_linear(const moe_linear* linear, int rows, int columns) {
+    return linear != nullptr ? add_linear(*linear, rows, columns) : Linear{};
+  }
+  const Integers* add_integers(const moe_integers& integers, size_t count, Integers::Check check,
+                               std::string rule);
+  RowTable* add_row_table(std::span<const moe_tensor> shards, int columns, int threads);
 
-  uint64_t memory_bytes() const { return memory_bytes_; }
+  uint64_t memory_bytes() const { return memory_bytes_ + other_bytes_; }
+  uint64_t table_bytes_fetched() const;
   uint64_t file_bytes() const { return file_bytes_; }
 
   // The files must be open. Calls `on_read` from any of its threads with the size of each piece,
@@ -48,8 +65,13 @@ class WeightSet {
 
   TensorSource::Context context_;
   std::deque<Item> items_;
-  std::map<std::tuple<int, uint64_t, int, uint64_t, const void*, int, int>, const Matrix*> known_;
-  uint64_t memory_bytes_ = 0;
+  std::vector<std::pair<const Item*, Finish>> finishes_;
+  std::deque<Integers> integers_;
+  std::deque<RowTable> row_tables_;
+  std::map<std::tuple<int, uint64_t, int, uint64_t, const void*, int, int, int>, const Matrix*>
+      known_;
+  uint64_t memory_bytes_ = 0;  // of the items
+  uint64_t other_bytes_ = 0;
   uint64_t file_bytes_ = 0;
   Staging::Sizes staging_sizes_;
   std::optional<platform::Memory> memory_;

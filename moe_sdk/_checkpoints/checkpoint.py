@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +11,9 @@ from moe_sdk._checkpoints.formats import StoredFormat
 from moe_sdk._errors import ModelFileError
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+# These two are not frozen because a checkpoint can have 70,000 of them, and a frozen one takes
+# three times as long to make.
+@dataclass(kw_only=True, slots=True)
 class ScaleGrid:
     """Scales that lie apart from their matrix, one for each tile of it."""
 
@@ -25,7 +27,7 @@ class ScaleGrid:
     """The matrix may be a run of the rows that the grid covers."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Tensor:
     name: str
     format: StoredFormat
@@ -34,10 +36,13 @@ class Tensor:
     file: Path
     offset: int
     scales: ScaleGrid | None = None
+    transposed: bool = False
+    """The matrix that it stands for has its rows as columns."""
+    size_bytes: int = field(init=False)
 
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) // self.format.block_weights * self.format.block_bytes
+    def __post_init__(self) -> None:
+        blocks = math.prod(self.shape) // self.format.block_weights
+        self.size_bytes = blocks * self.format.block_bytes
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,11 +57,11 @@ class Checkpoint:
 
 def check_ranges(file: Path, file_bytes: int, tensors: Iterable[Tensor]) -> None:
     """Refuses tensors that overlap or that run past the end of their file."""
-    ordered = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size_bytes))
-    for first, second in itertools.pairwise(ordered):
-        if first.offset + first.size_bytes > second.offset:
-            raise ModelFileError(f"{file}: tensors {first.name} and {second.name} overlap")
-    if ordered and (needed := ordered[-1].offset + ordered[-1].size_bytes) > file_bytes:
+    ordered = sorted((each.offset, each.offset + each.size_bytes, each.name) for each in tensors)
+    for (_, end, first), (start, _, second) in itertools.pairwise(ordered):
+        if end > start:
+            raise ModelFileError(f"{file}: tensors {first} and {second} overlap")
+    if ordered and (needed := ordered[-1][1]) > file_bytes:
         raise ModelFileError(
             f"{file}: is truncated: it has {file_bytes} bytes and its tensors need {needed}; "
             "download it again"

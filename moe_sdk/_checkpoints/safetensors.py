@@ -15,7 +15,12 @@ _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def _is_counts(value: object) -> bool:
-    return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
+    if not isinstance(value, list):
+        return False
+    for item in value:  # noqa: SIM110 - twice as fast as all()
+        if type(item) is not int or item < 0:
+            return False
+    return True
 
 
 def _tensor(path: Path, data_offset: int, name: str, entry: Any) -> Tensor:

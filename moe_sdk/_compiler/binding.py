@@ -1,14 +1,17 @@
 """Resolves each weight of a ModelIR to bytes of a file, checking every shape on the way."""
 
+import fnmatch
+import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
 from pathlib import Path
 
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor
 from moe_sdk._compiler import scaled
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 from moe_sdk.ir import Mixture, ModelIR, Weight
+from moe_sdk.ir._weights import ANY_ROWS
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -26,20 +29,35 @@ class Program:
         return {number: block for number, block in blocks if isinstance(block, Mixture)}
 
 
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
 def _select(tensor: Tensor, weight: Weight, shape: tuple[int, ...]) -> Tensor:
-    part, parts = weight.part
-    needed = (shape[0] * parts, *shape[1:])
+    """`shape` is as stored."""
+    first, total = weight.rows or (0, shape[0])
+    needed = (total, *shape[1:])
     index = weight.index or 0
     stacked = weight.index is not None
     items = tensor.shape[0] if stacked and tensor.shape else 1
-    if tensor.shape[stacked:] != needed or not (0 <= index < items and 0 <= part < parts):
+    stored = tensor.shape[stacked:]
+    same = stored == needed or _squeezed(stored) == _squeezed(needed)
+    if not (same and 0 <= index < items and 0 <= first <= total - shape[0]):
         wanted = f"item {index} of a stack of {list(needed)}" if stacked else list(needed)
         raise ModelFileError(
             f"{tensor.file}: tensor {tensor.name} has the shape {list(tensor.shape)}, but the "
             f"model's settings call for {wanted}"
         )
-    piece = replace(tensor, name=f"{tensor.name}[{index}]" if stacked else tensor.name, shape=shape)
-    return replace(piece, offset=tensor.offset + (index * parts + part) * piece.size_bytes)
+    kind = tensor.format
+    skipped = (index * total + first) * math.prod(shape[1:])
+    return Tensor(
+        name=f"{tensor.name}[{index}]" if stacked else tensor.name,
+        format=kind,
+        shape=shape,
+        file=tensor.file,
+        offset=tensor.offset + skipped // kind.block_weights * kind.block_bytes,
+        transposed=weight.transposed,
+    )
 
 
 def _resolve(checkpoint: Checkpoint, weight: Weight, shape: tuple[int, ...]) -> Tensor:
@@ -51,6 +69,10 @@ def _resolve(checkpoint: Checkpoint, weight: Weight, shape: tuple[int, ...]) -> 
             )
         return checkpoint.tensors[name]
 
+    if shape[0] == ANY_ROWS:
+        shape = (*named(weight.name).shape[:1], *shape[1:])
+    if weight.transposed:
+        shape = shape[::-1]
     if weight.scales is None:
         return _select(named(weight.name), weight, shape)
     if len(shape) != 2:
@@ -59,7 +81,9 @@ def _resolve(checkpoint: Checkpoint, weight: Weight, shape: tuple[int, ...]) -> 
         )
     scales = named(weight.scales)
     whole = scaled.as_weights(named(weight.name), scales, weight)
-    return replace(_select(whole, weight, shape), scales=scaled.grid_of(whole, scales, weight))
+    selected = _select(whole, weight, shape)
+    selected.scales = scaled.grid_of(whole, scales, weight)
+    return selected
 
 
 def bind(model: ModelIR, checkpoint: Checkpoint) -> Program:
@@ -67,8 +91,9 @@ def bind(model: ModelIR, checkpoint: Checkpoint) -> Program:
 
     # A tensor that nothing reads usually means maths that the adapter does not know about.
     read = {name for weight in tensors for name in (weight.name, weight.scales)}
+    skipped = re.compile("|".join(map(fnmatch.translate, model.skipped)) or "(?!)")
     for name in sorted(checkpoint.tensors.keys() - read):
-        if not any(fnmatchcase(name, pattern) for pattern in model.skipped):
+        if not skipped.match(name):
             raise UnsupportedModelError(
                 f"{checkpoint.tensors[name].file}: tensor {name} has no place in a "
                 f"{model.family} model, so this variant is not supported"

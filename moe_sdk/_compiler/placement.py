@@ -33,13 +33,18 @@ class Footprint:
     full_cache_bytes: int
     cache_scratch_bytes: int
     page_bytes: int
+    sequence_bytes: int
+    step_page_bytes: int
     page_tokens: int
     expert_count: int
     scratch_bytes: Mapping[int, int]
     """For each of STEP_TOKEN_CHOICES."""
 
-    def state_bytes(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens) * self.page_bytes
+    def state_bytes(self, tokens: int, step_tokens: int = STEP_TOKEN_CHOICES[0]) -> int:
+        """The most that one sequence of this length holds."""
+        pages = -(-tokens // self.page_tokens)
+        step_pages = step_tokens // self.page_tokens
+        return self.sequence_bytes + pages * self.page_bytes + step_pages * self.step_page_bytes
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -102,16 +107,21 @@ def place(footprint: Footprint, wishes: Wishes, budget_bytes: int) -> Placement:
     def extra_bytes(step_tokens: int) -> int:
         return footprint.scratch_bytes[step_tokens] - footprint.scratch_bytes[shortest]
 
+    def extra_state_bytes(step_tokens: int) -> int:
+        return footprint.state_bytes(0, step_tokens) - footprint.state_bytes(0)
+
     step_tokens = shortest
     if on_demand and cache_bytes(spare_bytes) < footprint.full_cache_bytes:
         step_tokens = max(
             tokens
             for tokens in footprint.scratch_bytes
-            if extra_bytes(tokens) <= (spare_bytes - least_state_bytes) * _SHARE_FOR_LONGER_STEPS
+            if extra_bytes(tokens) + extra_state_bytes(tokens)
+            <= (spare_bytes - least_state_bytes) * _SHARE_FOR_LONGER_STEPS
             and tokens <= max(shortest, wishes.context_length or wishes.longest_context)
         )
     spare_bytes -= extra_bytes(step_tokens)
-    tokens_that_fit = spare_bytes // footprint.page_bytes * footprint.page_tokens
+    room_bytes = spare_bytes - footprint.state_bytes(0, step_tokens)
+    tokens_that_fit = room_bytes // footprint.page_bytes * footprint.page_tokens
     return Placement(
         on_demand=on_demand,
         step_tokens=step_tokens,

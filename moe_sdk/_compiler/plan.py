@@ -45,6 +45,8 @@ class Plan:
     tokenizer_bytes: int
     """An estimate, since the tokenizer's library does not report its memory."""
     state_bytes_per_token: int
+    state_bytes_per_session: int
+    """The most that a session needs besides, for windows and recurrent state."""
     budget_bytes: int
     """What was left of the Runtime's `memory` for this model."""
     least_budget_bytes: int
@@ -65,6 +67,9 @@ class Plan:
         experts = f", {self.experts_per_token} of {self.experts_per_layer} Experts a token"
         verdict = "fits" if self.fits else "TOO SMALL"
         least = f"{format_size(self.least_budget_bytes)} ({self.least_budget_bytes} bytes)"
+        state = f"{format_size(self.state_bytes_per_token)} a token ({self.kv_dtype})"
+        if self.state_bytes_per_session:
+            state += f", and up to {format_size(self.state_bytes_per_session)} a session"
         rows = {
             "model": f"{self.family}, {self.layers} layers{experts * bool(self.experts_per_layer)}",
             "formats": ", ".join(self.formats),
@@ -77,7 +82,7 @@ class Plan:
             and f"{format_size(self.expert_bytes)}, {self._residency()}",
             "scratch": format_size(self.scratch_bytes),
             "tokenizer": format_size(self.tokenizer_bytes),
-            "state": f"{format_size(self.state_bytes_per_token)} a token ({self.kv_dtype})",
+            "state": state,
             "budget": f"{format_size(self.budget_bytes)}: {verdict}; the least is {least}",
         }
         return "\n".join(f"{name:<15}{value}" for name, value in rows.items() if value)
@@ -103,6 +108,7 @@ def make_plan(
     format_bytes: Counter[str] = Counter()
     for tensor in program.tensors.values():
         format_bytes[tensor.format.name] += tensor.size_bytes
+    del format_bytes["I32"], format_bytes["I64"]  # tables, not weights
     model, mixtures = program.model, program.mixtures().values()
     return Plan(
         family=model.family,
@@ -128,6 +134,7 @@ def make_plan(
         scratch_bytes=placement.scratch_bytes,
         tokenizer_bytes=tokenizer_bytes,
         state_bytes_per_token=footprint.page_bytes // footprint.page_tokens,
+        state_bytes_per_session=footprint.state_bytes(0, placement.step_tokens),
         budget_bytes=resources.budget_bytes,
         least_budget_bytes=placement.least_budget_bytes,
         fits=placement.least_budget_bytes <= resources.budget_bytes,

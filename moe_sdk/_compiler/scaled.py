@@ -3,8 +3,8 @@
 The types of the two tensors tell the format, and the shape of the scales tells their tiles.
 """
 
+import functools
 import math
-from dataclasses import replace
 
 from moe_sdk._checkpoints.checkpoint import ScaleGrid, Tensor
 from moe_sdk._checkpoints.formats import StoredFormat
@@ -18,13 +18,14 @@ _FP8_TILE = 128
 _SCALE_FORMATS = {"F32": "F32", "F16": "F16", "BF16": "BF16", "U8": "E8M0", "F8_E8M0": "E8M0"}
 
 
+@functools.lru_cache(64)
 def _tiles(kind: StoredFormat, rows: int, columns: int) -> dict[tuple[int, ...], tuple[int, int]]:
     """For each shape that the scales may have, the rows of a tile and the columns of the grid."""
-    if kind is _MXFP4:
+    if kind == _MXFP4:
         return {(rows, columns // kind.block_weights): (1, columns // kind.block_weights)}
     tiles: dict[tuple[int, ...], tuple[int, int]] = dict.fromkeys([(), (1,), (1, 1)], (rows, 1))
     tiles[rows,] = tiles[rows, 1] = (1, 1)
-    if kind is _FP8:
+    if kind == _FP8:
         grid = (-(-rows // _FP8_TILE), -(-columns // _FP8_TILE))
         tiles[grid] = (_FP8_TILE, grid[1])
     return tiles
@@ -36,14 +37,15 @@ def as_weights(codes: Tensor, scales: Tensor, weight: Weight) -> Tensor:
     if stored in ("U8", "I8") and encoding == "E8M0":
         # A row is [columns / 2] or [columns / 32, 16].
         outer = 1 if weight.index is None else 2
-        shape = (*codes.shape[:outer], 2 * math.prod(codes.shape[outer:]))
-        return replace(codes, format=_MXFP4, shape=shape)
-    if stored in ("F8_E4M3", "I8") and encoding is not None:
-        return replace(codes, format=_INT8 if stored == "I8" else _FP8)
-    raise UnsupportedModelError(
-        f"{codes.file}: tensor {codes.name} is {stored} with {scales.format.name} scales, for "
-        "which there is no kernel; choose another quantization"
-    )
+        kind, shape = _MXFP4, (*codes.shape[:outer], 2 * math.prod(codes.shape[outer:]))
+    elif stored in ("F8_E4M3", "I8") and encoding is not None:
+        kind, shape = _INT8 if stored == "I8" else _FP8, codes.shape
+    else:
+        raise UnsupportedModelError(
+            f"{codes.file}: tensor {codes.name} is {stored} with {scales.format.name} scales, for "
+            "which there is no kernel; choose another quantization"
+        )
+    return Tensor(name=codes.name, format=kind, shape=shape, file=codes.file, offset=codes.offset)
 
 
 def grid_of(whole: Tensor, scales: Tensor, weight: Weight) -> ScaleGrid:
@@ -57,12 +59,11 @@ def grid_of(whole: Tensor, scales: Tensor, weight: Weight) -> ScaleGrid:
             f"scales of a {rows} by {columns} matrix in {whole.format.name} can be "
             f"{' or '.join(str([*stack, *known]) for known in tiles)}"
         )
-    part, parts = weight.part
     return ScaleGrid(
         format=_SCALE_FORMATS[scales.format.name],
         file=scales.file,
         offset=scales.offset + (weight.index or 0) * scales.size_bytes // math.prod(stack),
         tile_rows=tiles[shape][0],
         columns=tiles[shape][1],
-        first_row=part * rows // parts,
+        first_row=weight.rows[0] if weight.rows else 0,
     )

@@ -1,133 +1,144 @@
-"""Describes a compiled program to the core, block by block."""
+"""Describes a compiled program to the core, layer by layer.
 
+The structs of moe_blocks.h have the fields of the IR's classes, so one walk over a struct's type
+fills any of them, and a new kind of block needs nothing here.
+"""
+
+import functools
+import math
 import os
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import anyio.lowlevel
 
 from moe_sdk import ir
-from moe_sdk._checkpoints.checkpoint import ScaleGrid
 from moe_sdk._compiler.binding import Program
 from moe_sdk._engine.core import Core
 from moe_sdk._engine.native import call, create, ffi, lib
-from moe_sdk._errors import ModelFileError
+from moe_sdk._errors import ModelFileError, UnsupportedModelError
+
+_LONGEST_NAME = lib.MOE_NAME_BYTES - 1
+# These have a pointer for each class that can fill them.
+_CHOICES = ("moe_input", "moe_block")
 
 
-class _Builder:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._files = {path: number for number, path in enumerate(program.files)}
+@dataclass(slots=True)
+class _Context:
+    program: Program
+    files: dict[Path, int]
+    kept: list[Any] = field(default_factory=list)
+    """What the results point to."""
 
-    def _scales(self, grid: ScaleGrid | None) -> dict[str, Any]:
-        if grid is None:
-            return {}
-        return {
-            "format": grid.format.encode(),
-            "file": self._files[grid.file],
-            "offset": grid.offset,
-            "tile_rows": grid.tile_rows,
-            "columns": grid.columns,
-            "first_row": grid.first_row,
-        }
 
-    def _tensor(self, weight: ir.Weight | None) -> dict[str, Any]:
-        if weight is None:
-            return {}
-        tensor = self._program.tensors[weight]
-        return {
-            "name": tensor.name.encode()[: lib.MOE_NAME_BYTES - 1],
-            "format": tensor.format.name.encode(),
-            "file": self._files[tensor.file],
-            "rows": tensor.shape[0] if len(tensor.shape) == 2 else 1,
-            "columns": tensor.shape[-1],
-            "offset": tensor.offset,
-            "bytes": tensor.size_bytes,
-            "scales": self._scales(tensor.scales),
-        }
+_Converter: TypeAlias = Callable[[_Context, Any], Any]
 
-    def _linears(self, **linears: ir.Linear) -> dict[str, Any]:
-        return {
-            name: {"weight": self._tensor(linear.weight), "bias": self._tensor(linear.bias)}
-            for name, linear in linears.items()
-        }
 
-    def _norm(self, norm: ir.Norm) -> dict[str, Any]:
-        return {"weight": self._tensor(norm.weight), "epsilon": norm.epsilon}
+def _tensor(context: _Context, weight: ir.Weight) -> tuple[Any, ...]:
+    tensor = context.program.tensors[weight]
+    fields = (
+        tensor.name.encode()[:_LONGEST_NAME],
+        tensor.format.name.encode(),
+        context.files[tensor.file],
+        math.prod(tensor.shape[:-1]),
+        tensor.shape[-1],
+        tensor.transposed,
+        tensor.offset,
+        tensor.size_bytes,
+    )
+    if (grid := tensor.scales) is None:
+        return fields
+    file = context.files[grid.file]
+    return (
+        *fields,
+        (grid.format.encode(), file, grid.tile_rows, grid.columns, grid.first_row, grid.offset),
+    )
 
-    def _feed_forward(self, block: ir.FeedForward) -> dict[str, Any]:
-        return self._linears(gate=block.gate, up=block.up, down=block.down)
 
-    def _attention(self, block: ir.Attention) -> dict[str, Any]:
-        return self._linears(
-            query=block.query, key=block.key, value=block.value, output=block.output
-        ) | {
-            "heads": block.heads,
-            "kv_heads": block.kv_heads,
-            "head_size": block.head_size,
-            "scale": block.scale,
-            "rope": {
-                "frequencies": ffi.new("float[]", list(block.rope.frequencies)),
-                "pair_count": len(block.rope.frequencies),
-                "adjacent": block.rope.pairing == "adjacent",
-                "divisors": self._tensor(block.rope.divisors),
-            },
-        }
+def _array(context: _Context, item: Any, values: Iterable[Any]) -> Any:
+    convert = _converter(item)
+    context.kept.append(ffi.new(f"{item.cname}[]", [convert(context, each) for each in values]))
+    return context.kept[-1]
 
-    def _mixture(self, block: ir.Mixture) -> dict[str, Any]:
-        experts = [self._feed_forward(expert) for expert in block.experts]
-        return self._linears(router=block.router) | {
-            "experts": ffi.new("moe_feed_forward[]", experts),
-            "expert_count": len(experts),
-            "top_k": block.top_k,
-        }
 
-    def create(self, core: Core, kv_dtype: str) -> Any:
-        model = self._program.model
-        # Absolute, since a file may be opened again after the application has changed folder.
-        paths = [ffi.new("char[]", os.fsencode(path.absolute())) for path in self._files]
-        options = {
-            "files": ffi.new("char *[]", paths),
-            "file_count": len(paths),
-            "kv_dtype": ffi.new("char[]", kv_dtype.encode()),
-            "embedding": self._tensor(model.embedding),
-            "embedding_scale": model.embedding_scale,
-            "final_norm": self._norm(model.final_norm),
-            "head": self._tensor(model.head),
-            "logit_scale": model.logit_scale,
-        }
-        return create(
-            "model", lib.moe_model_create, core.handle, ffi.new("moe_model_options *", options)
-        )
+def _integers(context: _Context, value: ir.Weight | Sequence[int]) -> dict[str, Any]:
+    if isinstance(value, ir.Weight):
+        return {"tensor": _tensor(context, value)}
+    return {"values": _array(context, ffi.typeof("int64_t"), value), "values_count": len(value)}
 
-    def add(
-        self,
-        handle: Any,
-        norm: ir.Norm,
-        block: ir.Attention | ir.FeedForward | ir.Mixture,
-        scale: float,
-    ) -> None:
-        # `fields` keeps the arrays that the struct points to alive through the call.
-        match block:
-            case ir.Attention():
-                kind, fields = "attention", self._attention(block)
-            case ir.FeedForward():
-                kind, fields = "feed_forward", self._feed_forward(block)
-            case ir.Mixture():
-                kind, fields = "mixture", self._mixture(block)
-        residual = ffi.new("moe_residual *", {"norm": self._norm(norm), "scale": scale})
-        add_block = getattr(lib, f"moe_model_add_{kind}")
-        call(add_block, handle, residual, ffi.new(f"moe_{kind} *", fields))
+
+def _choice(kinds: dict[str, Any], context: _Context, block: object) -> dict[str, Any]:
+    name = re.sub("(?<=.)([A-Z])", r"_\1", type(block).__name__).lower()
+    return {name: _array(context, kinds[name].item, [block])}
+
+
+def _struct(kinds: dict[str, Any]) -> _Converter:
+    lists = [name for name in kinds if f"{name}_count" in kinds]
+    others = [
+        (name, _converter(kind))
+        for name, kind in kinds.items()
+        if name.removesuffix("_count") not in lists
+    ]
+
+    def convert(context: _Context, block: object) -> dict[str, Any]:
+        fields = {}
+        for name, convert_field in others:
+            if (value := getattr(block, name)) is not None:
+                fields[name] = convert_field(context, value)
+        for name in lists:
+            values = getattr(block, name)
+            fields[name] = _array(context, kinds[name].item, values)
+            fields[f"{name}_count"] = len(values)
+        return fields
+
+    return convert
+
+
+@functools.cache
+def _converter(kind: Any) -> _Converter:
+    """From a value of the IR to what cffi fills this type from."""
+    if kind.kind == "primitive":
+        return lambda _, value: value
+    if kind.kind == "array":
+        return lambda _, text: text.encode()
+    if kind.kind == "pointer":
+        return lambda context, value: _array(context, kind.item, [value])
+    if kind.cname in ("moe_tensor", "moe_integers"):
+        return _tensor if kind.cname == "moe_tensor" else _integers
+    kinds = {name: member.type for name, member in kind.fields}
+    return functools.partial(_choice, kinds) if kind.cname in _CHOICES else _struct(kinds)
+
+
+def _create(core: Core, context: _Context, kv_dtype: str) -> Any:
+    program = context.program
+    # Absolute, since a file may be opened again after the application has changed folder.
+    paths = [ffi.new("char[]", os.fsencode(path.absolute())) for path in program.files]
+    options = {
+        "files": ffi.new("char *[]", paths),
+        "file_count": len(paths),
+        "kv_dtype": ffi.new("char[]", kv_dtype.encode()),
+        "network": _converter(ffi.typeof("moe_network"))(context, program.model),
+    }
+    return create(
+        "model", lib.moe_model_create, core.handle, ffi.new("moe_model_options *", options)
+    )
 
 
 async def build(core: Core, program: Program, *, kv_dtype: str) -> Any:
     """The handle of a model that is described in full, and holds no memory yet."""
-    builder = _Builder(program)
+    context = _Context(program, {path: number for number, path in enumerate(program.files)})
     try:
-        handle = builder.create(core, kv_dtype)
+        handle = _create(core, context, kv_dtype)
         for layer in program.model.layers:
             await anyio.lowlevel.checkpoint()
-            builder.add(handle, layer.mixer_norm, layer.mixer, layer.residual_scale)
-            builder.add(handle, layer.feed_forward_norm, layer.feed_forward, layer.residual_scale)
+            context.kept.clear()
+            call(lib.moe_model_add_layer, handle, _array(context, ffi.typeof("moe_layer"), [layer]))
     except (ValueError, OverflowError) as error:
         raise ModelFileError(f"{program.config_file}: {error}") from None
+    except UnsupportedModelError as error:
+        named = any(str(path.absolute()) in str(error) for path in program.files)
+        raise error if named else UnsupportedModelError(f"{program.config_file}: {error}") from None
     return handle

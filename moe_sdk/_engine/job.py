@@ -60,6 +60,7 @@ class PromptMeter:
 
     length: int
     counted: int | None = None
+    reused: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -90,14 +91,26 @@ class Job:
         if self.position is None:
             cached = self.sequence.shared_length(self.tokens)
             if self.prompt.counted is None:
-                self.prompt.counted = min(cached, self.prompt.length)
+                self.prompt.counted = self.prompt.reused = min(cached, self.prompt.length)
                 self.sequence.reused_tokens += self.prompt.counted
             # Logits are not cached, so the last token always runs.
             self.position = min(cached, len(self.tokens) - 1)
         return self.position
 
+    def _fall_back(self, length: int) -> None:
+        """The state had no checkpoint where the job was to start, so more has to be evaluated."""
+        del self.sequence.tokens[length:]
+        self.position = length
+        lost = max(self.prompt.reused - length, 0)
+        if self.prompt.counted == self.prompt.reused:
+            self.prompt.counted = self.prompt.reused = self.prompt.reused - lost
+            self.sequence.reused_tokens -= lost
+
     def advance(self, length: int, draw: Draw | None) -> None:
         """Records that the sequence now holds `length` of the tokens."""
+        if length < self.resume_position():
+            self._fall_back(length)
+            return
         self.sequence.tokens[self.position :] = self.tokens[self.position : length]
         self.position = length
         counted = self.prompt.counted or 0

@@ -23,9 +23,10 @@ __all__ = ["call", "create", "error_from", "ffi", "lib"]
 
 def _refuse_stale_core() -> None:
     """A checkout runs on the installed core, which an edit of the ABI may have outdated."""
-    header = _CHECKOUT / "csrc/include/moe.h"
-    if header.is_file():
-        digest = hashlib.sha256(header.read_text(encoding="utf-8").encode()).hexdigest()
+    headers = sorted(_CHECKOUT.glob("csrc/include/*.h"), reverse=True)
+    if headers:
+        text = "".join(header.read_text(encoding="utf-8") for header in headers)
+        digest = hashlib.sha256(text.encode()).hexdigest()
         if digest.encode() != ffi.string(lib.MOE_HEADER_DIGEST):
             raise ImportError(
                 f"the installed native core was built from other sources than those in "

@@ -15,7 +15,7 @@ import orjson
 from moe_sdk import ir
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Tensor
-from moe_sdk._checkpoints.formats import GGUF_FORMATS, StoredFormat
+from moe_sdk._checkpoints.formats import GGUF_FORMATS
 from moe_sdk._compiler.binding import Program
 
 Encoding = Literal["lossless", "mxfp4", "q8_0"]
@@ -57,6 +57,8 @@ class Part:
     def description(self) -> dict[str, Any]:
         packed, grid = self.packed, self.packed.scales
         fields = {"format": packed.format.name, "shape": packed.shape, "offset": packed.offset}
+        if packed.transposed:
+            fields["transposed"] = True
         if grid is not None:
             names = ("format", "offset", "tile_rows", "columns", "first_row")
             fields["scales"] = {name: getattr(grid, name) for name in names}
@@ -79,16 +81,18 @@ class PackedExpert:
 
 
 def _roles(expert: ir.FeedForward) -> Iterator[tuple[str, ir.Weight]]:
-    linears = {"gate": expert.gate, "up": expert.up, "down": expert.down}
+    linears = dict(expert._linears())
     yield from ((role, linear.weight) for role, linear in linears.items())
     yield from ((f"{role}_bias", each.bias) for role, each in linears.items() if each.bias)
 
 
-def _packed_format(source: Tensor, encoding: Encoding) -> StoredFormat:
+def _packed(source: Tensor, encoding: Encoding, offset: int) -> Tensor:
     lossy = _LOSSY_FORMATS.get(encoding)
-    if lossy is None or source.format.name not in FLOAT_FORMATS or len(source.shape) != 2:
-        return source.format
-    return source.format if source.shape[1] % lossy.block_weights else lossy
+    shape = source.shape[::-1] if source.transposed else source.shape
+    roundable = source.format.name in FLOAT_FORMATS and len(shape) == 2
+    if lossy is None or not roundable or shape[1] % lossy.block_weights:
+        return replace(source, offset=offset)
+    return replace(source, format=lossy, shape=shape, transposed=False, offset=offset)
 
 
 def _pack(
@@ -97,7 +101,7 @@ def _pack(
     parts, scale_spans, size = [], [], 0
     for role, weight in _roles(expert):
         source = program.tensors[weight]
-        packed = replace(source, format=_packed_format(source, encoding), offset=size)
+        packed = _packed(source, encoding, size)
         parts.append(Part(role=role, weight=weight, source=source, packed=packed))
         size += packed.size_bytes
     for index, part in enumerate(parts):
@@ -174,4 +178,8 @@ class Layout:
 def default_path(program: Program, encoding: Encoding) -> Path:
     """In a folder of its own, where tools that take every safetensors file will not find it."""
     first = min(program.files)
-    return first.parent / "moe-sdk" / f"{first.stem}.{encoding}.safetensors"
+    return (
+        first.parent
+        / "moe-sdk"
+        / f"{first.name.removesuffix('.safetensors')}.{encoding}.safetensors"
+    )

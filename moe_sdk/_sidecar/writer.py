@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import orjson
 
 from moe_sdk._checkpoints import files
+from moe_sdk._checkpoints.checkpoint import Tensor
 from moe_sdk._compiler.binding import Program
 from moe_sdk._compiler.placement import format_size
 from moe_sdk._errors import ModelFileError, MoeError, NumericError, UnsupportedModelError
@@ -45,12 +47,25 @@ def _convert(stored: bytes, part: Part | None) -> bytes:
         ) from None
 
 
-def _pieces(expert: PackedExpert) -> Iterator[tuple[bytes, Part | None]]:
+def _transposed(stored: bytes, source: Tensor) -> bytes:
+    return np.frombuffer(stored, f"V{source.format.block_bytes}").reshape(source.shape).T.tobytes()
+
+
+def _pieces(
+    expert: PackedExpert, on_read: Callable[[bytes], object]
+) -> Iterator[tuple[bytes, Part | None]]:
     parts = [*expert.parts, *[None] * len(expert.scale_spans)]
     for span, part in zip(expert.spans(), parts, strict=True):
-        for start in range(0, span.size, _PIECE_BYTES):
-            size = min(_PIECE_BYTES, span.size - start)
-            yield files.read_range(span.file, span.offset + start, size), part
+        # Each block of a transposed matrix has weights from all over it, so that is read whole.
+        turned = part is not None and part.converted and part.source.transposed
+        step = span.size if turned else _PIECE_BYTES
+        for start in range(0, span.size, step):
+            stored = files.read_range(span.file, span.offset + start, min(step, span.size - start))
+            on_read(stored)
+            if part is not None and turned:
+                stored = _transposed(stored, part.source)
+            for first in range(0, len(stored), _PIECE_BYTES):
+                yield stored[first : first + _PIECE_BYTES], part
 
 
 def _write_experts(
@@ -62,8 +77,7 @@ def _write_experts(
         for expert in layout.experts:
             on_progress(Progress(stage="sidecar", done=done, total=total))
             pending: deque[Future[bytes]] = deque()
-            for stored, part in _pieces(expert):
-                digest.update(stored)
+            for stored, part in _pieces(expert, digest.update):
                 done += len(stored)
                 pending.append(pool.submit(_convert, stored, part))
                 if len(pending) > 2 * threads:

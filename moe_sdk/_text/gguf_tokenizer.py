@@ -5,42 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
+from moe_sdk._text.pre_tokenizers import PRE_TOKENIZERS, byte_level
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPACE_MARK = "\u2581"
-
-
-def _byte_level(*, split_words: bool) -> dict[str, Any]:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": False,
-        "use_regex": split_words,
-    }
-
-
-_DIGITS_THEN_WORDS = [{"type": "Digits", "individual_digits": True}, _byte_level(split_words=True)]
-_WORDS_AND_DIGIT_TRIPLES = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# By the value of tokenizer.ggml.pre. A wrong guess would quietly make a model worse.
-_PRE_TOKENIZERS = {
-    "gpt-2": [_byte_level(split_words=True)],
-    "refact": _DIGITS_THEN_WORDS,
-    "smollm": _DIGITS_THEN_WORDS,
-    "starcoder": _DIGITS_THEN_WORDS,
-    "llama-bpe": [
-        {
-            "type": "Split",
-            "pattern": {"Regex": _WORDS_AND_DIGIT_TRIPLES},
-            "behavior": "Isolated",
-            "invert": False,
-        },
-        _byte_level(split_words=False),
-    ],
-}
-_WHOLE_WORDS_SKIP_MERGES = {"llama-bpe"}
 
 
 class _Vocabulary:
@@ -49,7 +17,11 @@ class _Vocabulary:
         self._metadata = metadata
         self.tokens: list[str] = self.list_of("tokens", str)
         self.kinds: list[int] = self.list_of("token_type", int, len(self.tokens))
-        self.ids = {token: index for index, token in enumerate(self.tokens)}
+        # The converter pads the list to the length of the logits.
+        used = len(self.tokens)
+        while used > 1 and self.kinds[used - 1] == _UNUSED:
+            used -= 1
+        self.ids = {token: index for index, token in enumerate(self.tokens[:used])}
 
     def list_of(self, key: str, kind: type, length: int | None = None) -> list[Any]:
         values = self._metadata.get(f"tokenizer.ggml.{key}")
@@ -71,17 +43,19 @@ class _Vocabulary:
 
 
 def _byte_pairs(file: Path, vocabulary: _Vocabulary, pre: object) -> dict[str, Any]:
-    if not isinstance(pre, str) or pre not in _PRE_TOKENIZERS:
+    if not isinstance(pre, str) or pre not in PRE_TOKENIZERS:
         raise UnsupportedModelError(
             f"{file}: the pre-tokenizer {pre!r:.80} is not supported; the known ones are "
-            f"{', '.join(_PRE_TOKENIZERS)}"
+            f"{', '.join(PRE_TOKENIZERS)}"
         )
+    rules = PRE_TOKENIZERS[pre]
     return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _PRE_TOKENIZERS[pre]},
-        "decoder": _byte_level(split_words=True),
+        "normalizer": {"type": "NFC"} if rules.composes else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": rules.steps()},
+        "decoder": byte_level(split_words=True),
         "model": {
             "merges": vocabulary.list_of("merges", str),
-            "ignore_merges": pre in _WHOLE_WORDS_SKIP_MERGES,
+            "ignore_merges": rules.whole_words_skip_merges,
         },
     }
 

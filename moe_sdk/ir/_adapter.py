@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
-from moe_sdk.ir._blocks import ModelIR
+from moe_sdk.ir._model import ModelIR
+
+_Item = TypeVar("_Item", int, float, bool, str)
 
 
 class Config:
@@ -29,22 +31,24 @@ class Config:
         self.shapes = shapes
         """The shape of each tensor, outermost dimension first in either format."""
 
-    def __contains__(self, key: str) -> bool:
-        return self._values.get(key) is not None
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and self._values.get(key) is not None
 
     def _get(self, key: str, default: object, kinds: tuple[type, ...], described: str) -> Any:
         value = self._values[key] if key in self else default
         if value is None:
-            raise ModelFileError(f"{self._file}: the setting {key!r} is missing")
+            raise self.damaged(f"the setting {key!r} is missing")
         if type(value) not in kinds or (isinstance(value, float) and not math.isfinite(value)):
-            raise ModelFileError(f"{self._file}: {key!r} must be {described}, not {value!r:.80}")
+            raise self.damaged(f"{key!r} must be {described}, not {value!r:.80}")
         return value
 
-    def count(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
-        """A positive integer. Give `most` for one that sizes a loop, in case it is damaged."""
+    def count(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1
+    ) -> int:
+        """An integer. Give `most` for one that sizes a loop, in case it is damaged."""
         value: int = self._get(key, default, (int,), "an integer")
-        if not 1 <= value <= most:
-            raise ModelFileError(f"{self._file}: {key!r} must be from 1 to {most}, not {value}")
+        if not least <= value <= most:
+            raise self.damaged(f"{key!r} must be from {least} to {most}, not {value}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -56,6 +60,15 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return str(self._get(key, default, (str,), "a string"))
 
+    def items(self, key: str, kind: type[_Item]) -> list[_Item]:
+        """A list, which is empty if the key is missing. A lone value counts as a list of one."""
+        values = self._values[key] if key in self else []
+        values = values if isinstance(values, list) else [values]
+        kinds = (int, float) if kind is float else (kind,)
+        if not all(type(value) in kinds for value in values):
+            raise self.damaged(f"{key!r} must be a list of {kind.__name__}, not {values!r:.80}")
+        return [kind(value) for value in values]
+
     def section(self, key: str) -> Self:
         """A nested object, which is empty if the key is missing."""
         values = self._get(key, {}, (dict,), "an object")
@@ -64,9 +77,15 @@ class Config:
     def require(self, key: str, *supported: object) -> None:
         """Refuses a checkpoint that sets `key` to anything but one of these values."""
         if key in self and self._values[key] not in supported:
-            raise UnsupportedModelError(
-                f"{self._file}: {key} = {self._values[key]!r:.200} is not supported"
-            )
+            raise self.unsupported(f"{key} = {self._values[key]!r:.200}")
+
+    def unsupported(self, what: str) -> UnsupportedModelError:
+        """An error to raise, which names the file."""
+        return UnsupportedModelError(f"{self._file}: {what} is not supported")
+
+    def damaged(self, cause: str) -> ModelFileError:
+        """An error to raise, which names the file."""
+        return ModelFileError(f"{self._file}: {cause}")
 
 
 class Adapter(Protocol):

@@ -1,121 +1,150 @@
-"""Each family against transformers, with every parameter random."""
+"""The large families against transformers, with every parameter random."""
 
-import dataclasses
-import json
-
+import numpy as np
 import pytest
 import torch
 
 import moe_sdk
-from moe_adapters.llama import Llama
-from tests.support import tiny
-from tests.support.measures import relative_error
-from tests.support.sessions import logits_of
+from examples.mixtral_adapter import Mixtral
+from tests.support import families, tiny
+from tests.support.measures import (
+    FLOAT_TOLERANCE,
+    QUANTIZED_TOLERANCE,
+    log_softmax,
+    relative_error,
+    typical_error,
+)
+from tests.support.sessions import logits_of, raw_session
 
 pytestmark = pytest.mark.anyio
 
-# Past two spans of attention and into a second step.
-IDS = tiny.random_ids(600)
-# Both sides work in float32, and differ only in the order of their sums.
-ROUNDING = 2e-5
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
+IDS = families.text_ids(300)
+each_family = pytest.mark.parametrize("family", families.SETTINGS)
+each_quantized = pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
+
+
+async def error_of(reference, folder, measure=relative_error, ids=IDS, **options):
+    return measure(
+        tiny.logits(reference, ids), await logits_of(folder, ids, kv_dtype="f32", **options)
+    )
+
+
+def transpose_an_expert(reference):
+    stack = next(each for name, each in reference.named_parameters() if "experts.down_proj" in name)
+    stack[1] = stack[1].T.reshape(stack[1].shape).clone()
+
+
+@each_family
+async def test_the_official_layout_agrees_unless_an_expert_is_transposed(family, tmp_path):
+    # FP8 multiplies float32 activations, so it is held to the same tolerance.
+    reference = families.save_official(family, tmp_path, fp4=False)
+    assert await error_of(reference, tmp_path) < FLOAT_TOLERANCE
+    transpose_an_expert(reference)
+    assert await error_of(reference, tmp_path) > 100 * FLOAT_TOLERANCE
+
+
+@each_family
+async def test_what_save_pretrained_writes_agrees(family, tmp_path):
+    reference = families.build(family)
+    tiny.save(reference, tmp_path, max_shard_size="1MB")
+    assert await error_of(reference, tmp_path) < FLOAT_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_exp"])
+async def test_a_text_only_fine_tune_agrees(family, tmp_path):
+    reference = families.build(family, text_only=True)
+    assert await error_of(reference, tiny.save(reference, tmp_path)) < FLOAT_TOLERANCE
+
+
+@each_family
+async def test_a_fine_tune_in_bf16_agrees(family, tmp_path):
+    reference = families.build(family)
+    for values in reference.state_dict().values():
+        if values.is_floating_point():
+            values.copy_(values.bfloat16())
+    tiny.save(reference, tmp_path)
+    families.edit_tensors(
+        tmp_path,
+        lambda tensors: tensors.update(
+            {name: each.bfloat16() for name, each in tensors.items() if each.is_floating_point()}
+        ),
+    )
+    assert await error_of(reference, tmp_path, experts="on_demand") < FLOAT_TOLERANCE
+
+
+@each_family
+async def test_decoding_agrees(family, tmp_path):
+    """From inside the first window and group to past the second of 128."""
+    reference = families.save_official(family, tmp_path, fp4=False)
+    async with moe_sdk.load(tmp_path, kv_dtype="f32") as model:
+        session = raw_session(model, IDS[:3])
+        reply = await session.generate(max_tokens=270, ignore_eos=True, logprobs=5)
+    logits = tiny.logits(reference, session.tokens[:-1])[2:]
+    for token, expected in zip(reply.tokens, log_softmax(logits[:, : tiny.END + 1]), strict=True):
+        ids, logprobs = zip(*token.top_logprobs, strict=True)
+        assert np.abs(expected[list(ids)] - logprobs).max() < FLOAT_TOLERANCE * np.abs(logits).max()
+
+
+@each_quantized
+@pytest.mark.parametrize("fault", [None, "transposed", "nibbles"])
+async def test_fp4_experts_agree_unless_they_are_misread(family, fault, tmp_path):
+    def swap_nibbles(tensors):
+        for name, values in tensors.items():
+            if (
+                "experts" in name
+                and values.dtype in (torch.uint8, torch.int8)
+                and "scale" not in name
+            ):
+                codes = values.view(torch.uint8)
+                codes.copy_(codes << 4 | codes >> 4)
+
+    reference = families.save_official(family, tmp_path)
+    if fault == "transposed":
+        transpose_an_expert(reference)
+    elif fault == "nibbles":
+        families.edit_tensors(tmp_path, swap_nibbles)
+    error = await error_of(reference, tmp_path, typical_error)
+    assert error < QUANTIZED_TOLERANCE if fault is None else error > 2 * QUANTIZED_TOLERANCE
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+QWEN_ROPE = families.SETTINGS["qwen3_5_moe"]["rope_parameters"]
 VARIANTS = {
-    "granite": tiny.granite,
-    "granite tied": lambda: tiny.granite(tie_word_embeddings=True),
-    "granite top 1": lambda: tiny.granite(num_experts_per_tok=1),
-    "granite all Experts": lambda: tiny.granite(num_experts_per_tok=7),
-    "llama": tiny.llama,
-    "llama biases": lambda: tiny.llama(attention_bias=True, mlp_bias=True),
-    "llama wide heads": lambda: tiny.llama(head_dim=80, num_key_value_heads=6),
-    "llama one KV head": lambda: tiny.llama(num_attention_heads=48, num_key_value_heads=1),
-    "llama odd width": lambda: tiny.llama(hidden_size=60, intermediate_size=33),
-    "llama 3 rope": lambda: tiny.llama(rope_parameters=LLAMA3_ROPE),
-    "llama linear rope": lambda: tiny.llama(
-        rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
+    "a window over two spans": ("gpt_oss", {"sliding_window": 300}),
+    "a window of one": ("gpt_oss", {"sliding_window": 1}),
+    "an odd width of Expert": ("gpt_oss", {"intermediate_size": 42, "swiglu_limit": 2.0}),
+    "windows only": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 33}),
+    "a dense layer": ("qwen3_moe", {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "YaRN": ("qwen3_moe", {"rope_scaling": YARN}),
+    "YaRN on part of a head": ("qwen3_5_moe", {"rope_parameters": QWEN_ROPE | YARN}),
+    "biases": ("qwen3_5_moe", {"attention_bias": True, "linear_conv_kernel_dim": 2}),
+    "a query bottleneck": ("deepseek_v2", {"q_lora_rank": 48}),
+    "18 heads": (
+        "deepseek_v2",
+        {"hidden_size": 144, "num_attention_heads": 18, "num_key_value_heads": 18},
+    ),
+    "sigmoid scores": ("deepseek_v4", {"scoring_func": "sigmoid", "hc_mult": 3}),
+    "a long window": ("deepseek_v4", {"sliding_window": 270}),
+    "a long choice": ("qwen4_exp", {"indexer_budget": 280, "indexer_compress_ratio": 2}),
+    "a SiLU gate": ("qwen4_exp", {"output_gate_type": "silu", "norm_topk_prob": False}),
+    "two n-gram layers": (
+        "qwen4_exp",
+        {"ple_layer_ids": [1, 3], "ngram_size": 4, "ple_embed_dim": 180},
     ),
 }
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-async def test_a_folder_agrees_with_transformers(variant, tmp_path):
-    reference = VARIANTS[variant]()
-    logits = await logits_of(tiny.save(reference, tmp_path), IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < ROUNDING
+async def test_a_variant_agrees(variant, tmp_path):
+    family, changes = VARIANTS[variant]
+    reference = families.build(family, **changes)
+    tiny.save(reference, tmp_path)
+    assert await error_of(reference, tmp_path, ids=families.text_ids(600)) < FLOAT_TOLERANCE
 
 
-@pytest.mark.parametrize("variant", ["granite", "granite tied", "llama"])
-async def test_a_gguf_agrees_with_transformers(variant, tmp_path):
-    reference = VARIANTS[variant]()
-    logits = await logits_of(tiny.save_gguf(reference, tmp_path / "m.gguf"), IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < ROUNDING
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-async def test_half_precision_weights_are_widened_exactly(dtype, tmp_path):
-    tiny.save(tiny.granite().to(dtype), tmp_path)
-    reference = tiny.granite()
-    for values in reference.parameters():
-        values.copy_(values.to(dtype))
-    logits = await logits_of(tmp_path, IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < ROUNDING
-
-
-@pytest.mark.parametrize(("kv_dtype", "precision"), [("f16", 2**-11), ("bf16", 2**-8)])
-async def test_a_narrow_cache_costs_no_more_than_its_precision(kv_dtype, precision, tmp_path):
-    reference = tiny.llama()
-    logits = await logits_of(tiny.save(reference, tmp_path), IDS, kv_dtype=kv_dtype)
-    # Keys and values are each rounded in two layers.
-    assert ROUNDING < relative_error(tiny.logits(reference, IDS), logits) < 4 * precision
-
-
-async def test_the_comparison_notices_two_experts_swapped(tmp_path):
-    reference = tiny.granite()
-    logits = await logits_of(tiny.save(reference, tmp_path), IDS, kv_dtype="f32")
-    down = reference.model.layers[1].block_sparse_moe.experts.down_proj
-    down[[0, 1]] = down[[1, 0]]
-    assert relative_error(tiny.logits(reference, IDS), logits) > 1000 * ROUNDING
-
-
-@pytest.mark.parametrize(
-    ("setting", "cause"),
-    [
-        ({"model_type": "mamba"}, "no adapter handles the architecture 'mamba'.*granitemoe"),
-        ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
-        ({"num_hidden_layers": 1}, r"tensor model\.layers\.1\..* has no place"),
-    ],
-)
-async def test_a_variant_with_other_maths_is_refused(spare_folder, setting, cause):
-    config = spare_folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
-    with pytest.raises(moe_sdk.UnsupportedModelError, match=cause) as raised:
-        await logits_of(spare_folder, [1])
-    assert str(spare_folder) in str(raised.value)
-
-
-async def test_an_application_can_bring_its_own_adapter(tmp_path):
-    class Doubled:
-        architectures = ()
-
-        def describe(self, config):
-            return dataclasses.replace(Llama().describe(config), logit_scale=2)
-
-    tiny.save(tiny.llama(), tmp_path)
-    doubled = await logits_of(tmp_path, IDS[:9], adapter=Doubled())
-    assert (doubled == 2 * await logits_of(tmp_path, IDS[:9])).all()
-
-
-async def test_an_adapter_that_raises_gives_a_typed_error(folder):
-    class Broken:
-        def describe(self, config):
-            raise KeyError("oops")
-
-    with pytest.raises(moe_sdk.UnsupportedModelError, match=r"Broken cannot describe.*oops"):
-        await logits_of(folder, [1], adapter=Broken())
+async def test_the_example_of_an_outside_adapter_agrees(tmp_path):
+    reference = tiny.mixtral()
+    assert (
+        await error_of(reference, tiny.save(reference, tmp_path), adapter=Mixtral())
+        < FLOAT_TOLERANCE
+    )

@@ -8,7 +8,7 @@ import pytest
 import moe_sdk
 from tests.support import tiny
 from tests.support.caches import KEYS, STORED_EXPERT_BYTES, Since, cached, until
-from tests.support.sessions import continuation
+from tests.support.sessions import assert_idle, continuation
 
 pytestmark = pytest.mark.anyio
 
@@ -96,3 +96,14 @@ async def test_a_dense_model_has_no_experts(tmp_path):
         assert (model.plan.experts, model.experts.hot()) == ("eager", [])
         with pytest.raises(ValueError, match="layer 0 has no Experts"):
             await model.experts.prefetch([(0, 0)])
+
+
+async def test_background_warming_spares_a_later_prefetch(sparse):
+    async with cached(sparse, 70) as model:
+        model.experts.warm(KEYS[:-8])
+        assert await model.experts.prefetch(KEYS[-8:]) == 8
+        await until(lambda: model.stats().bytes_read > 68 * STORED_EXPERT_BYTES)
+        await assert_idle(model)
+        since = Since(model)
+        await model.experts.prefetch(KEYS[-8:])
+        assert since.bytes_read == 0

@@ -41,25 +41,37 @@ moe_tensor tensor(int rows) {
   return result;
 }
 
+moe_linear linear(int rows) { return {tensor(rows), {}}; }
+
 moe_model* describe(moe_engine* engine, const char* file, moe_message& error) {
-  const moe_norm norm{tensor(1), 1e-6F};
-  const moe_model_options options{&file, 1, "f16", tensor(kWidth), 1, norm, tensor(kWidth), 1};
+  const moe_norm norm{tensor(1), 1e-6F, 0};
+  const moe_input input{&norm, nullptr, nullptr};
+  const moe_model_options options{
+      &file, 1, "f16", {tensor(kWidth), 1, 1, input, tensor(kWidth), 1}};
   moe_model* model = nullptr;
   moe_model_create(engine, &options, &model, &error);
 
-  const moe_linear square{tensor(kWidth), {}};
+  const moe_linear square = linear(kWidth);
   const float frequencies[] = {1, 0.1F};
-  const moe_attention attention{
-      square, square, square, square, 2, 2, 32, 0.01F, {frequencies, 2, 0, {}}};
-  const std::vector<moe_feed_forward> experts(kExperts, {square, square, square});
-  const moe_mixture mixture{{tensor(kExperts), {}}, experts.data(), kExperts, 2};
-  const moe_residual residual{norm, 1};
-  moe_model_add_attention(model, &residual, &attention, &error);
-  moe_model_add_mixture(model, &residual, &mixture, &error);
-  moe_model_add_attention(model, &residual, &attention, &error);
-  moe_model_add_mixture(model, &residual, &mixture, &error);
-  moe_model_add_attention(model, &residual, &attention, &error);
-  moe_model_add_feed_forward(model, &residual, experts.data(), &error);
+  moe_attention attention{};
+  attention.query = attention.key = attention.value = attention.output = square;
+  attention.heads = attention.kv_heads = 2;
+  attention.head_size = 32;
+  attention.scale = 0.01F;
+  attention.rope = {frequencies, 2, "half", {}, 1, 0};
+  const std::vector<moe_feed_forward> experts(kExperts,
+                                              {square, square, square, kWidth, {9, 1, 0}});
+  const moe_mixture mixture{linear(kExperts), experts.data(), kExperts, 2, "softmax", 1, 1, {},
+                            nullptr,          experts.data(), nullptr};
+
+  moe_layer layer{input, {}, input, {}, 1, nullptr};
+  layer.mixer.attention = &attention;
+  layer.feed_forward.mixture = &mixture;
+  moe_model_add_layer(model, &layer, &error);
+  moe_model_add_layer(model, &layer, &error);
+  layer.feed_forward = {};
+  layer.feed_forward.feed_forward = experts.data();
+  moe_model_add_layer(model, &layer, &error);
   return model;
 }
 

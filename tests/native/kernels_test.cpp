@@ -97,11 +97,14 @@ Floats row_kernels(const Kernels& table, int width, float size, Random& random) 
   const Floats first = row(0);
   const Floats second = row(0);
   const Floats scores = row(-INFINITY);
-  Floats results(4 * first.size(), 1);
+  Floats results(7 * first.size(), 1);
   const auto part = [&](int index) { return &results[index * first.size()]; };
   table.rms_norm(first.data(), second.data(), width, 1e-6F, part(0));
   table.add_scaled(part(1), first.data(), 0.3F, width);
-  table.silu_gate(first.data(), second.data(), width, part(2));
+  table.silu_gate({}, first.data(), second.data(), width, part(2));
+  table.silu_gate({7, 1.702F, 1}, first.data(), second.data(), width, part(4));
+  table.sigmoid_gate(first.data(), second.data(), width, part(5));
+  table.add_products(part(6), first.data(), second.data(), width);
   const float largest = table.maximum(scores.data(), width);
   results.push_back(table.exponentials(scores.data(), width, largest, 0.7F, part(3)));
 
@@ -132,10 +135,11 @@ Floats attention(const Kernels& table, const char* dtype, int head_size, Random&
   for (const int count : {1, 2, 3, 7, 17}) {
     const Floats values = normal_values(count * head_size, 0.3F, random);
     std::vector<const float*> queries;
-    std::vector<int> visible;
+    std::vector<kernels::Visible> visible;
     for (int query = 0; query < count; ++query) {
       queries.push_back(&values[query * head_size]);
-      visible.push_back(1 + static_cast<int>(random() % kSpanTokens));
+      const int end = 1 + static_cast<int>(random() % kSpanTokens);
+      visible.push_back({query % 2 * static_cast<int>(random() % end), end});
     }
     Floats scores(count * kSpanTokens);
     const int stride = kernels::partial_floats(head_size);
@@ -146,6 +150,70 @@ Floats attention(const Kernels& table, const char* dtype, int head_size, Random&
     results.insert(results.end(), partials.begin(), partials.end());
   }
   return results;
+}
+
+Floats listed_attention(const Kernels& table, const char* dtype, Random& random) {
+  constexpr int kKeySize = 96;
+  constexpr int kValueSize = 64;
+  const kernels::KvFormat& kv = *find_kv_format(table, dtype);
+  std::vector<uint8_t> cache(kSpanTokens * kKeySize * kv.element_bytes);
+  kv.narrow(normal_values(kSpanTokens * kKeySize, 1, random).data(), kSpanTokens * kKeySize,
+            cache.data());
+  const Floats values = normal_values(kernels::kListQueries * kKeySize, 0.3F, random);
+  const float* queries[kernels::kListQueries];
+  for (int q = 0; q < kernels::kListQueries; ++q) queries[q] = &values[q * kKeySize];
+  const uint8_t* rows[kSpanTokens];
+  for (auto& row : rows) row = &cache[random() % kSpanTokens * kKeySize * kv.element_bytes];
+
+  Floats results;
+  Floats scores(kSpanTokens * kernels::kListQueries);
+  Floats scratch(kernels::kListScratchFloats);
+  for (const auto& [query_count, row_count] : {std::pair(1, 1), {5, 13}, {12, 65}, {16, 256}}) {
+    Floats partials(query_count * kernels::partial_floats(kValueSize));
+    kv.attend_list({queries, query_count, rows, row_count, kKeySize, scores.data(), scratch.data()},
+                   kKeySize - kValueSize, kValueSize, partials.data());
+    results.insert(results.end(), partials.begin(), partials.end());
+  }
+  return results;
+}
+
+Floats recurrences(const Kernels& table, Random& random) {
+  constexpr int kKeySize = 64;
+  Floats state(kKeySize * kRowGroup);
+  Floats output(kRowGroup);
+  kernels::SoftmaxMean mean{};
+  for (int token = 0; token < 9; ++token) {
+    const Floats in = normal_values(2 * kKeySize + kRowGroup, 0.2F, random);
+    table.delta_rule({state.data(), state.data(), in.data(), &in[kKeySize], &in[2 * kKeySize],
+                      output.data(), kKeySize, 0.9F, 0.6F});
+    table.add_to_mean(mean, in.data(), output.data());
+  }
+  state.insert(state.end(), std::begin(mean.total), std::end(mean.total));
+  state.insert(state.end(), std::begin(mean.sum), std::end(mean.sum));
+  return state;
+}
+
+// A float matrix comes out the same from a file that has it transposed.
+void test_columns(const Format& format) {
+  constexpr int kRows = kRowGroup - 3;
+  constexpr int kColumns = 10;
+  const size_t bytes = format.block_bytes / format.block_weights;
+  std::vector<uint8_t> by_row(kRows * kColumns * bytes);
+  std::vector<uint8_t> by_column(by_row.size());
+  std::iota(by_row.begin(), by_row.end(), 0);
+  for (int i = 0; i < kRows * kColumns; ++i) {
+    std::copy_n(&by_row[i * bytes], bytes,
+                &by_column[(i % kColumns * kRows + i / kColumns) * bytes]);
+  }
+  std::vector<uint8_t> expected(format.group_bytes(kColumns));
+  std::vector<uint8_t> actual(expected.size(), 1);
+  format.interleave({by_row.data(), kRows, kColumns}, expected.data());
+  for (const int first : {0, kColumns / 2}) {
+    format.interleave_columns(
+        {&by_column[first * kRows * bytes], kRows * bytes, kRows, first, kColumns / 2, kColumns},
+        actual.data());
+  }
+  check(actual == expected, std::string(format.name) + " is laid out alike from its columns");
 }
 
 void test_exp_against_the_c_library() {
@@ -181,6 +249,14 @@ void test_kernels() {
         return attention(table, dtype, head_size, random);
       });
     }
+    compare(std::string("listed attention in ") + dtype, [&](const Kernels& table, Random random) {
+      return listed_attention(table, dtype, random);
+    });
+  }
+  compare("the recurrences",
+          [](const Kernels& table, Random random) { return recurrences(table, random); });
+  for (const Kernels* table : kernels::available()) {
+    for (const char* name : {"F32", "F16", "BF16"}) test_columns(*find_format(*table, name));
   }
   test_exp_against_the_c_library();
 }

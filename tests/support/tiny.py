@@ -49,7 +49,7 @@ def write_tokenizer(folder, template=TEMPLATE):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _randomised(kind, config):
+def randomised(kind, config):
     torch.manual_seed(0)
     model = kind(config).eval().requires_grad_(False)
     for name, values in model.named_parameters():
@@ -84,12 +84,19 @@ def granite(**changes):
         "tie_word_embeddings": False,
     }
     config = transformers.GraniteMoeConfig(**settings | changes)
-    return _randomised(transformers.GraniteMoeForCausalLM, config)
+    return randomised(transformers.GraniteMoeForCausalLM, config)
 
 
 def llama(**changes):
     config = transformers.LlamaConfig(**_SHAPE | {"intermediate_size": 136} | changes)
-    return _randomised(transformers.LlamaForCausalLM, config)
+    return randomised(transformers.LlamaForCausalLM, config)
+
+
+def mixtral():
+    settings = {"intermediate_size": 40, "num_local_experts": 5, "sliding_window": 50}
+    return randomised(
+        transformers.MixtralForCausalLM, transformers.MixtralConfig(**_SHAPE | settings)
+    )
 
 
 def save(model, folder, **options):

@@ -4,6 +4,7 @@ import json
 
 import anyio
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import moe_sdk
 from moe_sdk._checkpoints.files import read_object
 from moe_sdk._text.gguf_tokenizer import tokenizer_spec
+from moe_sdk._text.pre_tokenizers import PRE_TOKENIZERS
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._text.visible import VisibleText
 from tests.support import tiny
@@ -128,6 +130,22 @@ def test_an_unknown_pre_tokenizer_is_refused_and_not_guessed(tmp_path):
     metadata = {"model": "gpt2", "pre": "novel", "tokens": ["a"], "token_type": [1]}
     with pytest.raises(moe_sdk.UnsupportedModelError, match="pre-tokenizer 'novel'"):
         tokenizer_spec(tmp_path, {f"tokenizer.ggml.{k}": v for k, v in metadata.items()}, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces"),
+    [
+        ("gpt-4o", ["HTMLParser", " isn't", " camel", "Case", " ", "123", "45", "+/\n", " ", " É"]),
+        ("deepseek-v3", ["a", ".txt", " ", "123", "45", "日本語の", " b", " +=\n", "It", "'s"]),
+        ("deepseek-llm", ["Stra", "ß", "e", " ω", "աբ", "1", "2", "\n", "日本", " +=", "  "]),
+    ],
+)
+def test_a_pre_tokenizer_cuts_words_where_its_model_does(name, pieces):
+    spec = {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name].steps()}
+    model = {"type": "BPE", "vocab": {}, "merges": []}
+    library = tokenizers.Tokenizer.from_str(json.dumps({"pre_tokenizer": spec, "model": model}))
+    text = "".join(pieces)
+    assert [text[a:b] for _, (a, b) in library.pre_tokenizer.pre_tokenize_str(text)] == pieces
 
 
 words = st.text("abé😀", min_size=1, max_size=4)

@@ -1,6 +1,5 @@
 """Trained models: these tests download from the Hub, and skip if it cannot be reached."""
 
-import os
 from pathlib import Path
 
 import huggingface_hub
@@ -23,11 +22,3 @@ def smollm():
 @pytest.fixture(scope="session")
 def granite():
     return download("ibm-granite/granite-3.1-1b-a400m-instruct")
-
-
-@pytest.fixture(scope="session")
-def peer():
-    folder = Path(os.environ.get("MOE_SDK_PEER", "~/.cache/moe-sdk-peer")).expanduser()
-    if not folder.is_dir():
-        pytest.skip(f"{folder} is missing: run benchmarks/setup_peer.sh")
-    return folder

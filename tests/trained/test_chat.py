@@ -53,10 +53,13 @@ async def test_granite_from_a_gguf(granite, peer):
     await check_prompts_and_an_answer(peer / "models/granite-Q4_K_M.gguf", granite, WORDS + NUMBERS)
 
 
-@pytest.mark.peer
-@pytest.mark.parametrize("name", ["gpt-2", "refact", "starcoder", "llama-bpe", "llama-spm"])
-async def test_gguf_vocabularies_give_the_peers_test_vectors(peer, name):
-    file = peer / f"source/models/ggml-vocab-{name}.gguf"
+VOCABULARIES = "gpt-2 refact starcoder llama-bpe llama-spm qwen2 qwen35 deepseek-llm mpt"
+
+
+@pytest.mark.converter
+@pytest.mark.parametrize("name", VOCABULARIES.split())
+async def test_gguf_vocabularies_give_the_peers_test_vectors(peer_source, name):
+    file = peer_source / f"models/ggml-vocab-{name}.gguf"
     metadata = read_gguf(file).settings
     spec = tokenizer_spec(file, metadata, None)
     tokenizer = Tokenizer(file, spec, len(metadata["tokenizer.ggml.tokens"]))

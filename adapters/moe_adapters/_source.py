@@ -1,0 +1,91 @@
+"""A checkpoint's settings and tensors, which a Hugging Face folder and a GGUF name differently.
+
+Every method takes the folder's name first, and then the GGUF's. Where folders differ among
+themselves, their names are separated by "|".
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Self
+
+from moe_sdk import ir
+
+_CODE_SUFFIXES = ("", "_packed", "_blocks")
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    config: ir.Config
+    prefixes: tuple[str, str] = ("", "")
+    """They come before each name."""
+    epsilon: float = 1e-6
+    norm_offset: float = 0.0
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.config.format == "gguf"
+
+    def _spellings(self, in_folder: str, in_gguf: str) -> list[str]:
+        return (in_gguf if self.is_gguf else in_folder).split("|")
+
+    def _first(self, spellings: list[str], known: Container[str]) -> str:
+        return next((each for each in spellings if each in known), spellings[0])
+
+    def key(self, in_folder: str, in_gguf: str) -> str:
+        return self._first(self._spellings(in_folder, in_gguf), self.config)
+
+    def count(self, in_folder: str, in_gguf: str, default: int | None = None, **bounds: int) -> int:
+        return self.config.count(self.key(in_folder, in_gguf), default, **bounds)
+
+    def number(self, in_folder: str, in_gguf: str, default: float | None = None) -> float:
+        return self.config.number(self.key(in_folder, in_gguf), default)
+
+    def within(self, in_folder: str, in_gguf: str = "") -> Self:
+        return replace(self, prefixes=(self.prefixes[0] + in_folder, self.prefixes[1] + in_gguf))
+
+    def _find(self, name: str) -> ir.Weight | None:
+        shapes = self.config.shapes
+        for suffix in _CODE_SUFFIXES:
+            if name + suffix in shapes:
+                stem = name.removesuffix("weight")
+                for scales in (
+                    f"{name}_scale",
+                    f"{name}_scale_inv",
+                    f"{name}_scales",
+                    f"{stem}scale",
+                ):
+                    if scales in shapes:
+                        return ir.Weight(name + suffix, scales=scales)
+                return ir.Weight(name + suffix)
+        return None
+
+    def find(self, in_folder: str, in_gguf: str) -> ir.Weight | None:
+        """With or without ".weight", and with its scales if the checkpoint has it quantized."""
+        prefix = self.prefixes[self.is_gguf]
+        for name in self._spellings(in_folder, in_gguf):
+            if weight := self._find(f"{prefix}{name}.weight") or self._find(prefix + name):
+                return weight
+        return None
+
+    def weight(self, in_folder: str, in_gguf: str) -> ir.Weight:
+        """The compiler reports one that is missing."""
+        if weight := self.find(in_folder, in_gguf):
+            return weight
+        first = self._spellings(in_folder, in_gguf)[0]
+        return ir.Weight(f"{self.prefixes[self.is_gguf]}{first}.weight")
+
+    def linear(self, in_folder: str, in_gguf: str) -> ir.Linear:
+        weight = self.weight(in_folder, in_gguf)
+        stem = weight.name.removesuffix("_packed").removesuffix("_blocks")
+        bias = f"{stem.removesuffix('weight')}bias" if stem.endswith(".weight") else f"{stem}_bias"
+        return ir.Linear(weight, bias=ir.Weight(bias) if bias in self.config.shapes else None)
+
+    def norm(self, in_folder: str, in_gguf: str) -> ir.Norm:
+        weight = self.weight(in_folder, in_gguf)
+        return ir.Norm(weight=weight, epsilon=self.epsilon, offset=self.norm_offset)
+
+
+def rows_of(linear: ir.Linear, first: int, total: int) -> ir.Linear:
+    """One part of a fused projection."""
+    bias = linear.bias and replace(linear.bias, rows=(first, total))
+    return ir.Linear(replace(linear.weight, rows=(first, total)), bias=bias)

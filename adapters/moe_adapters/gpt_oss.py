@@ -1,0 +1,67 @@
+"""GPT-OSS: sinks, a window on every other layer, biases everywhere, and a capped activation."""
+
+from dataclasses import replace
+
+from moe_adapters._decoder import Decoder, plain_layer
+from moe_adapters._experts import expert_counts, mixture, unstacked
+from moe_adapters._rope import read_rope
+from moe_adapters._source import Source
+from moe_sdk import ir
+
+# Not <|end|>, which only closes one message of a reply.
+_STOP_TOKENS = ("<|return|>", "<|call|>", "<|endoftext|>")
+
+
+def _transposed(linear: ir.Linear) -> ir.Linear:
+    """The official Experts are `[outputs, inputs]`, and transformers' float ones are not."""
+    if linear.weight.scales is not None:
+        return linear
+    return replace(linear, weight=replace(linear.weight, transposed=True))
+
+
+def _mixture(source: Source) -> ir.Mixture:
+    config = source.config
+    width = source.count("intermediate_size", "expert_feed_forward_length")
+    activation = ir.Activation(
+        limit=config.number("swiglu_limit", 7),
+        sharpness=config.number("swiglu_alpha", 1.702),
+        up_offset=1,
+    )
+    if source.is_gguf:
+        return mixture(source, width, activation)
+    count, top_k = expert_counts(source)
+    stack = ir.FeedForward(
+        gate=_transposed(source.linear("experts.gate_up_proj", "")),
+        up=None,
+        down=_transposed(source.linear("experts.down_proj", "")),
+        width=width,
+        activation=activation,
+    )
+    return ir.Mixture(
+        router=source.linear("router", ""), experts=unstacked(stack, count), top_k=top_k
+    )
+
+
+class GptOss:
+    architectures = ("gpt_oss", "gpt-oss")
+
+    def describe(self, config: ir.Config) -> ir.ModelIR:
+        decoder = Decoder(config, epsilon=1e-5)
+        settings = read_rope(config, theta=150000)
+        if decoder.is_gguf:
+            settings = replace(settings, whole_pairs=False)  # a GGUF cannot say so
+        rope = settings.rope(decoder.whole_rope_width(), "half")
+        window = decoder.top.count("sliding_window", "attention.sliding_window", 128)
+        kinds = decoder.layer_types("sliding_attention", "full_attention")
+
+        def layer(number: int, source: Source) -> ir.Layer:
+            slides = kinds[number] == "sliding_attention" if kinds else number % 2 == 0
+            attention = replace(
+                decoder.attention(source, rope),
+                window=window if slides else None,
+                sinks=source.weight("self_attn.sinks", "attn_sinks"),
+            )
+            return plain_layer(source, attention, _mixture(source.within("mlp.")))
+
+        layers = [layer(*each) for each in enumerate(decoder.layers())]
+        return decoder.model("GPT-OSS", layers, stop_tokens=_STOP_TOKENS)

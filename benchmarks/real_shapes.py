@@ -1,0 +1,94 @@
+"""Writes GGUFs of a few real-sized layers of a family, with random weights, for timing.
+
+    MOE_SDK_TEST_DATA=FOLDER python -m benchmarks.real_shapes OUTPUT_FOLDER
+
+llama.cpp's converter and quantizer choose the layout and each tensor's format, as for a real file.
+The vocabulary shrinks with the layers, so that the output head keeps its true share of the work.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from benchmarks import hollow_checkpoint, random_model
+from benchmarks.versus_llama_cpp import CHECKOUT, PEER, run
+from tests.support import blocks
+
+# The layers to keep, the quantization, and the converter's options.
+MODELS = {
+    "gpt-oss-20b": (4, "MXFP4_MOE", ()),
+    "Qwen3.6-35B-A3B": (4, "Q4_K_M", ("--no-mtp",)),
+    "DeepSeek-V2-Lite": (5, "Q4_K_M", ()),
+}
+
+
+def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint.Manifest]:
+    config, manifest = hollow_checkpoint.official(name)
+    text = config.get("text_config", config)
+    vocabulary = text["vocab_size"] * layers // text["num_hidden_layers"] // 256 * 256
+    text |= {"vocab_size": vocabulary, "num_hidden_layers": layers}
+    text |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    if "layer_types" in text:
+        del text["layer_types"][layers:]
+    kept: hollow_checkpoint.Manifest = {}
+    for tensor, (dtype, shape) in manifest.items():
+        layer = re.search(r"\.layers\.(\d+)\.", tensor)
+        if (
+            not tensor.startswith(("mtp.", "model.visual."))
+            and int(layer[1] if layer else 0) < layers
+        ):
+            by_token = "embed_tokens" in tensor or "lm_head" in tensor
+            kept[tensor] = (dtype, [vocabulary, shape[1]] if by_token else shape)
+    return config, kept
+
+
+def write_tokenizer(folder: Path, size: int) -> None:
+    import tokenizers
+
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merges = [(left, right) for left in letters for right in letters][: size - len(letters)]
+    pieces = [*letters, *(left + right for left, right in merges)]
+    model = tokenizers.models.BPE({piece: token for token, piece in enumerate(pieces)}, merges)
+    tokenizers.Tokenizer(model).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+
+
+def randomise(file: Path) -> None:
+    rng = np.random.default_rng(0)
+    for tensor in gguf.GGUFReader(file, "r+").tensors:
+        shape = tuple(reversed(tensor.shape.tolist()))
+        if tensor.name.endswith("norm.weight"):
+            tensor.data[...] = 1
+        elif len(shape) > 1 and tensor.name.endswith(".weight"):
+            rows = random_model.random_rows(blocks.FORMATS[tensor.tensor_type.name], shape, rng)
+            tensor.data.view(np.uint8)[...] = rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("output", type=Path)
+    parser.add_argument("names", nargs="*", default=list(MODELS))
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    for name in options.names:
+        layers, quantization, flags = MODELS[name]
+        config, manifest = shortened(name, layers)
+        with tempfile.TemporaryDirectory(dir=options.output) as place:
+            folder = hollow_checkpoint.write(config, manifest, Path(place))
+            write_tokenizer(folder, config.get("text_config", config)["vocab_size"])
+            converted, file = folder / "whole.gguf", options.output / f"{name}.gguf"
+            converter = (sys.executable, "-P", CHECKOUT / "tests/support/converter.py")
+            run(*converter, PEER / "source", folder, converted, "--outtype", "bf16", *flags)
+            run(PEER / "bin/llama-quantize", converted, file, quantization)
+        randomise(file)
+        print(file, flush=True)
+
+
+if __name__ == "__main__":
+    main()

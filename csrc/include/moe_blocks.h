@@ -1,0 +1,273 @@
+/* How a model is described to the core. Private, like moe.h.
+ *
+ * Each struct mirrors the class of moe_sdk.ir that documents it, field for field and by name. A
+ * null pointer, or a tensor with no format, is a part that the model does not have. A pointer
+ * with a `_count` beside it is a list. */
+#ifndef MOE_BLOCKS_H
+#define MOE_BLOCKS_H
+
+#include <stdint.h>
+
+#define MOE_NAME_BYTES 160
+
+/* The factors of a tensor that does not hold its own: a grid with one for each tile of weights. */
+typedef struct {
+  char format[8]; /* F32, F16, BF16 or E8M0; empty if there are none */
+  int32_t file;
+  int32_t tile_rows;
+  int32_t columns;   /* of the grid; with 1, a tile is as wide as the tensor */
+  int32_t first_row; /* the tensor may be a run of the rows that the grid covers */
+  uint64_t offset;
+} moe_scales;
+
+typedef struct {
+  char name[MOE_NAME_BYTES]; /* for messages */
+  char format[16];
+  int32_t file;
+  int32_t rows; /* as stored */
+  int32_t columns;
+  int32_t transposed; /* the stored rows are the matrix's columns */
+  uint64_t offset;
+  uint64_t bytes;
+  moe_scales scales;
+} moe_tensor;
+
+/* Either a tensor of I32 or I64, or the values themselves. */
+typedef struct {
+  moe_tensor tensor;
+  const int64_t* values;
+  int32_t values_count;
+} moe_integers;
+
+typedef struct {
+  moe_tensor weight;
+  moe_tensor bias;
+} moe_linear;
+
+typedef struct {
+  moe_tensor weight;
+  float epsilon;
+  float offset;
+} moe_norm;
+
+typedef struct {
+  const float* frequencies;
+  int32_t frequencies_count;
+  char pairing[16];
+  moe_tensor divisors;
+  float magnitude;
+  int32_t start;
+} moe_rope;
+
+/* Mixers */
+
+typedef struct {
+  moe_linear value;
+  int32_t size;
+  int32_t ratio;
+  moe_norm norm;
+  moe_rope rope;
+  const moe_linear* gate;
+  moe_tensor slot_bias;
+  int32_t overlap;
+} moe_compressor;
+
+typedef struct {
+  moe_linear query;
+  int32_t heads;
+  moe_compressor keys;
+  int32_t top_k;
+  const moe_norm* query_norm;
+  const moe_linear* head_weights;
+} moe_indexer;
+
+typedef struct {
+  moe_linear down;
+  moe_norm norm;
+  int32_t size;
+} moe_bottleneck;
+
+typedef struct {
+  moe_linear query;
+  moe_linear key;
+  moe_linear value;
+  moe_linear output;
+  int32_t heads;
+  int32_t kv_heads;
+  int32_t head_size;
+  float scale;
+  moe_rope rope;
+  int32_t window;
+  moe_tensor sinks;
+  const moe_norm* query_norm;
+  const moe_norm* key_norm;
+  int32_t norms_span_heads;
+  int32_t gated;
+  const moe_indexer* indexer;
+} moe_attention;
+
+typedef struct {
+  moe_linear query;
+  moe_linear latent;
+  moe_norm latent_norm;
+  const moe_tensor* key_maps;
+  int32_t key_maps_count;
+  const moe_tensor* value_maps;
+  int32_t value_maps_count;
+  moe_linear output;
+  int32_t latent_size;
+  int32_t key_size;
+  int32_t value_size;
+  float scale;
+  moe_rope rope;
+  const moe_bottleneck* bottleneck;
+} moe_latent_attention;
+
+typedef struct {
+  moe_bottleneck bottleneck;
+  moe_linear query;
+  moe_linear key_value;
+  moe_norm key_value_norm;
+  const moe_tensor* group_outputs;
+  int32_t group_outputs_count;
+  int32_t group_size;
+  moe_linear output;
+  int32_t heads;
+  int32_t head_size;
+  float scale;
+  moe_rope rope;
+  int32_t window;
+  moe_tensor sinks;
+  const moe_compressor* compressor;
+  const moe_indexer* indexer;
+} moe_compressed_attention;
+
+typedef struct {
+  moe_tensor weight;
+  int32_t taps;
+  int32_t dilation;
+} moe_convolution;
+
+typedef struct {
+  moe_linear query_key_value;
+  moe_convolution convolution;
+  moe_linear step;
+  moe_tensor step_bias;
+  moe_tensor decay;
+  moe_linear strength;
+  moe_norm norm;
+  moe_linear gate;
+  moe_linear output;
+  int32_t key_heads;
+  int32_t value_heads;
+  int32_t key_size;
+  int32_t value_size;
+  char gate_activation[16];
+  int32_t decay_is_logarithm;
+  int32_t heads_cycle;
+} moe_delta_net;
+
+/* Feed-forwards */
+
+typedef struct {
+  float limit;
+  float sharpness;
+  float up_offset;
+} moe_activation;
+
+typedef struct {
+  moe_linear gate;
+  moe_linear up;
+  moe_linear down;
+  int32_t width;
+  moe_activation activation;
+} moe_feed_forward;
+
+typedef struct {
+  moe_linear router;
+  const moe_feed_forward* experts;
+  int32_t experts_count;
+  int32_t top_k;
+  char scoring[16];
+  int32_t renormalise;
+  float scale;
+  moe_tensor choice_bias;
+  const moe_integers* choices;
+  const moe_feed_forward* shared;
+  const moe_linear* shared_gate;
+} moe_mixture;
+
+/* The residual streams */
+
+typedef struct {
+  moe_tensor weight;
+  moe_tensor bias;
+  moe_tensor scales;
+  float epsilon;
+  int32_t iterations;
+  moe_norm norm;
+} moe_sinkhorn_streams;
+
+typedef struct {
+  moe_norm norm;
+  moe_linear down;
+  moe_linear up;
+  int32_t rank;
+  const moe_linear* inject;
+} moe_gated_streams;
+
+typedef struct {
+  const moe_tensor* table;
+  int32_t table_count;
+  int32_t row_size;
+  int32_t longest;
+  int32_t heads_per_length;
+  moe_integers multipliers;
+  moe_integers head_rows;
+  moe_integers head_offsets;
+  int32_t boundary_token;
+  moe_linear key;
+  moe_linear value;
+  moe_norm key_norm;
+  moe_norm query_norm;
+  moe_norm convolution_norm;
+  moe_convolution convolution;
+} moe_ngram_embedding;
+
+/* In each of these two, one pointer is set. */
+
+typedef struct {
+  const moe_norm* norm;
+  const moe_sinkhorn_streams* sinkhorn_streams;
+  const moe_gated_streams* gated_streams;
+} moe_input;
+
+typedef struct {
+  const moe_attention* attention;
+  const moe_latent_attention* latent_attention;
+  const moe_compressed_attention* compressed_attention;
+  const moe_delta_net* delta_net;
+  const moe_feed_forward* feed_forward;
+  const moe_mixture* mixture;
+} moe_block;
+
+typedef struct {
+  moe_input mixer_input;
+  moe_block mixer;
+  moe_input feed_forward_input;
+  moe_block feed_forward;
+  float residual_scale;
+  const moe_ngram_embedding* ngrams;
+} moe_layer;
+
+/* A ModelIR without its layers. */
+typedef struct {
+  moe_tensor embedding;
+  float embedding_scale;
+  int32_t streams;
+  moe_input head_input;
+  moe_tensor head;
+  float logit_scale;
+} moe_network;
+
+#endif

@@ -1,0 +1,49 @@
+// Attention over a short window of tokens and a compressed past, in which one row is both the key
+// and the value for every head.
+#pragma once
+
+#include <optional>
+
+#include "layers/bottleneck.h"
+#include "layers/indexer.h"
+#include "layers/listed_attention.h"
+
+namespace moe {
+
+class CompressedAttention final : public Block {
+ public:
+  CompressedAttention(const moe_compressed_attention& description, const Parts& parts);
+
+  void take_scratch(Arena& arena) override;
+  bool wants_quantized_input() const override;
+  bool keeps_state() const override { return true; }
+  void run(const Compute& compute, const Batch& batch, const Activations& input,
+           const Rows& output) override;
+
+ private:
+  void store(const Compute& compute, const Place& place, int row) const;
+  void attend(const Compute& compute, const Batch& batch) const;
+
+  const Limits& limits_;
+  int heads_;
+  int head_size_;
+  int groups_;
+  int group_size_;
+  int window_;
+  float scale_;
+  const Rope& rope_;
+  Bottleneck bottleneck_;
+  Linear query_, key_value_, output_;
+  Norm key_value_norm_;
+  GroupedLinear group_outputs_;
+  RowCache cache_;
+  ListedAttention attention_;
+  std::optional<Compressor> compressor_;
+  std::optional<Indexer> indexer_;
+
+  Rows keys_;
+  Activations heads_in_place_;  // queries, and then outputs
+  Activations grouped_;
+};
+
+}  // namespace moe

@@ -1,0 +1,77 @@
+#include "layers/compressor.h"
+
+#include "layers/products.h"
+
+namespace moe {
+
+using kernels::kRowGroup;
+
+Compressor::Compressor(const moe_compressor& description, const Parts& parts)
+    : limits_(parts.limits),
+      size_(whole_groups(description.size, "the size of a compressed entry")),
+      ratio_(checked_count(description.ratio, "a compression ratio")),
+      width_(description.overlap != 0 ? 2 * size_ : size_),
+      value_(parts.weights.add_linear(description.value, width_, limits_.hidden_size)),
+      gate_(parts.weights.add_any_linear(description.gate, width_, limits_.hidden_size)),
+      slot_bias_(parts.weights.add_any_vector(description.slot_bias, ratio_ * width_)),
+      norm_(parts.weights.add_norm(description.norm, size_)),
+      rope_(parts.ropes.add(description.rope, size_)),
+      cache_(parts, size_, ratio_),
+      carried_offset_(parts.state.take_carried_bytes(size_ / kRowGroup * sizeof(Means))) {}
+
+void Compressor::take_scratch(Arena& arena) {
+  values_ = Rows(arena, limits_.step_tokens, width_);
+  scores_ = Rows(arena, limits_.step_tokens, width_);
+  entries_ = Rows(arena, limits_.step_tokens, size_);
+}
+
+bool Compressor::wants_quantized_input() const {
+  return moe::wants_quantized_input({value_, gate_});
+}
+
+void Compressor::add(const Compute& compute, kernels::SoftmaxMean& mean, int row, int slot,
+                     int column) const {
+  float scores[kRowGroup] = {};
+  if (gate_.weight != nullptr) std::copy_n(scores_[row] + column, kRowGroup, scores);
+  if (slot_bias_ != nullptr) {
+    compute.kernels.add_scaled(scores, slot_bias_->values + slot * width_ + column, 1, kRowGroup);
+  }
+  compute.kernels.add_to_mean(mean, scores, values_[row] + column);
+}
+
+void Compressor::pool(const Compute& compute, const Segment& segment, int column) const {
+  const size_t offset = carried_offset_ + column / kRowGroup * sizeof(Means);
+  int row = segment.first_row;
+  for (const Stretch& stretch : segment.sequence->stretches()) {
+    Means& means = *reinterpret_cast<Means*>(stretch.to + offset);
+    means = *reinterpret_cast<const Means*>(stretch.from + offset);
+    for (int position = stretch.first_position; position < stretch.end_position;
+         ++position, ++row) {
+      const int slot = position % ratio_;
+      if (width_ > size_) add(compute, means.next, row, slot, column);
+      add(compute, means.current, row, slot, width_ - size_ + column);
+      if (slot < ratio_ - 1) continue;
+      for (int i = 0; i < kRowGroup; ++i) {
+        entries_[row][column + i] = means.current.total[i] / means.current.sum[i];
+      }
+      means = {means.next, {}};
+    }
+  }
+}
+
+void Compressor::run(const Compute& compute, const Batch& batch, const Activations& input) const {
+  project(compute, input, {0, batch.rows()}, {{value_, values_}, {gate_, scores_}});
+  const int runs = size_ / kRowGroup;
+  compute.pool.run(static_cast<int>(batch.segments.size()) * runs, [&](int piece, int /*thread*/) {
+    pool(compute, batch.segments[piece / runs], piece % runs * kRowGroup);
+  });
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    const Place& place = batch.places[row];
+    if ((place.position + 1) % ratio_ != 0) return;
+    normalise(compute, norm_, entries_[row], size_);
+    rope_.rotate_at(place.position + 1 - ratio_, entries_[row]);
+    cache_.store(*place.sequence, place.position / ratio_, entries_[row], size_);
+  });
+}
+
+}  // namespace moe

@@ -1,0 +1,61 @@
+#include "state/layout.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/kernels.h"
+#include "state/sequence.h"
+#include "support/arena.h"
+#include "support/error.h"
+
+namespace moe {
+namespace {
+
+using kernels::kPageTokens;
+
+size_t take(size_t& total, size_t bytes) {
+  return std::exchange(total, total + Arena::rounded(bytes));
+}
+
+}  // namespace
+
+size_t StateLayout::take_page_bytes(size_t bytes) { return take(page_bytes_, bytes); }
+
+size_t StateLayout::take_window_bytes(size_t bytes, int window) {
+  require(window >= 1 && window <= 1 << 24, "a window must hold from 1 to 16777216 tokens");
+  window_ = std::max(window_, window);
+  return take(window_page_bytes_, bytes);
+}
+
+size_t StateLayout::take_carried_bytes(size_t bytes) { return take(carried_bytes_, bytes); }
+
+size_t StateLayout::window_bytes() const {
+  return (window_ / kPageTokens + 2) * window_page_bytes_;
+}
+
+// As close as they can be without taking more memory than the pages between them.
+int StateLayout::checkpoint_tokens() const {
+  constexpr int kClosest = 256;
+  constexpr int kFarthest = 8192;
+  int tokens = kClosest;
+  while (tokens < kFarthest &&
+         tokens / kPageTokens * page_bytes_ < carried_bytes_ + window_bytes()) {
+    tokens *= 2;
+  }
+  return tokens;
+}
+
+void StateLayout::measure(moe_footprint& footprint) const {
+  const size_t checkpoint_bytes = carried_bytes_ + window_bytes();
+  const size_t pages_apart = checkpoint_tokens() / kPageTokens;
+  footprint.page_tokens = kPageTokens;
+  footprint.page_bytes = page_bytes_ + (checkpoint_bytes + pages_apart - 1) / pages_apart;
+  footprint.step_page_bytes = window_page_bytes_;
+  if (checkpoint_bytes == 0) return;
+  // The unused pages of a slab are of no use to the other kinds.
+  footprint.sequence_bytes = Sequence::kRecentSnapshots * carried_bytes_ + 2 * window_bytes() +
+                             Sequence::kRecentPages * window_page_bytes_ +
+                             StatePools::slab_pages(page_bytes_) * page_bytes_;
+}
+
+}  // namespace moe

@@ -1,0 +1,94 @@
+"""The tiny models as llama.cpp's own converter writes them."""
+
+import subprocess
+import sys
+
+import gguf
+import pytest
+
+from tests.support import blocks, converter, families, tiny
+from tests.support.measures import (
+    FLOAT_TOLERANCE,
+    QUANTIZED_TOLERANCE,
+    relative_error,
+    same_bits,
+    typical_error,
+)
+from tests.support.sessions import logits_of
+
+pytestmark = [pytest.mark.anyio, pytest.mark.converter]
+
+IDS = families.text_ids(300)
+
+
+@pytest.fixture
+def convert(peer_source, tmp_path):
+    def run(kind, *options):
+        file = tmp_path / f"{kind}.gguf"
+        command = [sys.executable, "-P", converter.__file__, peer_source, tmp_path, file]
+        done = subprocess.run(
+            [*command, "--outtype", kind, *options], capture_output=True, text=True, check=False
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        return file
+
+    return run
+
+
+@pytest.mark.parametrize("family", [name for name in families.SETTINGS if name != "deepseek_v4"])
+async def test_in_float32_it_agrees_with_transformers(family, tmp_path, convert):
+    reference = families.save_official(family, tmp_path, fp4=False)
+    logits = await logits_of(
+        convert("f32", *["--no-mtp"] * (family == "qwen3_5_moe")), IDS, kv_dtype="f32"
+    )
+    assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
+async def test_fp4_experts_give_the_folders_bits(family, tmp_path, convert):
+    families.save_official(family, tmp_path, fp8=False)
+    expected = await logits_of(tmp_path, IDS)
+    assert same_bits(await logits_of(convert("f32"), IDS), expected)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v4", "qwen4_exp"])
+async def test_in_q8_0_it_stays_close(family, tmp_path, convert):
+    reference = families.save_official(family, tmp_path)
+    error = typical_error(tiny.logits(reference, IDS), await logits_of(convert("q8_0"), IDS))
+    assert error < 2 * QUANTIZED_TOLERANCE  # the weights are rounded as well
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "name"),
+    [
+        ("olmoe", ["--fuse-qkv"], "attn_qkv"),
+        ("qwen3_5_moe", ["--fuse-gate-up-exps", "--no-mtp"], "ffn_gate_up_exps"),
+    ],
+)
+async def test_fused_tensors_agree(family, options, name, tmp_path, convert):
+    reference = families.save_official(family, tmp_path)
+    file = convert("f32", *options)
+    assert any(name in tensor.name for tensor in gguf.GGUFReader(file).tensors)
+    logits = await logits_of(file, IDS, kv_dtype="f32")
+    assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+
+
+async def test_an_older_file_with_both_maps_of_a_latent_in_one_tensor(tmp_path, convert):
+    reference = families.save_official("deepseek_v2", tmp_path)
+    reader, file = gguf.GGUFReader(convert("f32")), tmp_path / "older.gguf"
+    writer = gguf.GGUFWriter(file, "deepseek2")
+    for name, field in reader.fields.items():
+        if name.startswith("deepseek2.") and not name.endswith(("key_length", "value_length")):
+            writer.add_key_value(name.removesuffix("_mla"), field.contents(), field.types[0])
+    for tensor in reader.tensors:
+        if not tensor.name.endswith(("attn_k_b.weight", "attn_v_b.weight")):
+            writer.add_tensor(tensor.name, tensor.data)
+    for number, layer in enumerate(reference.model.layers):
+        kind, both = blocks.FORMATS["Q8_0"], layer.self_attn.kv_b_proj.weight.numpy()
+        data = gguf.quants.quantize(both, gguf.GGMLQuantizationType.Q8_0)
+        blocks.add_tensor(writer, f"blk.{number}.attn_kv_b.weight", kind, data)
+        both[:] = blocks.dequantize(kind, data)
+    blocks.finish(writer)
+    assert (
+        typical_error(tiny.logits(reference, IDS), await logits_of(file, IDS)) < QUANTIZED_TOLERANCE
+    )

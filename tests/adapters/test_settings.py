@@ -1,0 +1,85 @@
+"""No setting that changes the maths is ignored: it is followed, or it is refused."""
+
+import contextlib
+import json
+
+import pytest
+import transformers
+
+import moe_sdk
+from tests.support import families, tiny
+from tests.support.measures import FLOAT_TOLERANCE, relative_error
+from tests.support.sessions import logits_of
+
+pytestmark = pytest.mark.anyio
+
+IDS = families.text_ids(140)
+OTHER_WORDS = {"silu": "gelu", "sigmoid": "silu", "yarn": "dynamic", "default": "dynamic"}
+
+
+def changed(value):
+    """Each way to change one thing in a value."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from ((f"{key} {name}", value | {key: new}) for name, new in changed(inner))
+    elif isinstance(value, bool):
+        yield "", not value
+    elif isinstance(value, int):
+        yield "", value // 2 or value + 1
+    elif isinstance(value, float):
+        yield "", value * 3000 if value < 1e-3 else value / 2
+    elif isinstance(value, list) and value != value[::-1]:
+        yield "", value[::-1]
+    elif isinstance(value, str) and value in OTHER_WORDS:
+        yield "", OTHER_WORDS[value]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", families.SETTINGS)
+async def test_each_setting_is_followed_or_refused(family, tmp_path):
+    original = families.build(family, text_only=family in families.WITH_VISION)
+    file = tiny.save(original, tmp_path) / "config.json"
+    usual, outcomes = tiny.logits(original, IDS), {}
+    for name, settings in changed(json.loads(file.read_text())):
+        file.write_text(json.dumps(settings))
+        try:
+            logits = await logits_of(tmp_path, IDS, kv_dtype="f32")
+        except moe_sdk.MoeError:
+            outcomes[name] = "refused"
+            continue
+        with contextlib.suppress(Exception):  # a setting that transformers itself cannot run
+            reference = transformers.AutoModelForCausalLM.from_pretrained(
+                tmp_path, **families.EAGER
+            )
+            expected = tiny.logits(reference.requires_grad_(False), IDS)
+            outcomes[name] = "followed" if relative_error(usual, expected) > 1e-3 else "harmless"
+            if relative_error(expected, logits) >= FLOAT_TOLERANCE:
+                outcomes[name] = "ignored"
+    assert [name for name, outcome in outcomes.items() if outcome == "ignored"] == []
+    assert {"followed", "refused"} <= set(outcomes.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "cause"),
+    [
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv = 8.0"),
+        ("deepseek_v2", {"n_group": 2, "topk_method": "group_limited_greedy"}, "topk_group"),
+        ("deepseek_v4", {"compress_ratios": [0, 4, 16]}, "compress_ratios = 16"),
+        ("deepseek_v4", {"scoring_func": "tanh"}, "scoring_func = 'tanh'"),
+        ("gpt_oss", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
+        ("gpt_oss", {"rope_scaling": {"rope_type": "dynamic"}}, "'dynamic'"),
+        ("qwen3_5_moe", {"quantization_config": {"quant_method": "gptq"}}, "'gptq'"),
+    ],
+)
+async def test_a_refusal_names_the_setting(family, setting, cause, tmp_path):
+    families.save_official(family, tmp_path)
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | setting))
+    with pytest.raises(moe_sdk.UnsupportedModelError, match=f"config.json: .*{cause}"):
+        await moe_sdk.inspect(tmp_path)
+
+
+async def test_a_size_that_the_kernels_cannot_cut_is_named(tmp_path):
+    tiny.save(families.build("qwen3_moe", head_dim=48), tmp_path)
+    with pytest.raises(moe_sdk.UnsupportedModelError, match=r"config\.json: .*of 32.*not 48"):
+        await moe_sdk.inspect(tmp_path)
