@@ -34,6 +34,8 @@ def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint
     vocabulary = text["vocab_size"] * layers // text["num_hidden_layers"] // 256 * 256
     text |= {"vocab_size": vocabulary, "num_hidden_layers": layers}
     text |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    if "q_lora_rank" in text:
+        text["q_lora_rank"] = 0  # llama.cpp knows that from the number of layers, if it is 27
     if "layer_types" in text:
         del text["layer_types"][layers:]
     kept: hollow_checkpoint.Manifest = {}
@@ -52,7 +54,8 @@ def write_tokenizer(folder: Path, size: int) -> None:
     import tokenizers
 
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    merges = [(left, right) for left in letters for right in letters][: size - len(letters)]
+    count = size - len(letters) - 16  # transformers adds control tokens
+    merges = [(left, right) for left in letters for right in letters][:count]
     pieces = [*letters, *(left + right for left, right in merges)]
     model = tokenizers.models.BPE({piece: token for token, piece in enumerate(pieces)}, merges)
     tokenizers.Tokenizer(model).save(str(folder / "tokenizer.json"))

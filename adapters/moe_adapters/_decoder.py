@@ -19,6 +19,15 @@ def _check_quantization(quantization: ir.Config) -> None:
     quantization.require("transform_config", {})
 
 
+def _check_biases(config: ir.Config) -> None:
+    """Stored biases are used, and transformers would drop those that the settings deny."""
+    for key, block in (("attention_bias", ".self_attn."), ("mlp_bias", ".mlp.")):
+        if not config.flag(key, True):
+            for name in config.shapes:
+                if name.endswith("_proj.bias") and block in name and ".visual." not in name:
+                    raise config.damaged(f"{key!r} is false, but there is a tensor {name}")
+
+
 class Decoder:
     def __init__(self, config: ir.Config, *, epsilon: float = 1e-6, norm_offset: float = 0) -> None:
         """`epsilon` is the family's default. A GGUF's norms already have their offset."""
@@ -28,6 +37,7 @@ class Decoder:
         config.require("hidden_act", "silu")
         config.require("is_causal", True)
         config.require("attention.causal", True)
+        _check_biases(config)
         self.is_gguf = config.format == "gguf"
         self.top = top = Source(config)
         bodies = ("model.language_model.", "model.", "")
