@@ -143,9 +143,7 @@ def main() -> None:
     run("cmake", "-S", CHECKOUT, "-B", BUILD)
     run("cmake", "--build", BUILD, "--target", "bench_bandwidth", "--parallel", os.cpu_count())
     results = []
-    print(
-        "case                    test      moe-sdk  llama.cpp  ratio  its best setting  share of memory"
-    )
+    print(f"{'case':<24}test      moe-sdk  llama.cpp  ratio  its best setting  share of memory")
     for label in options.cases:
         name, _, depth = label.partition("@")
         prefill = 0 if depth else options.prefill

@@ -35,7 +35,7 @@ class Driver:
         self._claims = Claims()
         self._job: Job | None = None
         self._meter = PromptMeter(0)
-        self._reported: int | None = None
+        self._reported = -1
         self._closed = False
 
     def check_open(self) -> None:
@@ -139,7 +139,7 @@ class Driver:
         self._drop_job()
         history.accept(prompt, tokens, reply_position)
         self._meter = PromptMeter(len(tokens))
-        self._reported = None
+        self._reported = -1
 
     async def _refusal(self, edit_count: int, check: Check) -> Exception | None:
         """What is wrong with the first few edits on their own."""
@@ -188,7 +188,7 @@ class Driver:
         while True:
             check()
             done = self._meter.counted
-            if on_progress is not None and done is not None and done != self._reported:
+            if on_progress is not None and done is not None and done > self._reported:
                 self._reported = done
                 await report(
                     on_progress, Progress(stage="prefill", done=done, total=self._meter.length)

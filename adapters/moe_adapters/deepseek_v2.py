@@ -89,6 +89,10 @@ class DeepseekV2:
         config.require("moe_layer_freq", 1)
         config.require("norm_topk_prob", False)
         config.require("scoring_func", "softmax")
+        config.require("attention.temperature_scale", 0)
+        larger = config.count("attention.q_lora_rank", 0, least=0) > 0
+        if larger and "expert_group_count" not in config:
+            raise config.unsupported("a file that does not say how its Experts are grouped")
         decoder = Decoder(config)
         top = decoder.top
         rope, gain = _rope_and_gain(top)

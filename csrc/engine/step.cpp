@@ -50,7 +50,8 @@ void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence)
               {description.tokens, description.tokens + count},
               std::nullopt,
               description.logits,
-              description.logit_rows};
+              description.logit_rows,
+              std::max(description.prompt_length, 0)};
   for (const int32_t token : entry.tokens) {
     require(token >= 0 && token < network.vocabulary_size(), "a token is outside the vocabulary");
   }
@@ -107,7 +108,8 @@ void Step::stage() {
     entry.dropped = false;
     if (!go_to_start(index)) continue;
     moe_message message;
-    const moe_status status = guarded(message, [&] { entry.sequence->begin(entry.tokens); });
+    const moe_status status =
+        guarded(message, [&] { entry.sequence->begin(entry.tokens, entry.prompt_length); });
     if (status != MOE_OK) {
       fail(index, status, message.text);
       continue;

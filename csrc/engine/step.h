@@ -37,6 +37,7 @@ class Step final : private Supervisor {
     std::optional<Sampling> sampling;
     float* logits;
     int logit_rows;
+    int prompt_length;
     Draw draw{};
     bool dropped = false;  // from this pass, though its limit may have risen again since
   };

@@ -196,6 +196,7 @@ typedef struct {
   const moe_sampling* sampling; /* or NULL */
   float* logits;                /* for the last `logit_rows` tokens; must outlive the step */
   int32_t logit_rows;
+  int32_t prompt_length; /* where the reply starts, near which a checkpoint is kept */
 } moe_entry;
 
 /* Without `repeat`, the step is one pass. With it, the step ends when no entry can go on. */

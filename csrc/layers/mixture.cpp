@@ -67,7 +67,14 @@ void Mixture::guess(const Compute& compute, const Batch& batch, const Activation
 std::span<const Demand> Mixture::group_by_expert(int rows) const {
   const int slots = rows * top_k_;
   std::fill_n(selections_, expert_count_, Selection{0, 0, slot_rows_});
-  for (int i = 0; i < slots; ++i) ++selections_[choices_[i].expert].count;
+  // A table may give a token the same Expert twice, and both then share one slot.
+  const auto first_use = [&](int i) {
+    int first = i - i % top_k_;
+    while (choices_[first].expert != choices_[i].expert) ++first;
+    return first;
+  };
+  for (int i = 0; i < slots; ++i)
+    selections_[choices_[i].expert].count += first_use(i) == i ? 1 : 0;
   size_t wanted = 0;
   for (int expert = 0, first = 0; expert < expert_count_; ++expert) {
     Selection& selection = selections_[expert];
@@ -77,7 +84,8 @@ std::span<const Demand> Mixture::group_by_expert(int rows) const {
   }
   for (int i = 0; i < slots; ++i) {
     Selection& selection = selections_[choices_[i].expert];
-    choices_[i].slot = selection.first + selection.count++;
+    const int first = first_use(i);
+    choices_[i].slot = first == i ? selection.first + selection.count++ : choices_[first].slot;
     slot_rows_[choices_[i].slot] = i / top_k_;
   }
   return {demands_, wanted};

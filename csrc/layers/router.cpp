@@ -26,17 +26,14 @@ Router::Router(const moe_mixture& description, const Parts& parts)
   require(top_k_ >= 1 && top_k_ <= expert_count_ && expert_count_ <= kMostExperts,
           "a mixture needs 1 <= top_k <= Experts <= 16384");
   if (description.choices == nullptr) return;
-  const auto distinct = [top_k = top_k_, experts = expert_count_](std::span<const int64_t> table) {
-    for (auto row = table.begin(); row != table.end(); row += top_k) {
-      for (auto at = row; at != row + top_k; ++at) {
-        if (*at < 0 || *at >= experts || std::find(row, at, *at) != at) return false;
-      }
-    }
-    return true;
+  // A table of nothing but zeros was never filled in.
+  const auto sound = [experts = expert_count_](std::span<const int64_t> table) {
+    const auto [least, most] = std::minmax_element(table.begin(), table.end());
+    return *least >= 0 && *most < experts && (*most > 0 || experts == 1);
   };
   by_token_ = parts.weights.add_integers(*description.choices,
                                          static_cast<size_t>(limits_.vocabulary_size) * top_k_,
-                                         distinct, "name different Experts for each token");
+                                         sound, "name the layer's Experts, and not only the first");
 }
 
 void Router::take_scratch(Arena& arena) {

@@ -118,7 +118,7 @@ void Sequence::stage_snapshots() {
   }
 }
 
-void Sequence::begin(std::span<const int32_t> tokens) {
+void Sequence::begin(std::span<const int32_t> tokens, int prompt_length) {
   const StateLayout& layout = pools_->layout;
   const size_t needed = pages_for(length_ + tokens.size());
   try {
@@ -129,7 +129,7 @@ void Sequence::begin(std::span<const int32_t> tokens) {
       tokens_.reserve(2 * needed * kPageTokens);
     }
     tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-    if (tokens.size() > 1) prompt_length_ = static_cast<int>(tokens_.size());
+    prompt_length_ = prompt_length;
     if (layout.carried_bytes() > 0) stage_snapshots();
     while (layout.window() > 0 && window_pages_.size() < needed) {
       window_pages_.push_back(pools_->window_pages.take());

@@ -28,7 +28,7 @@ struct Stretch {
 class Sequence {
  public:
   // The most that it holds apart from regular checkpoints, windows and staged positions.
-  static constexpr int kRecentSnapshots = 5;
+  static constexpr int kRecentSnapshots = 6;
   static constexpr int kRecentPages = 4;
 
   explicit Sequence(std::shared_ptr<StatePools> pools) : pools_(std::move(pools)) {}
@@ -39,7 +39,7 @@ class Sequence {
   // Goes to the last checkpoint within `length`, which is any length if all state is in pages.
   // Drops what was staged.
   void cut_back(int length) noexcept;
-  void begin(std::span<const int32_t> tokens);
+  void begin(std::span<const int32_t> tokens, int prompt_length);
   void commit() noexcept;
 
   bool uses(const StatePools& pools) const { return pools_.get() == &pools; }
@@ -70,7 +70,7 @@ class Sequence {
   std::vector<Snapshot> snapshots_;  // by rising length
   std::vector<Stretch> stretches_;
   int length_ = 0;
-  int prompt_length_ = 0;  // after the last pass of several tokens
+  int prompt_length_ = 0;
 };
 
 }  // namespace moe

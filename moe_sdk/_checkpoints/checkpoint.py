@@ -11,9 +11,9 @@ from moe_sdk._checkpoints.formats import StoredFormat
 from moe_sdk._errors import ModelFileError
 
 
-# These two are not frozen because a checkpoint can have 70,000 of them, and a frozen one takes
-# three times as long to make.
-@dataclass(kw_only=True, slots=True)
+# These two are plain because a checkpoint can have 70,000 of them: frozen, and made by keyword,
+# they take several times as long.
+@dataclass(slots=True)
 class ScaleGrid:
     """Scales that lie apart from their matrix, one for each tile of it."""
 
@@ -27,7 +27,7 @@ class ScaleGrid:
     """The matrix may be a run of the rows that the grid covers."""
 
 
-@dataclass(kw_only=True, slots=True)
+@dataclass(slots=True)
 class Tensor:
     name: str
     format: StoredFormat

@@ -14,34 +14,19 @@ INDEX_FILE = "model.safetensors.index.json"
 _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-def _is_counts(value: object) -> bool:
-    if not isinstance(value, list):
-        return False
-    for item in value:  # noqa: SIM110 - twice as fast as all()
-        if type(item) is not int or item < 0:
-            return False
-    return True
-
-
 def _tensor(path: Path, data_offset: int, name: str, entry: Any) -> Tensor:
-    if not (
-        isinstance(entry, dict)
-        and isinstance(entry.get("dtype"), str)
-        and _is_counts(entry.get("shape"))
-        and _is_counts(entry.get("data_offsets"))
-        and len(entry["data_offsets"]) == 2
-    ):
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        sound = type(dtype) is str and type(shape) is list
+        for count in (begin, end, *shape):
+            sound = sound and type(count) is int and count >= 0
+    except (KeyError, TypeError, ValueError):
+        sound = False
+    if not sound:
         raise ModelFileError(f"{path}: the header's entry for tensor {name} is malformed")
-    if entry["dtype"] not in SAFETENSORS_FORMATS:
-        raise UnsupportedModelError(f"{path}: tensor {name} has the unknown type {entry['dtype']}")
-    begin, end = entry["data_offsets"]
-    tensor = Tensor(
-        name=name,
-        format=SAFETENSORS_FORMATS[entry["dtype"]],
-        shape=tuple(entry["shape"]),
-        file=path,
-        offset=data_offset + begin,
-    )
+    if dtype not in SAFETENSORS_FORMATS:
+        raise UnsupportedModelError(f"{path}: tensor {name} has the unknown type {dtype}")
+    tensor = Tensor(name, SAFETENSORS_FORMATS[dtype], tuple(shape), path, data_offset + begin)
     if tensor.size_bytes != end - begin:
         raise ModelFileError(
             f"{path}: tensor {name} has {end - begin} bytes, but its shape needs "

@@ -50,37 +50,31 @@ def _select(tensor: Tensor, weight: Weight, shape: tuple[int, ...]) -> Tensor:
         )
     kind = tensor.format
     skipped = (index * total + first) * math.prod(shape[1:])
-    return Tensor(
-        name=f"{tensor.name}[{index}]" if stacked else tensor.name,
-        format=kind,
-        shape=shape,
-        file=tensor.file,
-        offset=tensor.offset + skipped // kind.block_weights * kind.block_bytes,
-        transposed=weight.transposed,
-    )
+    offset = tensor.offset + skipped // kind.block_weights * kind.block_bytes
+    name = f"{tensor.name}[{index}]" if stacked else tensor.name
+    return Tensor(name, kind, shape, tensor.file, offset, None, weight.transposed)
 
 
 def _resolve(checkpoint: Checkpoint, weight: Weight, shape: tuple[int, ...]) -> Tensor:
-    def named(name: str) -> Tensor:
-        if name not in checkpoint.tensors:
-            raise ModelFileError(
-                f"{checkpoint.config_file}: the model needs the tensor {name}, which its files do "
-                "not hold"
-            )
-        return checkpoint.tensors[name]
-
+    try:
+        stored = checkpoint.tensors[weight.name]
+        scales = None if weight.scales is None else checkpoint.tensors[weight.scales]
+    except KeyError as error:
+        raise ModelFileError(
+            f"{checkpoint.config_file}: the model needs the tensor {error.args[0]}, which its "
+            "files do not hold"
+        ) from None
     if shape[0] == ANY_ROWS:
-        shape = (*named(weight.name).shape[:1], *shape[1:])
+        shape = (*stored.shape[:1], *shape[1:])
     if weight.transposed:
         shape = shape[::-1]
-    if weight.scales is None:
-        return _select(named(weight.name), weight, shape)
+    if scales is None:
+        return _select(stored, weight, shape)
     if len(shape) != 2:
         raise UnsupportedModelError(
             f"{checkpoint.config_file}: tensor {weight.name} has scales, but is not a matrix"
         )
-    scales = named(weight.scales)
-    whole = scaled.as_weights(named(weight.name), scales, weight)
+    whole = scaled.as_weights(stored, scales, weight)
     selected = _select(whole, weight, shape)
     selected.scales = scaled.grid_of(whole, scales, weight)
     return selected

@@ -19,13 +19,13 @@ _SCALE_FORMATS = {"F32": "F32", "F16": "F16", "BF16": "BF16", "U8": "E8M0", "F8_
 
 
 @functools.lru_cache(64)
-def _tiles(kind: StoredFormat, rows: int, columns: int) -> dict[tuple[int, ...], tuple[int, int]]:
+def _tiles(kind: str, rows: int, columns: int) -> dict[tuple[int, ...], tuple[int, int]]:
     """For each shape that the scales may have, the rows of a tile and the columns of the grid."""
-    if kind == _MXFP4:
-        return {(rows, columns // kind.block_weights): (1, columns // kind.block_weights)}
+    if kind == _MXFP4.name:
+        return {(rows, columns // _MXFP4.block_weights): (1, columns // _MXFP4.block_weights)}
     tiles: dict[tuple[int, ...], tuple[int, int]] = dict.fromkeys([(), (1,), (1, 1)], (rows, 1))
     tiles[rows,] = tiles[rows, 1] = (1, 1)
-    if kind == _FP8:
+    if kind == _FP8.name:
         grid = (-(-rows // _FP8_TILE), -(-columns // _FP8_TILE))
         tiles[grid] = (_FP8_TILE, grid[1])
     return tiles
@@ -45,13 +45,13 @@ def as_weights(codes: Tensor, scales: Tensor, weight: Weight) -> Tensor:
             f"{codes.file}: tensor {codes.name} is {stored} with {scales.format.name} scales, for "
             "which there is no kernel; choose another quantization"
         )
-    return Tensor(name=codes.name, format=kind, shape=shape, file=codes.file, offset=codes.offset)
+    return Tensor(codes.name, kind, shape, codes.file, codes.offset)
 
 
 def grid_of(whole: Tensor, scales: Tensor, weight: Weight) -> ScaleGrid:
     """The scales of the part of `whole` that `weight` takes."""
     *stack, rows, columns = whole.shape
-    tiles = _tiles(whole.format, rows, columns)
+    tiles = _tiles(whole.format.name, rows, columns)
     shape = scales.shape[len(stack) :]
     if list(scales.shape[: len(stack)]) != stack or shape not in tiles:
         raise UnsupportedModelError(
@@ -59,11 +59,8 @@ def grid_of(whole: Tensor, scales: Tensor, weight: Weight) -> ScaleGrid:
             f"scales of a {rows} by {columns} matrix in {whole.format.name} can be "
             f"{' or '.join(str([*stack, *known]) for known in tiles)}"
         )
+    offset = scales.offset + (weight.index or 0) * scales.size_bytes // math.prod(stack)
+    first_row = weight.rows[0] if weight.rows else 0
     return ScaleGrid(
-        format=_SCALE_FORMATS[scales.format.name],
-        file=scales.file,
-        offset=scales.offset + (weight.index or 0) * scales.size_bytes // math.prod(stack),
-        tile_rows=tiles[shape][0],
-        columns=tiles[shape][1],
-        first_row=weight.rows[0] if weight.rows else 0,
+        _SCALE_FORMATS[scales.format.name], scales.file, offset, *tiles[shape], first_row
     )

@@ -42,6 +42,7 @@ def _entry(job: Job, count: int, keep: list[Any]) -> dict[str, Any]:
         "tokens": ffi.from_buffer("int32_t[]", job.tokens[first:end]),
         "token_count": count,
         "length_limit": job.length_limit,
+        "prompt_length": job.prompt.length if job.rules is None else job.rules.reply_position,
     }
     if job.rules is not None and end == len(job.tokens):
         entry["sampling"] = _sampling(job.rules, keep)

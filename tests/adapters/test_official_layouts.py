@@ -50,7 +50,7 @@ async def test_every_tensor_is_bound_or_skipped_and_the_plan_fits(hollow, name):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("DeepSeek-V4-Flash", "tid2eid must name different Experts"),
+        ("DeepSeek-V4-Flash", "tid2eid must name .* not only the first"),
         ("Qwen3.8-Flash-Next", "layer_multipliers must be positive"),
     ],
 )

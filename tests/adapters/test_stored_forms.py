@@ -95,8 +95,8 @@ async def test_a_reply_resumes_once_the_table_is_back(tmp_path):
 @pytest.mark.parametrize(
     ("family", "name", "value", "cause"),
     [
-        ("deepseek_v4", "tid2eid", 6, "different Experts"),
-        ("deepseek_v4", "tid2eid", -1, "different Experts"),
+        ("deepseek_v4", "tid2eid", 6, "the layer's Experts"),
+        ("deepseek_v4", "tid2eid", -1, "the layer's Experts"),
         ("qwen4_exp", "ngram_heads_vocab_sizes", 0, "be positive"),
         ("qwen4_exp", "ngram_heads_offsets", 2**62, "within the n-gram table"),
     ],
@@ -109,3 +109,10 @@ async def test_a_table_that_points_outside_is_refused(family, name, value, cause
     families.edit_tensors(tmp_path, damage)
     with pytest.raises(moe_sdk.ModelFileError, match=f"{name} must .*{cause}"):
         await logits_of(tmp_path, [1])
+
+
+async def test_a_table_may_give_a_token_one_expert_twice(tmp_path):
+    reference, ids = families.build("deepseek_v4"), families.text_ids(600)
+    reference.model.layers[0].mlp.gate.tid2eid[1:] = 3
+    logits = await logits_of(tiny.save(reference, tmp_path), ids, kv_dtype="f32")
+    assert relative_error(tiny.logits(reference, ids), logits) < FLOAT_TOLERANCE

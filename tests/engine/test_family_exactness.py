@@ -8,7 +8,7 @@ from moe_sdk._engine.core import instruction_sets
 from tests.support import families, tiny
 from tests.support.caches import cached
 from tests.support.measures import same_bits
-from tests.support.sessions import continuation, ids_of, logits_of, raw_session
+from tests.support.sessions import assert_idle, continuation, ids_of, logits_of, raw_session
 from tests.support.sidecars import pack
 
 pytestmark = pytest.mark.anyio
@@ -97,6 +97,18 @@ async def test_going_back_to_any_length_equals_a_cold_run(source):
             assert reply == (await turn(model.session(), text[:length]))[0]
             # The markup after the cut, and the way from a checkpoint.
             assert evaluated <= 20 + (80 if length > 2390 else 1024)
+
+
+async def test_the_end_of_the_prompt_stays_a_checkpoint_through_a_replay(source):
+    text = "7" * 600
+    async with moe_sdk.load(source) as model:
+        session = model.session()
+        stream = session.stream(text, ignore_eos=True)
+        for _ in range(300):
+            await anext(stream)
+        await assert_idle(model)  # it has run ahead, and other sampling takes that back
+        await session.generate(max_tokens=100, sampling=moe_sdk.Sampling(temperature=2))
+        assert (await turn(session, text + "8"))[1] <= 20 + 80
 
 
 async def test_a_prefill_is_not_evaluated_again(source):
