@@ -134,7 +134,8 @@ ReadQueue::Read ReadQueue::claim_read(int urgency) {
   return read;
 }
 
-void ReadQueue::perform(int file, std::span<Piece> pieces, Staging& staging) const {
+std::exception_ptr ReadQueue::attempt(int file, std::span<const Piece> pieces,
+                                      Staging& staging) const {
   const uint64_t offset = pieces.front().range.offset;
   try {
     const uint8_t* stored =
@@ -146,12 +147,17 @@ void ReadQueue::perform(int file, std::span<Piece> pieces, Staging& staging) con
           [&](int group) { return groups[group]; });
     }
   } catch (...) {
-    if (pieces.size() == 1) {
-      pieces.front().failure = std::current_exception();
-      return;
-    }
-    // One by one, so that an Expert does not fail for its neighbour's sake.
-    for (Piece& piece : pieces) perform(file, {&piece, 1}, staging);
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+void ReadQueue::perform(int file, std::span<Piece> pieces, Staging& staging) const {
+  const std::exception_ptr failure = attempt(file, pieces, staging);
+  if (!failure) return;
+  // One by one, so that an Expert does not fail for its neighbour's sake.
+  for (Piece& piece : pieces) {
+    piece.failure = pieces.size() == 1 ? failure : attempt(file, {&piece, 1}, staging);
   }
 }
 

@@ -74,6 +74,7 @@ class ReadQueue {
   bool claim(int key, int part, Read& read);
   bool claim_adjacent(int urgency, Read& read);
   Read claim_read(int urgency);
+  std::exception_ptr attempt(int file, std::span<const Piece> pieces, Staging& staging) const;
   void perform(int file, std::span<Piece> pieces, Staging& staging) const;
   void finish(const Piece& piece);
   void end_if_idle(int key);

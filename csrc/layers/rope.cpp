@@ -74,7 +74,7 @@ void Rope::prepare(const Compute& compute, const Batch& batch) const {
 }
 
 void Rope::rotate_at(int position, float* head) const {
-  float angles[kernels::kLargestHead];
+  float angles[kernels::kLargestHead] = {};
   fill(position, angles);
   turn(angles, 1, head);
 }
