@@ -66,6 +66,15 @@ async def test_a_chat_renders_as_in_transformers(spare_folder, template):
     assert await prompt_of(spare_folder, MESSAGES) == expected
 
 
+@pytest.mark.converter
+@pytest.mark.parametrize(
+    "name", ["openai-gpt-oss-120b", "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "deepseek-ai-DeepSeek-V4"]
+)
+async def test_a_familys_own_template_renders_as_in_transformers(spare_folder, peer_source, name):
+    template = (peer_source / f"models/templates/{name}.jinja").read_text()
+    await test_a_chat_renders_as_in_transformers(spare_folder, template)
+
+
 async def test_a_template_file_wins_over_the_config(spare_folder):
     (spare_folder / "chat_template.jinja").write_text("file")
     assert await prompt_of(spare_folder, MESSAGES) == list(b"file")
