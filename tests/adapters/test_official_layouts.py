@@ -11,6 +11,7 @@ from benchmarks import hollow_checkpoint
 
 pytestmark = [
     pytest.mark.anyio,
+    pytest.mark.slow,
     pytest.mark.skipif(
         not Path(os.environ.get("MOE_SDK_TEST_DATA", ""), "models/manifests").is_dir(),
         reason="MOE_SDK_TEST_DATA does not name the folder of official configs",

@@ -11,7 +11,7 @@ from tests.support.measures import same_bits
 from tests.support.sessions import assert_idle, continuation, ids_of, logits_of, raw_session
 from tests.support.sidecars import pack
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 IDS = families.text_ids(560)
 STATEFUL = ["gpt_oss", "deepseek_v2", "deepseek_v4", "qwen3_5_moe", "qwen4_exp"]

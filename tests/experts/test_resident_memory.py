@@ -56,6 +56,7 @@ def eager_digest(large_file):
     return run(large_file, "asyncio", experts="eager")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("io", ["auto", "buffered", "mmap"])
 def test_a_model_four_times_the_budget_stays_within_it(large_file, eager_digest, io, anyio_backend):
