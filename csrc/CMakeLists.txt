@@ -52,6 +52,7 @@ add_library(moe_core STATIC
   platform/cpu.cpp
   platform/posix.cpp
   platform/posix_file.cpp
+  state/image.cpp
   state/layout.cpp
   state/page_pool.cpp
   state/sequence.cpp

@@ -2,12 +2,16 @@
 
 import math
 import numbers
+import os
 import re
 from array import array
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+
+from moe_sdk._checkpoints.files import expanded
 
 TokenArray: TypeAlias = "array[int]"
 
@@ -45,6 +49,15 @@ def text(name: str, value: object) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} has a lone surrogate at index {error.start}") from None
     return value
+
+
+def path(name: str, value: object) -> Path:
+    """Absolute, since the application may change folder while a thread works on it."""
+    if not isinstance(value, str | os.PathLike) or not isinstance(given := os.fspath(value), str):
+        raise TypeError(f"{name} must be a path, not {type(value).__name__}")
+    if not given or "\0" in given:
+        raise ValueError(f"{name} must name a file, not {given!r}")
+    return expanded(given).absolute()
 
 
 def callback(name: str, value: object) -> None:

@@ -4,17 +4,18 @@ A token is recorded and returned with no await in between, which is why no cance
 or repeat one. Tokens that ran ahead wait in the job for a resume that still wants them.
 """
 
-from array import array
 from collections.abc import Callable
+from functools import partial
 
 import anyio.lowlevel
 import anyio.to_thread
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._claims import Claim, Claims
-from moe_sdk._engine.job import DrawRules, Job, PromptMeter, Sequence
-from moe_sdk._errors import ClosedError, ContextOverflowError, MemoryBudgetError, MoeError
-from moe_sdk._history import History, Prompt
+from moe_sdk._engine.job import DrawRules, Job, PromptMeter, Tenant
+from moe_sdk._engine.sequence import shared_length
+from moe_sdk._errors import ClosedError, ContextOverflowError, MoeError
+from moe_sdk._history import History, Prompt, Tokenized, system_messages
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._progress import Progress, ProgressCallback, report
 from moe_sdk._reply import Token
@@ -22,21 +23,27 @@ from moe_sdk._reply import Token
 # Covers an application that blocks the loop for several tokens' time; it is also the most work
 # that is wasted when a reader walks away.
 RUN_AHEAD_TOKENS = 8
+# Checkpoints near a sequence's end are closer than this.
+_MOST_TOKENS_TO_CATCH_UP = 128
 
 Check = Callable[[], None]
 
 
 class Driver:
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: LoadedModel, history: History, tenant: Tenant) -> None:
         self.model = model
-        self.history = History(model.assets)
-        self.sequence = Sequence()
+        self.history = history
+        self.tenant = tenant
         self.generated_tokens = 0
         self._claims = Claims()
         self._job: Job | None = None
-        self._meter = PromptMeter(0)
-        self._reported = -1
+        self._meter = PromptMeter(self._evaluable_length())
+        self._reported: tuple[int, int] | None = None
         self._closed = False
+
+    def _evaluable_length(self) -> int:
+        """A drawn token is evaluated only when the next is wanted."""
+        return len(self.history.tokens) - self.history.accepted_reply.ends_with_draw
 
     def check_open(self) -> None:
         if self._closed:
@@ -61,7 +68,51 @@ class Driver:
         self._closed = True
         self._claims.revoke()
         self._drop_job()
-        self.sequence.release()
+        self.model.scheduler.states.leave(self.tenant)
+
+    def discard(self) -> None:
+        """Closes the session, and keeps none of its state for others."""
+        self._drop_job()
+        if self.tenant.sequence is not None:
+            self.model.scheduler.states.release(self.tenant.sequence)
+        self.close()
+
+    def fork(self) -> "Driver":
+        self.check_open()
+        tenant = Tenant(priority=self.tenant.priority, shares=self.tenant.shares)
+        self.model.scheduler.states.fork(self.tenant, tenant, self.history.tokens)
+        return Driver(self.model, self.history.copy(), tenant)
+
+    def rewind(self, length: int) -> None:
+        self.check_open()
+        self.history.check_rewind(length)
+        self.take_over()
+        if length < len(self.history.tokens):
+            self._drop_job()
+            self._meter = PromptMeter(*[min(self._meter.done, length)] * 2)
+        self.history.rewind(length)
+
+    def _missing_tokens(self, length: int) -> int:
+        """How many would have to be evaluated for state of that length."""
+        if (sequence := self.tenant.sequence) is None:
+            return length
+        shared = min(shared_length(sequence.tokens, self.history.tokens), length)
+        return length - sequence.checkpoints.last_within(shared)
+
+    async def catch_up(self) -> None:
+        """Makes up for the checkpoint that tokens which ran ahead have displaced, if they have."""
+        if not self.model.plan.checkpoint_tokens:
+            return
+        await self.model.core.flush()  # after which a fork knows what it got
+        self.check_open()
+        length = self._evaluable_length()
+        if self.tenant.sequence and 0 < self._missing_tokens(length) <= _MOST_TOKENS_TO_CATCH_UP:
+            job = self._job = self._new_job(self.history.tokens[:length], None)
+            job.optional = True
+            self.model.scheduler.set_limit(job, length)
+            while not job.ended:  # if it fails, the tokens are evaluated when they are needed
+                await job.changed.wait()
+            self.check_open()
 
     async def prepare(self, claim: Claim) -> None:
         """Tokenizes the edits, which brings out whatever is wrong with them."""
@@ -74,11 +125,18 @@ class Driver:
     async def prefill(self, claim: Claim, on_progress: ProgressCallback | None) -> None:
         with self._claims.waiting(claim, self._pause) as check:
             await self._accept_edits(claim, check)
-            if self._meter.counted != self._meter.length and self.history.tokens:
+            if self.history.tokens and self._needs_prefill():
                 job = self._job_for(None)
-                self.model.scheduler.set_limit(job, len(job.tokens))
+                self.model.scheduler.set_limit(job, len(job.tokens), start=False)
                 await self._wait_for(job, check, on_progress)
         self.check_open()
+
+    def _needs_prefill(self) -> bool:
+        if self._meter.done < self._meter.length:
+            return True
+        # Tokens that ran ahead are worth more than the checkpoint that they displaced.
+        has_draws = self._job is not None and self._job.is_placed and bool(self._job.draws)
+        return not has_draws and self._missing_tokens(self._evaluable_length()) > 0
 
     async def next_token(self, claim: Claim) -> Token | None:
         """None once the stream has ended."""
@@ -92,7 +150,7 @@ class Driver:
                 await self._accept_edits(claim, check)
             if reply.finish_reason is None:
                 job = self._job_for(reply.rules())
-                self._allow(job)
+                self._allow(job, start=False)
                 await self._wait_for(job, check, reply.options.on_progress)
                 return self._deliver(job, claim)
             await anyio.lowlevel.checkpoint()
@@ -100,20 +158,27 @@ class Driver:
         self.check_open()
         return None
 
-    async def _tokenize(self, prompt: Prompt, check: Check) -> tuple[TokenArray, int]:
+    def _wants_preamble(self, prompt: Prompt) -> bool:
+        """Only a checkpoint needs it, and finding it costs a second rendering."""
+        history = self.history
+        return bool(self.model.plan.checkpoint_tokens) and (
+            not history.tokens
+            or system_messages(prompt.messages) != system_messages(history.accepted_messages)
+        )
+
+    async def _tokenize(self, prompt: Prompt, check: Check) -> Tokenized:
         try:
             if prompt.is_quick:
                 await anyio.lowlevel.checkpoint()
-                tokens, reply_position = prompt.tokenize()
+                tokenized = prompt.tokenize()
             else:
-                tokens, reply_position = await anyio.to_thread.run_sync(
-                    prompt.tokenize, abandon_on_cancel=True
-                )
+                tokenize = partial(prompt.tokenize, find_preamble=self._wants_preamble(prompt))
+                tokenized = await anyio.to_thread.run_sync(tokenize, abandon_on_cancel=True)
         except (MoeError, ValueError):
             check()
             raise
         check()
-        context_length = self.model.plan.context_length
+        tokens, context_length = tokenized.tokens, self.model.plan.context_length
         if len(tokens) >= context_length:
             raise ContextOverflowError(
                 f"the prompt has {len(tokens)} tokens, and a context of {context_length} must hold "
@@ -122,7 +187,7 @@ class Driver:
             )
         if not tokens:
             raise ValueError("the prompt has no tokens")
-        return tokens, reply_position
+        return tokenized
 
     async def _accept_edits(self, claim: Claim, check: Check) -> None:
         history = self.history
@@ -132,14 +197,14 @@ class Driver:
             return
         prompt = history.prompt(history.edit_count)
         try:
-            tokens, reply_position = await self._tokenize(prompt, check)
+            tokenized = await self._tokenize(prompt, check)
         except (MoeError, ValueError):
             await self._reject_edits(claim, check)
             raise
         self._drop_job()
-        history.accept(prompt, tokens, reply_position)
-        self._meter = PromptMeter(len(tokens))
-        self._reported = -1
+        history.accept(prompt, tokenized)
+        self._meter = PromptMeter(len(history.tokens))
+        self._reported = None
 
     async def _refusal(self, edit_count: int, check: Check) -> Exception | None:
         """What is wrong with the first few edits on their own."""
@@ -163,15 +228,24 @@ class Driver:
         self.history.keep_edits(kept)
         claim.ended = True  # or the stream would go on with the reply before the rejected prompt
 
+    def _new_job(self, tokens: TokenArray, rules: DrawRules | None) -> Job:
+        return Job(
+            tenant=self.tenant,
+            tokens=tokens,
+            prompt=self._meter,
+            reply_position=self.history.accepted_reply.first_position,
+            preamble_length=self.history.preamble_length,
+            rules=rules,
+        )
+
     def _job_for(self, rules: DrawRules | None) -> Job:
         self.check_open()
-        if self._job is None or self._job.rules != rules:
+        if self._job is None or self._job.rules != rules or (rules is None and self._job.ended):
             self._drop_job()
-            tokens = array("i", self.history.tokens)
-            self._job = Job(sequence=self.sequence, tokens=tokens, prompt=self._meter, rules=rules)
+            self._job = self._new_job(self.history.tokens[:], rules)
         return self._job
 
-    def _allow(self, job: Job) -> None:
+    def _allow(self, job: Job, *, start: bool = True) -> None:
         length = len(self.history.tokens)
         tokens_left = self.history.reply.tokens_left
         ahead = min(
@@ -179,20 +253,18 @@ class Driver:
             RUN_AHEAD_TOKENS if tokens_left is None else tokens_left,
             self.model.plan.context_length - length,
         )
-        self.model.scheduler.set_limit(job, length + ahead - 1)
+        self.model.scheduler.set_limit(job, length + ahead - 1, start=start)
 
     async def _wait_for(self, job: Job, check: Check, on_progress: ProgressCallback | None) -> None:
         """Waits until the job has a token or has ended. It always lets other tasks run."""
-        if job.draws or job.ended:
-            await anyio.lowlevel.checkpoint()
+        job.watched = on_progress is not None
+        await anyio.lowlevel.checkpoint()  # in which other sessions' prompts may come too
+        self.model.scheduler.run()
         while True:
             check()
-            done = self._meter.counted
-            if on_progress is not None and done is not None and done > self._reported:
-                self._reported = done
-                await report(
-                    on_progress, Progress(stage="prefill", done=done, total=self._meter.length)
-                )
+            if on_progress is not None and job.progress not in (None, self._reported):
+                done, total = self._reported = job.progress or (0, 0)
+                await report(on_progress, Progress(stage="prefill", done=done, total=total))
             elif job.draws or job.ended:
                 break
             else:
@@ -200,8 +272,6 @@ class Driver:
         self.check_open()
         if job.error is not None and not job.draws:
             self._drop_job()  # so that a retry starts afresh
-            if isinstance(job.error, MemoryBudgetError):
-                self.sequence.release()  # or it would starve the sessions that do fit
             raise job.error
 
     def _deliver(self, job: Job, claim: Claim) -> Token:
@@ -213,6 +283,8 @@ class Driver:
         claim.ended = token.finish_reason is not None
         if history.reply.finished:
             self._drop_job()
+        elif claim.ended:
+            self._pause()
         else:
             self._allow(job)
         return token

@@ -5,24 +5,35 @@ nothing to undo, and rejecting a prompt is only forgetting its edits.
 """
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import takewhile
+from typing import Self
 
 from moe_sdk._arguments import TokenArray
+from moe_sdk._engine.sequence import shared_length
 from moe_sdk._reply import Reply, ReplyRecord
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.messages import Message
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class _Edit:
+class Edit:
     is_chat: bool
     reply: ReplyRecord | None
     """The reply that this edit calls for; None if it extends the one before."""
     messages: list[Message] = field(default_factory=list)
     replaces_messages: bool = False
     appended: "str | TokenArray | None" = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenized:
+    tokens: TokenArray
+    reply_position: int
+    """Where a new reply among the tokens starts."""
+    preamble_length: int | None
+    """How many of them other sessions are likely to share, if that was worked out."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -48,92 +59,125 @@ class Prompt:
         return self.start is not None and not any(isinstance(each, str) for each in self.pieces)
 
     def all_messages(self) -> list[Message]:
-        if self.is_chat and (self.reply_text or self.reply.tokens):
+        if self.is_chat and (self.reply_text or self.reply.ends_with_draw):
             return [*self.messages, {"role": "assistant", "content": self.reply_text}]
         return self.messages
 
-    def tokenize(self) -> tuple[TokenArray, int]:
-        """The tokens, and the position at which a new reply among them starts."""
+    def tokenize(self, *, find_preamble: bool = False) -> Tokenized:
+        preamble_length = None
         if self.start is None:
             tokens = self.assets.require_template().encode(self.messages, self.now)
+            preamble_length = self._system_length(tokens) if find_preamble else None
         else:
-            tokens = self.start
+            tokens = self.start[:]
         rendered = len(tokens)
-        starts_text = not self.start
         for piece in self.pieces:
+            starts_text = not tokens
             if isinstance(piece, str):
                 tokenizer = self.assets.require_tokenizer()
                 tokens += tokenizer._encode(piece) if starts_text else tokenizer._encode_more(piece)
             else:
                 tokens += piece
-            starts_text = False
-        return tokens, rendered if self.is_chat else len(tokens)
+            preamble_length = len(tokens) if starts_text else preamble_length
+        return Tokenized(tokens, rendered if self.is_chat else len(tokens), preamble_length)
+
+    def _system_length(self, tokens: TokenArray) -> int:
+        """How many of the tokens are the same whatever the user says first."""
+        other = [*system_messages(self.messages), {"role": "user", "content": "\x01"}]
+        try:
+            return shared_length(tokens, self.assets.require_template().encode(other, self.now))
+        except ValueError:
+            return 0
 
 
+def system_messages(messages: list[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
 class History:
-    def __init__(self, assets: TextAssets) -> None:
-        self._assets = assets
-        self._now = datetime.now()  # fixed, or a template's date would void the state at midnight
-        self._is_chat: bool | None = None
-        self._messages: list[Message] = []
-        self._reply = ReplyRecord(assets, starts_message=False)
-        self._earlier_reply: ReplyRecord | None = None
-        self._edits: list[_Edit] = []
-        self.tokens: TokenArray = array("i")
+    assets: TextAssets
+    accepted_reply: ReplyRecord
+    earlier_reply: ReplyRecord | None = None
+    """The last that was streamed before it."""
+    accepted_as_chat: bool | None = None
+    accepted_messages: list[Message] = field(default_factory=list)
+    """Those before that reply."""
+    tokens: TokenArray = field(default_factory=lambda: array("i"))
+    preamble_length: int = 0
+    edits: list[Edit] = field(default_factory=list)
+    now: datetime = field(default_factory=datetime.now)
+    """Fixed, or a template's date would void the state at midnight."""
+
+    @classmethod
+    def empty(cls, assets: TextAssets) -> Self:
+        return cls(assets=assets, accepted_reply=ReplyRecord(assets=assets, starts_message=False))
+
+    def copy(self) -> Self:
+        """Messages never change, so the two share them."""
+        return replace(
+            self,
+            accepted_reply=self.accepted_reply.copy(),
+            earlier_reply=self.earlier_reply and self.earlier_reply.copy(),
+            tokens=self.tokens[:],
+            edits=[replace(edit, reply=edit.reply and edit.reply.copy()) for edit in self.edits],
+        )
 
     @property
     def is_chat(self) -> bool | None:
         """None until the session has content."""
-        return self._edits[-1].is_chat if self._edits else self._is_chat
+        return self.edits[-1].is_chat if self.edits else self.accepted_as_chat
 
     @property
     def edit_count(self) -> int:
-        return len(self._edits)
+        return len(self.edits)
 
     @property
     def system_edit_count(self) -> int:
         """How many of the first edits only add system messages."""
-        roles = ({message["role"] for message in edit.messages} for edit in self._edits)
+        roles = ({message["role"] for message in edit.messages} for edit in self.edits)
         return sum(1 for _ in takewhile(lambda each: each == {"system"}, roles))
 
     @property
     def reply(self) -> ReplyRecord:
         """The one that a stream would write now."""
-        return next((edit.reply for edit in reversed(self._edits) if edit.reply), self._reply)
+        return next(
+            (edit.reply for edit in reversed(self.edits) if edit.reply), self.accepted_reply
+        )
 
     def latest_reply(self) -> Reply | None:
-        records = [self._earlier_reply, self._reply, *(edit.reply for edit in self._edits)]
-        opened = [record for record in records if record and record.opened]
+        records = [self.earlier_reply, self.accepted_reply, *(edit.reply for edit in self.edits)]
+        opened = [record for record in records if record and record.seed is not None]
         return opened[-1].snapshot() if opened else None
 
     def messages(self) -> list[Message]:
-        return self._fold(self._edits).all_messages()
+        return self._fold(self.edits).all_messages()
 
     def check_chat(self) -> None:
         if self.is_chat is False:
             raise ValueError("this is a raw session: extend it with append(), or open another")
-        self._assets.require_template()
+        self.assets.require_template()
 
     def add_messages(self, messages: list[Message], *, replace: bool) -> None:
-        reply = ReplyRecord(self._assets, starts_message=True)
-        self._edits.append(
-            _Edit(is_chat=True, reply=reply, messages=messages, replaces_messages=replace)
+        reply = ReplyRecord(assets=self.assets, starts_message=True)
+        self.edits.append(
+            Edit(is_chat=True, reply=reply, messages=messages, replaces_messages=replace)
         )
 
     def append(self, piece: "str | TokenArray") -> None:
         is_chat = bool(self.is_chat)
         extends = is_chat and not self.reply.finished
-        reply = None if extends else ReplyRecord(self._assets, starts_message=is_chat)
-        self._edits.append(_Edit(is_chat=is_chat, reply=reply, appended=piece))
+        reply = None if extends else ReplyRecord(assets=self.assets, starts_message=is_chat)
+        self.edits.append(Edit(is_chat=is_chat, reply=reply, appended=piece))
 
-    def _fold(self, edits: list[_Edit]) -> Prompt:
+    def _fold(self, edits: list[Edit]) -> Prompt:
         prompt = Prompt(
-            assets=self._assets,
-            now=self._now,
+            assets=self.assets,
+            now=self.now,
             is_chat=bool(self.is_chat),
-            messages=list(self._messages),
-            reply=self._reply,
-            reply_text=self._reply.text,
+            messages=list(self.accepted_messages),
+            reply=self.accepted_reply,
+            reply_text=self.accepted_reply.text,
         )
         for edit in edits:
             if edit.reply is not None and edit.is_chat:
@@ -145,7 +189,7 @@ class History:
                 continue
             if edit.is_chat:
                 text = self._text_of(piece)
-                prompt.reply_text += text if prompt.pieces else prompt.reply.held_text + text
+                prompt.reply_text += text if prompt.pieces else prompt.reply.visible.held + text
                 prompt.added_text += text
             prompt.pieces.append(piece)
         return prompt
@@ -153,29 +197,65 @@ class History:
     def _text_of(self, piece: "str | TokenArray") -> str:
         if isinstance(piece, str):
             return piece
-        visible_bytes = self._assets.require_tokenizer()._visible_bytes
+        visible_bytes = self.assets.require_tokenizer()._visible_bytes
         return b"".join(map(visible_bytes, piece)).decode(errors="ignore")
 
     def prompt(self, edit_count: int) -> Prompt:
         """What the first `edit_count` edits would make."""
-        prompt = self._fold(self._edits[:edit_count])
+        prompt = self._fold(self.edits[:edit_count])
         if not prompt.is_chat:
-            prompt.start, remainder = self._reply.without_stop_string(self.tokens)
+            prompt.start, remainder = self.accepted_reply.without_stop_string(self.tokens)
             prompt.pieces[:0] = [remainder] if remainder else []
-        elif prompt.reply is self._reply:
+        elif prompt.reply is self.accepted_reply:
             prompt.start = array("i", self.tokens)
         return prompt
 
-    def accept(self, prompt: Prompt, tokens: TokenArray, reply_position: int) -> None:
-        if prompt.reply is not self._reply:
-            if self._reply.opened:
-                self._earlier_reply = self._reply
-            prompt.reply.first_position = reply_position
+    def accept(self, prompt: Prompt, tokenized: Tokenized) -> None:
+        first_added = len(self.tokens)
+        if prompt.reply is not self.accepted_reply:
+            if self.accepted_reply.seed is not None:
+                self.earlier_reply = self.accepted_reply
+            prompt.reply.first_position = first_added = tokenized.reply_position
         if prompt.is_chat and prompt.pieces:
-            prompt.reply.extend(prompt.added_text)
-        self._is_chat, self._messages, self._reply = prompt.is_chat, prompt.messages, prompt.reply
-        self.tokens = tokens
-        self._edits.clear()
+            prompt.reply.extend(prompt.added_text, tokenized.tokens, first_added)
+        self.accepted_as_chat, self.accepted_messages = prompt.is_chat, prompt.messages
+        self.accepted_reply, self.tokens = prompt.reply, tokenized.tokens
+        if tokenized.preamble_length is not None:
+            self.preamble_length = tokenized.preamble_length
+        self.edits.clear()
+
+    def check_rewind(self, length: int) -> None:
+        if self.is_chat and any(edit.reply for edit in self.edits):
+            raise ValueError(
+                "in a chat, rewind() cuts only within the latest reply, and messages have been "
+                "added since; edit them with set_messages()"
+            )
+        first = self.accepted_reply.first_position if self.is_chat else 0
+        if length < first:
+            raise ValueError(
+                f"in a chat, rewind() cuts only within the latest reply, which starts at token "
+                f"{first}; edit earlier messages with set_messages()"
+            )
+        if length > len(self.tokens):
+            raise ValueError(
+                f"cannot rewind to {length} tokens: the session has {len(self.tokens)}"
+                + "; await prefill() to tokenize what was appended" * bool(self.edits)
+            )
+
+    def rewind(self, length: int) -> None:
+        """What was appended but not yet tokenized lies past the cut, and goes too."""
+        self.edits.clear()
+        if length == len(self.tokens):
+            return
+        self.tokens = self.tokens[:length]
+        # A copy, since a task that was stopped may still be about to read the old one.
+        reply = self.accepted_reply.copy()
+        if length < reply.first_position:
+            reply = ReplyRecord(assets=self.assets, starts_message=False, first_position=length)
+        else:
+            reply.rewind(self.tokens)
+        self.accepted_reply, self.earlier_reply = reply, None
+        self.preamble_length = min(self.preamble_length, length)
 
     def keep_edits(self, count: int) -> None:
-        del self._edits[count:]
+        del self.edits[count:]

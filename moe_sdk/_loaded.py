@@ -1,7 +1,8 @@
 """Plans and loads a model, and holds what its sessions share."""
 
 import dataclasses
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import anyio.to_thread
 
 from moe_sdk import _hardware
 from moe_sdk._checkpoints import hub
+from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._checkpoints.source import Place, open_checkpoint
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import Program, bind
@@ -17,11 +19,13 @@ from moe_sdk._compiler.placement import Placement, Wishes, format_size, place
 from moe_sdk._compiler.plan import Plan, Resources, make_plan
 from moe_sdk._engine.core import Core, instruction_sets
 from moe_sdk._engine.native_model import NativeModel
+from moe_sdk._engine.pressure import Pressure
 from moe_sdk._engine.residency import Residency
 from moe_sdk._engine.scheduler import Scheduler
 from moe_sdk._errors import ClosedError, MemoryBudgetError
 from moe_sdk._load_options import LoadOptions
 from moe_sdk._progress import ProgressCallback
+from moe_sdk._saved.identity import Identity, identify
 from moe_sdk._sidecar.reader import Sidecar, open_sidecar
 from moe_sdk._text.assets import TextAssets, read_assets
 
@@ -30,22 +34,27 @@ from moe_sdk._text.assets import TextAssets, read_assets
 class LoadedModel:
     core: Core
     native: NativeModel
+    pressure: Pressure
     scheduler: Scheduler
     residency: Residency
     assets: TextAssets
+    identity: Identity
     plan: Plan
     experts_by_layer: tuple[int, ...]
     """How many each layer has."""
 
     def close(self) -> None:
         error = ClosedError("the model was closed")
-        self.scheduler.fail_all(error)
+        self.scheduler.close(error)
         self.residency.fail_all(error)
         self.native.close()
+        self.pressure.on_freed()
+        self.pressure.settle()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class _Planned:
+    checkpoint: Checkpoint
     program: Program
     sidecar: Sidecar | None
     assets: TextAssets
@@ -54,7 +63,9 @@ class _Planned:
     plan: Plan
 
 
-def _compile(where: Place, options: LoadOptions) -> tuple[Program, Sidecar | None, TextAssets]:
+def _compile(
+    where: Place, options: LoadOptions
+) -> tuple[Checkpoint, Program, Sidecar | None, TextAssets]:
     checkpoint = open_checkpoint(where.path, where.opened)
     model = describe(checkpoint, options.adapter)
     if options.context_length is not None and options.context_length > model.context_length:
@@ -64,22 +75,33 @@ def _compile(where: Place, options: LoadOptions) -> tuple[Program, Sidecar | Non
         )
     program = bind(model, checkpoint)
     sidecar = open_sidecar(program, options.sidecar)
-    return sidecar.program if sidecar else program, sidecar, read_assets(checkpoint, model)
+    assets = read_assets(checkpoint, model)
+    return checkpoint, sidecar.program if sidecar else program, sidecar, assets
+
+
+async def _free_bytes(core: Core, pressure: Pressure, fit: Callable[[int], Placement]) -> int:
+    """Of the budget. Other models' unused state is given up if the plan would be worse for it."""
+    await core.flush()  # memory that is on its way back counts as free
+    free_bytes = core.free_bytes()
+    now, best = fit(free_bytes), fit(free_bytes + pressure.state_bytes())
+    is_worse = (now.on_demand, now.context_length) != (best.on_demand, best.context_length)
+    if is_worse or now.least_budget_bytes > free_bytes:
+        pressure.evict_unused()
+        await core.flush()
+    return core.free_bytes()
 
 
 @asynccontextmanager
-async def _planned(core: Core, where: Place, options: LoadOptions) -> AsyncIterator[_Planned]:
+async def _planned(
+    core: Core, pressure: Pressure, where: Place, options: LoadOptions
+) -> AsyncIterator[_Planned]:
     """Closes the native model if the body raises."""
-    program, sidecar, assets = await anyio.to_thread.run_sync(
+    checkpoint, program, sidecar, assets = await anyio.to_thread.run_sync(
         _compile, where, options, abandon_on_cancel=True
     )
     native = await NativeModel.describe(core, program, options.kv_dtype)
     try:
         hardware = await anyio.to_thread.run_sync(_hardware.survey, instruction_sets())
-        await core.flush()  # memory that is on its way back counts as free
-        resources = Resources(
-            hardware=hardware, isa=core.isa, threads=core.threads, budget_bytes=core.free_bytes()
-        )
         wishes = Wishes(
             experts=options.experts,
             cache_bytes=options.expert_cache_bytes,
@@ -88,11 +110,17 @@ async def _planned(core: Core, where: Place, options: LoadOptions) -> AsyncItera
             host_bytes=assets.tokenizer._memory_bytes if assets.tokenizer else 0,
         )
         footprint = native.footprint
-        placement = place(footprint, wishes, resources.budget_bytes)
+        fit = functools.partial(place, footprint, wishes)
+        budget_bytes = await _free_bytes(core, pressure, fit)
+        resources = Resources(
+            hardware=hardware, isa=core.isa, threads=core.threads, budget_bytes=budget_bytes
+        )
+        placement = fit(budget_bytes)
         plan = make_plan(
             program, footprint, placement, resources, options, tokenizer_bytes=wishes.host_bytes
         )
         yield _Planned(
+            checkpoint=checkpoint,
             program=program,
             sidecar=sidecar,
             assets=assets,
@@ -105,9 +133,9 @@ async def _planned(core: Core, where: Place, options: LoadOptions) -> AsyncItera
         raise
 
 
-async def plan_model(core: Core, options: LoadOptions) -> Plan:
+async def plan_model(core: Core, pressure: Pressure, options: LoadOptions) -> Plan:
     where = await hub.locate(options.source, None, headers_only=True)
-    async with _planned(core, where, options) as planned:
+    async with _planned(core, pressure, where, options) as planned:
         planned.native.close()
         return planned.plan
 
@@ -129,14 +157,21 @@ def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:
     )
 
 
+def _identify(planned: _Planned) -> Identity:
+    plan, sidecar = planned.plan, planned.sidecar
+    encoding = sidecar.layout.encoding if sidecar else "lossless"
+    return identify(planned.checkpoint, planned.program.model, plan.isa, plan.kv_dtype, encoding)
+
+
 async def load_model(
     core: Core,
+    pressure: Pressure,
     tasks: anyio.abc.TaskGroup,
     options: LoadOptions,
     on_progress: ProgressCallback | None,
 ) -> LoadedModel:
     where = await hub.locate(options.source, on_progress)
-    async with _planned(core, where, options) as planned:
+    async with _planned(core, pressure, where, options) as planned:
         native, plan = planned.native, planned.plan
         if not plan.fits:
             raise _refuse(planned, options)
@@ -144,16 +179,25 @@ async def load_model(
             await planned.sidecar.verify(on_progress)
         may_borrow = options.expert_cache is None
         io = await native.load(plan, planned.placement, on_progress, may_borrow=may_borrow)
+        identity = await anyio.to_thread.run_sync(_identify, planned, abandon_on_cancel=True)
         core.check_open()
 
     mixtures = planned.program.mixtures()
     counts = tuple(len(mixtures[n].experts) if n in mixtures else 0 for n in range(plan.layers))
+    borrowable_bytes = native.footprint.full_cache_bytes - planned.placement.own_cache_bytes
     return LoadedModel(
         core=core,
         native=native,
-        scheduler=Scheduler(native, plan.step_tokens),
+        pressure=pressure,
+        scheduler=Scheduler(
+            native,
+            pressure,
+            step_tokens=plan.step_tokens,
+            borrowable_bytes=borrowable_bytes if may_borrow and planned.placement.on_demand else 0,
+        ),
         residency=Residency(native, tasks),
         assets=planned.assets,
+        identity=identity,
         plan=dataclasses.replace(plan, io=io),
         experts_by_layer=counts,
     )

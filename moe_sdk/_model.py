@@ -1,5 +1,6 @@
 """A loaded model: the source of sessions and of logits."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,11 +9,14 @@ from numpy.typing import NDArray
 
 from moe_sdk import _arguments
 from moe_sdk._compiler.plan import Plan
-from moe_sdk._engine.job import Job, PromptMeter, Sequence
+from moe_sdk._driver import Driver
+from moe_sdk._engine.job import Job, PromptMeter, Tenant
 from moe_sdk._errors import ContextOverflowError
 from moe_sdk._experts import Experts
+from moe_sdk._history import History
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._sampling import Sampling, checked_sampling
+from moe_sdk._saved import transfer
 from moe_sdk._session import Session
 from moe_sdk._text.tokenizer import Tokenizer
 
@@ -38,7 +42,7 @@ class ModelStats:
     cached_expert_bytes: int
     """The part of that which holds Experts."""
     state_bytes: int
-    """The part that is set aside for sequence state."""
+    """The part that holds sequence state, that of closed sessions included."""
 
 
 class Model:
@@ -67,13 +71,23 @@ class Model:
     def session(
         self, *, system: str | None = None, sampling: Sampling | None = None, priority: int = 0
     ) -> Session:
-        """A new session. It costs nothing until used, and shares steps with the model's others."""
+        """A new session. It costs nothing until used, and shares steps and prefixes with others."""
         self._loaded.native.check_open()
-        session = Session(self._loaded, checked_sampling(sampling, self.plan.vocabulary_size))
+        driver = Driver(self._loaded, History.empty(self._loaded.assets), Tenant())
+        session = Session(driver, checked_sampling(sampling, self.plan.vocabulary_size))
         session.priority = priority
         if system is not None:
             session.add("system", _arguments.text("system", system))
         return session
+
+    async def restore(self, path: str | os.PathLike[str]) -> Session:
+        """Opens what `Session.save` wrote. State that this model cannot use as it is, or has no
+        room for, is rebuilt from the tokens when it is next needed."""
+        source, tenant = _arguments.path("path", path), Tenant()
+        self._loaded.native.check_open()
+        record = await transfer.restore(self._loaded, source, tenant)
+        tenant.priority = record.priority
+        return Session(Driver(self._loaded, record.history, tenant), record.sampling)
 
     async def logits(self, ids: Iterable[int], *, start: int = 0) -> NDArray[np.float32]:
         """The logits of `ids` from `start` on: the row for token `i` predicts token `i + 1`.
@@ -90,14 +104,14 @@ class Model:
             )
         self._loaded.native.check_open()
         logits = np.empty((len(tokens) - start, self.plan.vocabulary_size), np.float32)
-        job = Job(sequence=Sequence(), tokens=tokens, prompt=PromptMeter(0), logits=logits)
+        job = Job(tenant=Tenant(shares=False), tokens=tokens, prompt=PromptMeter(0), logits=logits)
         try:
             self._loaded.scheduler.set_limit(job, len(tokens))
             while not job.ended:
                 await job.changed.wait()
         finally:
             self._loaded.scheduler.abandon(job)
-            job.sequence.release()
+            self._loaded.scheduler.states.leave(job.tenant)
         if job.error is not None:
             raise job.error
         return logits

@@ -3,7 +3,7 @@
 import secrets
 from array import array
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._engine.job import Draw, DrawRules
@@ -13,6 +13,8 @@ from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.visible import VisibleText
 
 FinishReason: TypeAlias = Literal["stop", "length", "context", "tool_calls"]
+
+_LONGEST_PENDING_BYTES = 3
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,30 +64,48 @@ class ReplyOptions:
     on_progress: ProgressCallback | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Insert:
+    """Tokens that the application appended to a chat's reply."""
+
+    text: str
+    first_position: int
+    end_position: int
+    pending: bytes
+    """The start of a character in which they end."""
+
+
+def _end_position(part: Token | Insert) -> int:
+    return part.end_position if isinstance(part, Insert) else part.position + 1
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
 class ReplyRecord:
     """Changes only when a token is handed to the application, never when the engine runs ahead."""
 
-    def __init__(self, assets: TextAssets, *, starts_message: bool) -> None:
-        self._assets = assets
-        self._starts_message = starts_message
-        self._visible = VisibleText()
-        self._pieces: list[str] = []
-        self._sampling = assets.sampling
-        self.options = ReplyOptions()
-        self.tokens: list[Token] = []
-        self.first_position = 0
-        self.tokens_left: int | None = None
-        self.finish_reason: FinishReason | None = None
-        self.opened = False
-        self._seed = 0
+    assets: TextAssets
+    starts_message: bool
+    first_position: int = 0
+    parts: list[Token | Insert] = field(default_factory=list)
+    visible: VisibleText = field(default_factory=VisibleText)
+    options: ReplyOptions = field(default_factory=ReplyOptions)
+    tokens_left: int | None = None
+    finish_reason: FinishReason | None = None
+    seed: int | None = None
+    """None until a stream has been opened on the reply."""
+    _sampling: Sampling = field(default_factory=Sampling)
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(part.text for part in self.parts)
 
     @property
-    def held_text(self) -> str:
-        return self._visible.held
+    def tokens(self) -> list[Token]:
+        return [part for part in self.parts if isinstance(part, Token)]
+
+    @property
+    def ends_with_draw(self) -> bool:
+        return bool(self.parts) and isinstance(self.parts[-1], Token)
 
     @property
     def finished(self) -> bool:
@@ -99,58 +119,85 @@ class ReplyRecord:
         if "max_tokens" in changes or self.tokens_left == 0:
             self.tokens_left = self.options.max_tokens
         self.finish_reason = None
-        sampling = self.options.sampling._over(session_sampling)._over(self._assets.sampling)
-        if not self.opened:
-            self.opened = True
+        sampling = self.options.sampling._over(session_sampling)._over(self.assets.sampling)
+        if self.seed is None:
             # Small enough to survive JSON in any language.
-            self._seed = secrets.randbits(53) if sampling.seed is None else sampling.seed
+            self.seed = secrets.randbits(53) if sampling.seed is None else sampling.seed
         elif "sampling" in changes and self.options.sampling.seed is not None:
-            self._seed = self.options.sampling.seed
-        self._sampling = replace(sampling, seed=self._seed)
+            self.seed = self.options.sampling.seed
+        self._sampling = replace(sampling, seed=self.seed)
+
+    def copy(self) -> Self:
+        """Without the application's callbacks."""
+        options = replace(self.options, on_progress=None)
+        return replace(self, parts=list(self.parts), visible=self.visible.copy(), options=options)
 
     def _stop_tokens(self) -> frozenset[int]:
         options = self.options
         return options.stop_tokens | (
-            frozenset() if options.ignore_eos else self._assets.stop_tokens
+            frozenset() if options.ignore_eos else self.assets.stop_tokens
         )
 
     def rules(self) -> DrawRules:
         return DrawRules(
             sampling=self._sampling,
             reply_position=self.first_position,
-            token_limit=self._assets.token_limit,
+            token_limit=self.assets.token_limit,
             top_logprobs=self.options.logprobs,
             stop_tokens=self._stop_tokens(),
         )
 
-    def extend(self, text: str) -> None:
-        """Adds the application's own text, which no stop string cuts."""
-        self._pieces.append(self._visible.flush() + text)
+    def extend(self, text: str, tokens: TokenArray, first_position: int) -> None:
+        """Adds the application's own tokens from that position on, which no stop string cuts."""
+        text = self.visible.flush() + text
+        for token in tokens[max(first_position, len(tokens) - _LONGEST_PENDING_BYTES) :]:
+            self.visible.feed(self._bytes_of(token), ())
+        self.parts.append(Insert(text, first_position, len(tokens), self.visible.pending))
+
+    def rewind(self, tokens: TokenArray) -> None:
+        """Becomes what it was when the session had only these tokens, but for its options."""
+        kept = [part for part in self.parts if _end_position(part) <= len(tokens)]
+        if self.tokens_left is not None and self.options.max_tokens is not None:
+            cut = sum(isinstance(part, Token) for part in self.parts[len(kept) :])
+            self.tokens_left = min(self.tokens_left + cut, self.options.max_tokens)
+        self.parts, self.visible, self.finish_reason = [], VisibleText(), None
+        for part in kept:
+            if isinstance(part, Insert):
+                self.visible = VisibleText(pending=part.pending)
+            else:
+                text = self.visible.feed(self._bytes_of(part.id), ())
+                self.visible.held = text[len(part.text) :]
+            self.parts.append(part)
+        first = _end_position(kept[-1]) if kept else self.first_position
+        if first < len(tokens):  # the cut is inside an Insert
+            data = b"".join(map(self._bytes_of, tokens[first:]))
+            self.extend(data.decode(errors="ignore"), tokens, first)
+        elif not kept:
+            self.seed = None  # to go back to its start is to try again
 
     def _bytes_of(self, token: int) -> bytes:
-        tokenizer = self._assets.tokenizer
+        tokenizer = self.assets.tokenizer
         if tokenizer is None:
             return b""
         data = tokenizer._visible_bytes(token)
-        if self._starts_message and tokenizer._strips_first_space and not self._pieces:
+        if self.starts_message and tokenizer._strips_first_space and not self.parts:
             return data.removeprefix(b" ")
         return data
 
     def deliver(self, draw: Draw, position: int, context_length: int) -> Token:
         is_stop = draw.token in self._stop_tokens()
         data = b"" if is_stop else self._bytes_of(draw.token)
-        text = self._visible.feed(data, self.options.stop_strings)
+        text = self.visible.feed(data, self.options.stop_strings)
         if self.tokens_left is not None:
             self.tokens_left -= 1
-        if is_stop or self._visible.stopped:
+        if is_stop or self.visible.stopped:
             self.finish_reason = "stop"
         elif position + 1 >= context_length:
             self.finish_reason = "context"
         elif self.tokens_left == 0:
             self.finish_reason = "length"
         if self.finished:
-            text += self._visible.flush()
-        self._pieces.append(text)
+            text += self.visible.flush()
         token = Token(
             id=draw.token,
             position=position,
@@ -159,7 +206,7 @@ class ReplyRecord:
             top_logprobs=draw.top_logprobs,
             finish_reason=self.finish_reason,
         )
-        self.tokens.append(token)
+        self.parts.append(token)
         return token
 
     def without_stop_string(self, tokens: TokenArray) -> tuple[TokenArray, str]:
@@ -167,8 +214,8 @@ class ReplyRecord:
 
         The stop string may begin inside a token, whose visible part then has to be encoded anew.
         """
-        tokenizer = self._assets.tokenizer
-        if not self._visible.stopped or tokenizer is None:
+        tokenizer = self.assets.tokenizer
+        if not self.visible.stopped or tokenizer is None:
             return array("i", tokens), ""
         text = self.text.encode()
         kept = offset = kept_offset = 0
@@ -185,6 +232,6 @@ class ReplyRecord:
         return Reply(
             text=self.text,
             tokens=tuple(self.tokens),
-            seed=self._seed,
+            seed=self.seed or 0,
             finish_reason=self.finish_reason,
         )

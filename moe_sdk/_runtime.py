@@ -12,6 +12,7 @@ import anyio.abc
 from moe_sdk import _arguments, _hardware
 from moe_sdk._compiler.plan import Plan
 from moe_sdk._engine.core import Core
+from moe_sdk._engine.pressure import Pressure
 from moe_sdk._errors import BackendError, ClosedError
 from moe_sdk._load_options import (
     Backend,
@@ -72,13 +73,16 @@ class Runtime:
         )
         # Shielded, so that the body's own clean-up can still use the engine after a cancel.
         self._events_scope = anyio.CancelScope(shield=True)
+        self._pressure = Pressure(self._core)
         self._tasks: anyio.abc.TaskGroup = await anyio.create_task_group().__aenter__()
         self._tasks.start_soon(self._deliver_events, self._core, name="moe_sdk events")
         return self
 
     async def _deliver_events(self, core: Core) -> None:
         with self._events_scope:
-            await core.deliver_events()
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._pressure.watch, name="moe_sdk memory")
+                await core.deliver_events()
 
     async def __aexit__(
         self,
@@ -141,7 +145,7 @@ class Runtime:
         _arguments.callback("on_progress", on_progress)
         core = self._open_core()
         core.check_open()
-        loaded = await load_model(core, self._tasks, options, on_progress)
+        loaded = await load_model(core, self._pressure, self._tasks, options, on_progress)
         self._models.add(loaded)
         return Model(loaded)
 
@@ -212,4 +216,4 @@ async def inspect(
         adapter=adapter,
     )
     async with Runtime(threads, memory, backend, isa=isa) as runtime:
-        return await plan_model(runtime._open_core(), options)
+        return await plan_model(runtime._open_core(), runtime._pressure, options)

@@ -1,16 +1,18 @@
 """One conversation, or one raw text, with a model."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from moe_sdk import _arguments
 from moe_sdk._driver import Driver
-from moe_sdk._loaded import LoadedModel
 from moe_sdk._options import KEEP, Keep, option_changes
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._reply import Reply
 from moe_sdk._sampling import Sampling
+from moe_sdk._saved import transfer
+from moe_sdk._saved.record import Record
 from moe_sdk._stream import Stream
 from moe_sdk._text.messages import checked_message, copied
 
@@ -18,7 +20,7 @@ from moe_sdk._text.messages import checked_message, copied
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SessionStats:
     evaluated_tokens: int
-    """Tokens of prompts that the engine computed."""
+    """Tokens of prompts that the engine computed, and any that it had to compute again."""
     reused_tokens: int
     """Tokens of prompts whose state was already there."""
     generated_tokens: int
@@ -34,11 +36,11 @@ class Session:
     raises SessionBusyError; if a task is waiting in that stream, the new call raises it instead.
     """
 
-    def __init__(self, model: LoadedModel, sampling: Sampling) -> None:
-        self._model = model
+    def __init__(self, driver: Driver, sampling: Sampling) -> None:
+        self._model = driver.model
         self._sampling = sampling
-        self._driver = Driver(model)
-        self._history = self._driver.history
+        self._driver = driver
+        self._history = driver.history
 
     @property
     def tokens(self) -> list[int]:
@@ -57,17 +59,17 @@ class Session:
 
     @property
     def priority(self) -> int:
-        """When a step cannot take everyone's tokens, higher goes first."""
-        return self._driver.sequence.priority
+        """When time or memory is short, higher goes first."""
+        return self._driver.tenant.priority
 
     @priority.setter
     def priority(self, priority: int) -> None:
-        self._driver.sequence.priority = _arguments.integer("priority", priority, -(2**31))
+        self._driver.tenant.priority = _arguments.integer("priority", priority, -(2**31))
 
     def stats(self) -> SessionStats:
         return SessionStats(
-            evaluated_tokens=self._driver.sequence.evaluated_tokens,
-            reused_tokens=self._driver.sequence.reused_tokens,
+            evaluated_tokens=self._driver.tenant.evaluated_tokens,
+            reused_tokens=self._driver.tenant.reused_tokens,
             generated_tokens=self._driver.generated_tokens,
         )
 
@@ -135,7 +137,7 @@ class Session:
         self._driver.check_open()
         if prompt is not None:
             self.add("user", _arguments.text("prompt", prompt))
-        elif self._history.is_chat is None:
+        elif not (self._history.tokens or self._history.edits):
             raise ValueError("the session is empty: give a prompt, or call add() or append() first")
         claim = self._driver.take_over()
         self._history.reply.open(changes, self._sampling)
@@ -178,6 +180,36 @@ class Session:
         unfinished, and the session is free at once."""
         self._driver.stop()
 
+    def fork(self) -> "Session":
+        """A session with the same history, which shares this one's state until either changes it.
+
+        It does not disturb a stream. An unfinished reply keeps its seed and all but its callbacks.
+        """
+        return Session(self._driver.fork(), self._sampling)
+
+    def rewind(self, length: int) -> None:
+        """Cuts the session back to that many tokens; in a chat, only within the latest reply.
+
+        A reply that is cut is unfinished, and resumes as it went before. Cut to its start, it
+        draws a new seed unless it was given one.
+        """
+        self._driver.rewind(_arguments.integer("length", length, 0))
+
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the session to one file, for `Model.restore`. It does not disturb a stream.
+
+        If it fails or is cancelled, a file that was at `path` stays as it was.
+        """
+        target = _arguments.path("path", path)
+        twin = self._driver.fork()
+        record = Record(history=twin.history, sampling=self._sampling, priority=self.priority)
+        try:
+            await twin.catch_up()
+            await transfer.save(self._model, record, twin.tenant, target)
+        finally:
+            twin.discard()
+
     def close(self) -> None:
-        """Releases the session's state, as dropping it does. The snapshots stay readable."""
+        """Leaves the session's state for others to reuse while there is room, as dropping it
+        does. The snapshots stay readable."""
         self._driver.close()

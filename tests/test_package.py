@@ -1,5 +1,6 @@
 """The package as users get it: its imports, and its examples."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -50,6 +51,14 @@ def test_a_core_built_from_other_sources_explains_itself(tmp_path):
 def test_each_example_runs(example, folder, tmp_path):
     if "mixtral" in example.name:
         folder = tiny.save(tiny.mixtral(), tmp_path)
-    done = python("-W", "error", example, folder)
+    done = python("-W", "error", example, folder, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, b"")
     assert done.stdout.strip()
+
+
+def test_the_example_that_pauses_resumes_when_it_is_run_again(tmp_path, tmp_path_factory):
+    folder = tiny.save(tiny.granite(eos_token_id=None), tmp_path_factory.mktemp("endless"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+    runs = [python(CHECKOUT / "examples/pause.py", folder, cwd=tmp_path) for _ in range(3)]
+    assert [run.stdout.splitlines()[-1][:7] for run in runs] == [b"[paused"] * 2 + [b"[finish"]
+    assert not list(tmp_path.iterdir())

@@ -1,6 +1,7 @@
 // The C functions of moe.h. A handle shares ownership of the engine, so the host may release
 // handles in any order.
 #include "engine/step.h"
+#include "state/image.h"
 
 struct moe_engine {
   std::shared_ptr<moe::Engine> engine;
@@ -16,12 +17,57 @@ struct moe_sequence {
   std::shared_ptr<moe::Sequence> sequence;
 };
 
+struct moe_image {
+  std::shared_ptr<moe::Engine> engine;
+  std::shared_ptr<std::optional<moe::Image>> image;  // filled by the engine thread
+};
+
 struct moe_step {
   std::shared_ptr<moe::Step::Controls> controls;
 };
 
 using moe::guarded;
 using moe::require;
+
+namespace {
+
+// Runs `body` on the engine thread, and ends the ticket with whatever that throws.
+template <class Body>
+void post_once(moe::Engine& engine, uint64_t ticket, Body body) {
+  engine.post([events = engine.events(), ticket, body = std::move(body)](const moe::Compute&) {
+    std::exception_ptr failure;
+    try {
+      body();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    events->finish(ticket, failure);
+    return false;
+  });
+}
+
+void report(moe::Events& events, uint64_t ticket, const moe::Sequence& sequence) {
+  events.post({.ticket = ticket,
+               .kind = MOE_EVENT_EVALUATED,
+               .count = static_cast<uint64_t>(sequence.length()),
+               .checkpoints = sequence.checkpoints()});
+}
+
+// `fill` makes the image from the sequence.
+template <class Fill>
+moe_image* post_image(const moe_sequence& sequence, uint64_t ticket, Fill fill) {
+  auto handle = std::make_unique<moe_image>(
+      moe_image{sequence.engine, std::make_shared<std::optional<moe::Image>>()});
+  post_once(*sequence.engine, ticket,
+            [events = sequence.engine->events(), image = handle->image, state = sequence.sequence,
+             ticket, fill = std::move(fill)] {
+              fill(*image, *state);
+              report(*events, ticket, image->value().sequence());
+            });
+  return handle.release();
+}
+
+}  // namespace
 
 const char* moe_isa_name(int32_t index) {
   const auto tables = moe::kernels::available();
@@ -39,12 +85,7 @@ int32_t moe_engine_poll(moe_engine* engine, moe_event* event) {
 }
 
 moe_status moe_engine_flush(moe_engine* engine, uint64_t ticket, moe_message* error) {
-  return guarded(*error, [&] {
-    engine->engine->post([events = engine->engine->events(), ticket](const moe::Compute&) {
-      events->post({.ticket = ticket, .kind = MOE_EVENT_DONE});
-      return false;
-    });
-  });
+  return guarded(*error, [&] { post_once(*engine->engine, ticket, [] {}); });
 }
 
 uint64_t moe_engine_free_bytes(const moe_engine* engine) {
@@ -87,6 +128,17 @@ void moe_model_statistics(const moe_model* model, moe_statistics* statistics) {
   *statistics = model->model->statistics();
 }
 
+uint64_t moe_model_used_state_bytes(const moe_model* model) {
+  return model->model->loaded() ? model->model->pools()->used_bytes() : 0;
+}
+
+moe_status moe_model_compact(moe_model* model, uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    require(model->model->loaded(), "the model is not loaded");
+    post_once(*model->engine, ticket, [pools = model->model->pools()] { pools->compact(); });
+  });
+}
+
 void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t key_count) {
   const auto counts = model->model->expert_tokens();
   std::copy_n(counts.begin(), std::min<size_t>(counts.size(), std::max(key_count, 0)), tokens);
@@ -121,24 +173,91 @@ moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_me
   });
 }
 
+moe_status moe_sequence_share(moe_sequence* sequence, moe_sequence* source, int32_t length,
+                              uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    require(sequence != source && sequence->sequence->pools() == source->sequence->pools(),
+            "the source must be another sequence of the same model");
+    post_once(*sequence->engine, ticket,
+              [events = sequence->engine->events(), copy = sequence->sequence,
+               original = source->sequence, length, ticket] {
+                require(!copy->in_pass, "the sequence is in a step");
+                copy->share(*original, length);
+                report(*events, ticket, *copy);
+              });
+  });
+}
+
 void moe_sequence_release(moe_sequence* sequence) {
   sequence->engine->dispose(std::move(sequence->sequence));
   delete sequence;
 }
 
+moe_status moe_image_take(moe_sequence* sequence, int32_t length, uint64_t ticket,
+                          moe_image** image, moe_message* error) {
+  return guarded(*error, [&] {
+    *image = post_image(*sequence, ticket, [length](auto& made, const moe::Sequence& source) {
+      made.emplace(source, length);
+    });
+  });
+}
+
+moe_status moe_image_give(moe_sequence* sequence, const int32_t* tokens, int32_t token_count,
+                          const int32_t* outline, int32_t outline_count, uint64_t ticket,
+                          moe_image** image, moe_message* error) {
+  return guarded(*error, [&] {
+    require(token_count > 0 && outline_count > 0, "an image needs tokens and an outline");
+    *image = post_image(
+        *sequence, ticket,
+        [ids = std::vector(tokens, tokens + token_count),
+         shape = std::vector(outline, outline + outline_count)](auto& made, moe::Sequence& target) {
+          require(!target.in_pass, "the sequence is in a step");
+          made.emplace(target, ids, shape);
+        });
+  });
+}
+
+int32_t moe_image_describe(const moe_image* image, const int32_t** outline, uint64_t* bytes) {
+  const std::optional<moe::Image>& made = *image->image;
+  *outline = made ? made->outline().data() : nullptr;
+  *bytes = made ? made->bytes() : 0;
+  return made ? static_cast<int32_t>(made->outline().size()) : 0;
+}
+
+moe_status moe_image_read(const moe_image* image, uint64_t offset, uint8_t* bytes, uint64_t count,
+                          moe_message* error) {
+  return guarded(*error, [&] { image->image->value().read(offset, {bytes, count}); });
+}
+
+moe_status moe_image_write(moe_image* image, uint64_t offset, const uint8_t* bytes, uint64_t count,
+                           moe_message* error) {
+  return guarded(*error, [&] { image->image->value().write(offset, {bytes, count}); });
+}
+
+void moe_image_release(moe_image* image) {
+  image->engine->dispose(std::move(image->image));
+  delete image;
+}
+
 moe_status moe_step_submit(moe_model* model, const moe_entry* entries, int32_t entry_count,
-                           int32_t repeat, uint64_t ticket, moe_step** step, moe_message* error) {
+                           moe_step_kind kind, uint64_t ticket, moe_step** step,
+                           moe_message* error) {
   return guarded(*error, [&] {
     require(entries != nullptr && entry_count > 0, "a step needs an entry");
+    const bool is_long = kind == MOE_STEP_LONG;
     auto handle = std::make_unique<moe_step>();
-    handle->controls = std::make_shared<moe::Step::Controls>(entry_count, repeat != 0);
-    auto work = std::make_shared<moe::Step>(*model->engine, model->model, handle->controls, ticket);
+    handle->controls = std::make_shared<moe::Step::Controls>(entry_count, kind == MOE_STEP_REPEAT);
+    auto work = std::make_shared<moe::Step>(*model->engine, model->model, handle->controls, is_long,
+                                            ticket);
     for (const moe_entry& entry : std::span(entries, entry_count)) {
       require(entry.sequence != nullptr, "an entry needs a sequence");
       work->add(entry, entry.sequence->sequence);
     }
+    require(!is_long || !model->model->has_long_step().exchange(true),
+            "the model already has a long step");
     model->engine->post(
-        [work = std::move(work)](const moe::Compute& compute) { return work->advance(compute); });
+        [work = std::move(work)](const moe::Compute& compute) { return work->advance(compute); },
+        &handle->controls->weight);
     *step = handle.release();
   });
 }
@@ -146,6 +265,10 @@ moe_status moe_step_submit(moe_model* model, const moe_entry* entries, int32_t e
 void moe_step_limit(moe_step* step, int32_t entry, int32_t length_limit) {
   auto& limits = step->controls->length_limits;
   if (entry >= 0 && static_cast<size_t>(entry) < limits.size()) limits[entry] = length_limit;
+}
+
+void moe_step_weigh(moe_step* step, float weight) {
+  if (weight > 0) step->controls->weight = weight;
 }
 
 void moe_step_finish(moe_step* step) { step->controls->repeat = false; }

@@ -1,5 +1,8 @@
 #include "engine/engine.h"
 
+#include <algorithm>
+#include <chrono>
+
 #include "platform/thread.h"
 
 namespace moe {
@@ -26,10 +29,10 @@ Engine::Engine(const moe_engine_options& options)
   thread_ = std::thread([this] { serve(); });
 }
 
-void Engine::post(Task task) {
+void Engine::post(Task task, const std::atomic<float>* weight) {
   const std::lock_guard lock(mutex_);
   require(!stopping_, "the engine has stopped");
-  tasks_.push_back(std::move(task));
+  tasks_.push_back({std::move(task), weight});
   changed_.notify_one();
 }
 
@@ -40,7 +43,7 @@ void Engine::dispose(std::shared_ptr<void> object) noexcept {
     return;
   }
   try {
-    tasks_.emplace_back([held = std::move(object)](const Compute&) { return false; });
+    tasks_.push_back({[held = std::move(object)](const Compute&) { return false; }});
     changed_.notify_one();
   } catch (const std::bad_alloc&) {
     // The reference has been dropped here instead.
@@ -57,27 +60,39 @@ void Engine::stop() {
   pool_.reset();
   events_->disconnect();
   const std::lock_guard lock(mutex_);
+  started_.clear();
   tasks_.clear();
   stopped_ = true;
+}
+
+// Waits for some, or gives the end of `started_` once the engine stops.
+std::list<Engine::Work>::iterator Engine::next_work() {
+  const auto behind =
+      std::min_element(started_.begin(), started_.end(), [](const Work& first, const Work& second) {
+        return first.weighted_seconds < second.weighted_seconds;
+      });
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return stopping_ || !tasks_.empty() || !started_.empty(); });
+  if (stopping_) return started_.end();
+  if (tasks_.empty()) return behind;
+  const auto work = tasks_.begin();
+  if (!started_.empty()) work->weighted_seconds = behind->weighted_seconds;
+  started_.splice(started_.end(), tasks_, work);  // which allocates nothing
+  return work;
 }
 
 void Engine::serve() {
   platform::prepare_thread("moe-engine");
   const Compute compute{kernels_, *pool_};
-  std::list<Task> current;  // splicing moves a task between the lists without allocating
-  for (;;) {
-    {
-      std::unique_lock lock(mutex_);
-      tasks_.splice(tasks_.end(), current);
-      changed_.wait(lock, [&] { return stopping_ || !tasks_.empty(); });
-      if (stopping_) return;
-      current.splice(current.end(), tasks_, tasks_.begin());
-    }
+  for (auto work = next_work(); work != started_.end(); work = next_work()) {
+    const auto start = std::chrono::steady_clock::now();
     // Tasks report their own errors. One gets here only if reporting ran out of memory too.
     bool again = false;
     moe_message ignored;
-    guarded(ignored, [&] { again = current.front()(compute); });
-    if (!again) current.clear();
+    guarded(ignored, [&] { again = work->task(compute); });
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+    work->weighted_seconds += spent.count() / (work->weight != nullptr ? work->weight->load() : 1);
+    if (!again) started_.erase(work);
   }
 }
 

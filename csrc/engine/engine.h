@@ -18,7 +18,8 @@ namespace moe {
 
 class Engine {
  public:
-  // Returns true to run again, after the other waiting tasks have had a turn.
+  // Returns true to run again. Tasks start in the order they were posted, and those that go on
+  // share the thread's time in proportion to their weights.
   using Task = std::function<bool(const Compute&)>;
 
   explicit Engine(const moe_engine_options& options);
@@ -26,7 +27,8 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  void post(Task task);
+  // `weight` must live as long as the task; without one, it is 1.
+  void post(Task task, const std::atomic<float>* weight = nullptr);
   // Drops a reference on the engine thread, because freeing gigabytes takes a while.
   void dispose(std::shared_ptr<void> object) noexcept;
   // Drops the waiting tasks and joins the threads.
@@ -39,6 +41,13 @@ class Engine {
   bool stopping() const { return stopping_.load(); }
 
  private:
+  struct Work {
+    Task task;
+    const std::atomic<float>* weight = nullptr;
+    double weighted_seconds = 0;  // the least goes next
+  };
+
+  std::list<Work>::iterator next_work();
   void serve();
 
   const kernels::Kernels& kernels_;
@@ -49,7 +58,8 @@ class Engine {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<Task> tasks_;
+  std::list<Work> tasks_;
+  std::list<Work> started_;  // the engine thread's own
   std::atomic<bool> stopping_{false};
   bool stopped_ = false;
   std::thread thread_;

@@ -15,6 +15,18 @@ void Events::post(Event event) {
   if (queue_.size() == 1 && wake_socket_ >= 0) platform::wake(wake_socket_);
 }
 
+void Events::finish(uint64_t ticket, const std::exception_ptr& failure) noexcept {
+  moe_message message;
+  const moe_status status = explain(failure, message);
+  moe_message ignored;
+  guarded(ignored, [&] {
+    if (status != MOE_OK) {
+      post({.ticket = ticket, .kind = MOE_EVENT_FAILED, .status = status, .message = message.text});
+    }
+    post({.ticket = ticket, .kind = MOE_EVENT_DONE});
+  });
+}
+
 bool Events::poll(moe_event& event) {
   const std::lock_guard lock(mutex_);
   if (queue_.empty()) return false;
@@ -24,6 +36,7 @@ bool Events::poll(moe_event& event) {
   event.status = next.status;
   event.entry = next.entry;
   event.count = next.count;
+  event.checkpoints = next.checkpoints;
   event.chosen = next.draw.chosen;
   event.top_count = next.draw.top_count;
   std::copy_n(next.draw.top.begin(), next.draw.top_count, event.top);

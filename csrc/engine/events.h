@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <exception>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@ struct Event {
   int entry = -1;
   uint64_t count = 0;
   Draw draw{};
+  moe_checkpoints checkpoints{};
   moe_status status = MOE_OK;
   std::string message{};
 };
@@ -33,6 +35,8 @@ class Events {
 
   // Wakes the host only if it had taken everything, so it must poll until nothing is left.
   void post(Event event);
+  // Reports the end of a ticket, with its failure if it has one.
+  void finish(uint64_t ticket, const std::exception_ptr& failure = nullptr) noexcept;
   bool poll(moe_event& event);
   // After this, nothing touches the socket.
   void disconnect();

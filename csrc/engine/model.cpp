@@ -28,20 +28,6 @@ const kernels::KvFormat& kv_format_of(const Engine& engine, const moe_model_opti
   return *format;
 }
 
-// Reports the end of a ticket, with its failure if it has one.
-void finish(Events& events, uint64_t ticket, const std::exception_ptr& failure) noexcept {
-  moe_message message;
-  const moe_status status = explain(failure, message);
-  moe_message ignored;
-  guarded(ignored, [&] {
-    if (status != MOE_OK) {
-      events.post(
-          {.ticket = ticket, .kind = MOE_EVENT_FAILED, .status = status, .message = message.text});
-    }
-    events.post({.ticket = ticket, .kind = MOE_EVENT_DONE});
-  });
-}
-
 }  // namespace
 
 Model::Model(const Engine& engine, const moe_model_options& options)
@@ -108,7 +94,7 @@ void Model::load(const moe_placement& placement, uint64_t ticket) {
     } catch (...) {
       failure = std::current_exception();
     }
-    finish(*events_, ticket, failure);
+    events_->finish(ticket, failure);
   });
 }
 
@@ -150,7 +136,7 @@ void Model::warm(std::span<const int> keys, uint32_t request, uint64_t ticket) {
       events->post(
           {.ticket = ticket, .kind = MOE_EVENT_PROGRESS, .count = static_cast<uint64_t>(held)});
     });
-    finish(*events, ticket, failure);
+    events->finish(ticket, failure);
   };
   try {
     experts_.store->warm(keys, request, on_warm);

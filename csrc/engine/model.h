@@ -33,6 +33,8 @@ class Model {
   Network& network() { return network_; }
   std::span<const Sampler> samplers() const { return samplers_; }
   const std::shared_ptr<StatePools>& pools() const { return pools_; }
+  // Whether a step has the residual for passes that may pause.
+  std::atomic<bool>& has_long_step() { return has_long_step_; }
   void count_step() { ++steps_; }
   void warm(std::span<const int> keys, uint32_t request, uint64_t ticket);
 
@@ -61,6 +63,7 @@ class Model {
   std::thread loader_;
   std::atomic<bool> abandoned_{false};
   std::atomic<bool> loaded_{false};
+  std::atomic<bool> has_long_step_{false};
   std::atomic<moe_io> io_{MOE_IO_AUTO};
   std::atomic<uint64_t> steps_{0};
 };

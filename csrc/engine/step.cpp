@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <utility>
 
 namespace moe {
 namespace {
@@ -19,27 +20,29 @@ bool all_finite(const float* values, int count) {
 }  // namespace
 
 Step::Step(const Engine& engine, std::shared_ptr<Model> model, std::shared_ptr<Controls> controls,
-           uint64_t ticket)
+           bool is_long, uint64_t ticket)
     : engine_(engine),
       model_(std::move(model)),
       controls_(std::move(controls)),
       ticket_(ticket),
       not_finite_(controls_->length_limits.size()) {
   require(model_->loaded(), "the model is not loaded");
-  segments_.reserve(controls_->length_limits.size());
+  pass_.may_pause = is_long;
+  pass_.segments.reserve(controls_->length_limits.size());
 }
 
 void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence) {
   const Network& network = model_->network();
   const int count = description.token_count;
-  require(sequence->uses(*model_->pools()), "a sequence belongs to another model");
+  require(sequence->pools() == model_->pools(), "a sequence belongs to another model");
   require(std::none_of(entries_.begin(), entries_.end(),
                        [&](const Entry& entry) { return entry.sequence == sequence; }),
           "a sequence appears twice in one step");
   require(description.tokens != nullptr && count >= 1 &&
-              count <= network.limits().step_tokens - token_count_,
+              count <= network.most_tokens(pass_.may_pause) - token_count_,
           "a step has an empty entry, or more tokens than it may hold");
-  require(description.first_position >= 0 && description.first_position <= INT32_MAX / 2,
+  require(description.first_position >= 0 && description.first_position <= INT32_MAX / 2 &&
+              description.whole_length >= 0 && description.prompt_length >= 0,
           "a position is out of range");
   require(description.logit_rows >= 0 && description.logit_rows <= count &&
               (description.logit_rows == 0 || description.logits != nullptr),
@@ -51,7 +54,10 @@ void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence)
               std::nullopt,
               description.logits,
               description.logit_rows,
-              std::max(description.prompt_length, 0)};
+              description.whole_length,
+              {description.prompt_length}};
+  std::transform(description.marks, description.marks + MOE_MARKS, entry.landmarks.marks.begin(),
+                 [](int mark) { return std::max(mark, 0); });
   for (const int32_t token : entry.tokens) {
     require(token >= 0 && token < network.vocabulary_size(), "a token is outside the vocabulary");
   }
@@ -72,6 +78,7 @@ bool Step::may_run(int index) const {
 bool Step::wants(const Segment& segment) {
   Entry& entry = entries_[segment.entry];
   entry.dropped = entry.dropped || !may_run(segment.entry);
+  if (entry.dropped && pass_.may_pause) leave(segment.entry);
   return !entry.dropped;
 }
 
@@ -82,39 +89,38 @@ void Step::fail(const Segment& segment, const std::exception_ptr& cause) {
   fail(segment.entry, status, message.text);
 }
 
-// Returns false, and ends the entry, if its sequence has no checkpoint where it starts.
+// Returns false, and ends the entry, if its sequence cannot go on from where it starts.
 bool Step::go_to_start(int index) {
   Entry& entry = entries_[index];
-  if (entry.first_position > entry.sequence->length()) {
-    fail(index, MOE_BAD_ARGUMENT, "an entry starts past the end of its sequence");
+  if (entry.sequence->in_pass) {
+    fail(index, MOE_BAD_ARGUMENT, "a sequence is in two steps at once");
     return false;
   }
   entry.sequence->cut_back(entry.first_position);
   if (entry.sequence->length() == entry.first_position) return true;
-  entry.tokens.clear();
-  controls_->repeat = false;
-  engine_.events()->post({.ticket = ticket_,
-                          .kind = MOE_EVENT_EVALUATED,
-                          .entry = index,
-                          .count = static_cast<uint64_t>(entry.sequence->length())});
+  leave(index);
   return false;
 }
 
 void Step::stage() {
-  segments_.clear();
+  pass_.segments.clear();
   for (int index = 0; index < static_cast<int>(entries_.size()); ++index) {
-    if (!may_run(index)) continue;
+    if (!may_run(index)) {
+      if (pass_.may_pause) leave(index);
+      continue;
+    }
     Entry& entry = entries_[index];
     entry.dropped = false;
     if (!go_to_start(index)) continue;
     moe_message message;
-    const moe_status status =
-        guarded(message, [&] { entry.sequence->begin(entry.tokens, entry.prompt_length); });
+    const moe_status status = guarded(
+        message, [&] { entry.sequence->begin(entry.tokens, entry.landmarks, entry.whole_length); });
     if (status != MOE_OK) {
       fail(index, status, message.text);
       continue;
     }
-    segments_.push_back({
+    entry.sequence->in_pass = entry.holds_sequence = pass_.may_pause;
+    pass_.segments.push_back({
         .sequence = entry.sequence.get(),
         .first_position = entry.first_position,
         .first_row = 0,
@@ -127,7 +133,7 @@ void Step::stage() {
 
 void Step::read_row(const Compute& compute, const Sampler& sampler, int row, const float* logits) {
   const Segment& segment = *std::partition_point(
-      segments_.begin(), segments_.end(),
+      pass_.segments.begin(), pass_.segments.end(),
       [&](const Segment& earlier) { return earlier.first_row + earlier.rows <= row; });
   Entry& entry = entries_[segment.entry];
   const int offset = row - segment.first_row;
@@ -147,9 +153,9 @@ void Step::read_row(const Compute& compute, const Sampler& sampler, int row, con
 // Returns false if it stopped early because nothing was wanted any more.
 bool Step::read_outputs(const Compute& compute) {
   const std::span<const Sampler> samplers = model_->samplers();
-  const int rows = segments_.back().first_row + segments_.back().rows;
+  const int rows = pass_.segments.back().first_row + pass_.segments.back().rows;
   for (int first = 0; first < rows; first += Network::kLogitRows) {
-    if (first > 0 && std::none_of(segments_.begin(), segments_.end(),
+    if (first > 0 && std::none_of(pass_.segments.begin(), pass_.segments.end(),
                                   [&](const Segment& segment) { return may_run(segment.entry); })) {
       return false;
     }
@@ -180,21 +186,39 @@ void Step::commit(int index) {
   }
   entry.sequence->commit();
   entry.first_position = entry.sequence->length();
-  entry.tokens.clear();
+  end(index);
   entry.logit_rows = 0;
   if (entry.sampling) {
     const std::vector<int32_t>& stops = entry.sampling->stop_list;
     if (std::find(stops.begin(), stops.end(), token) == stops.end()) entry.tokens.push_back(token);
   }
+  report(index, MOE_EVENT_EVALUATED);
+}
+
+void Step::report(int index, moe_event_kind kind) {
+  const Entry& entry = entries_[index];
   engine_.events()->post({.ticket = ticket_,
-                          .kind = MOE_EVENT_EVALUATED,
+                          .kind = kind,
                           .entry = index,
-                          .count = static_cast<uint64_t>(entry.first_position),
-                          .draw = entry.draw});
+                          .count = static_cast<uint64_t>(entry.sequence->length()),
+                          .draw = entry.draw,
+                          .checkpoints = entry.sequence->checkpoints()});
+}
+
+void Step::end(int index) {
+  Entry& entry = entries_[index];
+  entry.tokens.clear();
+  if (std::exchange(entry.holds_sequence, false)) entry.sequence->in_pass = false;
+}
+
+void Step::leave(int index) {
+  if (entries_[index].tokens.empty()) return;
+  end(index);
+  report(index, MOE_EVENT_LEFT);
 }
 
 void Step::fail(int index, moe_status status, const std::string& message) {
-  entries_[index].tokens.clear();
+  end(index);
   engine_.events()->post({.ticket = ticket_,
                           .kind = MOE_EVENT_FAILED,
                           .entry = index,
@@ -202,17 +226,38 @@ void Step::fail(int index, moe_status status, const std::string& message) {
                           .message = message});
 }
 
-bool Step::advance(const Compute& compute) {
-  stage();
-  if (!segments_.empty()) model_->network().forward(compute, segments_, *this);
-  if (!segments_.empty() && read_outputs(compute)) {
+// Returns false if it has only paused.
+bool Step::run_pass(const Compute& compute) {
+  Network& network = model_->network();
+  if (!paused_) {
+    stage();
+    if (pass_.segments.empty()) return true;
+    network.begin(compute, pass_, *this);
+  }
+  do {
+    paused_ = network.advance(compute, pass_, *this);
+  } while (paused_ && !pass_.may_pause);
+  if (paused_) return false;
+  if (pass_.segments.empty()) return true;
+  if (read_outputs(compute)) {
     model_->count_step();
-    for (const Segment& segment : segments_) commit(segment.entry);
+    for (const Segment& segment : pass_.segments) commit(segment.entry);
+  } else if (pass_.may_pause) {
+    for (const Segment& segment : pass_.segments) leave(segment.entry);
   }
-  for (int index = 0; controls_->repeat && index < static_cast<int>(entries_.size()); ++index) {
-    if (may_run(index)) return true;
+  return true;
+}
+
+bool Step::advance(const Compute& compute) {
+  bool more = !run_pass(compute);
+  for (int index = 0; index < static_cast<int>(entries_.size()); ++index) {
+    // The host may want the memory of an entry that has ended.
+    if (entries_[index].tokens.empty()) entries_[index].sequence.reset();
+    more = more || (controls_->repeat && may_run(index));
   }
-  engine_.events()->post({.ticket = ticket_, .kind = MOE_EVENT_DONE});
+  if (more) return true;
+  if (pass_.may_pause) model_->has_long_step() = false;
+  engine_.events()->finish(ticket_);
   return false;
 }
 

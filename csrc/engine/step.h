@@ -2,6 +2,7 @@
 //
 // Each pass stages the entries that are within their limits, runs the network, and commits and
 // reports those still wanted at the end. An entry that drew a token holds it for the next pass.
+// A long step makes one pass, and gives the engine thread back after every block.
 #pragma once
 
 #include <memory>
@@ -20,13 +21,14 @@ class Step final : private Supervisor {
 
     std::vector<std::atomic<int>> length_limits;
     std::atomic<bool> repeat;
+    std::atomic<float> weight{1};
   };
 
   Step(const Engine& engine, std::shared_ptr<Model> model, std::shared_ptr<Controls> controls,
-       uint64_t ticket);
+       bool is_long, uint64_t ticket);
 
   void add(const moe_entry& description, std::shared_ptr<Sequence> sequence);
-  // Runs one pass, and returns whether there is another.
+  // Runs a pass, or a block of a long one, and returns whether there is more.
   bool advance(const Compute& compute);
 
  private:
@@ -37,9 +39,11 @@ class Step final : private Supervisor {
     std::optional<Sampling> sampling;
     float* logits;
     int logit_rows;
-    int prompt_length;
+    int whole_length;
+    Landmarks landmarks;
     Draw draw{};
     bool dropped = false;  // from this pass, though its limit may have risen again since
+    bool holds_sequence = false;
   };
 
   bool wants(const Segment& segment) override;
@@ -48,9 +52,13 @@ class Step final : private Supervisor {
   bool may_run(int index) const;
   bool go_to_start(int index);
   void stage();
+  bool run_pass(const Compute& compute);
   bool read_outputs(const Compute& compute);
   void read_row(const Compute& compute, const Sampler& sampler, int row, const float* logits);
   void commit(int index);
+  void report(int index, moe_event_kind kind);
+  void end(int index);
+  void leave(int index);
   void fail(int index, moe_status status, const std::string& message);
 
   const Engine& engine_;
@@ -59,7 +67,8 @@ class Step final : private Supervisor {
   uint64_t ticket_;
   std::vector<Entry> entries_;
   std::vector<std::atomic<bool>> not_finite_;  // for each entry; any sampler may set it
-  std::vector<Segment> segments_;
+  Pass pass_;
+  bool paused_ = false;
   int token_count_ = 0;
 };
 

@@ -16,10 +16,14 @@ extern "C" {
 #endif
 
 #define MOE_MAX_TOP_LOGPROBS 32
+#define MOE_QUICK_STEP_TOKENS 256
+#define MOE_MARKS 3
+#define MOE_OTHER_CHECKPOINTS 6
 
 typedef struct moe_engine moe_engine;
 typedef struct moe_model moe_model;
 typedef struct moe_sequence moe_sequence;
+typedef struct moe_image moe_image;
 typedef struct moe_step moe_step;
 
 typedef enum {
@@ -48,7 +52,8 @@ typedef struct {
 typedef enum {
   MOE_EVENT_PROGRESS,  /* a load has read `count` bytes, or a warming holds that many keys */
   MOE_EVENT_EVALUATED, /* the sequence of `entry` holds `count` tokens; `token` follows, or is -1 */
-  MOE_EVENT_FAILED,    /* `entry`, a load or a warming ended with `status` and `message` */
+  MOE_EVENT_LEFT,      /* `entry` did not run and is out of its step; its sequence holds `count` */
+  MOE_EVENT_FAILED,    /* `entry`, or the ticket's whole work, ended with `status` and `message` */
   MOE_EVENT_DONE
 } moe_event_kind;
 
@@ -57,6 +62,12 @@ typedef struct {
   float logprob;
 } moe_choice;
 
+/* Lengths from which a sequence can go on, besides the multiples of `checkpoint_tokens`. */
+typedef struct {
+  int32_t all_from; /* up to its own */
+  int32_t others[MOE_OTHER_CHECKPOINTS];
+} moe_checkpoints;
+
 typedef struct {
   uint64_t ticket;
   moe_event_kind kind;
@@ -64,6 +75,7 @@ typedef struct {
   int32_t entry;
   int32_t top_count;
   uint64_t count;
+  moe_checkpoints checkpoints;
   moe_choice chosen;
   moe_choice top[MOE_MAX_TOP_LOGPROBS];
   moe_message message;
@@ -104,6 +116,7 @@ typedef struct {
   uint64_t sequence_bytes;      /* and besides, whatever its length */
   uint64_t step_page_bytes;     /* and for each `page_tokens` of a step, while that runs */
   int32_t page_tokens;
+  int32_t checkpoint_tokens; /* 0 if a sequence can go on from any length */
   int32_t expert_count;
 } moe_footprint;
 
@@ -149,6 +162,10 @@ moe_status moe_model_load(moe_model* model, const moe_placement* placement, uint
 
 moe_io moe_model_io(const moe_model* model);
 void moe_model_statistics(const moe_model* model, moe_statistics* statistics);
+/* The part of `state_bytes` that sequences use. */
+uint64_t moe_model_used_state_bytes(const moe_model* model);
+/* Gives the budget what it can of the rest. */
+moe_status moe_model_compact(moe_model* model, uint64_t ticket, moe_message* error);
 /* Gives, for each key, how many tokens have gone to that Expert. */
 void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t key_count);
 /* Reads Experts into the cache, in order, until only those of this `request` (not 0) or a higher
@@ -158,7 +175,28 @@ moe_status moe_model_warm(moe_model* model, const int32_t* keys, int32_t key_cou
 void moe_model_release(moe_model* model);
 
 moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_message* error);
+/* Makes a sequence share the state of `source`, as that is once the steps submitted so far have
+ * begun, up to its last checkpoint within `length`. The ticket reports where that was. */
+moe_status moe_sequence_share(moe_sequence* sequence, moe_sequence* source, int32_t length,
+                              uint64_t ticket, moe_message* error);
 void moe_sequence_release(moe_sequence* sequence);
+
+/* Image: a sequence's state as bytes, and an outline that says what they are. Once its ticket has
+ * reported the length and ended without failure, any one thread may use it. */
+
+moe_status moe_image_take(moe_sequence* sequence, int32_t length, uint64_t ticket,
+                          moe_image** image, moe_message* error);
+/* Gives the sequence tokens and memory. It must not run until all bytes have been written. */
+moe_status moe_image_give(moe_sequence* sequence, const int32_t* tokens, int32_t token_count,
+                          const int32_t* outline, int32_t outline_count, uint64_t ticket,
+                          moe_image** image, moe_message* error);
+/* Returns the outline's count. */
+int32_t moe_image_describe(const moe_image* image, const int32_t** outline, uint64_t* bytes);
+moe_status moe_image_read(const moe_image* image, uint64_t offset, uint8_t* bytes, uint64_t count,
+                          moe_message* error);
+moe_status moe_image_write(moe_image* image, uint64_t offset, const uint8_t* bytes, uint64_t count,
+                           moe_message* error);
+void moe_image_release(moe_image* image);
 
 /* Step: a ragged batch. An entry that samples goes on by itself with the token it drew. */
 
@@ -187,8 +225,7 @@ typedef struct {
 
 typedef struct {
   moe_sequence* sequence;
-  /* The sequence is cut back to this length first. If its state can only go back further, the
-   * entry just reports that length, and the step ends after this pass. */
+  /* The sequence is cut back to this length first. If that is no checkpoint, the entry leaves. */
   int32_t first_position;
   const int32_t* tokens;
   int32_t token_count;
@@ -196,15 +233,27 @@ typedef struct {
   const moe_sampling* sampling; /* or NULL */
   float* logits;                /* for the last `logit_rows` tokens; must outlive the step */
   int32_t logit_rows;
-  int32_t prompt_length; /* where the reply starts, near which a checkpoint is kept */
+  int32_t whole_length;     /* pages are taken for this many tokens at once */
+  int32_t prompt_length;    /* where the reply starts, near which a checkpoint is kept */
+  int32_t marks[MOE_MARKS]; /* more lengths to keep as checkpoints, or 0 */
 } moe_entry;
 
-/* Without `repeat`, the step is one pass. With it, the step ends when no entry can go on. */
+typedef enum {
+  MOE_STEP_ONCE,   /* one pass of up to MOE_QUICK_STEP_TOKENS */
+  MOE_STEP_REPEAT, /* such passes, until no entry can go on */
+  /* One pass of up to `step_tokens`, which lets other steps run between its blocks. An entry whose
+   * work is dropped leaves it. A model has one such step at a time. */
+  MOE_STEP_LONG
+} moe_step_kind;
+
 moe_status moe_step_submit(moe_model* model, const moe_entry* entries, int32_t entry_count,
-                           int32_t repeat, uint64_t ticket, moe_step** step, moe_message* error);
+                           moe_step_kind kind, uint64_t ticket, moe_step** step,
+                           moe_message* error);
 /* An entry runs only while its sequence would stay within `length_limit` tokens. Lowering the
  * limit drops its work at the next layer and commits nothing; raising it lets the entry rejoin. */
 void moe_step_limit(moe_step* step, int32_t entry, int32_t length_limit);
+/* Steps share the engine's time in proportion to their weights, which start at 1. */
+void moe_step_weigh(moe_step* step, float weight);
 /* Ends the step after the current pass. */
 void moe_step_finish(moe_step* step);
 void moe_step_release(moe_step* step);

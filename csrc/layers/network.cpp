@@ -29,6 +29,10 @@ void Network::set_step_tokens(int step_tokens) {
   limits_.step_tokens = step_tokens;
 }
 
+int Network::most_tokens(bool may_pause) const {
+  return may_pause ? limits_.step_tokens : std::min(limits_.step_tokens, MOE_QUICK_STEP_TOKENS);
+}
+
 std::unique_ptr<Block> Network::make_block(const moe_block& description) const {
   if (const auto* block = description.attention) return std::make_unique<Attention>(*block, parts_);
   if (const auto* block = description.latent_attention) {
@@ -69,8 +73,10 @@ void Network::add(const moe_layer& layer) {
 void Network::take_scratch(Arena& arena) {
   const size_t tokens = limits_.step_tokens;
   places_ = arena.take<Place>(tokens);
-  residual_ = {Rows(arena, tokens, limits_.streams * limits_.hidden_size),
-               Rows(arena, tokens, (2 + limits_.streams) * limits_.streams)};
+  const int width = limits_.streams * limits_.hidden_size;
+  const Rows shares(arena, tokens, (2 + limits_.streams) * limits_.streams);
+  long_residual_ = {Rows(arena, most_tokens(true), width), shares};
+  short_residual_ = {Rows(arena, most_tokens(false), width), shares};
   input_ = Activations(arena, tokens, limits_.hidden_size);
   output_ = Rows(arena, tokens, limits_.hidden_size);
   for (Rope& rope : ropes_) rope.take_scratch(arena, limits_);
@@ -89,18 +95,18 @@ void Network::take_scratch(Arena& arena) {
   }
 }
 
-Batch Network::lay_out(const Compute& compute, std::vector<Segment>& segments,
-                       Supervisor& supervisor) {
+void Network::lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor) {
   int rows = 0;
-  for (Segment& segment : segments) {
+  for (Segment& segment : pass.segments) {
     segment.first_row = rows;
     for (int i = 0; i < segment.rows; ++i) {
       places_[rows++] = {segment.sequence, segment.first_position + i};
     }
   }
-  const Batch batch{segments, {places_, static_cast<size_t>(rows)}, &supervisor};
-  for (const Rope& rope : ropes_) rope.prepare(compute, batch);
-  return batch;
+  current_ = &pass;
+  batch_ = {pass.segments, {places_, static_cast<size_t>(rows)}, &supervisor};
+  residual_ = pass.may_pause ? long_residual_ : short_residual_;
+  for (const Rope& rope : ropes_) rope.prepare(compute, batch_);
 }
 
 void Network::embed(const Place& place, int row) const {
@@ -158,31 +164,42 @@ void Network::run(const Compute& compute, const Batch& batch, const Sublayer& su
   });
 }
 
-void Network::forward(const Compute& compute, std::vector<Segment>& segments,
-                      Supervisor& supervisor) {
-  Batch batch = lay_out(compute, segments, supervisor);
-  for (const Sublayer& sublayer : sublayers_) sublayer.block->expect(compute, batch);
-  compute.pool.for_rows(batch.rows(), [&](int row) { embed(batch.places[row], row); });
+void Network::prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only) {
+  const size_t removed = std::erase_if(
+      pass.segments, [&](const Segment& segment) { return !supervisor.wants(segment); });
+  if (removed == 0 && !outputs_only) return;
+  pack(pass.segments, outputs_only);
+  lay_out(compute, pass, supervisor);
+}
 
-  for (size_t index = 0;; ++index) {
-    const size_t removed =
-        std::erase_if(segments, [&](const Segment& segment) { return !supervisor.wants(segment); });
-    // Past the last block with state, a token matters only if its logits do.
-    const bool outputs_only = index == stateful_sublayers_;
-    if (removed > 0 || outputs_only) {
-      pack(segments, outputs_only);
-      batch = lay_out(compute, segments, supervisor);
-    }
-    if (batch.rows() == 0) {
-      parts_.experts.store->drop_guesses();
-      return;
-    }
-    if (index == sublayers_.size()) break;
+void Network::begin(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  pass.next_sublayer = 0;
+  pass.was_interrupted = false;
+  lay_out(compute, pass, supervisor);
+  for (const Sublayer& sublayer : sublayers_) sublayer.block->expect(compute, batch_);
+  compute.pool.for_rows(batch_.rows(), [&](int row) { embed(batch_.places[row], row); });
+}
 
-    look_ahead(compute, batch, index);
-    run(compute, batch, sublayers_[index]);
+bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  if (current_ != &pass) {
+    pass.was_interrupted = true;
+    lay_out(compute, pass, supervisor);
   }
-  head_connection_->read(compute, batch.rows(), residual_, input_, head_->format->quantized_input);
+  prune(compute, pass, supervisor, false);
+  if (batch_.rows() > 0) {
+    // Another pass would evict what was read ahead, and it would be read twice.
+    if (!pass.was_interrupted) look_ahead(compute, batch_, pass.next_sublayer);
+    run(compute, batch_, sublayers_[pass.next_sublayer++]);
+    // Past the last block with state, a token matters only if its logits do.
+    prune(compute, pass, supervisor, pass.next_sublayer == stateful_sublayers_);
+  }
+  if (batch_.rows() == 0) {
+    parts_.experts.store->drop_guesses();
+    return false;
+  }
+  if (pass.next_sublayer < sublayers_.size()) return true;
+  head_connection_->read(compute, batch_.rows(), residual_, input_, head_->format->quantized_input);
+  return false;
 }
 
 const Rows& Network::logits(const Compute& compute, int first_row, int count) const {

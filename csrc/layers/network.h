@@ -9,6 +9,15 @@
 
 namespace moe {
 
+// One run of some segments through the blocks. Between two blocks, all that it has in scratch
+// memory is its residual, so one pass at a time can pause there while others run.
+struct Pass {
+  bool may_pause = false;
+  std::vector<Segment> segments;
+  size_t next_sublayer = 0;
+  bool was_interrupted = false;
+};
+
 class Network {
  public:
   // The head makes this many rows of logits at a time, since each is as wide as the vocabulary.
@@ -27,10 +36,14 @@ class Network {
   void set_step_tokens(int step_tokens);
   void take_scratch(Arena& arena);
 
-  // Runs the staged tokens of each segment, whose first_row is set here. Before every block, the
-  // segments that the supervisor turns down are removed. On return, the rest hold only their
-  // output rows, packed from row 0.
-  void forward(const Compute& compute, std::vector<Segment>& segments, Supervisor& supervisor);
+  // The most tokens of a pass.
+  int most_tokens(bool may_pause) const;
+
+  // Starts on the staged tokens of each segment, whose first_row is set here.
+  void begin(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  // Runs the next block, and returns whether the pass has more to do. Segments that the supervisor
+  // turns down are removed. At the end, the rest hold only their output rows, packed from row 0.
+  bool advance(const Compute& compute, Pass& pass, Supervisor& supervisor);
   // The logits of up to kLogitRows of the output rows, valid until the next call.
   const Rows& logits(const Compute& compute, int first_row, int count) const;
 
@@ -45,7 +58,8 @@ class Network {
 
   std::unique_ptr<Block> make_block(const moe_block& description) const;
   void add(std::unique_ptr<Connection> connection, float scale, std::unique_ptr<Block> block);
-  Batch lay_out(const Compute& compute, std::vector<Segment>& segments, Supervisor& supervisor);
+  void lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  void prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only);
   void look_ahead(const Compute& compute, const Batch& batch, size_t index) const;
   void embed(const Place& place, int row) const;
   void pack(std::vector<Segment>& segments, bool outputs_only) const;
@@ -64,6 +78,11 @@ class Network {
   float logit_scale_;
 
   Place* places_ = nullptr;
+  Residual long_residual_;  // for the pass that may pause
+  Residual short_residual_;
+  // The pass that the places and the ropes are prepared for, and its batch and residual.
+  const Pass* current_ = nullptr;
+  Batch batch_{};
   Residual residual_;
   Activations input_;
   Rows output_;

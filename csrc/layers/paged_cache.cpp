@@ -11,6 +11,20 @@ using kernels::kSpanTokens;
 // Enough to reuse each page of the cache many times, and few enough that the scores stay in L1.
 constexpr int kTaskQueries = 24;
 
+// A head's keys have a run for each dimension, and its values one for each group of dimensions.
+size_t take_heads(const Parts& parts, const PagedCache::Shape& shape) {
+  const size_t element_bytes = parts.kv.element_bytes;
+  const Slots keys{static_cast<size_t>(shape.head_size), element_bytes};
+  const Slots values{static_cast<size_t>(kernels::padded(shape.head_size) / kernels::kRowGroup),
+                     kernels::kRowGroup * element_bytes};
+  size_t first = SIZE_MAX;
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    first = std::min(first, parts.state.take_slots(keys, shape.window));
+    parts.state.take_slots(values, shape.window);
+  }
+  return first;
+}
+
 }  // namespace
 
 PagedCache::PagedCache(const Parts& parts, const Shape& shape, const Vector* sinks)
@@ -19,9 +33,7 @@ PagedCache::PagedCache(const Parts& parts, const Shape& shape, const Vector* sin
       shape_(shape),
       group_size_(shape.heads / shape.kv_heads),
       head_bytes_(kernels::kv_head_elements(shape.head_size) * kv_.element_bytes),
-      page_offset_(shape.window == 0
-                       ? parts.state.take_page_bytes(head_bytes_ * shape.kv_heads)
-                       : parts.state.take_window_bytes(head_bytes_ * shape.kv_heads, shape.window)),
+      page_offset_(take_heads(parts, shape)),
       softmax_(shape.head_size, kTaskQueries, sinks) {}
 
 void PagedCache::take_scratch(Arena& arena) {

@@ -9,11 +9,11 @@ class RowCache {
  public:
   // With a `window`, only the rows of that many last positions are kept.
   RowCache(const Parts& parts, int width, int ratio = 1, int window = 0)
-      : kv_(parts.kv), row_bytes_(width * kv_.element_bytes), ratio_(ratio), windowed_(window > 0) {
-    const size_t bytes = ((kernels::kPageTokens - 1) / ratio + 1) * row_bytes_;
-    offset_ = window != 0 ? parts.state.take_window_bytes(bytes, window)
-                          : parts.state.take_page_bytes(bytes);
-  }
+      : kv_(parts.kv),
+        row_bytes_(width * kv_.element_bytes),
+        ratio_(ratio),
+        windowed_(window > 0),
+        offset_(parts.state.take_slots({1, row_bytes_, ratio}, window)) {}
 
   // A group's row is in the page of its last position, so that the two come and go together.
   uint8_t* row(const Sequence& sequence, int index) const {

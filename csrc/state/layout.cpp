@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/kernels.h"
 #include "state/sequence.h"
 #include "support/arena.h"
 #include "support/error.h"
@@ -19,12 +18,12 @@ size_t take(size_t& total, size_t bytes) {
 
 }  // namespace
 
-size_t StateLayout::take_page_bytes(size_t bytes) { return take(page_bytes_, bytes); }
-
-size_t StateLayout::take_window_bytes(size_t bytes, int window) {
-  require(window >= 1 && window <= 1 << 24, "a window must hold from 1 to 16777216 tokens");
+size_t StateLayout::take_slots(const Slots& slots, int window) {
+  require(window >= 0 && window <= 1 << 24, "a window must hold from 1 to 16777216 tokens");
   window_ = std::max(window_, window);
-  return take(window_page_bytes_, bytes);
+  size_t& total = window > 0 ? window_page_bytes_ : page_bytes_;
+  regions_.push_back({slots, take(total, slots.runs * slots.run_bytes()), window > 0});
+  return regions_.back().offset;
 }
 
 size_t StateLayout::take_carried_bytes(size_t bytes) { return take(carried_bytes_, bytes); }
@@ -45,13 +44,31 @@ int StateLayout::checkpoint_tokens() const {
   return tokens;
 }
 
+void StateLayout::for_filled_bytes(bool window, int page, int length,
+                                   FunctionRef<void(size_t, size_t)> body) const {
+  const int first = page * kPageTokens;
+  const int end = std::min(length, first + kPageTokens);
+  for (const auto& [slots, offset, windowed] : regions_) {
+    if (windowed != window) continue;
+    const size_t filled = (end / slots.ratio - first / slots.ratio) * slots.slot_bytes;
+    if (filled == slots.run_bytes()) {
+      body(offset, offset + slots.runs * filled);
+      continue;
+    }
+    for (size_t run = 0; run < slots.runs; ++run) {
+      body(offset + run * slots.run_bytes(), offset + run * slots.run_bytes() + filled);
+    }
+  }
+}
+
 void StateLayout::measure(moe_footprint& footprint) const {
   const size_t checkpoint_bytes = carried_bytes_ + window_bytes();
   const size_t pages_apart = checkpoint_tokens() / kPageTokens;
   footprint.page_tokens = kPageTokens;
   footprint.page_bytes = page_bytes_ + (checkpoint_bytes + pages_apart - 1) / pages_apart;
   footprint.step_page_bytes = window_page_bytes_;
-  if (checkpoint_bytes == 0) return;
+  if (!needs_checkpoints()) return;
+  footprint.checkpoint_tokens = checkpoint_tokens();
   // The unused pages of a slab are of no use to the other kinds.
   footprint.sequence_bytes = Sequence::kRecentSnapshots * carried_bytes_ + 2 * window_bytes() +
                              Sequence::kRecentPages * window_page_bytes_ +

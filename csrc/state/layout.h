@@ -5,16 +5,32 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
+#include "kernels/kernels.h"
 #include "moe.h"
+#include "support/function_ref.h"
 
 namespace moe {
 
+inline size_t pages_for(size_t tokens) {
+  return (tokens + kernels::kPageTokens - 1) / kernels::kPageTokens;
+}
+
+// Part of a page: `runs` runs, each with a slot for every group of `ratio` positions that ends in
+// the page.
+struct Slots {
+  size_t runs;
+  size_t slot_bytes;
+  int ratio = 1;
+
+  size_t run_bytes() const { return ((kernels::kPageTokens - 1) / ratio + 1) * slot_bytes; }
+};
+
 class StateLayout {
  public:
-  // Each returns an offset in bytes.
-  size_t take_page_bytes(size_t bytes);
-  size_t take_window_bytes(size_t bytes, int window);
+  // Each returns an offset in bytes. With a `window` other than 0, it is in the window pages.
+  size_t take_slots(const Slots& slots, int window);
   size_t take_carried_bytes(size_t bytes);
 
   size_t page_bytes() const { return page_bytes_; }
@@ -22,15 +38,28 @@ class StateLayout {
   size_t carried_bytes() const { return carried_bytes_; }
   // The longest.
   int window() const { return window_; }
+  // Whether a sequence can go on only from some of its lengths.
+  bool needs_checkpoints() const { return window_ > 0 || carried_bytes_ > 0; }
   // How far apart the checkpoints are that a sequence keeps for good.
   int checkpoint_tokens() const;
+
+  // Calls back with the ranges of a page that a sequence of this length has written.
+  void for_filled_bytes(bool window, int page, int length,
+                        FunctionRef<void(size_t begin, size_t end)> body) const;
 
   // Fills in the figures of a sequence.
   void measure(moe_footprint& footprint) const;
 
  private:
+  struct Region {
+    Slots slots;
+    size_t offset;
+    bool window;
+  };
+
   size_t window_bytes() const;
 
+  std::vector<Region> regions_;
   size_t page_bytes_ = 0;
   size_t window_page_bytes_ = 0;
   size_t carried_bytes_ = 0;

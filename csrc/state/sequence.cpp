@@ -3,64 +3,101 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/kernels.h"
-
 namespace moe {
 namespace {
 
 using kernels::kPageTokens;
 
-// Checkpoints lie at multiples of this, but for the last two lengths.
+// Checkpoints lie at multiples of this, but for marks and the last two lengths.
 constexpr int kGridTokens = 64;
 // Covers the tokens that run ahead of a reader, and the markup that templates take back.
 constexpr int kMarginTokens = 16;
-
-size_t pages_for(size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
 int shortly_before(int length) {
   return std::max(length - kMarginTokens, 0) / kGridTokens * kGridTokens;
 }
 
-void keep_pages(std::vector<uint8_t*>& pages, size_t count, PagePool& pool) noexcept {
-  for (; pages.size() > count; pages.pop_back()) {
-    if (pages.back() != nullptr) pool.give_back(pages.back());
-  }
-}
-
 }  // namespace
 
+Sequence::Sequence(std::shared_ptr<StatePools> pools)
+    : pools_(std::move(pools)), pages_(pools_->pages), window_pages_(pools_->window_pages) {}
+
 bool Sequence::is_checkpoint(int length) const {
+  if (length <= 0 || length > length_) return length == 0;
   const StateLayout& layout = pools_->layout;
   const auto here = [&](const Snapshot& snapshot) { return snapshot.length == length; };
   if (layout.carried_bytes() > 0 && std::none_of(snapshots_.begin(), snapshots_.end(), here)) {
     return false;
   }
   if (layout.window() == 0) return true;
-  const uint8_t* const* pages = window_pages_.data();
+  const uint8_t* const* pages = window_pages_.pages().data();
   return std::all_of(pages + std::max(length - layout.window(), 0) / kPageTokens,
                      pages + pages_for(length),
                      [](const uint8_t* page) { return page != nullptr; });
 }
 
+int Sequence::last_checkpoint(int length) const {
+  length = std::clamp(length, 0, length_);
+  while (!is_checkpoint(length)) --length;
+  return length;
+}
+
+moe_checkpoints Sequence::checkpoints() const {
+  moe_checkpoints found{};
+  if (!pools_->layout.needs_checkpoints()) return found;
+  const int recent = shortly_before(length_);
+  found.all_from = length_;
+  while (found.all_from > std::min(recent, length_ - 1) && is_checkpoint(found.all_from - 1)) {
+    --found.all_from;
+  }
+  const std::array usual{recent, recent + kGridTokens, shortly_before(landmarks_.prompt_length)};
+  static_assert(usual.size() + MOE_MARKS == MOE_OTHER_CHECKPOINTS);
+  const auto if_kept = [&](int length) { return is_checkpoint(length) ? length : 0; };
+  int32_t* rest = std::transform(usual.begin(), usual.end(), found.others, if_kept);
+  std::transform(landmarks_.marks.begin(), landmarks_.marks.end(), rest, if_kept);
+  return found;
+}
+
 void Sequence::cut_back(int length) noexcept {
-  length = std::min(length, length_);
-  while (length > 0 && !is_checkpoint(length)) length = (length - 1) / kGridTokens * kGridTokens;
+  length = last_checkpoint(length);
+  // Pages that were taken ahead stay while the sequence only grows.
+  if (length < length_ || length == 0) pages_.keep(pages_for(length));
+  window_pages_.keep(pages_for(length));
   length_ = length;
   tokens_.resize(length);
-  keep_pages(pages_, pages_for(length), pools_->pages);
-  keep_pages(window_pages_, pages_for(length), pools_->window_pages);
   for (; !snapshots_.empty() && (snapshots_.back().length > length || length == 0);
        snapshots_.pop_back()) {
     pools_->carried.give_back(snapshots_.back().bytes);
   }
 }
 
+void Sequence::share(const Sequence& source, int length) {
+  cut_back(0);
+  length = source.last_checkpoint(length);
+  try {
+    tokens_.assign(source.tokens_.begin(), source.tokens_.begin() + length);
+    pages_.share(source.pages_, pages_for(length));
+    window_pages_.share(source.window_pages_, pages_for(length));
+    for (const Snapshot& snapshot : source.snapshots_) {
+      if (snapshot.length == 0 || snapshot.length > length) continue;
+      snapshots_.push_back(snapshot);
+      pools_->carried.share(snapshot.bytes);
+    }
+  } catch (...) {
+    cut_back(0);
+    throw;
+  }
+  length_ = length;
+  landmarks_ = source.landmarks_;
+}
+
 // Whether this length is to be a checkpoint once the staged tokens are committed.
 bool Sequence::keeps(int length) const {
   const auto end = static_cast<int>(tokens_.size());
   if (length == 0 || length >= end - 1) return length > 0;
+  if (std::count(landmarks_.marks.begin(), landmarks_.marks.end(), length) > 0) return true;
   return length % kGridTokens == 0 &&
-         (length >= shortly_before(end) || length == shortly_before(prompt_length_) ||
+         (length >= shortly_before(end) || length == shortly_before(landmarks_.prompt_length) ||
           length % pools_->layout.checkpoint_tokens() == 0);
 }
 
@@ -69,7 +106,7 @@ uint8_t* Sequence::drop_snapshots(bool keep_spare) noexcept {
   uint8_t* spare = nullptr;
   std::erase_if(snapshots_, [&](const Snapshot& snapshot) {
     if (snapshot.length == length_ || keeps(snapshot.length)) return false;
-    if (keep_spare && spare == nullptr) {
+    if (keep_spare && spare == nullptr && !pools_->carried.is_shared(snapshot.bytes)) {
       spare = snapshot.bytes;
     } else {
       pools_->carried.give_back(snapshot.bytes);
@@ -84,13 +121,15 @@ void Sequence::drop_window_pages() noexcept {
   const int interval = pools_->layout.checkpoint_tokens();
   const int first_needed = shortly_before(length_) - window;
   for (int page = 0; window > 0 && (page + 1) * kPageTokens <= first_needed; ++page) {
+    if (window_pages_.pages()[page] == nullptr) continue;
     const int first = page * kPageTokens;
     const auto reads_it = [&](int length) {
       return first < length && length - window < first + kPageTokens;
     };
-    if (window_pages_[page] != nullptr && !reads_it(shortly_before(prompt_length_)) &&
-        !reads_it((first / interval + 1) * interval)) {
-      pools_->window_pages.give_back(std::exchange(window_pages_[page], nullptr));
+    if (!reads_it(shortly_before(landmarks_.prompt_length)) &&
+        !reads_it((first / interval + 1) * interval) &&
+        std::none_of(landmarks_.marks.begin(), landmarks_.marks.end(), reads_it)) {
+      window_pages_.drop(page);
     }
   }
 }
@@ -98,7 +137,7 @@ void Sequence::drop_window_pages() noexcept {
 void Sequence::stage_snapshots() {
   const auto end = static_cast<int>(tokens_.size());
   snapshots_.reserve(tokens_.capacity() / pools_->layout.checkpoint_tokens() + kRecentSnapshots +
-                     1);
+                     MOE_MARKS + 1);
   stretches_.reserve(snapshots_.capacity());
   uint8_t* spare = drop_snapshots(true);
   const auto add = [&](int length) {
@@ -118,26 +157,27 @@ void Sequence::stage_snapshots() {
   }
 }
 
-void Sequence::begin(std::span<const int32_t> tokens, int prompt_length) {
+void Sequence::stage_pages(PageTable& table, size_t page_bytes, int whole_length) {
+  if (page_bytes == 0) return;
+  const size_t needed = pages_for(tokens_.size());
+  table.resize(std::max(needed, pages_for(whole_length)));
+  for (size_t page = length_ / kPageTokens; page < table.pages().size(); ++page) table.own(page);
+}
+
+void Sequence::begin(std::span<const int32_t> tokens, const Landmarks& landmarks,
+                     int whole_length) {
   const StateLayout& layout = pools_->layout;
-  const size_t needed = pages_for(length_ + tokens.size());
+  if (std::exchange(landmarks_, landmarks) != landmarks) drop_window_pages();
   try {
-    if (tokens_.capacity() < needed * kPageTokens) {
-      // Well ahead, so that decoding does not allocate and no page can be dropped below.
-      pages_.reserve(2 * needed);
-      window_pages_.reserve(2 * needed);
-      tokens_.reserve(2 * needed * kPageTokens);
-    }
+    const size_t room = pages_for(length_ + tokens.size()) * kPageTokens;
+    if (tokens_.capacity() < room) tokens_.reserve(2 * room);  // so that decoding seldom allocates
     tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-    prompt_length_ = prompt_length;
     if (layout.carried_bytes() > 0) stage_snapshots();
-    while (layout.window() > 0 && window_pages_.size() < needed) {
-      window_pages_.push_back(pools_->window_pages.take());
-    }
-    while (layout.page_bytes() > 0 && pages_.size() < needed)
-      pages_.push_back(pools_->pages.take());
+    stage_pages(window_pages_, layout.window_page_bytes(), 0);
+    stage_pages(pages_, layout.page_bytes(), whole_length);
   } catch (...) {
     cut_back(length_);
+    pages_.keep(pages_for(length_));
     throw;
   }
 }

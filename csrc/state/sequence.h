@@ -3,12 +3,15 @@
 // Changes are transactions. `begin` makes room past the committed length, a pass writes there,
 // and only `commit` makes it count, so dropping a pass at any layer needs no undoing. Carried
 // state is no exception: a pass reads one snapshot of it and writes others, and never changes one.
+// So sequences share snapshots and full pages freely, and copy a partly filled page to go on in it.
 //
 // A checkpoint is a length from which the sequence can go on: it has a snapshot, and its windows
 // still have their pages. They are kept where sequences tend to be cut: one token back, a little
-// before the end, a little before the end of the last prompt, and at wide regular intervals.
+// before the end, a little before the end of the last prompt, at wide regular intervals, and at
+// the host's marks.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
@@ -25,13 +28,21 @@ struct Stretch {
   uint8_t* to;
 };
 
+// What the host knows of a sequence's text; moe_entry explains them.
+struct Landmarks {
+  int prompt_length = 0;
+  std::array<int, MOE_MARKS> marks{};
+
+  bool operator==(const Landmarks&) const = default;
+};
+
 class Sequence {
  public:
-  // The most that it holds apart from regular checkpoints, windows and staged positions.
+  // The most that it holds apart from regular checkpoints, marks, windows and staged positions.
   static constexpr int kRecentSnapshots = 6;
   static constexpr int kRecentPages = 4;
 
-  explicit Sequence(std::shared_ptr<StatePools> pools) : pools_(std::move(pools)) {}
+  explicit Sequence(std::shared_ptr<StatePools> pools);
   ~Sequence() { cut_back(0); }
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
@@ -39,38 +50,51 @@ class Sequence {
   // Goes to the last checkpoint within `length`, which is any length if all state is in pages.
   // Drops what was staged.
   void cut_back(int length) noexcept;
-  void begin(std::span<const int32_t> tokens, int prompt_length);
+  // Becomes what `source` would be if it were cut back to `length`.
+  void share(const Sequence& source, int length);
+  // Also takes the pages up to `whole_length`, so that a prompt that cannot fit wastes no work.
+  void begin(std::span<const int32_t> tokens, const Landmarks& landmarks, int whole_length);
   void commit() noexcept;
 
-  bool uses(const StatePools& pools) const { return pools_.get() == &pools; }
+  const std::shared_ptr<StatePools>& pools() const { return pools_; }
   int length() const { return length_; }
+  moe_checkpoints checkpoints() const;
   // Staged tokens included.
   std::span<const int32_t> tokens() const { return tokens_; }
   // Window pages that were let go are null.
-  std::span<uint8_t* const> pages(bool window) const { return window ? window_pages_ : pages_; }
+  std::span<uint8_t* const> pages(bool window) const {
+    return (window ? window_pages_ : pages_).pages();
+  }
   // Together they cover the staged positions.
   std::span<const Stretch> stretches() const { return stretches_; }
 
+  // Set by a step whose pass may pause, so that no other step takes the sequence meanwhile.
+  bool in_pass = false;
+
  private:
+  friend class Image;
+
   struct Snapshot {
     int length;
     uint8_t* bytes;
   };
 
   bool is_checkpoint(int length) const;
+  int last_checkpoint(int length) const;
   bool keeps(int length) const;
   uint8_t* drop_snapshots(bool keep_spare) noexcept;
   void drop_window_pages() noexcept;
   void stage_snapshots();
+  void stage_pages(PageTable& table, size_t page_bytes, int whole_length);
 
   std::shared_ptr<StatePools> pools_;
   std::vector<int32_t> tokens_;
-  std::vector<uint8_t*> pages_;
-  std::vector<uint8_t*> window_pages_;
+  PageTable pages_;
+  PageTable window_pages_;
   std::vector<Snapshot> snapshots_;  // by rising length
   std::vector<Stretch> stretches_;
   int length_ = 0;
-  int prompt_length_ = 0;
+  Landmarks landmarks_;
 };
 
 }  // namespace moe

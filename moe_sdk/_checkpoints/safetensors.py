@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
@@ -44,12 +44,16 @@ class Header:
 
 def read_header(path: Path, opened: files.Opener = files.opened) -> Header:
     with opened(path) as (file, file_bytes):
-        header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > _LARGEST_HEADER_BYTES:
-            raise ModelFileError(f"{path}: is not a safetensors file")
-        if 8 + header_bytes > file_bytes:
-            raise ModelFileError(f"{path}: is truncated inside its header; download it again")
-        header = files.parse_object(path, file.read(header_bytes))
+        return header_of(path, file, file_bytes)
+
+
+def header_of(path: Path, file: BinaryIO, file_bytes: int) -> Header:
+    header_bytes = int.from_bytes(file.read(8), "little")
+    if header_bytes > _LARGEST_HEADER_BYTES:
+        raise ModelFileError(f"{path}: is not a safetensors file")
+    if 8 + header_bytes > file_bytes:
+        raise ModelFileError(f"{path}: is truncated inside its header; download it again")
+    header = files.parse_object(path, file.read(header_bytes))
     metadata = header.pop("__metadata__", None)
     tensors = [_tensor(path, 8 + header_bytes, name, entry) for name, entry in header.items()]
     check_ranges(path, file_bytes, tensors)

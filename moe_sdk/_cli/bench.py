@@ -16,12 +16,12 @@ from moe_sdk._cli import common
 
 
 class _Bench:
-    """Prompts are random tokens, and each run has a session of its own, so nothing is reused."""
+    """Each prompt is new random tokens, so that no state is reused."""
 
     def __init__(self, model: moe_sdk.Model, depth: int) -> None:
         self._model = model
         self._depth = depth
-        self._random = random.Random(0)
+        self._random = random.Random()
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._model.plan.vocabulary_size), k=count)

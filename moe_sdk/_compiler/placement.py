@@ -36,6 +36,7 @@ class Footprint:
     sequence_bytes: int
     step_page_bytes: int
     page_tokens: int
+    checkpoint_tokens: int
     expert_count: int
     scratch_bytes: Mapping[int, int]
     """For each of STEP_TOKEN_CHOICES."""

@@ -47,6 +47,8 @@ class Plan:
     state_bytes_per_token: int
     state_bytes_per_session: int
     """The most that a session needs besides, for windows and recurrent state."""
+    checkpoint_tokens: int
+    """The most tokens that are evaluated again to go back; 0 without windows or recurrent state."""
     budget_bytes: int
     """What was left of the Runtime's `memory` for this model."""
     least_budget_bytes: int
@@ -135,6 +137,7 @@ def make_plan(
         tokenizer_bytes=tokenizer_bytes,
         state_bytes_per_token=footprint.page_bytes // footprint.page_tokens,
         state_bytes_per_session=footprint.state_bytes(0, placement.step_tokens),
+        checkpoint_tokens=footprint.checkpoint_tokens,
         budget_bytes=resources.budget_bytes,
         least_budget_bytes=placement.least_budget_bytes,
         fits=placement.least_budget_bytes <= resources.budget_bytes,

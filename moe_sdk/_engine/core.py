@@ -32,6 +32,7 @@ class Core:
         self.memory_bytes = memory_bytes
         self._process = os.getpid()
         self._listeners: dict[int, Listener] = {}
+        self._afterwards: dict[Callable[[], None], None] = {}
         self._tickets = itertools.count()
         self._closed = False
         with contextlib.ExitStack() as undo:
@@ -47,6 +48,10 @@ class Core:
                 "engine", lib.moe_engine_create, ffi.new("moe_engine_options *", options)
             )
             undo.pop_all()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed and self._process == os.getpid()
 
     def check_open(self) -> None:
         if self._closed:
@@ -68,6 +73,10 @@ class Core:
         ticket = next(self._tickets)
         begin(ticket)
         self._listeners[ticket] = listener
+
+    def after_events(self, callback: Callable[[], None]) -> None:
+        """For a listener: calls back once, when all the events that are waiting have been heard."""
+        self._afterwards[callback] = None
 
     async def flush(self) -> None:
         """Waits until everything released so far has been freed."""
@@ -91,6 +100,8 @@ class Core:
                     last = event.kind == lib.MOE_EVENT_DONE
                     listeners = self._listeners
                     (listeners.pop(event.ticket) if last else listeners[event.ticket])(event)
+                while self._afterwards:
+                    self._afterwards.popitem()[0]()
         finally:
             self.close()
 

@@ -1,17 +1,23 @@
-"""A request to bring a sequence to some tokens, and perhaps to go on drawing from there."""
+"""A request to bring a session's state to some tokens, and perhaps to go on drawing from there."""
 
-from array import array
+import itertools
+import time
+import weakref
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_sdk._arguments import TokenArray
-from moe_sdk._engine.native import ffi
+from moe_sdk._engine.sequence import Sequence
 from moe_sdk._engine.signal import Signal
 from moe_sdk._sampling import Sampling
+
+# A job that waits for its reader counts as active for this long.
+READER_GRACE_SECONDS = 1.0
+
+_arrivals = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,90 +38,136 @@ class Draw:
 
 
 @dataclass(eq=False, kw_only=True)
-class Sequence:
-    """Native state, which is only ever a cache of `tokens`."""
+class Tenant:
+    """What a session is to the engine, from one job to the next."""
 
-    handle: Any = None
-    tokens: TokenArray = field(default_factory=lambda: array("i"))
     priority: int = 0
+    shares: bool = True
+    """Whether it uses the state of others, and they its."""
+    sequence: Sequence | None = None
+    latest_job: "weakref.ref[Job] | None" = None
     evaluated_tokens: int = 0
     reused_tokens: int = 0
 
-    def release(self) -> None:
-        if self.handle is not None:
-            ffi.release(self.handle)
-        self.handle = None
-        del self.tokens[:]
-
-    def shared_length(self, tokens: TokenArray) -> int:
-        length = min(len(tokens), len(self.tokens))
-        ours, theirs = (np.frombuffer(each, np.int32, length) for each in (self.tokens, tokens))
-        differences = np.flatnonzero(ours != theirs)
-        return int(differences[0]) if differences.size else length
+    def active_job(self) -> "Job | None":
+        job = self.latest_job and self.latest_job()
+        return job if job and job.is_active else None
 
 
 @dataclass(slots=True)
 class PromptMeter:
-    """Counts each token of one prompt once, as reused or evaluated, however many jobs it takes."""
+    """Lets a token of one prompt count as reused only once, however many jobs it takes."""
 
     length: int
-    counted: int | None = None
-    reused: int = 0
+    done: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
 class Job:
-    sequence: Sequence
+    tenant: Tenant
     tokens: TokenArray
     """Grows by each token drawn."""
     prompt: PromptMeter
+    reply_position: int = 0
+    preamble_length: int = 0
+    """How many of the tokens other sessions are likely to start with."""
     rules: DrawRules | None = None
     logits: NDArray[np.float32] | None = None
     """Filled with the rows of the last tokens."""
+    optional: bool = False
+    """It fails where another would wait for memory."""
 
     length_limit: int = 0
     """The job runs only while it has at most this many tokens, so 0 pauses it."""
-    position: int | None = None
-    """How many of the tokens are evaluated; None until the job's first step."""
     draws: deque[Draw] = field(default_factory=deque)
+    progress: tuple[int, int] | None = None
+    """Tokens of the prompt that are done, and all of them."""
+    watched: bool = False
+    """Someone follows that progress."""
     ended: bool = False
     error: Exception | None = None
     changed: Signal = field(default_factory=Signal)
+
+    sequence: Sequence | None = None
+    """The one that was chosen for it, and holds the first of its tokens."""
+    begun: bool = False
+    """It has run since its session last lost its state."""
+    trusts_others: bool = True
+    """False after a checkpoint was not where it should be, until the job has run."""
+    frugal: bool = False
+    """It keeps no checkpoints for other sessions' sake."""
+    _reruns_last: bool = False
+    _arrival: int = 0
+    _wanted_at: float = 0
 
     @property
     def runnable(self) -> bool:
         return not self.ended and len(self.tokens) <= self.length_limit
 
-    def resume_position(self) -> int:
-        """Where the job goes on. Call it only when no step holds the sequence."""
-        if self.position is None:
-            cached = self.sequence.shared_length(self.tokens)
-            if self.prompt.counted is None:
-                self.prompt.counted = self.prompt.reused = min(cached, self.prompt.length)
-                self.sequence.reused_tokens += self.prompt.counted
-            # Logits are not cached, so the last token always runs.
-            self.position = min(cached, len(self.tokens) - 1)
-        return self.position
+    @property
+    def is_active(self) -> bool:
+        if self.ended or not self.length_limit:
+            return False
+        return self.runnable or time.monotonic() < self._wanted_at + READER_GRACE_SECONDS
 
-    def _fall_back(self, length: int) -> None:
-        """The state had no checkpoint where the job was to start, so more has to be evaluated."""
-        del self.sequence.tokens[length:]
-        self.position = length
-        lost = max(self.prompt.reused - length, 0)
-        if self.prompt.counted == self.prompt.reused:
-            self.prompt.counted = self.prompt.reused = self.prompt.reused - lost
-            self.sequence.reused_tokens -= lost
+    @property
+    def rank(self) -> tuple[int, int]:
+        """When memory is short, the least goes first."""
+        return -self.tenant.priority, self._arrival
 
-    def advance(self, length: int, draw: Draw | None) -> None:
-        """Records that the sequence now holds `length` of the tokens."""
-        if length < self.resume_position():
-            self._fall_back(length)
-            return
-        self.sequence.tokens[self.position :] = self.tokens[self.position : length]
-        self.position = length
-        counted = self.prompt.counted or 0
-        self.prompt.counted = max(counted, min(length, self.prompt.length))
-        self.sequence.evaluated_tokens += self.prompt.counted - counted
+    @property
+    def is_placed(self) -> bool:
+        return self.sequence is not None and self.sequence is self.tenant.sequence
+
+    @property
+    def position(self) -> int:
+        return len(self.sequence.tokens) if self.sequence and self.is_placed else 0
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.position
+
+    @property
+    def _prompt_end(self) -> int:
+        """A reply's tokens count as a prompt's if they have to be evaluated a second time."""
+        return max(self.prompt.length, len(self.tokens) - 1)
+
+    def set_limit(self, length_limit: int) -> None:
+        if length_limit:
+            if not self.is_active:
+                self._arrival = next(_arrivals)
+            self.tenant.latest_job = weakref.ref(self)
+            self._wanted_at = time.monotonic()
+        self.length_limit = length_limit
+
+    def place(self, sequence: Sequence, shared: int) -> None:
+        """`shared` is how many of the tokens the sequence had before it was cut back."""
+        self.sequence = sequence
+        # A last token that runs again only for its logits is not counted.
+        self._reruns_last = self.pending == 1 and len(self.tokens) in (shared, self.prompt.done)
+        covered = self.position + self._reruns_last
+        if self.prompt.done < self.prompt.length or covered < self._prompt_end:
+            self.show(covered)
+
+    def show(self, done: int) -> None:
+        progress = min(done, self._prompt_end), self._prompt_end
+        if progress != self.progress:
+            self.progress = progress
+            if self.watched:
+                self.changed.notify()
+
+    def advance(self, first: int, length: int, draw: Draw | None) -> None:
+        """Records that the tokens from `first` to `length` were evaluated."""
+        meter = self.prompt
+        first += self._reruns_last and first == len(self.tokens) - 1
+        self._reruns_last = False
+        self.tenant.reused_tokens += max(min(first, meter.length) - meter.done, 0)
+        meter.done = max(meter.done, min(length, meter.length))
+        if (evaluated := min(length, self._prompt_end) - first) > 0:
+            self.tenant.evaluated_tokens += evaluated
+            self.show(length)
+        self.begun = self.trusts_others = True
+        self._wanted_at = time.monotonic()
         if draw is not None and self.rules is not None:
             self.tokens.append(draw.token)
             self.draws.append(draw)

@@ -11,6 +11,7 @@ from moe_sdk import _errors
 _CHECKOUT = Path(__file__).parents[2]
 
 try:
+    import _moe_sdk_native
     from _moe_sdk_native import ffi, lib
 except ModuleNotFoundError as error:
     raise ImportError(
@@ -18,7 +19,9 @@ except ModuleNotFoundError as error:
         "environment; run `pip install .` in the source folder"
     ) from error
 
-__all__ = ["call", "create", "error_from", "ffi", "lib"]
+__all__ = ["CORE_FILE", "call", "create", "error_from", "ffi", "lib"]
+
+CORE_FILE = Path(_moe_sdk_native.__file__)
 
 
 def _refuse_stale_core() -> None:

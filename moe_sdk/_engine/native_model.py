@@ -1,8 +1,7 @@
 """A model in the core, from its description to its release."""
 
 import dataclasses
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +11,9 @@ from moe_sdk._compiler.binding import Program
 from moe_sdk._compiler.placement import STEP_TOKEN_CHOICES, Footprint, Placement
 from moe_sdk._compiler.plan import Plan
 from moe_sdk._engine.builder import build
-from moe_sdk._engine.core import Core
-from moe_sdk._engine.job import Job, Sequence
-from moe_sdk._engine.native import call, create, error_from, ffi, lib
+from moe_sdk._engine.core import Core, Listener
+from moe_sdk._engine.native import call, error_from, ffi, lib
 from moe_sdk._engine.signal import Signal
-from moe_sdk._engine.step import Step
 from moe_sdk._errors import ClosedError
 from moe_sdk._load_options import IoMode
 from moe_sdk._progress import Progress, ProgressCallback, report
@@ -58,9 +55,8 @@ class _Work:
 
 class NativeModel:
     def __init__(self, core: Core, handle: Any) -> None:
-        self._core = core
+        self.core = core
         self._handle = handle
-        self._sequences: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self._last_statistics: dict[str, Any] = {}
         footprint = ffi.new("moe_footprint *")
         call(lib.moe_model_measure, handle, footprint)
@@ -78,14 +74,28 @@ class NativeModel:
         return cls(core, await build(core, program, kv_dtype=kv_dtype))
 
     def check_open(self) -> None:
-        self._core.check_open()
+        self.core.check_open()
         if self._handle is None:
             raise ClosedError("the model is closed; load it again")
+
+    @property
+    def is_open(self) -> bool:
+        return self._handle is not None and self.core.is_open
+
+    @property
+    def handle(self) -> Any:
+        self.check_open()
+        return self._handle
+
+    def start(self, begin: Callable[[int], object], listener: Listener) -> None:
+        """As `Core.start`, for work on this model."""
+        self.check_open()
+        self.core.start(begin, listener)
 
     def _placement(self, plan: Plan, placement: Placement, *, may_borrow: bool) -> Any:
         footprint = self.footprint
         # More than the plan's, since another model may yet give its memory back.
-        most_bytes = min(self._core.memory_bytes, footprint.full_cache_bytes)
+        most_bytes = min(self.core.memory_bytes, footprint.full_cache_bytes)
         taken_bytes = plan.dense_bytes + plan.scratch_bytes + plan.expert_cache_bytes
         uncached_bytes = footprint.expert_file_bytes - plan.expert_cache_bytes
         fields = {
@@ -113,9 +123,8 @@ class NativeModel:
 
         If this fails or is cancelled, `close` stops the reading.
         """
-        self.check_open()
         load, wanted = _Work(), self._placement(plan, placement, may_borrow=may_borrow)
-        self._core.start(
+        self.start(
             lambda ticket: call(lib.moe_model_load, self._handle, wanted, ticket), load.on_event
         )
         total = self.footprint.dense_file_bytes
@@ -134,9 +143,8 @@ class NativeModel:
 
     async def warm(self, keys: list[int], request: int) -> int:
         """Returns how many of the first keys are held. It must not be cancelled."""
-        self.check_open()
         work = _Work()
-        self._core.start(
+        self.start(
             lambda ticket: call(lib.moe_model_warm, self._handle, keys, len(keys), request, ticket),
             work.on_event,
         )
@@ -146,14 +154,17 @@ class NativeModel:
             raise work.error
         return work.count
 
-    def submit(self, work: Mapping[Job, int], *, repeat: bool, on_done: Callable[[], None]) -> Step:
-        """Starts a step with this many tokens of each job."""
-        self.check_open()
-        for job in work:
-            if job.sequence.handle is None:
-                job.sequence.handle = create("sequence", lib.moe_sequence_create, self._handle)
-                self._sequences.add(job.sequence)
-        return Step(self._core, self._handle, work, repeat=repeat, on_done=on_done)
+    def compact(self, on_done: Callable[[], None]) -> None:
+        """Gives the budget the memory that released sequences have left unused."""
+
+        def on_event(event: Any) -> None:
+            if event is None or event.kind == lib.MOE_EVENT_DONE:
+                on_done()
+
+        self.start(lambda ticket: call(lib.moe_model_compact, self._handle, ticket), on_event)
+
+    def used_state_bytes(self) -> int:
+        return lib.moe_model_used_state_bytes(self.handle)
 
     def statistics(self) -> dict[str, Any]:
         if self._handle is not None:
@@ -176,7 +187,5 @@ class NativeModel:
         freed = dict.fromkeys(("resident_bytes", "cached_expert_bytes", "state_bytes"), 0)
         self._last_statistics = self.statistics() | freed
         self.expert_tokens()
-        for sequence in list(self._sequences):
-            sequence.release()
         ffi.release(self._handle)
         self._handle = None

@@ -1,34 +1,52 @@
-"""Chooses what goes into the next step. Plain arithmetic, with no model in sight."""
+"""Chooses what goes into the next steps. Plain arithmetic, with no model in sight.
 
-from collections.abc import Sequence
+A model has two steps in flight at most. The quick one has the replies and the short prompts. The
+long one has the other prompts, in chunks as large as the plan allows, because from disk each
+chunk reads most of the model. It pauses between its layers for the quick one.
+"""
+
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Lane: TypeAlias = Literal["quick", "long"]
 
 # A step takes about as long as its tokens are many, and every reply in it waits that long.
 PROMPT_TOKENS_BESIDE_REPLIES = 64
+# Describing more to the core would hold the event loop for too long.
+MOST_ENTRIES = 128
+# How many times as much of the engine's time a step gets than one of a lower priority.
+PRIORITY_WEIGHT = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Demand:
-    tokens: int
-    priority: int = 0
+@dataclass(slots=True)
+class Room:
+    """What is left of the next steps. Jobs ask for their share in the order of their claims."""
+
+    long_tokens: int
+    """0 while the long step is in flight."""
+    prompt_tokens: int = PROMPT_TOKENS_BESIDE_REPLIES
+    quick_entries: int = MOST_ENTRIES
+    long_entries: int = MOST_ENTRIES
+
+    def lane_for(self, tokens: int) -> Lane | None:
+        if self.quick_entries and (tokens == 1 or tokens <= self.prompt_tokens):
+            return "quick"
+        return "long" if tokens > 1 and self.long_tokens and self.long_entries else None
+
+    def take(self, lane: Lane, tokens: int) -> int:
+        """How many of the tokens the step takes."""
+        if lane == "quick":
+            self.quick_entries -= 1
+            self.prompt_tokens -= tokens if tokens > 1 else 0
+            return tokens
+        share = min(tokens, self.long_tokens)
+        self.long_entries -= 1
+        self.long_tokens -= share
+        return share
 
 
-def share_step(demands: Sequence[Demand], step_tokens: int) -> list[int]:
-    """How many tokens each demand gets. Among equal priorities, the earlier goes first.
-
-    Replies, which need one token, come before prompts. A prompt is held to a short slice while
-    a reply of its own priority or higher shares the step.
-    """
-    shares = [0] * len(demands)
-    room, prompt_room = step_tokens, step_tokens
-    for index in sorted(
-        range(len(demands)), key=lambda i: (-demands[i].priority, demands[i].tokens > 1)
-    ):
-        if demands[index].tokens == 1:
-            shares[index] = min(1, room)
-            prompt_room = min(prompt_room, PROMPT_TOKENS_BESIDE_REPLIES)
-        else:
-            shares[index] = min(demands[index].tokens, room, prompt_room)
-            prompt_room -= shares[index]
-        room -= shares[index]
-    return shares
+def long_weight(long_priority: int, quick_priority: int) -> float:
+    """The long step's share of time, against 1 for the quick one."""
+    if long_priority == quick_priority:
+        return 1
+    return PRIORITY_WEIGHT if long_priority > quick_priority else 1 / PRIORITY_WEIGHT

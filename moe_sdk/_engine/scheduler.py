@@ -1,71 +1,178 @@
 """Keeps the engine busy with the jobs of one model, which share steps.
 
-One step is in flight at a time. While every job in it only decodes, it repeats natively up to
-each job's length limit, so a busy event loop does not idle the engine. Nothing here awaits: it
-runs inside the calls that change a job and the events that the engine sends.
+While every job in the quick step only decodes, it repeats natively up to each job's length limit,
+so a busy event loop does not idle the engine. Nothing here awaits: it runs inside the calls that
+change a job and the events that the engine sends.
 """
 
+from dataclasses import dataclass, field
+
+from moe_sdk._engine.followers import Followers, Leaders
 from moe_sdk._engine.job import Job
 from moe_sdk._engine.native_model import NativeModel
-from moe_sdk._engine.policy import Demand, share_step
-from moe_sdk._engine.step import Step
-from moe_sdk._errors import MoeError
+from moe_sdk._engine.policy import MOST_ENTRIES, Lane, Room, long_weight
+from moe_sdk._engine.pressure import Pressure
+from moe_sdk._engine.states import States
+from moe_sdk._engine.step import Kind, Step
+from moe_sdk._errors import MemoryBudgetError, MoeError
+
+
+@dataclass(slots=True)
+class _Choice:
+    work: dict[Lane, dict[Job, int]] = field(default_factory=lambda: {"quick": {}, "long": {}})
+    complete: bool = True
+    """No job that the quick step might take was left out of it."""
 
 
 class Scheduler:
-    def __init__(self, model: NativeModel, step_tokens: int) -> None:
-        self._model = model
+    def __init__(
+        self, model: NativeModel, pressure: Pressure, *, step_tokens: int, borrowable_bytes: int
+    ) -> None:
+        self.model = model
+        self.borrowable_bytes = borrowable_bytes
+        self.states = States(model, pressure.on_release(self))
+        self.steps: dict[Lane, Step] = {}
+        self._pressure = pressure
         self._step_tokens = step_tokens
         # Only runnable jobs are held, so a session that is dropped can be freed.
         self._queue: dict[Job, None] = {}
-        self._step: Step | None = None
+        self._followers = Followers()
+        self._changed = False
 
-    def set_limit(self, job: Job, length_limit: int) -> None:
-        """Lets a job run until it has more than `length_limit` tokens."""
-        job.length_limit = length_limit
+    def set_limit(self, job: Job, length_limit: int, *, start: bool = True) -> None:
+        """Lets a job run until it has more than `length_limit` tokens.
+
+        Without `start`, it may wait for `run`, so that jobs that come together share a step.
+        """
+        could_run = job.runnable
+        job.set_limit(length_limit)
+        step = next((step for step in self.steps.values() if job in step), None)
+        if step is not None:
+            step.update_limit(job)
+            if job.ended:
+                step.finish()  # it holds the job's sequence
         if job.runnable:
             self._queue[job] = None
+            changed = step is None and not could_run
         else:
             self._queue.pop(job, None)
-        if self._step is None:
-            self._submit()
-        elif job in self._step:
-            self._step.update_limit(job)
-        elif job.runnable:
-            self._step.finish()
+            changed = job in self._followers.leaders
+            self._followers.forget(job)
+        if not length_limit:
+            self._pressure.forget(job)
+        self._changed |= changed
+        if changed and start:
+            self.run()
 
     def abandon(self, job: Job) -> None:
         job.ended = True
         self.set_limit(job, 0)
-        if self._step is not None and job in self._step:
-            self._step.finish()  # it holds the job's sequence
 
-    def fail_all(self, error: MoeError) -> None:
-        jobs, self._queue = [*self._queue, *(self._step or ())], {}
+    def close(self, error: MoeError) -> None:
+        jobs = [*self._queue, *(job for step in self.steps.values() for job in step)]
         for job in jobs:
             job.fail(type(error)(*error.args))
+        self._queue = {}
+        for job in jobs:
             self.abandon(job)
+        self.states.release_all()
 
-    def _submit(self) -> None:
-        jobs = [job for job in self._queue if job.runnable]
-        self._queue = dict.fromkeys(jobs)
-        demands = [
-            Demand(len(job.tokens) - job.resume_position(), job.sequence.priority) for job in jobs
-        ]
-        shares = share_step(demands, self._step_tokens)
-        work = {job: share for job, share in zip(jobs, shares, strict=True) if share}
+    def wake(self) -> None:
+        """Looks at the waiting jobs again."""
+        self._changed = True
+        self.run()
+
+    def run(self) -> None:
+        if not self._changed:
+            return
+        self._changed = False
+        choice = self._choose()
+        quick, long = choice.work["quick"], choice.work["long"]
+        if "quick" in self.steps:
+            if quick:
+                self.steps["quick"].finish()
+            quick = {}
+        # Whoever is served goes to the back, so that all take turns.
+        for job in (*quick, *long):
+            self._queue[job] = self._queue.pop(job)
+        self._submit("quick", "repeat" if choice.complete else "once", quick)
+        self._submit("long", "long", long)
+        if (quick or long) and self.steps:
+            if len(self.steps) == 2:
+                weight = long_weight(self.steps["long"].priority, self.steps["quick"].priority)
+                self.steps["long"].weigh(weight)
+            self._pressure.trim()
+        self.run()
+
+    def _choose(self) -> _Choice:
+        self._queue = {job: None for job in self._queue if job.runnable}
+        may_run, followers, choice = self._pressure.gate(), self._followers, _Choice()
+        room = Room(long_tokens=0 if "long" in self.steps else self._step_tokens)
+        leaders = Leaders(job for step in self.steps.values() for job in step)
+        prompts_to_see = MOST_ENTRIES
+        for job in sorted(self._queue, key=lambda job: -job.tenant.priority):
+            if (job.tenant.sequence and job.tenant.sequence.busy) or not may_run(job):
+                continue
+            if job.pending > 1 or not job.is_placed:
+                if followers.still_follows(job, may_run):
+                    continue
+                if not prompts_to_see:
+                    choice.complete = False
+                    continue
+                prompts_to_see -= 1
+                if followers.follows_one_of(job, leaders) or not self._place(job, room):
+                    continue
+            if lane := room.lane_for(job.pending):
+                choice.work[lane][job] = room.take(lane, job.pending)
+                leaders.add(job)
+            elif Room(long_tokens=0).lane_for(job.pending):
+                choice.complete = False
+        return choice
+
+    def _place(self, job: Job, room: Room) -> bool:
+        # Again before each chunk, since another session may have evaluated more of it by now.
+        if not job.is_placed or room.lane_for(job.pending) not in (None, *self.steps):
+            try:
+                self.states.place(job)
+            except MoeError as error:
+                job.fail(error)
+        return job.runnable
+
+    def _submit(self, lane: Lane, kind: Kind, work: dict[Job, int]) -> None:
         if not work:
             return
-        # Whoever was served goes to the back, so that prompts take turns.
-        self._queue = dict.fromkeys(sorted(jobs, key=work.__contains__))
-        repeat = shares == [demand.tokens for demand in demands]
         try:
-            self._step = self._model.submit(work, repeat=repeat, on_done=self._on_done)
+            self.steps[lane] = Step(self.model, kind, work, self)
         except (MoeError, ValueError) as error:
             for job in work:
                 job.fail(error)
-            self._submit()
+            self._changed = True
+        else:
+            self._pressure.on_submit(work)
 
-    def _on_done(self) -> None:
-        self._step = None
-        self._submit()
+    def on_advance(self, job: Job) -> None:
+        self._pressure.on_advance(job)
+        if job in self._followers.leaders:
+            self._followers.leaders.discard(job)
+            self._on_change()  # its step may repeat for a long time yet
+
+    def on_leave(self, job: Job, error: Exception | None) -> None:
+        if isinstance(error, MemoryBudgetError):
+            self._pressure.on_starved(job, error)
+        elif error is not None:
+            job.fail(error)
+        self._on_change()
+
+    def on_done(self, step: Step) -> None:
+        self.steps = {lane: other for lane, other in self.steps.items() if other is not step}
+        if step.holds_released_state:
+            self._pressure.on_freed()
+        self._on_change()
+
+    def _on_change(self) -> None:
+        self._changed = True
+        self.model.core.after_events(self._catch_up)
+
+    def _catch_up(self) -> None:
+        self._pressure.settle()
+        self.run()

@@ -1,14 +1,18 @@
 """One native step: turns jobs into its entries, and its events into their progress."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Protocol, TypeAlias
 
-from moe_sdk._engine.core import Core
 from moe_sdk._engine.job import Draw, DrawRules, Job
 from moe_sdk._engine.native import create, error_from, ffi, lib
+from moe_sdk._engine.native_model import NativeModel
+from moe_sdk._engine.sequence import Sequence
 from moe_sdk._errors import ClosedError
 
+Kind: TypeAlias = Literal["once", "repeat", "long"]
+
+_KINDS = {"once": lib.MOE_STEP_ONCE, "repeat": lib.MOE_STEP_REPEAT, "long": lib.MOE_STEP_LONG}
 MOST_TOP_LOGPROBS: int = lib.MOE_MAX_TOP_LOGPROBS
 
 
@@ -30,20 +34,22 @@ def _sampling(rules: DrawRules, keep: list[Any]) -> Any:
     return ffi.new("moe_sampling *", fields)
 
 
-def _entry(job: Job, count: int, keep: list[Any]) -> dict[str, Any]:
+def _entry(job: Job, sequence: Sequence, count: int, keep: list[Any]) -> dict[str, Any]:
     """`keep` gets what the entry's pointers lead to, which must live until it is submitted."""
-    first = job.resume_position()
+    first = job.position
     end = first + count
-    # The core may cut the sequence back and then drop the pass.
-    del job.sequence.tokens[first:]
     entry = {
-        "sequence": job.sequence.handle,
+        "sequence": sequence.handle,
         "first_position": first,
         "tokens": ffi.from_buffer("int32_t[]", job.tokens[first:end]),
         "token_count": count,
         "length_limit": job.length_limit,
-        "prompt_length": job.prompt.length if job.rules is None else job.rules.reply_position,
+        "whole_length": len(job.tokens),
+        "prompt_length": job.reply_position,
     }
+    if not job.frugal:
+        # The last is where another reply to the same prompt starts.
+        entry["marks"] = (sequence.preamble_length, sequence.branch_length, job.reply_position - 1)
     if job.rules is not None and end == len(job.tokens):
         entry["sampling"] = _sampling(job.rules, keep)
     if job.logits is not None:
@@ -62,51 +68,75 @@ def _draw(event: Any, rules: DrawRules | None) -> Draw | None:
     return Draw(event.chosen.token, event.chosen.logprob, top)
 
 
+class Listener(Protocol):
+    def on_advance(self, job: Job) -> None: ...
+
+    def on_leave(self, job: Job, error: Exception | None) -> None:
+        """The job is out of the step, and has not run."""
+
+    def on_done(self, step: "Step") -> None: ...
+
+
 class Step:
     def __init__(
-        self,
-        core: Core,
-        model_handle: Any,
-        work: Mapping[Job, int],
-        *,
-        repeat: bool,
-        on_done: Callable[[], None],
+        self, model: NativeModel, kind: Kind, work: Mapping[Job, int], listener: Listener
     ) -> None:
-        self._jobs = list(work)
-        self._entries = {job: index for index, job in enumerate(work)}
-        self._on_done = on_done
+        """`work` says how many tokens of each job. They must have been placed."""
+        self._members = [(job, job.sequence) for job in work if job.sequence]
+        self._entries = {job: index for index, (job, _) in enumerate(self._members)}
+        self._listener = listener
+        self.priority = max(job.tenant.priority for job in work)
         keep: list[Any] = []
-        entries = [_entry(job, count, keep) for job, count in work.items()]
+        entries = [_entry(job, sequence, work[job], keep) for job, sequence in self._members]
 
         def submit(ticket: int) -> None:
-            packed = ffi.new("moe_entry[]", entries)
-            self._handle = create(
-                "step", lib.moe_step_submit, model_handle, packed, len(entries), repeat, ticket
-            )
+            arguments = (ffi.new("moe_entry[]", entries), len(entries), _KINDS[kind], ticket)
+            self._handle = create("step", lib.moe_step_submit, model.handle, *arguments)
 
-        core.start(submit, self._on_event)
+        model.start(submit, self._on_event)
+        for _, sequence in self._members:
+            sequence.busy = True
 
     def __contains__(self, job: Job) -> bool:
         return job in self._entries
 
     def __iter__(self) -> Iterator[Job]:
-        return iter(self._jobs)
+        return iter(self._entries)
+
+    @property
+    def holds_released_state(self) -> bool:
+        return any(self._members[index][1].handle is None for index in self._entries.values())
 
     def update_limit(self, job: Job) -> None:
         lib.moe_step_limit(self._handle, self._entries[job], job.length_limit)
+
+    def weigh(self, weight: float) -> None:
+        lib.moe_step_weigh(self._handle, weight)
 
     def finish(self) -> None:
         lib.moe_step_finish(self._handle)
 
     def _on_event(self, event: Any) -> None:
-        if event is None:
-            for job in self._jobs:
-                job.fail(ClosedError("the Runtime was closed"))
-            self._on_done()
-        elif event.kind == lib.MOE_EVENT_DONE:
-            self._on_done()
-        elif event.kind == lib.MOE_EVENT_FAILED:
-            self._jobs[event.entry].fail(error_from(event.status, event.message))
-        else:
-            job = self._jobs[event.entry]
-            job.advance(event.count, _draw(event, job.rules))
+        if event is None or event.kind == lib.MOE_EVENT_DONE:
+            for job, index in self._entries.items():
+                self._members[index][1].busy = False
+                if event is None:
+                    job.fail(ClosedError("the Runtime was closed"))
+            self._listener.on_done(self)
+            return
+        job, sequence = self._members[event.entry]
+        first = len(sequence.tokens)
+        if event.kind == lib.MOE_EVENT_EVALUATED:
+            sequence.record(event, job.tokens)
+            job.advance(first, event.count, _draw(event, job.rules))
+            self._listener.on_advance(job)
+            return
+        del self._entries[job]
+        sequence.busy, job.sequence = False, None
+        if event.kind == lib.MOE_EVENT_FAILED:
+            self._listener.on_leave(job, error_from(event.status, event.message))
+            return
+        if event.count <= first:  # else it left before it was even cut back
+            sequence.record(event, job.tokens)
+            job.trusts_others &= event.count == first
+        self._listener.on_leave(job, None)

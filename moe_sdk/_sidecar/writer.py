@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import secrets
-import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,12 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import orjson
 
-from moe_sdk._checkpoints import files
+from moe_sdk._checkpoints import files, writing
 from moe_sdk._checkpoints.checkpoint import Tensor
 from moe_sdk._compiler.binding import Program
-from moe_sdk._compiler.placement import format_size
 from moe_sdk._errors import ModelFileError, MoeError, NumericError, UnsupportedModelError
 from moe_sdk._progress import Progress
 from moe_sdk._sidecar.layout import ALIGNMENT, Encoding, Layout, PackedExpert, Part
@@ -29,9 +25,7 @@ _PIECE_BYTES = 256 << 10
 
 
 def _header(layout: Layout, source: dict[str, str]) -> bytes:
-    text = orjson.dumps({"__metadata__": layout.metadata() | source, **layout.tensor_entries()})
-    text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    return len(text).to_bytes(8, "little") + text
+    return writing.header(layout.metadata() | source, layout.tensor_entries(), ALIGNMENT)
 
 
 def _convert(stored: bytes, part: Part | None) -> bytes:
@@ -90,22 +84,9 @@ def _write_experts(
 
 @contextmanager
 def _replacing(path: Path, size_bytes: int) -> Iterator[BinaryIO]:
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if (free := shutil.disk_usage(path.parent).free) < size_bytes:
-            raise ModelFileError(
-                f"{path}: needs {format_size(size_bytes)}, and its disk has {format_size(free)} "
-                "free; make room, or choose another place with --output"
-            )
-        try:
-            with partial.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with writing.replacing(path, size_bytes) as file:
+            yield file
     except OSError as error:
         raise ModelFileError(
             f"{path}: cannot be written: {error.strerror}; choose another place with --output"

@@ -10,10 +10,21 @@ class VisibleText:
     What is released does not depend on how the bytes were split into tokens.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, held: str = "", pending: bytes = b"") -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self.held = ""
+        self._decoder.decode(pending)
+        self.held = held
         self.stopped = False
+
+    @property
+    def pending(self) -> bytes:
+        """The start of a character that is not yet whole."""
+        return self._decoder.getstate()[0]
+
+    def copy(self) -> "VisibleText":
+        twin = VisibleText(self.held, self.pending)
+        twin.stopped = self.stopped
+        return twin
 
     def feed(self, data: bytes, stops: Sequence[str]) -> str:
         text = self.held + self._decoder.decode(data)

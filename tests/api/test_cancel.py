@@ -10,7 +10,7 @@ import pytest
 
 import moe_sdk
 from tests.support import tiny
-from tests.support.sessions import SEEDED, assert_idle, continuation, ids_of, raw_session
+from tests.support.sessions import SEEDED, assert_idle, cold, continuation, ids_of, raw_session
 
 pytestmark = pytest.mark.anyio
 
@@ -74,7 +74,7 @@ async def cancel_a_thousand_times(model, cancel):
     expected = await continuation(model, prompt, 600)
     rounds = 0
     while rounds < 1000:
-        session, seen = raw_session(model, prompt), []
+        session, seen = cold(raw_session(model, prompt)), []
         session.stream(max_tokens=len(expected), ignore_eos=True)
 
         async def read(session=session, seen=seen):

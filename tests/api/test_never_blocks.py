@@ -32,7 +32,7 @@ async def test_the_ticker_notices_a_stall():
     assert await longest_stall(block) > LONGEST_STALL_SECONDS
 
 
-async def life_of_a_model(runtime, folder):
+async def life_of_a_model(runtime, folder, file):
     """The longest stall of each stage."""
     held = {}
 
@@ -51,18 +51,20 @@ async def life_of_a_model(runtime, folder):
         "render": refuse_a_megabyte,
         "prefill": session.prefill,
         "decode": lambda: session.generate(max_tokens=50, ignore_eos=True, logprobs=5),
+        "save": lambda: session.save(file),
+        "restore": lambda: model.restore(file),
         "logits": lambda: model.logits(tiny.random_ids(600)),
         "close": model.aclose,
     }
     return stalls | {name: await longest_stall(work) for name, work in stages.items()}
 
 
-async def test_no_stage_of_a_models_life_stalls_the_loop(large_folder):
+async def test_no_stage_of_a_models_life_stalls_the_loop(large_folder, tmp_path):
     # A stall of ours comes back each time, and one from a busy machine does not.
     least = {}
     async with moe_sdk.Runtime() as runtime:
         for _ in range(6):
-            stalls = await life_of_a_model(runtime, large_folder)
+            stalls = await life_of_a_model(runtime, large_folder, tmp_path / "saved.safetensors")
             least = {name: min(stall, least.get(name, stall)) for name, stall in stalls.items()}
             if max(least.values()) < LONGEST_STALL_SECONDS:
                 break

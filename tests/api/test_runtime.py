@@ -86,23 +86,6 @@ async def test_a_small_budget_is_refused_with_the_least_that_works(folder):
         session = raw_session(model, [1])
         assert (await session.generate(ignore_eos=True)).finish_reason == "context"
         assert model.stats().resident_bytes == least
-        # The one page is taken, and a second session goes on once it is free.
-        other = raw_session(model, [2])
-        with pytest.raises(moe_sdk.MemoryBudgetError, match="sequence state"):
-            await other.generate(max_tokens=1)
-        session.close()
-        assert (await other.generate()).tokens
-
-
-async def test_a_session_that_does_not_fit_leaves_the_others_room(folder):
-    async with moe_sdk.load(folder) as model:
-        memory = model.stats().resident_bytes + 1280 * model.plan.state_bytes_per_token
-    async with moe_sdk.load(folder, memory=memory) as model:
-        first, second = raw_session(model, [1] * 256), raw_session(model, [2] * 1200)
-        await first.prefill()
-        with pytest.raises(moe_sdk.MemoryBudgetError):
-            await second.prefill()
-        assert len((await first.generate(max_tokens=900, ignore_eos=True)).tokens) == 900
 
 
 async def test_loading_reports_its_progress(large_folder):

@@ -1,8 +1,5 @@
 """A session's history: chats, raw text, the context's end, and wrong arguments."""
 
-import gc
-
-import anyio
 import pytest
 
 import moe_sdk
@@ -169,17 +166,6 @@ async def test_a_closed_session_keeps_its_snapshots(model):
     assert session.tokens == [1, 2, *ids_of(reply)]
     with pytest.raises(moe_sdk.ClosedError, match="session is closed"):
         session.stream()
-
-
-async def test_a_dropped_session_gives_its_state_back(model):
-    stream = raw_session(model, [1, 2]).stream(ignore_eos=True)
-    await anext(stream)
-    assert model.stats().state_bytes > 0
-    del stream
-    with anyio.fail_after(10):
-        while model.stats().state_bytes:
-            gc.collect(1)
-            await anyio.sleep(0.01)
 
 
 @pytest.mark.parametrize(

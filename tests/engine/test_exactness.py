@@ -7,7 +7,7 @@ import moe_sdk
 from moe_sdk._engine.core import instruction_sets
 from tests.support import tiny
 from tests.support.measures import same_bits
-from tests.support.sessions import GREEDY, continuation, ids_of, logits_of, raw_session
+from tests.support.sessions import GREEDY, continuation, ids_of, logits_of, raw_session, use_chunks
 
 pytestmark = pytest.mark.anyio
 
@@ -49,7 +49,7 @@ async def test_chunking_changes_nothing(source, chunk, threads, monkeypatch):
     async with moe_sdk.load(source, threads=threads) as model:
         whole = await model.logits(IDS)
         steps = model.stats().steps
-        monkeypatch.setattr(model._loaded.scheduler, "_step_tokens", chunk)
+        use_chunks(monkeypatch, chunk)
         assert same_bits(await model.logits(IDS), whole)
         assert model.stats().steps - steps == -(-len(IDS) // chunk)
 

@@ -8,7 +8,15 @@ from moe_sdk._engine.core import instruction_sets
 from tests.support import families, tiny
 from tests.support.caches import cached
 from tests.support.measures import same_bits
-from tests.support.sessions import assert_idle, continuation, ids_of, logits_of, raw_session
+from tests.support.sessions import (
+    assert_idle,
+    cold,
+    continuation,
+    ids_of,
+    logits_of,
+    raw_session,
+    use_chunks,
+)
 from tests.support.sidecars import pack
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -32,7 +40,7 @@ def expected(source):
 @pytest.mark.parametrize(("chunk", "threads"), [(1, 3), (2, 5), (3, 1), (37, 2), (255, 3)])
 async def test_chunks_and_threads_change_nothing(source, expected, chunk, threads, monkeypatch):
     async with moe_sdk.load(source, threads=threads) as model:
-        monkeypatch.setattr(model._loaded.scheduler, "_step_tokens", chunk)
+        use_chunks(monkeypatch, chunk)
         assert same_bits(await model.logits(IDS), expected)
 
 
@@ -94,7 +102,7 @@ async def test_going_back_to_any_length_equals_a_cold_run(source):
         await turn(session, text)
         for length in (2399, 2380, 2300, 2049, 1100, 1024, 700, 130, 63, 1):
             reply, evaluated = await turn(session, text[:length])
-            assert reply == (await turn(model.session(), text[:length]))[0]
+            assert reply == (await turn(cold(model.session()), text[:length]))[0]
             # The markup after the cut, and the way from a checkpoint.
             assert evaluated <= 20 + (80 if length > 2390 else 1024)
 
@@ -128,7 +136,7 @@ async def test_state_stays_within_the_plan(source, length):
     async with moe_sdk.load(source, context_length=length, memory=least) as model:
         session = raw_session(model, tiny.random_ids(length * 3 // 4))
         assert (await session.generate(ignore_eos=True)).finish_reason == "context"
-        session.close()
+        model._loaded.pressure.evict_unused()
         await model._loaded.core.flush()
         assert model.stats().state_bytes == 0
 

@@ -132,7 +132,7 @@ def test_a_checkpoint_that_changes_meanwhile_is_not_packed(spare_folder):
 
 def test_a_full_disk_is_refused_before_writing(spare_folder, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4096))
-    with pytest.raises(moe_sdk.ModelFileError, match=r"has 4\.00 KiB free"):
+    with pytest.raises(moe_sdk.ModelFileError, match=r"has 4096 free"):
         pack(spare_folder)
 
 

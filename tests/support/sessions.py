@@ -5,6 +5,7 @@ import time
 import anyio
 
 import moe_sdk
+from moe_sdk._engine import policy, scheduler
 
 GREEDY = moe_sdk.Sampling(temperature=0)
 SEEDED = moe_sdk.Sampling(temperature=1, seed=7)
@@ -25,10 +26,39 @@ def ids_of(reply):
     return [token.id for token in reply.tokens]
 
 
+def cold(session):
+    """Makes a new session use no state but its own, and leave none for others."""
+    session._driver.tenant.shares = False
+    return session
+
+
 async def continuation(model, start, count, sampling=SEEDED):
-    """The ids of an unbroken run."""
-    session = raw_session(model, start, sampling)
+    """The ids of a cold, unbroken run."""
+    session = cold(raw_session(model, start, sampling))
     return ids_of(await session.generate(max_tokens=count, ignore_eos=True))
+
+
+def use_chunks(monkeypatch, tokens):
+    """Makes every step evaluate at most that many tokens of prompts."""
+
+    def room(long_tokens):
+        beside_replies = min(tokens, policy.PROMPT_TOKENS_BESIDE_REPLIES)
+        return policy.Room(long_tokens=min(long_tokens, tokens), prompt_tokens=beside_replies)
+
+    monkeypatch.setattr(scheduler, "Room", room)
+
+
+async def together(*calls):
+    """The results of calls that run at once."""
+    results = [None] * len(calls)
+
+    async def run(index):
+        results[index] = await calls[index]()
+
+    async with anyio.create_task_group() as tasks:
+        for index in range(len(calls)):
+            tasks.start_soon(run, index)
+    return results
 
 
 async def assert_idle(model):

@@ -1,0 +1,41 @@
+"""Writes safetensors files a piece at a time, under a name that they take only when whole."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+
+def header(metadata: Mapping[str, str], entries: Mapping[str, Any], alignment: int) -> bytes:
+    """All that comes before the first tensor."""
+    text = orjson.dumps({"__metadata__": metadata, **entries})
+    text += b" " * (-(8 + len(text)) % alignment)
+    return len(text).to_bytes(8, "little") + text
+
+
+@contextmanager
+def replacing(
+    path: Path, size_bytes: int, check: Callable[[], None] = lambda: None
+) -> Iterator[BinaryIO]:
+    """Any file at `path` stays as it is if the body or `check` raises. Failures are OSErrors."""
+    partial = path.with_name(f"{path.name[:48]}.{secrets.token_hex(4)}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(path.parent).free) < size_bytes:
+        raise OSError(errno.ENOSPC, f"it needs {size_bytes} bytes, and its disk has {free} free")
+    try:
+        with partial.open("xb") as file:
+            with suppress(OSError):  # there may be no earlier file, or no modes
+                shutil.copymode(path, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        check()
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,288 @@
+"""Finds memory for the jobs of all the models of a Runtime.
+
+A job that is refused a page is hungry, and tries again once state has been given up for it: that
+of closed sessions first, then of idle ones, then of active ones that rank below it. If there is
+none, it waits for those above it, and it fails only when nothing else holds any. No job starts
+while one that ranks above it is hungry.
+
+The engine thread frees what was released before it begins any later step, so nothing here waits.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import anyio
+
+from moe_sdk._engine.core import Core
+from moe_sdk._engine.job import READER_GRACE_SECONDS, Job
+from moe_sdk._engine.native_model import NativeModel
+from moe_sdk._engine.policy import Lane
+from moe_sdk._engine.sequence import Sequence
+from moe_sdk._engine.signal import Signal
+from moe_sdk._engine.states import States
+from moe_sdk._engine.step import Step
+
+# Expert caches borrow what state leaves. Unused state goes once they have less than this share of
+# what they would have without any.
+_CACHE_SHARE_AGAINST_CLOSED = 3 / 4
+_CACHE_SHARE_AGAINST_IDLE = 1 / 2
+_MOST_EVICTIONS_AT_ONCE = 64
+
+
+class Member(Protocol):
+    """A model's scheduler."""
+
+    model: NativeModel
+    states: States
+    steps: dict[Lane, Step]
+    borrowable_bytes: int
+
+    def wake(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class _Victim:
+    states: States
+    sequence: Sequence
+
+
+@dataclass(slots=True)
+class _Hunger:
+    error: Exception
+    evictions: int = 1
+    """For its next try. Shared pages make it unknown what each frees, so this doubles."""
+    on_trial: bool = False
+
+
+class Pressure:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._members: weakref.WeakSet[Member] = weakref.WeakSet()
+        self._hungry: dict[Job, _Hunger] = {}
+        self._has_hungry = Signal()
+        self._compacting: weakref.WeakSet[Member] = weakref.WeakSet()
+        self._to_compact: weakref.WeakSet[Member] = weakref.WeakSet()
+        self._holders = 0
+        # How many jobs may try on the mere chance that there is room. It grows while they find it.
+        self._most_trials = 1
+        # Those forced on active jobs do not count, or they would evict each other for ever.
+        self._releases = 0
+        self._releases_at_submit: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
+
+    def on_release(self, member: Member) -> Callable[[], None]:
+        """Enrols a member, which calls the result whenever it releases a sequence."""
+        self._members.add(member)
+        reference = weakref.ref(member)
+
+        def released() -> None:
+            self._releases += 1
+            if (alive := reference()) is not None:
+                self._to_compact.add(alive)
+
+        return released
+
+    def _compact(self) -> None:
+        members, self._to_compact = self._to_compact, weakref.WeakSet()
+        for member in members:
+            if member.model.is_open:
+                self._compacting.add(member)
+                member.model.compact(self._on_compacted)
+
+    def _on_compacted(self) -> None:
+        self._compacting.clear()
+        self.trim()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """For state that is outside any sequence for a while."""
+        self._holders += 1
+        try:
+            yield
+        finally:
+            self._holders -= 1
+            self._to_compact |= self._members
+            self.on_freed()
+            self.settle()
+
+    def gate(self) -> Callable[[Job], bool]:
+        """Says which jobs may run now."""
+        hungry = self._hungry
+        first = min((job.rank for job in hungry), default=None)
+
+        def may_run(job: Job) -> bool:
+            if job in hungry:
+                return hungry[job].on_trial
+            return first is None or job.begun or job.optional or job.rank < first
+
+        return may_run
+
+    def on_submit(self, jobs: Iterable[Job]) -> None:
+        self._releases_at_submit.update(dict.fromkeys(jobs, self._releases))
+
+    def on_starved(self, job: Job, error: Exception) -> None:
+        if job.optional:
+            job.fail(error)
+        elif job.runnable:
+            self._hungry.setdefault(job, _Hunger(error)).on_trial = False
+            self._most_trials = 1
+            self._has_hungry.notify()
+
+    def on_advance(self, job: Job) -> None:
+        if self._hungry.pop(job, None) is not None:
+            self._most_trials += 1
+            self._core.after_events(self._move_on)
+
+    def on_freed(self) -> None:
+        self._releases += 1
+
+    def forget(self, job: Job) -> None:
+        """For a job that no longer runs."""
+        if self._hungry.pop(job, None) is None:
+            self.settle()
+        else:
+            self._move_on()
+
+    def _move_on(self) -> None:
+        self.settle()
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        for member in list(self._members):
+            member.wake()
+
+    def _closed(self) -> list[_Victim]:
+        return [
+            _Victim(member.states, sequence)
+            for member in self._members
+            for sequence in member.states.left()
+            if not sequence.busy
+        ]
+
+    def _idle(self) -> list[_Victim]:
+        return [
+            _Victim(member.states, sequence)
+            for member in self._members
+            for sequence, tenant in member.states.held()
+            if not sequence.busy and tenant.active_job() is None
+        ]
+
+    def _below(self, job: Job) -> list[_Victim]:
+        """The state of active jobs that rank below this one, from the lowest."""
+        ranked = [
+            (other.rank, _Victim(member.states, sequence))
+            for member in self._members
+            for sequence, tenant in member.states.held()
+            if (other := tenant.active_job()) and other.rank > job.rank
+        ]
+        return [victim for _, victim in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
+
+    def state_bytes(self) -> int:
+        members = (member for member in self._members if member.model.is_open)
+        return sum(member.model.statistics()["state_bytes"] for member in members)
+
+    def evict_unused(self, count: int | None = None) -> bool:
+        """Gives up the state of that many closed and idle sessions; returns whether it had any."""
+        victims = [*self._closed(), *self._idle()][:count]
+        for victim in victims:
+            victim.states.release(victim.sequence)
+        self._compact()
+        return bool(victims)
+
+    def settle(self) -> None:
+        """Lets hungry jobs try again, as far as there is reason to."""
+        waiting = [job for job, hunger in self._hungry.items() if not hunger.on_trial]
+        if not waiting:
+            return
+        unused, fed = deque([*self._closed(), *self._idle()]), 0
+        trials = len(self._hungry) - len(waiting)
+        for job in sorted(waiting, key=lambda job: job.rank):
+            if job not in self._hungry:
+                continue
+            if not self._feed(job, unused, trials + fed):
+                break
+            fed += 1
+        if fed:
+            self._compact()
+            self._wake_all()
+
+    def _feed(self, job: Job, unused: deque[_Victim], trials: int) -> bool:
+        hunger, releases = self._hungry[job], self._releases
+        if unused:
+            self._evict(hunger, unused)
+        elif trials and job.rank > min(other.rank for other in self._hungry):
+            if trials >= self._most_trials or releases == self._releases_at_submit[job]:
+                return False
+        elif releases != self._releases_at_submit[job]:
+            pass
+        elif below := self._below(job):
+            if not (free := deque(victim for victim in below if not victim.sequence.busy)):
+                return self._wait_for_steps()
+            self._evict(hunger, free)
+            self._releases = releases
+            # They must find a prefix again before anything is evicted for them, or it may be that.
+            self._hungry = {each: had for each, had in self._hungry.items() if each.tenant.sequence}
+        elif not self._is_alone(job):
+            hunger.evictions = 1
+            return self._wait_for_steps() if self._has_unused_in_steps() else False
+        elif job.frugal:
+            job.fail(self._hungry.pop(job).error)
+        else:
+            job.frugal = True
+        hunger.on_trial = True
+        return True
+
+    def _evict(self, hunger: _Hunger, victims: deque[_Victim]) -> None:
+        for _ in range(min(hunger.evictions, len(victims))):
+            victim = victims.popleft()
+            victim.states.release(victim.sequence)
+        hunger.evictions = min(2 * hunger.evictions, _MOST_EVICTIONS_AT_ONCE)
+
+    def _steps(self) -> list[Step]:
+        return [step for member in self._members for step in member.steps.values()]
+
+    def _has_unused_in_steps(self) -> bool:
+        return any(not job.is_active for step in self._steps() for job in step)
+
+    def _wait_for_steps(self) -> bool:
+        for step in self._steps():
+            step.finish()
+        return False
+
+    def _is_alone(self, job: Job) -> bool:
+        sequences = sum(len(member.states) for member in self._members)
+        return sequences <= (job.tenant.sequence is not None) and not (
+            self._holders or self._steps()
+        )
+
+    async def watch(self) -> None:
+        """Runs until cancelled. Nothing else notices that a reader has been away too long, or
+        that the collector has freed a model."""
+        while True:
+            if not self._hungry:
+                await self._has_hungry.wait()
+            free_bytes = self._core.free_bytes()
+            await anyio.sleep(READER_GRACE_SECONDS / 2)
+            if self._core.free_bytes() > free_bytes:
+                self.on_freed()
+            self.settle()
+
+    def trim(self) -> None:
+        """While steps run, keeps unused state from crowding out the Expert caches."""
+        members = [member for member in self._members if member.model.is_open]
+        borrowable = sum(member.borrowable_bytes for member in members)
+        if borrowable and self._steps() and not (self._compacting or self._to_compact):
+            used = sum(member.model.used_state_bytes() for member in members)
+            room = self._core.free_bytes() + self.state_bytes()
+            share = min(borrowable, room - used) / max(min(borrowable, room), 1)
+            victims = []
+            if share < _CACHE_SHARE_AGAINST_CLOSED:
+                victims += self._closed()[:-1]  # the latest may be an agent's, between its turns
+            if share < _CACHE_SHARE_AGAINST_IDLE:
+                victims += [*self._closed()[-1:], *self._idle()]
+            if victims:
+                victims[0].states.release(victims[0].sequence)
+        self._compact()

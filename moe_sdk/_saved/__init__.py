@@ -1,0 +1,1 @@
+"""Saved sessions. docs/sessions.md specifies their format."""

@@ -1,0 +1,177 @@
+"""The safetensors file of a saved session. Everything here blocks: call it off the loop."""
+
+import hashlib
+import os
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from moe_sdk._arguments import TokenArray
+from moe_sdk._checkpoints import safetensors, writing
+from moe_sdk._checkpoints.checkpoint import Tensor
+from moe_sdk._engine.image import Image
+from moe_sdk._errors import MoeError, SnapshotError
+from moe_sdk._saved.identity import Identity
+
+FORMAT = "moe-sdk-session"
+VERSION = "1"
+
+# In the order of their bytes. Those with four to an item come first, so that all are aligned.
+_TYPES = {"tokens": "I32", "outline": "I32", "record": "U8", "state": "U8"}
+_SIGNED_KEYS = ("format", "version", "weights", "state_key", "state_sha256")
+_PIECE_BYTES = 2 << 20
+
+
+def _header(metadata: Mapping[str, str], sizes: list[int]) -> bytes:
+    entries: dict[str, Any] = {}
+    for index, (name, kind) in enumerate(_TYPES.items()):
+        first, size = sum(sizes[:index]), sizes[index]
+        shape = [size // 4 if kind == "I32" else size]
+        entries[name] = {"dtype": kind, "shape": shape, "data_offsets": [first, first + size]}
+    return writing.header(metadata, entries, 8)
+
+
+def _signature(metadata: Mapping[str, Any], small_tensors: list[bytes]) -> str:
+    digest = hashlib.sha256("\n".join(metadata[key] for key in _SIGNED_KEYS).encode())
+    for content in small_tensors:
+        digest.update(hashlib.sha256(content).digest())
+    return digest.hexdigest()
+
+
+def _pieces(size_bytes: int) -> Iterator[tuple[int, memoryview]]:
+    buffer = memoryview(bytearray(min(size_bytes, _PIECE_BYTES)))
+    for offset in range(0, size_bytes, _PIECE_BYTES):
+        yield offset, buffer[: size_bytes - offset]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Contents:
+    tokens: TokenArray
+    record: bytes
+    image: Image | None
+
+
+def write(path: Path, identity: Identity, contents: Contents, check: Callable[[], None]) -> None:
+    """`check` raises once the file is no longer wanted."""
+    image, state = contents.image, hashlib.sha256()
+    small = [contents.tokens.tobytes(), image.outline.tobytes() if image else b"", contents.record]
+    sizes = [*map(len, small), image.size_bytes if image else 0]
+
+    def header() -> bytes:
+        values = (FORMAT, VERSION, identity.weights, identity.state, state.hexdigest())
+        metadata = dict(zip(_SIGNED_KEYS, values, strict=True))
+        return _header(metadata | {"sha256": _signature(metadata, small)}, sizes)
+
+    try:
+        target = Path(os.path.realpath(path))
+        with writing.replacing(target, len(header()) + sum(sizes), check) as file:
+            file.writelines([header(), *small])
+            if image is not None:
+                for offset, piece in _pieces(image.size_bytes):
+                    image.read(offset, piece)
+                    state.update(piece)
+                    file.write(piece)
+            file.seek(0)
+            file.write(header())
+    except OSError as error:
+        raise SnapshotError(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def damaged(path: Path) -> SnapshotError:
+    return SnapshotError(f"{path}: is damaged, or is not a saved session; restore another copy")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if path.exists() and not path.is_file():
+            raise SnapshotError(f"{path}: is not a regular file")
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
+
+
+def _stamp(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Saved:
+    """A file that has been checked, but for its state."""
+
+    path: Path
+    tokens: TokenArray
+    record: bytes
+    outline: TokenArray
+    """Empty if it has no state that this model can use."""
+    state: Tensor
+    state_sha256: str
+    stamp: tuple[int, ...]
+
+    def read_state(self, image: Image | None, check: Callable[[], None]) -> bool:
+        """Checks the state, and fills the image. False if the file has been replaced."""
+        digest = hashlib.sha256()
+        with _opened(self.path) as file:
+            if _stamp(file) != self.stamp:
+                return False
+            file.seek(self.state.offset)
+            for offset, piece in _pieces(self.state.size_bytes):
+                check()
+                content = file.read(len(piece))
+                digest.update(content)
+                if image is not None:
+                    image.write(offset, memoryview(content))
+        if digest.hexdigest() != self.state_sha256:
+            raise damaged(self.path)
+        return True
+
+
+def _read_header(path: Path, file: BinaryIO) -> tuple[dict[str, Any], list[Tensor]]:
+    size = os.fstat(file.fileno()).st_size
+    try:
+        header = safetensors.header_of(path, file, size)
+    except MoeError:
+        raise damaged(path) from None
+    metadata, tensors = header.metadata, {tensor.name: tensor for tensor in header.tensors}
+    if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
+        raise damaged(path)
+    if metadata.get("version") != VERSION:
+        raise SnapshotError(f"{path}: is damaged, or was saved by a later moe-sdk; upgrade")
+    if (
+        not all(isinstance(metadata.get(key), str) for key in _SIGNED_KEYS)
+        or {name: tensor.format.name for name, tensor in tensors.items()} != _TYPES
+        or header.data_offset + sum(tensor.size_bytes for tensor in header.tensors) != size
+    ):
+        raise damaged(path)
+    return metadata, [tensors[name] for name in _TYPES]
+
+
+def read(path: Path, identity: Identity) -> Saved:
+    with _opened(path) as file:
+        stamp = _stamp(file)
+        metadata, tensors = _read_header(path, file)
+        small = []
+        for tensor in tensors[:-1]:
+            file.seek(tensor.offset)
+            small.append(file.read(tensor.size_bytes))
+    if metadata.get("sha256") != _signature(metadata, small):
+        raise damaged(path)
+    if metadata["weights"] != identity.weights:
+        raise SnapshotError(
+            f"{path}: was saved with another model, or another quantization of this one; load "
+            "that to restore it"
+        )
+    return Saved(
+        path=path,
+        tokens=array("i", small[0]),
+        outline=array("i", small[1] if metadata["state_key"] == identity.state else b""),
+        record=small[2],
+        state=tensors[-1],
+        state_sha256=metadata["state_sha256"],
+        stamp=stamp,
+    )

@@ -1,0 +1,200 @@
+"""A session, but for its tokens and its state, as the JSON of format 1.
+
+Stored files depend on every key here. A later release may add keys, and must read files without.
+"""
+
+import dataclasses
+import math
+from array import array
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, cast, get_args
+
+import orjson
+
+from moe_sdk import _arguments
+from moe_sdk._arguments import TokenArray
+from moe_sdk._history import Edit, History
+from moe_sdk._loaded import LoadedModel
+from moe_sdk._options import option_changes
+from moe_sdk._reply import FinishReason, Insert, ReplyOptions, ReplyRecord, Token
+from moe_sdk._sampling import Sampling, checked_sampling
+from moe_sdk._text.messages import checked_message
+from moe_sdk._text.visible import VisibleText
+
+_Json = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Record:
+    history: History
+    sampling: Sampling
+    priority: int
+
+
+def _float(value: float | None) -> float | str | None:
+    return value if value is None or math.isfinite(value) else repr(value)
+
+
+def _sampling(sampling: Sampling) -> _Json:
+    fields = {field.name: getattr(sampling, field.name) for field in dataclasses.fields(sampling)}
+    if sampling.logit_bias is not None:
+        fields["logit_bias"] = [(id_, _float(bias)) for id_, bias in sampling.logit_bias.items()]
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _part(part: Token | Insert) -> _Json:
+    if isinstance(part, Insert):
+        span = (part.first_position, part.end_position)
+        return {"text": part.text, "span": span, "pending": part.pending.hex()}
+    fields = {
+        "logprob": _float(part.logprob),
+        "top_logprobs": [(id_, _float(logprob)) for id_, logprob in part.top_logprobs] or None,
+        "drafted": part.drafted or None,
+        "finish_reason": part.finish_reason,
+    }
+    given = {name: value for name, value in fields.items() if value is not None}
+    return {"text": part.text, "id": part.id, "position": part.position, **given}
+
+
+def _reply(reply: ReplyRecord | None) -> _Json | None:
+    if reply is None:
+        return None
+    options, visible = reply.options, reply.visible
+    return {
+        "starts_message": reply.starts_message,
+        "first_position": reply.first_position,
+        "parts": [_part(part) for part in reply.parts],
+        "held": visible.held,
+        "pending": visible.pending.hex(),
+        "met_stop_string": visible.stopped,
+        "finish_reason": reply.finish_reason,
+        "seed": reply.seed,
+        "tokens_left": reply.tokens_left,
+        "max_tokens": options.max_tokens,
+        "sampling": _sampling(options.sampling),
+        "stop": [*options.stop_strings, *sorted(options.stop_tokens)],
+        "ignore_eos": options.ignore_eos,
+        "logprobs": options.logprobs,
+    }
+
+
+def _edit(edit: Edit) -> _Json:
+    piece = edit.appended
+    return {
+        "is_chat": edit.is_chat,
+        "reply": _reply(edit.reply),
+        "messages": edit.messages,
+        "replaces_messages": edit.replaces_messages,
+        "appended": piece.tolist() if isinstance(piece, array) else piece,
+    }
+
+
+def encode(record: Record) -> bytes:
+    history = record.history
+    return orjson.dumps(
+        {
+            "sampling": _sampling(record.sampling),
+            "priority": record.priority,
+            "now": history.now.isoformat(),
+            "is_chat": history.accepted_as_chat,
+            "messages": history.accepted_messages,
+            "preamble_length": history.preamble_length,
+            "reply": _reply(history.accepted_reply),
+            "earlier_reply": _reply(history.earlier_reply),
+            "edits": [_edit(edit) for edit in history.edits],
+        }
+    )
+
+
+def _count(value: object) -> int:
+    return _arguments.integer("a count", value, 0, 2**63)
+
+
+def _reason(value: object) -> FinishReason | None:
+    if value is None:
+        return None
+    return cast(FinishReason, _arguments.choice("finish_reason", value, get_args(FinishReason)))
+
+
+class _Reader:
+    """Checks values as if an application had given them."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+        self._vocabulary_size = model.plan.vocabulary_size
+
+    def sampling(self, fields: _Json) -> Sampling:
+        if "logit_bias" in fields:
+            fields["logit_bias"] = {id_: float(bias) for id_, bias in fields["logit_bias"]}
+        return checked_sampling(Sampling(**fields), self._vocabulary_size)
+
+    def part(self, fields: _Json) -> Token | Insert:
+        text = _arguments.text("text", fields["text"])
+        if "span" in fields:
+            first, end = map(_count, fields["span"])
+            return Insert(text, first, end, bytes.fromhex(fields["pending"]))
+        return Token(
+            id=_arguments.integer("id", fields["id"], 0, self._vocabulary_size - 1),
+            position=_count(fields["position"]),
+            text=text,
+            logprob=float(fields["logprob"]) if "logprob" in fields else None,
+            top_logprobs=tuple(
+                (_count(id_), float(logprob)) for id_, logprob in fields.get("top_logprobs", ())
+            ),
+            drafted=bool(fields.get("drafted")),
+            finish_reason=_reason(fields.get("finish_reason")),
+        )
+
+    def reply(self, fields: _Json) -> ReplyRecord:
+        keywords = {name: fields[name] for name in ("max_tokens", "stop", "ignore_eos", "logprobs")}
+        keywords["sampling"] = self.sampling(fields["sampling"])
+        visible = VisibleText(
+            _arguments.text("held", fields["held"]), bytes.fromhex(fields["pending"])
+        )
+        visible.stopped = bool(fields["met_stop_string"])
+        return ReplyRecord(
+            assets=self._model.assets,
+            starts_message=bool(fields["starts_message"]),
+            first_position=_arguments.integer("first_position", fields["first_position"], 0),
+            parts=[self.part(part) for part in fields["parts"]],
+            visible=visible,
+            finish_reason=_reason(fields["finish_reason"]),
+            seed=Sampling(seed=fields["seed"]).seed,
+            tokens_left=None if fields["tokens_left"] is None else _count(fields["tokens_left"]),
+            options=ReplyOptions(**option_changes(self._model, **keywords)),
+        )
+
+    def edit(self, fields: _Json) -> Edit:
+        piece = fields["appended"]
+        if not isinstance(piece, str | None):
+            piece = _arguments.token_ids("appended", piece, self._vocabulary_size)
+        return Edit(
+            is_chat=bool(fields["is_chat"]),
+            reply=None if fields["reply"] is None else self.reply(fields["reply"]),
+            messages=[checked_message(message) for message in fields["messages"]],
+            replaces_messages=bool(fields["replaces_messages"]),
+            appended=piece,
+        )
+
+
+def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
+    """Unsound content raises LookupError, TypeError or ValueError."""
+    fields, reader = orjson.loads(content), _Reader(model)
+    earlier = fields["earlier_reply"]
+    history = History(
+        assets=model.assets,
+        tokens=_arguments.token_ids("tokens", tokens, model.plan.vocabulary_size),
+        now=datetime.fromisoformat(fields["now"]),
+        accepted_as_chat=None if fields["is_chat"] is None else bool(fields["is_chat"]),
+        accepted_messages=[checked_message(message) for message in fields["messages"]],
+        preamble_length=_arguments.integer("preamble_length", fields["preamble_length"], 0),
+        accepted_reply=reader.reply(fields["reply"]),
+        earlier_reply=None if earlier is None else reader.reply(earlier),
+        edits=[reader.edit(edit) for edit in fields["edits"]],
+    )
+    return Record(
+        history=history,
+        sampling=reader.sampling(fields["sampling"]),
+        priority=_arguments.integer("priority", fields["priority"], -(2**31)),
+    )

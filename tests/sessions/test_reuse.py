@@ -1,0 +1,201 @@
+"""No token is evaluated twice because it belongs to another session, or to one that has gone."""
+
+import functools
+import gc
+
+import psutil
+import pytest
+
+import moe_sdk
+from moe_sdk._engine.states import MOST_LEFT_SEQUENCES
+from tests.support import tiny
+from tests.support.sessions import cold, raw_session, together
+from tests.support.turns import DIGITS, Work, answer, assert_as_if_cold, bits, digits
+
+pytestmark = pytest.mark.anyio
+
+SYSTEM = digits(700)
+
+
+def evaluated(*sessions):
+    return sum(session.stats().evaluated_tokens for session in sessions)
+
+
+@pytest.mark.parametrize("fate", ["open", "closed", "dropped"])
+async def test_a_system_prompt_is_evaluated_once(family, fate):
+    first = family.session(system=SYSTEM, sampling=DIGITS)
+    await answer(first, "a" * 150, 100)
+    if fate == "closed":
+        first.close()
+    elif fate == "dropped":
+        del first
+    second, work = family.session(system=SYSTEM, sampling=DIGITS), Work(family)
+    tokens = await answer(second, "b" * 20)
+    stats, prompt = second.stats(), tokens[0].position
+    assert stats.reused_tokens > len(SYSTEM)
+    assert stats.evaluated_tokens == prompt - stats.reused_tokens == work.tokens - 11
+    await assert_as_if_cold(family, second, tokens)
+
+
+async def test_a_history_resent_in_a_new_session_costs_only_its_new_turn(family):
+    messages = [{"role": "system", "content": SYSTEM}]
+    for turn in range(4):
+        session = family.session(sampling=DIGITS)
+        session.set_messages([*messages, {"role": "user", "content": digits(30, turn)}])
+        tokens = await answer(session, count=90)
+        assert turn == 0 or evaluated(session) == 1 + len("E\nSuser\n") + 30 + len(
+            "E\nSassistant\n"
+        )
+        messages = session.messages
+        session.close()
+    assert len(family._loaded.scheduler.states) == 1
+    await assert_as_if_cold(family, session, tokens)
+
+
+@pytest.mark.parametrize("length", [9, 60, 1300])
+async def test_identical_prompts_at_once_are_evaluated_once(family, length):
+    prompt, work = tiny.random_ids(length), Work(family)
+    sessions = [raw_session(family, prompt, moe_sdk.Sampling(seed=seed)) for seed in range(6)]
+    replies = await together(*(functools.partial(answer, session) for session in sessions))
+    assert evaluated(*sessions) == length
+    assert work.tokens == length - 1 + 6 * 12
+    for session, tokens in zip(sessions, replies, strict=True):
+        await assert_as_if_cold(family, session, tokens)
+
+
+async def test_prompts_at_once_evaluate_what_they_share_once(family):
+    start, document = tiny.random_ids(301), [290, *tiny.random_ids(650, 1)]
+    prompts = [start + document * (n % 2) + [270 + n] * 40 for n in range(6)]
+    sessions = [raw_session(family, prompt) for prompt in prompts]
+    replies = await together(*(functools.partial(answer, session) for session in sessions))
+    assert evaluated(*sessions) == len(start) + len(document) + 6 * 40
+    for session, tokens in zip(sessions, replies, strict=True):
+        await assert_as_if_cold(family, session, tokens)
+
+
+async def test_a_prompt_that_waits_for_another_reports_progress_and_outlives_it(family):
+    prompt, reports = tiny.random_ids(2600), []
+    leader, follower = raw_session(family, prompt), raw_session(family, prompt)
+    leader.priority = 1
+
+    async def lead():
+        with pytest.raises(moe_sdk.ClosedError):
+            await leader.prefill(on_progress=lambda progress: progress.done and leader.close())
+
+    _, tokens = await together(lead, lambda: answer(follower, on_progress=reports.append))
+    assert evaluated(leader, follower) == len(prompt)
+    assert 0 < evaluated(leader) < len(prompt)
+    done = [report.done for report in reports]
+    assert (done, done[-1], len(done) > 3) == (sorted(set(done)), len(prompt), True)
+    await assert_as_if_cold(family, follower, tokens)
+
+
+async def test_a_branch_point_without_a_checkpoint_gets_one(family):
+    start = tiny.random_ids(333)
+    sessions = [raw_session(family, start + [270 + n] * 200) for n in range(4)]
+    for session in sessions:
+        tokens = await answer(session)
+    assert [evaluated(session) for session in sessions[2:]] == [200, 200]
+    await assert_as_if_cold(family, sessions[-1], tokens)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_every_prefix_of_cached_tokens_equals_a_cold_run(family, order):
+    ids = tiny.random_ids(140)
+    await raw_session(family, ids).prefill()
+    interval = family.plan.checkpoint_tokens
+    for length in range(1, len(ids) + 1)[::order]:
+        session = raw_session(family, ids[:length])
+        tokens = await answer(session, count=2)
+        assert evaluated(session) <= max(1, min(interval, length))
+        await assert_as_if_cold(family, session, tokens)
+
+
+DROPS_REASONING = tiny.TEMPLATE.replace("message.content", "message.content.split('|')[-1]")
+
+
+async def test_a_template_that_drops_old_reasoning_costs_only_what_changed(source, tmp_path):
+    for file in source.iterdir():
+        if "tokenizer" not in file.name:
+            (tmp_path / file.name).symlink_to(file)
+    tiny.write_tokenizer(tmp_path, DROPS_REASONING)
+
+    async def turn(prompt):
+        """The tokens that were evaluated beyond those that changed."""
+        before, counted = session.tokens, evaluated(session)
+        if prompt is not None:
+            session.add("user", prompt)
+        await session.prefill()
+        same = next((n for n, (a, b) in enumerate(zip(before, session.tokens)) if a != b), 0)  # noqa: B905
+        extra = evaluated(session) - counted - (len(session.tokens) - same)
+        await answer(session, count=100)
+        session.append("|")
+        return extra, await answer(session)
+
+    async with moe_sdk.load(tmp_path) as model:
+        session = model.session(sampling=DIGITS)
+        for number in range(10):
+            extra, tokens = await turn(digits(80, number))
+            assert 0 <= extra <= 13  # from just before the last reply, whose start may be the same
+        await assert_as_if_cold(model, session, tokens)
+
+        messages = session.messages[:-1]
+        messages[14]["content"] = "edited"
+        session.set_messages(messages)
+        extra, tokens = await turn(None)
+        assert 0 <= extra <= model.plan.checkpoint_tokens
+        await assert_as_if_cold(model, session, tokens)
+
+
+async def test_one_session_can_take_turns_between_conversations(family):
+    session = family.session(sampling=DIGITS)
+    chats = [[{"role": "user", "content": letter * 200}] for letter in "ab"]
+    replies = []
+    for messages in chats * 2:
+        session.set_messages(messages)
+        replies.append((bits(await answer(session)), evaluated(session)))
+    assert replies[2:] == [(replies[0][0], replies[1][1]), replies[1]]
+
+
+async def test_a_templates_date_is_fixed_for_a_session(spare_folder, tmp_path):
+    tiny.write_tokenizer(spare_folder, "{{ strftime_now('%S%f') }}" + tiny.TEMPLATE)
+    async with moe_sdk.load(spare_folder) as model:
+        session = model.session(sampling=DIGITS)
+        await answer(session, "Hi")
+        first_turn = session.tokens
+        await session.save(tmp_path / "saved")
+        for later in (session.fork(), await model.restore(tmp_path / "saved"), session):
+            await answer(later, "Again")
+            assert later.tokens[: len(first_turn)] == first_turn
+
+
+async def test_logits_neither_use_state_nor_leave_any(model):
+    ids = tiny.random_ids(100)
+    await model.logits(ids)
+    await model._loaded.core.flush()
+    assert model.stats().state_bytes == 0
+
+
+@pytest.mark.slow
+async def test_memory_is_flat_over_five_thousand_sessions(model):
+    async def open_and_drop(numbers):
+        for number in numbers:
+            session = model.session(system=SYSTEM)
+            await session.generate(f"{number} " * 10, max_tokens=2)
+            assert number == 0 or session.stats().reused_tokens > len(SYSTEM)
+        gc.collect()
+        return psutil.Process().memory_info().rss, model.stats().state_bytes
+
+    early = await open_and_drop(range(1000))
+    late = await open_and_drop(range(1000, 5000))
+    assert late[1] == early[1]
+    assert late[0] - early[0] < 2 << 20
+    assert len(model._loaded.scheduler.states) <= MOST_LEFT_SEQUENCES + 1
+
+
+async def test_a_cold_session_is_really_cold(model):
+    prompt = tiny.random_ids(100)
+    await raw_session(model, prompt).prefill()
+    session = cold(raw_session(model, prompt))
+    await session.prefill()
+    assert evaluated(session) == 100
