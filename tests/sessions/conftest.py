@@ -15,6 +15,17 @@ FAMILIES = [
 ]
 
 
+def pytest_collection_modifyitems(items):
+    """The event loop has nothing to do with the family, so trio runs with one."""
+
+    def is_wanted(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        other_family = "source" in chosen and chosen["source"] != "qwen3_5_moe"
+        return not (chosen.get("anyio_backend") == "trio" and other_family)
+
+    items[:] = filter(is_wanted, items)
+
+
 @pytest.fixture(params=["asyncio", pytest.param("trio", marks=pytest.mark.slow)])
 def anyio_backend(request):
     return request.param

@@ -177,7 +177,8 @@ async def test_logits_neither_use_state_nor_leave_any(model):
 
 
 @pytest.mark.slow
-async def test_memory_is_flat_over_five_thousand_sessions(model):
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_memory_is_flat_over_five_thousand_sessions(model, anyio_backend):
     async def open_and_drop(numbers):
         for number in numbers:
             session = model.session(system=SYSTEM)
