@@ -154,14 +154,23 @@ class ReplyRecord:
             self.visible.feed(self._bytes_of(token), ())
         self.parts.append(Insert(text, first_position, len(tokens), self.visible.pending))
 
+    def _holds_nothing(self, part: Token | Insert) -> bool:
+        """True only if no text or part of a character was held back after it."""
+        if isinstance(part, Insert) or not part.text:
+            return False
+        # A token can release text that was held and hold its own, though the two are the same.
+        repeats = any(part.text in stop for stop in self.options.stop_strings)
+        return not repeats and part.text.encode() == self._bytes_of(part.id)
+
     def rewind(self, tokens: TokenArray) -> None:
         """Becomes what it was when the session had only these tokens, but for its options."""
         kept = [part for part in self.parts if _end_position(part) <= len(tokens)]
         if self.tokens_left is not None and self.options.max_tokens is not None:
             cut = sum(isinstance(part, Token) for part in self.parts[len(kept) :])
             self.tokens_left = min(self.tokens_left + cut, self.options.max_tokens)
-        self.parts, self.visible, self.finish_reason = [], VisibleText(), None
-        for part in kept:
+        settled = next((n for n in range(len(kept), 0, -1) if self._holds_nothing(kept[n - 1])), 0)
+        self.parts, self.visible, self.finish_reason = kept[:settled], VisibleText(), None
+        for part in kept[settled:]:
             if isinstance(part, Insert):
                 self.visible = VisibleText(pending=part.pending)
             else:

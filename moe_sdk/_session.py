@@ -65,6 +65,8 @@ class Session:
     @priority.setter
     def priority(self, priority: int) -> None:
         self._driver.tenant.priority = _arguments.integer("priority", priority, -(2**31))
+        if self._driver.tenant.active_job() and self._model.native.is_open:
+            self._model.scheduler.reprioritise()
 
     def stats(self) -> SessionStats:
         return SessionStats(

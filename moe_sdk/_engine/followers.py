@@ -32,7 +32,7 @@ class Leaders:
             self.add(job)
 
     def add(self, job: Job) -> None:
-        if job.pending > 1 and job.tenant.shares:
+        if job.runnable and job.pending > 1 and job.tenant.shares:
             self._by_position[job.position].append(job)
 
     def going_the_way_of(self, job: Job) -> Iterator[Job]:

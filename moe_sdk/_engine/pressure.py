@@ -53,6 +53,8 @@ class _Victim:
 @dataclass(slots=True)
 class _Hunger:
     error: Exception
+    member: Member
+    """Kept alive, or the job of a model that was dropped would hold the others up for good."""
     evictions: int = 1
     """For its next try. Shared pages make it unknown what each frees, so this doubles."""
     on_trial: bool = False
@@ -123,11 +125,11 @@ class Pressure:
     def on_submit(self, jobs: Iterable[Job]) -> None:
         self._releases_at_submit.update(dict.fromkeys(jobs, self._releases))
 
-    def on_starved(self, job: Job, error: Exception) -> None:
+    def on_starved(self, member: Member, job: Job, error: Exception) -> None:
         if job.optional:
             job.fail(error)
         elif job.runnable:
-            self._hungry.setdefault(job, _Hunger(error)).on_trial = False
+            self._hungry.setdefault(job, _Hunger(error, member)).on_trial = False
             self._most_trials = 1
             self._has_hungry.notify()
 
@@ -194,6 +196,11 @@ class Pressure:
 
     def settle(self) -> None:
         """Lets hungry jobs try again, as far as there is reason to."""
+        if ended := [job for job in self._hungry if job.ended]:
+            for job in ended:
+                del self._hungry[job]
+            self._move_on()
+            return
         waiting = [job for job, hunger in self._hungry.items() if not hunger.on_trial]
         if not waiting:
             return

@@ -77,6 +77,11 @@ class Scheduler:
             self.abandon(job)
         self.states.release_all()
 
+    def reprioritise(self) -> None:
+        if self._queue:
+            self._pressure.settle()
+            self.wake()
+
     def wake(self) -> None:
         """Looks at the waiting jobs again."""
         self._changed = True
@@ -158,7 +163,7 @@ class Scheduler:
 
     def on_leave(self, job: Job, error: Exception | None) -> None:
         if isinstance(error, MemoryBudgetError):
-            self._pressure.on_starved(job, error)
+            self._pressure.on_starved(self, job, error)
         elif error is not None:
             job.fail(error)
         self._on_change()

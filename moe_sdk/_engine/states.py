@@ -18,6 +18,8 @@ from moe_sdk._engine.sequence import Checkpoints, Sequence, shared_length
 
 # So that a long-lived process levels off even where the budget is far from spent.
 MOST_LEFT_SEQUENCES = 256
+# Their lists of tokens are outside the budget, at about 16 bytes a token.
+_MOST_LEFT_TOKENS = 1 << 21
 # Fewer tokens than this are not worth a checkpoint, a sequence or a wait of their own.
 FEW_TOKENS = 16
 
@@ -34,7 +36,7 @@ class States:
         self._dropped: deque[Sequence] = deque()
 
     def left(self) -> list[Sequence]:
-        self._collect()
+        self.collect()
         return list(self._left)
 
     def held(self) -> Iterator[tuple[Sequence, Tenant]]:
@@ -79,6 +81,7 @@ class States:
         tenant.sequence = sequence
 
     def fork(self, tenant: Tenant, twin: Tenant, tokens: TokenArray) -> None:
+        self.collect()
         if (source := tenant.sequence) is not None:
             length = source.checkpoints.last_within(shared_length(source.tokens, tokens))
             if length:
@@ -89,17 +92,23 @@ class States:
         if (sequence := tenant.sequence) is not None:
             tenant.sequence = None
             self._dropped.append(sequence)
-            self._collect()
+            self.collect()
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
+        """Takes over the state of sessions that were dropped."""
+        if not self._dropped:
+            return
         while self._dropped:
             sequence = self._dropped.popleft()
             if self._held.pop(sequence, None) is not None:
                 self._left[sequence] = None
                 if sequence.changes is None or not (sequence.tokens or sequence.busy):
                     self.release(sequence)
-        while len(self._left) > MOST_LEFT_SEQUENCES:
-            self.release(next(iter(self._left)))
+        tokens = 0
+        for count, sequence in enumerate(reversed(list(self._left))):
+            tokens += len(sequence.tokens)
+            if count >= MOST_LEFT_SEQUENCES or tokens > _MOST_LEFT_TOKENS:
+                self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """A step that holds it keeps its memory until that ends."""
@@ -119,7 +128,7 @@ class States:
 
     def place(self, job: Job) -> None:
         """Gives the job the state that spares it the most. No step may hold its session's own."""
-        self._collect()
+        self.collect()
         tenant = job.tenant
         own = best = Match.of(tenant.sequence, job.tokens)
         most_shared = own.shared

@@ -67,6 +67,8 @@ def write(path: Path, identity: Identity, contents: Contents, check: Callable[[]
 
     try:
         target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise SnapshotError(f"{path}: cannot be written: it is not a regular file")
         with writing.replacing(target, len(header()) + sum(sizes), check) as file:
             file.writelines([header(), *small])
             if image is not None:

@@ -14,7 +14,8 @@ from moe_sdk._engine.native import CORE_FILE
 from moe_sdk.ir import Mixture, ModelIR
 
 _TENSORS_OF_A_KIND = 32
-_END_BYTES = 32 << 10
+_SAMPLES_OF_A_TENSOR = 8
+_SAMPLE_BYTES = 8 << 10
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -26,7 +27,7 @@ class Identity:
 
 
 def _weights(checkpoint: Checkpoint) -> str:
-    """Of the ends of some tensors of each kind, wherever and in however many files they lie."""
+    """Of samples of some tensors of each kind, wherever and in however many files they lie."""
     kinds: defaultdict[str, list[Tensor]] = defaultdict(list)
     for name in sorted(checkpoint.tensors):
         kinds[re.sub("[0-9]+", "", name)].append(checkpoint.tensors[name])
@@ -35,9 +36,12 @@ def _weights(checkpoint: Checkpoint) -> str:
         count = min(len(tensors), _TENSORS_OF_A_KIND)
         for tensor in (tensors[index * len(tensors) // count] for index in range(count)):
             digest.update(f"{tensor.name} {tensor.format.name} {tensor.size_bytes}".encode())
-            size = min(tensor.size_bytes, _END_BYTES)
-            for start in sorted({0, tensor.size_bytes - size}):
-                digest.update(files.read_range(tensor.file, tensor.offset + start, size))
+            size, last = min(tensor.size_bytes, _SAMPLE_BYTES), _SAMPLES_OF_A_TENSOR - 1
+            starts = {(tensor.size_bytes - size) * index // last for index in range(last + 1)}
+            with files.opened(tensor.file) as (file, _):
+                for start in sorted(starts):
+                    file.seek(tensor.offset + start)
+                    digest.update(file.read(size))
     return digest.hexdigest()
 
 

@@ -89,6 +89,7 @@ async def restore(model: LoadedModel, path: Path, tenant: Tenant) -> Record:
     """Gives the tenant the file's state, if it can."""
     saved, record = await _off_loop(lambda _: _read(model, path))
     states = model.scheduler.states
+    states.collect()
     # No other session may see it until it is whole, and known to be sound.
     sequence, whole = states.new(shares=False), False
     with model.pressure.holding():

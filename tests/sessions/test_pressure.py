@@ -1,6 +1,7 @@
 """Nothing fails while one session fits."""
 
 import functools
+from array import array
 from contextlib import asynccontextmanager
 
 import anyio
@@ -8,7 +9,7 @@ import pytest
 
 import moe_sdk
 from tests.support import tiny
-from tests.support.caches import Since
+from tests.support.caches import Since, until
 from tests.support.sessions import raw_session, together
 from tests.support.turns import answer, assert_as_if_cold, digits
 
@@ -165,6 +166,20 @@ async def test_another_model_takes_the_memory_of_unused_state(folder):
             await too_long.prefill()
         await second.aclose()
         await assert_as_if_cold(first, too_long, await answer(too_long))
+
+
+async def test_a_job_that_fails_while_hungry_holds_nobody_up(folder):
+    async with room_for(folder, 1) as model:
+        first, second = (raw_session(model, tiny.random_ids(300, seed)) for seed in (0, 1))
+        stream = first.stream(ignore_eos=True)
+        await anext(stream)
+        job = second._driver._new_job(array("i", tiny.random_ids(300, 1)), None)
+        model._loaded.scheduler.set_limit(job, CONTEXT)  # as if it ran ahead of no reader
+        await until(lambda: job in model._loaded.pressure._hungry)
+        job.fail(moe_sdk.NumericError())
+        await stream.aclose()
+        with anyio.fail_after(20):
+            assert len(await answer(raw_session(model, [1]))) == 12
 
 
 async def test_closed_sessions_do_not_crowd_out_the_expert_cache(tmp_path):

@@ -3,6 +3,7 @@
 import functools
 import gc
 
+import anyio
 import psutil
 import pytest
 
@@ -200,3 +201,24 @@ async def test_a_cold_session_is_really_cold(model):
     session = cold(raw_session(model, prompt))
     await session.prefill()
     assert evaluated(session) == 100
+
+
+async def test_forks_that_are_dropped_do_not_pile_up(model):
+    session = raw_session(model, tiny.random_ids(100))
+    await session.prefill()
+    for _ in range(3 * MOST_LEFT_SEQUENCES):
+        session.fork()
+    assert len(model._loaded.scheduler.states) <= MOST_LEFT_SEQUENCES + 2
+
+
+async def test_a_prompt_does_not_wait_for_one_that_was_stopped(model):
+    talker = raw_session(model, [1])
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: talker.generate(ignore_eos=True))
+        for attempt in range(60):
+            prompt = tiny.random_ids(60, attempt)
+            with anyio.move_on_after(attempt / 1e5):
+                await answer(raw_session(model, prompt))
+            assert len(await answer(raw_session(model, prompt), count=1)) == 1
+        assert not talker.reply.finish_reason
+        talker.stop()
