@@ -14,6 +14,7 @@ target_compile_options(moe_settings INTERFACE -fno-delete-null-pointer-checks)
 
 add_library(moe_core STATIC
   engine/abi.cpp
+  engine/drafting.cpp
   engine/engine.cpp
   engine/events.cpp
   engine/model.cpp
@@ -31,16 +32,19 @@ add_library(moe_core STATIC
   experts/resident_store.cpp
   kernels/dispatch.cpp
   layers/attention.cpp
+  layers/block_head.cpp
   layers/compressed_attention.cpp
   layers/compressor.cpp
   layers/connection.cpp
   layers/convolution.cpp
   layers/delta_net.cpp
+  layers/draft_head.cpp
   layers/gated_streams.cpp
   layers/indexer.cpp
   layers/latent_attention.cpp
   layers/listed_attention.cpp
   layers/mixture.cpp
+  layers/mtp_head.cpp
   layers/network.cpp
   layers/ngram_embedding.cpp
   layers/paged_cache.cpp
@@ -49,6 +53,7 @@ add_library(moe_core STATIC
   layers/router.cpp
   layers/sinkhorn_streams.cpp
   layers/span_softmax.cpp
+  layers/sublayer.cpp
   platform/cpu.cpp
   platform/posix.cpp
   platform/posix_file.cpp

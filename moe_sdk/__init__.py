@@ -1,8 +1,10 @@
 """Run mixture-of-experts language models from async Python.
 
-These names, and those of `moe_sdk.ir`, are the public API. Everything else is private.
+These names, and those of `moe_sdk.drafting` and `moe_sdk.ir`, are the public API.
+Everything else is private.
 """
 
+from moe_sdk import drafting as drafting
 from moe_sdk._compiler.plan import Plan
 from moe_sdk._errors import (
     BackendError,
@@ -24,6 +26,7 @@ from moe_sdk._reply import Reply, Token
 from moe_sdk._runtime import Runtime, inspect, load
 from moe_sdk._sampling import Sampling
 from moe_sdk._session import Session, SessionStats
+from moe_sdk._speculation.protocol import Drafter, Verification
 from moe_sdk._stream import Stream
 from moe_sdk._text.tokenizer import Tokenizer
 
@@ -31,6 +34,7 @@ __all__ = [
     "BackendError",
     "ClosedError",
     "ContextOverflowError",
+    "Drafter",
     "Experts",
     "Hardware",
     "MemoryBudgetError",
@@ -52,6 +56,7 @@ __all__ = [
     "Token",
     "Tokenizer",
     "UnsupportedModelError",
+    "Verification",
     "inspect",
     "load",
 ]

@@ -5,6 +5,7 @@ or repeat one. Tokens that ran ahead wait in the job for a resume that still wan
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import anyio.lowlevel
@@ -14,11 +15,14 @@ from moe_sdk._arguments import TokenArray
 from moe_sdk._claims import Claim, Claims
 from moe_sdk._engine.job import DrawRules, Job, PromptMeter, Tenant
 from moe_sdk._engine.sequence import shared_length
+from moe_sdk._engine.step import MOST_DRAFT_TOKENS
 from moe_sdk._errors import ClosedError, ContextOverflowError, MoeError
 from moe_sdk._history import History, Prompt, Tokenized, system_messages
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._progress import Progress, ProgressCallback, report
 from moe_sdk._reply import Token
+from moe_sdk._speculation.protocol import Target, Verification
+from moe_sdk._speculation.rounds import Rounds
 
 # Covers an application that blocks the loop for several tokens' time; it is also the most work
 # that is wasted when a reader walks away.
@@ -35,6 +39,7 @@ class Driver:
         self.history = history
         self.tenant = tenant
         self.generated_tokens = 0
+        self.rounds = Rounds()
         self._claims = Claims()
         self._job: Job | None = None
         self._meter = PromptMeter(self._evaluable_length())
@@ -109,9 +114,9 @@ class Driver:
         if self.tenant.sequence and 0 < self._missing_tokens(length) <= _MOST_TOKENS_TO_CATCH_UP:
             job = self._job = self._new_job(self.history.tokens[:length], None)
             job.optional = True
-            self.model.scheduler.set_limit(job, length)
-            while not job.ended:  # if it fails, the tokens are evaluated when they are needed
-                await job.changed.wait()
+            await self.model.scheduler.complete(
+                job, length
+            )  # if it fails, a restore evaluates them
             self.check_open()
 
     async def prepare(self, claim: Claim) -> None:
@@ -141,22 +146,87 @@ class Driver:
     async def next_token(self, claim: Claim) -> Token | None:
         """None once the stream has ended."""
         if claim.ended:
+            await self.rounds.report(self.history.accepted_reply.options)
             await anyio.lowlevel.checkpoint()
             return None
         self.check_open()
         with self._claims.waiting(claim, self._pause) as check:
+            await self.rounds.report(self.history.accepted_reply.options)
+            check()
             reply = self.history.reply
             if self.history.edit_count:
                 await self._accept_edits(claim, check)
             if reply.finish_reason is None:
                 job = self._job_for(reply.rules())
-                self._allow(job, start=False)
+                if reply.options.drafter is not None:
+                    await self._draft(job, check)
+                self._allow(job, for_next_token=True)
                 await self._wait_for(job, check, reply.options.on_progress)
-                return self._deliver(job, claim)
+                token = self._deliver(job, claim)
+                if not claim.ended:
+                    self._allow(job)
+                return token
             await anyio.lowlevel.checkpoint()
             claim.ended = True
         self.check_open()
         return None
+
+    def _room(self) -> int:
+        """For how many more tokens the reply has."""
+        room = self.model.plan.context_length - len(self.history.tokens)
+        tokens_left = self.history.reply.tokens_left
+        return room if tokens_left is None else min(room, tokens_left)
+
+    async def _draft(self, job: Job, check: Check) -> None:
+        """A reply's first token comes without a draft, since nothing should delay it."""
+        if job.rules is None or job.drafts or job.ended or not job.begun:
+            return
+        options, target = (
+            self.history.reply.options,
+            Target(model=self.model, tenant=self.tenant, rules=job.rules),
+        )
+        arguments = (options, target, self.history.tokens, self._room() - 1)
+        if not self.rounds.drafts_now(options):
+            await self.rounds.try_out(*arguments)
+            check()
+        elif not job.draws:
+            drafts = await self.rounds.draft(*arguments)
+            check()
+            job.drafts = () if job.draws else drafts
+
+    async def verify(self, claim: Claim, ids: tuple[int, ...]) -> Verification:
+        tokens: list[Token] = []
+        with self._claims.waiting(claim, self._pause) as check:
+            reply = self.history.reply
+            await self._accept_edits(claim, check)
+            if reply.finish_reason is None:
+                job = self._job_for(reply.rules())
+                count = await self._draw_against(job, ids[: self._room()], check)
+                self.rounds.forget()
+                for index, draw in enumerate(job.draws.copy()):
+                    drafted = index < min(count, len(ids)) and draw.token == ids[index]
+                    job.draws[index] = replace(draw, drafted=drafted, proposed=(), seconds=0)
+                while len(tokens) < count and not claim.ended:
+                    tokens.append(self._deliver(job, claim))
+                self.rounds.drafted_tokens += len(ids)
+            self._pause()
+        self.check_open()
+        accepted = sum(token.drafted for token in tokens)
+        return Verification(proposed=ids, accepted=accepted, tokens=tuple(tokens))
+
+    async def _draw_against(self, job: Job, ids: tuple[int, ...], check: Check) -> int:
+        """Draws up to the first token that is not the next of `ids`; returns how many that are."""
+        room, count = self._room(), 0
+        while True:
+            if count == len(job.draws):
+                if job.ended and job.error is None:
+                    return count
+                job.drafts = ids[count : min(count + MOST_DRAFT_TOKENS, room - 1)]
+                self.model.scheduler.set_limit(job, len(job.tokens), start=False)
+                await self._wait_for(job, check, None, draws=count + 1)
+            count += 1
+            if count in (room, len(ids) + 1) or job.draws[count - 1].token != ids[count - 1]:
+                return count
 
     def _wants_preamble(self, prompt: Prompt) -> bool:
         """Only a checkpoint needs it, and finding it costs a second rendering."""
@@ -245,32 +315,30 @@ class Driver:
             self._job = self._new_job(self.history.tokens[:], rules)
         return self._job
 
-    def _allow(self, job: Job, *, start: bool = True) -> None:
-        length = len(self.history.tokens)
-        tokens_left = self.history.reply.tokens_left
-        ahead = min(
-            RUN_AHEAD_TOKENS,
-            RUN_AHEAD_TOKENS if tokens_left is None else tokens_left,
-            self.model.plan.context_length - length,
-        )
-        self.model.scheduler.set_limit(job, length + ahead - 1, start=start)
+    def _allow(self, job: Job, *, for_next_token: bool = False) -> None:
+        ahead = RUN_AHEAD_TOKENS
+        if self.rounds.drafts_now(self.history.reply.options):
+            ahead = int(for_next_token)
+        limit = len(self.history.tokens) + min(ahead, self._room()) - 1
+        self.model.scheduler.set_limit(job, limit, start=not for_next_token)
 
-    async def _wait_for(self, job: Job, check: Check, on_progress: ProgressCallback | None) -> None:
-        """Waits until the job has a token or has ended. It always lets other tasks run."""
+    async def _wait_for(
+        self, job: Job, check: Check, on_progress: ProgressCallback | None, *, draws: int = 1
+    ) -> None:
+        """Waits until the job has that many draws or has ended. It always lets other tasks run."""
         job.watched = on_progress is not None
-        await anyio.lowlevel.checkpoint()  # in which other sessions' prompts may come too
-        self.model.scheduler.run()
+        await self.model.scheduler.gather(job)
         while True:
             check()
             if on_progress is not None and job.progress not in (None, self._reported):
                 done, total = self._reported = job.progress or (0, 0)
                 await report(on_progress, Progress(stage="prefill", done=done, total=total))
-            elif job.draws or job.ended:
+            elif len(job.draws) >= draws or job.ended:
                 break
             else:
                 await job.changed.wait()
         self.check_open()
-        if job.error is not None and not job.draws:
+        if job.error is not None and len(job.draws) < draws:
             self._drop_job()  # so that a retry starts afresh
             raise job.error
 
@@ -280,13 +348,12 @@ class Driver:
         token = history.reply.deliver(draw, len(history.tokens), self.model.plan.context_length)
         history.tokens.append(token.id)
         self.generated_tokens += 1
+        self.rounds.on_token(draw, token)
         claim.ended = token.finish_reason is not None
         if history.reply.finished:
             self._drop_job()
         elif claim.ended:
             self._pause()
-        else:
-            self._allow(job)
         return token
 
     def _pause(self) -> None:
@@ -296,4 +363,5 @@ class Driver:
     def _drop_job(self) -> None:
         if self._job is not None:
             self.model.scheduler.abandon(self._job)
+            self.rounds.forget()
         self._job = None

@@ -16,7 +16,8 @@ class Experts:
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
         self._counts = loaded.experts_by_layer
-        self._firsts = [0, *itertools.accumulate(self._counts)]
+        self._head_count = loaded.native.footprint.expert_count - sum(self._counts)
+        self._firsts = list(itertools.accumulate(self._counts, initial=self._head_count))
 
     def _number(self, key: Sequence[int]) -> int:
         try:
@@ -61,7 +62,7 @@ class Experts:
 
     def usage(self) -> NDArray[np.int64]:
         """How many tokens have gone to each Expert since the load, as `[layer, expert]`."""
-        tokens = self._loaded.native.expert_tokens()
+        tokens = self._loaded.native.expert_tokens()[self._head_count :]
         table = np.zeros((len(self._counts), max(self._counts)), np.int64)
         table[np.arange(table.shape[1]) < np.array(self._counts)[:, None]] = tokens
         return table

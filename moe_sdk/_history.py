@@ -249,7 +249,7 @@ class History:
             return
         self.tokens = self.tokens[:length]
         # A copy, since a task that was stopped may still be about to read the old one.
-        reply = self.accepted_reply.copy()
+        reply = replace(self.accepted_reply.copy(), options=self.accepted_reply.options)
         if length < reply.first_position:
             reply = ReplyRecord(assets=self.assets, starts_message=False, first_position=length)
         else:

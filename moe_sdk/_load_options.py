@@ -32,12 +32,15 @@ class LoadOptions:
     cache_policy: CachePolicy
     io: IoMode
     sidecar: Source | None
+    draft_head: Source | None
     adapter: Adapter | None
 
     def __post_init__(self) -> None:
         _check_path("source", self.source)
         if self.sidecar is not None:
             _check_path("sidecar", self.sidecar)
+        if self.draft_head is not None:
+            _check_path("draft_head", self.draft_head)
         if self.context_length is not None:
             self.context_length = _arguments.integer("context_length", self.context_length, 2)
         _arguments.choice("kv_dtype", self.kv_dtype, get_args(KvDtype))

@@ -13,6 +13,7 @@ from moe_sdk import _hardware
 from moe_sdk._checkpoints import hub
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._checkpoints.source import Place, open_checkpoint
+from moe_sdk._compiler import heads
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import Program, bind
 from moe_sdk._compiler.placement import Placement, Wishes, format_size, place
@@ -22,10 +23,10 @@ from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.pressure import Pressure
 from moe_sdk._engine.residency import Residency
 from moe_sdk._engine.scheduler import Scheduler
-from moe_sdk._errors import ClosedError, MemoryBudgetError
+from moe_sdk._errors import ClosedError, MemoryBudgetError, ModelFileError, UnsupportedModelError
 from moe_sdk._load_options import LoadOptions
 from moe_sdk._progress import ProgressCallback
-from moe_sdk._saved.identity import Identity, identify
+from moe_sdk._saved.identity import Identity, identify, weights_digest
 from moe_sdk._sidecar.reader import Sidecar, open_sidecar
 from moe_sdk._text.assets import TextAssets, read_assets
 
@@ -40,6 +41,7 @@ class LoadedModel:
     assets: TextAssets
     identity: Identity
     plan: Plan
+    why_no_head: str
     experts_by_layer: tuple[int, ...]
     """How many each layer has."""
 
@@ -53,19 +55,23 @@ class LoadedModel:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class _Planned:
+class _Compiled:
     checkpoint: Checkpoint
+    head_checkpoint: Checkpoint | None
     program: Program
     sidecar: Sidecar | None
     assets: TextAssets
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _Planned:
+    compiled: _Compiled
     native: NativeModel
     placement: Placement
     plan: Plan
 
 
-def _compile(
-    where: Place, options: LoadOptions
-) -> tuple[Checkpoint, Program, Sidecar | None, TextAssets]:
+def _compile(where: Place, head_place: Place | None, options: LoadOptions) -> _Compiled:
     checkpoint = open_checkpoint(where.path, where.opened)
     model = describe(checkpoint, options.adapter)
     if options.context_length is not None and options.context_length > model.context_length:
@@ -75,8 +81,40 @@ def _compile(
         )
     program = bind(model, checkpoint)
     sidecar = open_sidecar(program, options.sidecar)
-    assets = read_assets(checkpoint, model)
-    return checkpoint, sidecar.program if sidecar else program, sidecar, assets
+    program = sidecar.program if sidecar else program
+    head_checkpoint = open_checkpoint(head_place.path, head_place.opened) if head_place else None
+    if head_checkpoint is not None:
+        program = heads.with_other_head(program, head_checkpoint)
+    elif options.draft_head is None:
+        program = heads.without_head(program, "it was loaded with draft_head=None")
+    else:
+        program = heads.with_own_head(program, checkpoint)
+    return _Compiled(
+        checkpoint=checkpoint,
+        head_checkpoint=head_checkpoint,
+        program=program,
+        sidecar=sidecar,
+        assets=read_assets(checkpoint, model),
+    )
+
+
+async def _described(
+    core: Core, options: LoadOptions, on_progress: ProgressCallback | None, *, headers_only: bool
+) -> tuple[_Compiled, NativeModel]:
+    locate = functools.partial(hub.locate, on_progress=on_progress, headers_only=headers_only)
+    where, head = await locate(options.source), options.draft_head
+    head_place = None if head is None or head == "auto" else await locate(head)
+    compiled = await anyio.to_thread.run_sync(
+        _compile, where, head_place, options, abandon_on_cancel=True
+    )
+    try:
+        return compiled, await NativeModel.describe(core, compiled.program, options.kv_dtype)
+    except (ModelFileError, UnsupportedModelError) as error:
+        if head_place is not None or compiled.program.model.draft_head is None:
+            raise
+        program = heads.without_head(compiled.program, str(error))
+    compiled = dataclasses.replace(compiled, program=program)
+    return compiled, await NativeModel.describe(core, program, options.kv_dtype)
 
 
 async def _free_bytes(core: Core, pressure: Pressure, fit: Callable[[int], Placement]) -> int:
@@ -93,13 +131,11 @@ async def _free_bytes(core: Core, pressure: Pressure, fit: Callable[[int], Place
 
 @asynccontextmanager
 async def _planned(
-    core: Core, pressure: Pressure, where: Place, options: LoadOptions
+    core: Core, pressure: Pressure, options: LoadOptions, described: tuple[_Compiled, NativeModel]
 ) -> AsyncIterator[_Planned]:
     """Closes the native model if the body raises."""
-    checkpoint, program, sidecar, assets = await anyio.to_thread.run_sync(
-        _compile, where, options, abandon_on_cancel=True
-    )
-    native = await NativeModel.describe(core, program, options.kv_dtype)
+    compiled, native = described
+    program, assets = compiled.program, compiled.assets
     try:
         hardware = await anyio.to_thread.run_sync(_hardware.survey, instruction_sets())
         wishes = Wishes(
@@ -119,23 +155,15 @@ async def _planned(
         plan = make_plan(
             program, footprint, placement, resources, options, tokenizer_bytes=wishes.host_bytes
         )
-        yield _Planned(
-            checkpoint=checkpoint,
-            program=program,
-            sidecar=sidecar,
-            assets=assets,
-            native=native,
-            placement=placement,
-            plan=plan,
-        )
+        yield _Planned(compiled=compiled, native=native, placement=placement, plan=plan)
     except BaseException:
         native.close()
         raise
 
 
 async def plan_model(core: Core, pressure: Pressure, options: LoadOptions) -> Plan:
-    where = await hub.locate(options.source, None, headers_only=True)
-    async with _planned(core, pressure, where, options) as planned:
+    described = await _described(core, options, None, headers_only=True)
+    async with _planned(core, pressure, options, described) as planned:
         planned.native.close()
         return planned.plan
 
@@ -147,10 +175,13 @@ def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:
         remedies.append("let experts='auto' read Experts on demand")
     if options.expert_cache is not None:
         remedies.append("lower expert_cache")
+    if plan.draft_head is not None:
+        remedies.append("pass draft_head=None")
     if options.context_length is not None:
         remedies.append("lower context_length")
+    file = planned.compiled.program.config_file
     return MemoryBudgetError(
-        f"{planned.program.config_file}: the model needs at least {plan.least_budget_bytes} bytes "
+        f"{file}: the model needs at least {plan.least_budget_bytes} bytes "
         f"({format_size(plan.least_budget_bytes)}) for a context of {plan.context_length} tokens, "
         f"and the budget has {format_size(plan.budget_bytes)}; {', '.join(remedies)}, or choose a "
         "smaller quantization"
@@ -158,9 +189,11 @@ def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:
 
 
 def _identify(planned: _Planned) -> Identity:
-    plan, sidecar = planned.plan, planned.sidecar
-    encoding = sidecar.layout.encoding if sidecar else "lossless"
-    return identify(planned.checkpoint, planned.program.model, plan.isa, plan.kv_dtype, encoding)
+    plan, compiled = planned.plan, planned.compiled
+    encoding = compiled.sidecar.layout.encoding if compiled.sidecar else "lossless"
+    head = weights_digest(compiled.head_checkpoint) if compiled.head_checkpoint else ""
+    choices = (plan.isa, plan.kv_dtype, encoding, head)
+    return identify(compiled.checkpoint, compiled.program.model, *choices)
 
 
 async def load_model(
@@ -170,19 +203,19 @@ async def load_model(
     options: LoadOptions,
     on_progress: ProgressCallback | None,
 ) -> LoadedModel:
-    where = await hub.locate(options.source, on_progress)
-    async with _planned(core, pressure, where, options) as planned:
+    described = await _described(core, options, on_progress, headers_only=False)
+    async with _planned(core, pressure, options, described) as planned:
         native, plan = planned.native, planned.plan
         if not plan.fits:
             raise _refuse(planned, options)
-        if planned.sidecar is not None:
-            await planned.sidecar.verify(on_progress)
+        if planned.compiled.sidecar is not None:
+            await planned.compiled.sidecar.verify(on_progress)
         may_borrow = options.expert_cache is None
         io = await native.load(plan, planned.placement, on_progress, may_borrow=may_borrow)
         identity = await anyio.to_thread.run_sync(_identify, planned, abandon_on_cancel=True)
         core.check_open()
 
-    mixtures = planned.program.mixtures()
+    mixtures = planned.compiled.program.mixtures()
     counts = tuple(len(mixtures[n].experts) if n in mixtures else 0 for n in range(plan.layers))
     borrowable_bytes = native.footprint.full_cache_bytes - planned.placement.own_cache_bytes
     return LoadedModel(
@@ -196,8 +229,9 @@ async def load_model(
             borrowable_bytes=borrowable_bytes if may_borrow and planned.placement.on_demand else 0,
         ),
         residency=Residency(native, tasks),
-        assets=planned.assets,
+        assets=planned.compiled.assets,
         identity=identity,
         plan=dataclasses.replace(plan, io=io),
+        why_no_head=planned.compiled.program.why_no_head,
         experts_by_layer=counts,
     )

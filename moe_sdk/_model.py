@@ -106,11 +106,8 @@ class Model:
         logits = np.empty((len(tokens) - start, self.plan.vocabulary_size), np.float32)
         job = Job(tenant=Tenant(shares=False), tokens=tokens, prompt=PromptMeter(0), logits=logits)
         try:
-            self._loaded.scheduler.set_limit(job, len(tokens))
-            while not job.ended:
-                await job.changed.wait()
+            await self._loaded.scheduler.complete(job, len(tokens))
         finally:
-            self._loaded.scheduler.abandon(job)
             self._loaded.scheduler.states.leave(job.tenant)
         if job.error is not None:
             raise job.error

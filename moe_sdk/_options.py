@@ -42,6 +42,13 @@ def _stops(model: LoadedModel, stop: object) -> dict[str, Any]:
     return {"stop_strings": strings, "stop_tokens": tokens}
 
 
+def _check_drafter(model: LoadedModel, drafter: object) -> None:
+    if isinstance(drafter, type) or not callable(getattr(drafter, "propose", None)):
+        raise TypeError("drafter must be an instance of a class with an async propose() method")
+    if check_target := getattr(drafter, "_check_target", None):
+        check_target(model)
+
+
 def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
     """Fields of ReplyOptions, for the keywords that were given."""
     changes: dict[str, Any] = {name: value for name, value in keywords.items() if value is not KEEP}
@@ -57,5 +64,13 @@ def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
         changes["logprobs"] = 0 if logprobs else None
     elif logprobs is not None:
         changes["logprobs"] = _arguments.integer("logprobs", logprobs, 0, MOST_TOP_LOGPROBS)
+    if (drafter := changes.get("drafter")) is not None:
+        _check_drafter(model, drafter)
+    if isinstance(length := changes.get("draft_length"), str):
+        _arguments.choice("a draft_length that is not a number", length, ["auto"])
+        changes["draft_length"] = None
+    elif length is not None:
+        changes["draft_length"] = _arguments.integer("draft_length", length, 0)
+    _arguments.callback("on_verify", changes.get("on_verify"))
     _arguments.callback("on_progress", changes.get("on_progress"))
     return changes

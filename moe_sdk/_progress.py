@@ -3,7 +3,9 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
+
+_News = TypeVar("_News")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -20,7 +22,7 @@ class Progress:
 ProgressCallback: TypeAlias = Callable[[Progress], object]
 
 
-async def report(callback: ProgressCallback | None, progress: Progress) -> None:
+async def report(callback: Callable[[_News], object] | None, news: _News) -> None:
     """Calls back in the caller's own task, so what the callback raises comes out of the call."""
-    if callback is not None and inspect.isawaitable(result := callback(progress)):
+    if callback is not None and inspect.isawaitable(result := callback(news)):
         await result

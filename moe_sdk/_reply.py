@@ -2,6 +2,7 @@
 
 import secrets
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -9,6 +10,7 @@ from moe_sdk._arguments import TokenArray
 from moe_sdk._engine.job import Draw, DrawRules
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._sampling import Sampling
+from moe_sdk._speculation.protocol import Drafter, Verification
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.visible import VisibleText
 
@@ -33,7 +35,8 @@ class Token:
     """Before temperature, biases and penalties; None unless `logprobs` was asked for."""
     top_logprobs: tuple[tuple[int, float], ...] = ()
     """The most likely `(id, logprob)` pairs at this position, best first."""
-    drafted: bool = False
+    drafted: bool = field(default=False, compare=False)
+    """It came from a draft. Comparisons leave this out, since drafts change no reply."""
     finish_reason: FinishReason | None = None
     """Set on a stream's last token. After "length" the reply can be resumed."""
 
@@ -61,6 +64,10 @@ class ReplyOptions:
     stop_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False
     logprobs: int | None = None
+    drafter: Drafter | None = None
+    draft_length: int | None = None
+    """None for "auto"."""
+    on_verify: Callable[[Verification], object] | None = None
     on_progress: ProgressCallback | None = None
 
 
@@ -128,8 +135,8 @@ class ReplyRecord:
         self._sampling = replace(sampling, seed=self.seed)
 
     def copy(self) -> Self:
-        """Without the application's callbacks."""
-        options = replace(self.options, on_progress=None)
+        """Without the application's drafter and callbacks."""
+        options = replace(self.options, drafter=None, on_verify=None, on_progress=None)
         return replace(self, parts=list(self.parts), visible=self.visible.copy(), options=options)
 
     def _stop_tokens(self) -> frozenset[int]:
@@ -213,6 +220,7 @@ class ReplyRecord:
             text=text,
             logprob=draw.logprob,
             top_logprobs=draw.top_logprobs,
+            drafted=draw.drafted,
             finish_reason=self.finish_reason,
         )
         self.parts.append(token)

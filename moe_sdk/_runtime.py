@@ -118,6 +118,7 @@ class Runtime:
         cache_policy: CachePolicy = "frequency",
         io: IoMode = "auto",
         sidecar: Source | None = "auto",
+        draft_head: Source | None = "auto",
         adapter: Adapter | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> Model:
@@ -126,8 +127,9 @@ class Runtime:
         `context_length` defaults to the model's own, or as much of it as the budget holds.
         Experts that do not all fit are read on demand, in the mode `io`, into a cache that takes
         `expert_cache` or else whatever the budget leaves. `sidecar` names an encoding that
-        `moe-sdk pack` wrote, or a file; "auto" takes the lossless one if it is there. `adapter`
-        replaces the one that the checkpoint's architecture selects.
+        `moe-sdk pack` wrote, or a file; "auto" takes the lossless one if it is there. `draft_head`
+        is the source of a DFlash checkpoint, or "auto" for the model's own head if it has one.
+        `adapter` replaces the one that the checkpoint's architecture selects.
 
         Cancelled, the load stops and gives its memory back.
         """
@@ -140,6 +142,7 @@ class Runtime:
             cache_policy=cache_policy,
             io=io,
             sidecar=sidecar,
+            draft_head=draft_head,
             adapter=adapter,
         )
         _arguments.callback("on_progress", on_progress)
@@ -165,6 +168,7 @@ async def load(
     cache_policy: CachePolicy = "frequency",
     io: IoMode = "auto",
     sidecar: Source | None = "auto",
+    draft_head: Source | None = "auto",
     adapter: Adapter | None = None,
     on_progress: ProgressCallback | None = None,
 ) -> AsyncIterator[Model]:
@@ -179,6 +183,7 @@ async def load(
             cache_policy=cache_policy,
             io=io,
             sidecar=sidecar,
+            draft_head=draft_head,
             adapter=adapter,
             on_progress=on_progress,
         )
@@ -198,6 +203,7 @@ async def inspect(
     cache_policy: CachePolicy = "frequency",
     io: IoMode = "auto",
     sidecar: Source | None = "auto",
+    draft_head: Source | None = "auto",
     adapter: Adapter | None = None,
 ) -> Plan:
     """The plan that `load` would follow with these keywords, from the checkpoint's headers.
@@ -213,6 +219,7 @@ async def inspect(
         cache_policy=cache_policy,
         io=io,
         sidecar=sidecar,
+        draft_head=draft_head,
         adapter=adapter,
     )
     async with Runtime(threads, memory, backend, isa=isa) as runtime:

@@ -1,11 +1,12 @@
 """One conversation, or one raw text, with a model."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from moe_sdk import _arguments
+from moe_sdk._claims import Claim
 from moe_sdk._driver import Driver
 from moe_sdk._options import KEEP, Keep, option_changes
 from moe_sdk._progress import ProgressCallback
@@ -13,6 +14,7 @@ from moe_sdk._reply import Reply
 from moe_sdk._sampling import Sampling
 from moe_sdk._saved import transfer
 from moe_sdk._saved.record import Record
+from moe_sdk._speculation.protocol import Drafter, Verification
 from moe_sdk._stream import Stream
 from moe_sdk._text.messages import checked_message, copied
 
@@ -25,6 +27,7 @@ class SessionStats:
     """Tokens of prompts whose state was already there."""
     generated_tokens: int
     drafted_tokens: int = 0
+    """Tokens of drafts that were verified."""
     accepted_tokens: int = 0
 
 
@@ -73,6 +76,8 @@ class Session:
             evaluated_tokens=self._driver.tenant.evaluated_tokens,
             reused_tokens=self._driver.tenant.reused_tokens,
             generated_tokens=self._driver.generated_tokens,
+            drafted_tokens=self._driver.rounds.drafted_tokens,
+            accepted_tokens=self._driver.rounds.accepted_tokens,
         )
 
     def add(self, role: str, content: str | Sequence[Any] | None, **fields: Any) -> None:
@@ -115,6 +120,9 @@ class Session:
         stop: str | Iterable[str | int] | Keep | None = KEEP,
         ignore_eos: bool | Keep | None = KEEP,
         logprobs: int | Keep | None = KEEP,
+        drafter: Drafter | Keep | None = KEEP,
+        draft_length: int | Literal["auto"] | Keep | None = KEEP,
+        on_verify: Callable[[Verification], object] | Keep | None = KEEP,
         on_progress: ProgressCallback | Keep | None = KEEP,
     ) -> Stream:
         """Streams a reply to `prompt`, which is added as a user message.
@@ -126,6 +134,9 @@ class Session:
         `max_tokens` counts from this call. `stop` holds strings and token ids that end the reply
         and are not shown. `logprobs` asks for each token's log-probability and for that many of
         the most likely tokens. `on_progress` follows the evaluation of the prompt.
+
+        A `drafter` makes the same reply come sooner. `draft_length` is the most that it is asked
+        for; by default that follows the measured gain. `on_verify` gets each `Verification`.
         """
         changes = option_changes(
             self._model,
@@ -134,16 +145,23 @@ class Session:
             stop=stop,
             ignore_eos=ignore_eos,
             logprobs=logprobs,
+            drafter=drafter,
+            draft_length=draft_length,
+            on_verify=on_verify,
             on_progress=on_progress,
         )
         self._driver.check_open()
         if prompt is not None:
             self.add("user", _arguments.text("prompt", prompt))
-        elif not (self._history.tokens or self._history.edits):
+        return Stream(self._driver, self._open_reply(changes))
+
+    def _open_reply(self, changes: dict[str, Any]) -> Claim:
+        self._driver.check_open()
+        if not (self._history.tokens or self._history.edits):
             raise ValueError("the session is empty: give a prompt, or call add() or append() first")
         claim = self._driver.take_over()
         self._history.reply.open(changes, self._sampling)
-        return Stream(self._driver, claim)
+        return claim
 
     async def generate(
         self,
@@ -154,6 +172,9 @@ class Session:
         stop: str | Iterable[str | int] | Keep | None = KEEP,
         ignore_eos: bool | Keep | None = KEEP,
         logprobs: int | Keep | None = KEEP,
+        drafter: Drafter | Keep | None = KEEP,
+        draft_length: int | Literal["auto"] | Keep | None = KEEP,
+        on_verify: Callable[[Verification], object] | Keep | None = KEEP,
         on_progress: ProgressCallback | Keep | None = KEEP,
     ) -> Reply:
         """`stream`, collected. Cancelled, it keeps its progress, and another call resumes."""
@@ -164,6 +185,9 @@ class Session:
             stop=stop,
             ignore_eos=ignore_eos,
             logprobs=logprobs,
+            drafter=drafter,
+            draft_length=draft_length,
+            on_verify=on_verify,
             on_progress=on_progress,
         )
         # Held now, because after a stop() the session may have moved on before this task wakes.
@@ -171,6 +195,18 @@ class Session:
         async for _ in stream:
             pass
         return record.snapshot()
+
+    async def verify(
+        self, ids: Iterable[int], *, sampling: Sampling | Keep | None = KEEP
+    ) -> Verification:
+        """One speculative step by hand, which starts or resumes a reply. `ids` may be empty.
+
+        It commits those that would have been drawn anyway, and the model's next token. Cancelled
+        or stopped, it commits nothing.
+        """
+        draft = tuple(_arguments.token_ids("ids", ids, self._model.plan.vocabulary_size))
+        claim = self._open_reply(option_changes(self._model, sampling=sampling))
+        return await self._driver.verify(claim, draft)
 
     async def prefill(self, *, on_progress: ProgressCallback | None = None) -> None:
         """Evaluates what was added, ahead of need. Cancelled, it keeps the finished chunks."""
@@ -185,7 +221,8 @@ class Session:
     def fork(self) -> "Session":
         """A session with the same history, which shares this one's state until either changes it.
 
-        It does not disturb a stream. An unfinished reply keeps its seed and all but its callbacks.
+        It does not disturb a stream. An unfinished reply keeps its seed and all but its drafter
+        and callbacks.
         """
         return Session(self._driver.fork(), self._sampling)
 

@@ -8,7 +8,7 @@ import transformers
 import moe_sdk
 from moe_sdk._engine import step
 from moe_sdk._engine.job import Draw
-from tests.support import tiny
+from tests.support import families, tiny
 
 transformers.logging.disable_progress_bar()
 
@@ -73,3 +73,42 @@ def peer():
 @pytest.fixture(scope="session")
 def peer_source():
     return _from_peer("source")
+
+
+# Pages alone, windows, and recurrent state; and then the families that mix or vary those.
+FAMILIES = [
+    "granite",
+    "gpt_oss",
+    "qwen3_5_moe",
+    *(
+        pytest.param(name, marks=pytest.mark.slow)
+        for name in ("olmoe", "qwen3_moe", "deepseek_v2", "deepseek_v4", "qwen4_exp")
+    ),
+]
+
+
+def pytest_collection_modifyitems(items):
+    """The event loop has nothing to do with the family, so trio runs with one."""
+
+    def is_wanted(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        other_family = "source" in chosen and chosen["source"] != "qwen3_5_moe"
+        return not (chosen.get("anyio_backend") == "trio" and other_family)
+
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def source(request, folder, tmp_path_factory):
+    """The folder of a tiny model of each family."""
+    if request.param == "granite":
+        return folder
+    made = tmp_path_factory.mktemp(request.param)
+    families.save_official(request.param, made)
+    return made
+
+
+@pytest.fixture
+async def any_model(source):
+    async with moe_sdk.load(source, threads=2) as loaded:
+        yield loaded

@@ -17,6 +17,7 @@ class _Ffi:
 class _Lib:
     MOE_HEADER_DIGEST: _Pointer
     MOE_MAX_TOP_LOGPROBS: int
+    MOE_MAX_DRAFT_TOKENS: int
     MOE_NAME_BYTES: int
     MOE_QUICK_STEP_TOKENS: int
 
@@ -30,6 +31,7 @@ class _Lib:
 
     MOE_EVENT_PROGRESS: int
     MOE_EVENT_EVALUATED: int
+    MOE_EVENT_DRAFTED: int
     MOE_EVENT_LEFT: int
     MOE_EVENT_FAILED: int
     MOE_EVENT_DONE: int
@@ -82,6 +84,15 @@ class _Lib:
     def moe_model_statistics(self, model: _Pointer, statistics: _Pointer, /) -> None: ...
     def moe_model_used_state_bytes(self, model: _Pointer, /) -> int: ...
     def moe_model_compact(self, model: _Pointer, ticket: int, error: _Pointer, /) -> int: ...
+    def moe_model_draft(
+        self,
+        model: _Pointer,
+        sequence: _Pointer,
+        request: _Pointer,
+        ticket: int,
+        error: _Pointer,
+        /,
+    ) -> int: ...
     def moe_model_release(self, model: _Pointer, /) -> None: ...
     def moe_sequence_create(
         self, model: _Pointer, sequence: _Pointer, error: _Pointer, /

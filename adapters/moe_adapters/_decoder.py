@@ -29,20 +29,29 @@ def _check_biases(config: ir.Config) -> None:
 
 
 class Decoder:
-    def __init__(self, config: ir.Config, *, epsilon: float = 1e-6, norm_offset: float = 0) -> None:
-        """`epsilon` is the family's default. A GGUF's norms already have their offset."""
+    def __init__(
+        self,
+        config: ir.Config,
+        *,
+        epsilon: float = 1e-6,
+        norm_offset: float = 0,
+        prefix: str = "model.",
+        may_look_ahead: bool = False,
+    ) -> None:
+        """`epsilon` is the family's default. A GGUF's norms already have their offset. `prefix`
+        is for a folder with no embedding to show its own."""
         _check_quantization(config.section("quantization_config"))
         self._outer_config = config
         self.config = config = config.section("text_config") if "text_config" in config else config
         config.require("hidden_act", "silu")
-        config.require("is_causal", True)
+        config.require("is_causal", True, not may_look_ahead)
         config.require("attention.causal", True)
         _check_biases(config)
         self.is_gguf = config.format == "gguf"
         self.top = top = Source(config)
         bodies = ("model.language_model.", "model.", "")
         body = next(
-            (each for each in bodies if top.find(f"{each}embed_tokens|{each}embed", "")), "model."
+            (each for each in bodies if top.find(f"{each}embed_tokens|{each}embed", "")), prefix
         )
         self.body = Source(
             config,
@@ -76,6 +85,10 @@ class Decoder:
     def layers(self) -> list[Source]:
         numbers = range(self.layer_count)
         return [self.body.within(f"layers.{number}.", f"blk.{number}.") for number in numbers]
+
+    def mtp(self) -> Source:
+        """Where a multi-token head is, if the checkpoint has one."""
+        return replace(self.body, prefixes=("mtp.", f"blk.{self.layer_count}."))
 
     def layer_types(self, *supported: str, key: str = "layer_types") -> list[str]:
         """Empty if the settings have none."""

@@ -1,5 +1,8 @@
 """DeepSeek-V4-Flash: four mixed streams, compressed attention, and hashed routing at first."""
 
+import functools
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 from moe_adapters._decoder import LARGEST_HEAD, Decoder
@@ -145,6 +148,50 @@ def _streams(source: Source, in_folder: str, in_gguf: str, norm: ir.Norm) -> ir.
     )
 
 
+def _head_input(source: Source) -> ir.SinkhornStreams:
+    norm = source.norm("norm", "output_norm")
+    return _streams(source, "hc_head_*|hc_head.hc_*", "output_hc", norm)
+
+
+def _dspark(config: ir.Config, stages: list[Source], layers: list[ir.Layer]) -> ir.BlockHead:
+    first, last = stages[0], stages[-1]
+    return ir.BlockHead(
+        taps=config.items("dspark_target_layer_ids", int),
+        context=first.linear("main_proj", ""),
+        context_norm=first.norm("main_norm", ""),
+        layers=layers,
+        causal=[False] * len(layers),
+        head_input=_head_input(last),
+        block_size=config.count("dspark_block_size"),
+        mask_token=config.count("dspark_noise_token_id", least=0),
+        first_row_drafts=True,
+        markov=ir.Markov(
+            embedding=last.weight("markov_head.markov_w1", ""),
+            head=last.weight("markov_head.markov_w2", ""),
+            rank=config.count("dspark_markov_rank"),
+            confidence=last.linear("confidence_head.proj", ""),
+        ),
+    )
+
+
+def _draft_head(decoder: Decoder, layer: Callable[[Source], ir.Layer]) -> ir.DraftHead | None:
+    """The settings say that DSpark has one layer, so the tensors are counted."""
+    numbered = (decoder.mtp().within(f"{number}.") for number in itertools.count())
+    stages = list(itertools.takewhile(lambda each: each.find("attn_norm", ""), numbered))
+    if not stages:
+        return None
+    if "dspark_block_size" in decoder.config:
+        return _dspark(decoder.config, stages, list(map(layer, stages)))
+    return ir.MtpHead(
+        embedding_norm=stages[0].norm("enorm", ""),
+        hidden_norm=stages[0].norm("hnorm", ""),
+        embedding=stages[0].weight("e_proj", ""),
+        hidden=stages[0].weight("h_proj", ""),
+        layer=layer(stages[0]),
+        head_input=_head_input(stages[0]),
+    )
+
+
 class DeepseekV4:
     architectures = ("deepseek_v4", "deepseek4")
 
@@ -165,23 +212,26 @@ class DeepseekV4:
         hash_layers = top.count("num_hash_layers", "hash_layer_count", 3, least=0)
 
         def layer(number: int, source: Source) -> ir.Layer:
-            rope = compressed_rope if kinds[number] in (_SPARSE, _HEAVY) else window_rope
-            hashed = routings[number] == "hash_moe" if routings else number < hash_layers
+            kind, hashed = _KINDS[0], False  # as in a draft head
+            if number < len(kinds):
+                kind = kinds[number]
+                hashed = routings[number] == "hash_moe" if routings else number < hash_layers
+            rope = compressed_rope if kind in (_SPARSE, _HEAVY) else window_rope
             mixer_input, feed_forward_input = (
                 _streams(source, f"hc_{part}_*", f"hc_{part}", source.norm(*[f"{part}_norm"] * 2))
                 for part in ("attn", "ffn")
             )
             return ir.Layer(
                 mixer_input=mixer_input,
-                mixer=_attention(decoder, source.within("attn."), kinds[number], rope),
+                mixer=_attention(decoder, source.within("attn."), kind, rope),
                 feed_forward_input=feed_forward_input,
                 feed_forward=_mixture(source.within("ffn."), number, hashed=hashed),
             )
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
-        last_norm = body.norm("norm", "output_norm")
         return replace(
             decoder.model("DeepSeek-V4", layers, skipped=_SKIPPED),
             streams=top.count("hc_mult", "hyper_connection.count"),
-            head_input=_streams(body, "hc_head_*|hc_head.hc_*", "output_hc", last_norm),
+            head_input=_head_input(body),
+            draft_head=_draft_head(decoder, functools.partial(layer, len(kinds))),
         )

@@ -76,11 +76,22 @@ class Qwen35Moe:
         decoder.config.require("output_gate_type", "silu", "swish")
         rope, recurrent = text_rope(decoder), recurrent_layers(decoder, "full_attention")
 
-        def layer(number: int, source: Source) -> ir.Layer:
-            if recurrent[number]:
+        def layer(is_recurrent: bool, source: Source) -> ir.Layer:
+            if is_recurrent:
                 return plain_layer(source, delta_net(source, "silu"), shared_mixture(source))
             attention = decoder.normed_attention(source, rope, gated=True)
             return plain_layer(source, attention, shared_mixture(source))
 
-        layers = [layer(*each) for each in enumerate(decoder.layers())]
-        return decoder.model("Qwen3.5 MoE", layers, stop_tokens=STOP_TOKENS, skipped=SKIPPED)
+        head, mtp = None, decoder.mtp()
+        if joined := mtp.find("fc", "nextn.eh_proj"):
+            head = ir.MtpHead(
+                embedding_norm=mtp.norm("pre_fc_norm_embedding", "nextn.enorm"),
+                hidden_norm=mtp.norm("pre_fc_norm_hidden", "nextn.hnorm"),
+                embedding=joined,
+                layer=layer(False, mtp.within("layers.0.")),
+                head_input=mtp.norm("norm", "nextn.shared_head_norm"),
+                after_norm=True,
+            )
+        layers = list(map(layer, recurrent, decoder.layers()))
+        model = decoder.model("Qwen3.5 MoE", layers, stop_tokens=STOP_TOKENS, skipped=SKIPPED)
+        return replace(model, draft_head=head)

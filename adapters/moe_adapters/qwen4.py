@@ -95,6 +95,10 @@ def _ngrams(layer: Source) -> ir.NgramEmbedding:
 class Qwen4Exp:
     architectures = ("qwen4_exp", "qwen4_exp_text", "qwen4exp")
 
+    def __init__(self, *, mtp_stream_norm: Literal["joint", "own"] = "joint") -> None:
+        """vLLM and SGLang normalise the MTP head's streams as one, and transformers one by one."""
+        self._mtp_stream_norm: Literal["joint", "own"] = mtp_stream_norm
+
     def describe(self, config: ir.Config) -> ir.ModelIR:
         decoder = Decoder(config, norm_offset=1)
         config, rope = decoder.config, qwen3_5.text_rope(decoder)
@@ -108,13 +112,13 @@ class Qwen4Exp:
         ngram_layers += config.items("ple.layers", int)
 
         def mixer(number: int, source: Source) -> ir.Mixer:
-            if recurrent[number]:
+            if number < len(recurrent) and recurrent[number]:
                 return qwen3_5.delta_net(source, gate)
             attention = decoder.normed_attention(source, rope, gated=True)
             return replace(attention, indexer=_indexer(source, number, rope))
 
-        layers = [
-            ir.Layer(
+        def layer(number: int, source: Source) -> ir.Layer:
+            return ir.Layer(
                 ngrams=_ngrams(source) if number in ngram_layers else None,
                 mixer_input=_streams(source.within("attn_hyper_connection.", "hc_attn_")),
                 mixer=mixer(number, source),
@@ -123,11 +127,23 @@ class Qwen4Exp:
                     qwen3_5.shared_mixture(source), renormalise=config.flag("norm_topk_prob", True)
                 ),
             )
-            for number, source in enumerate(decoder.layers())
-        ]
+
+        head, mtp = None, decoder.mtp()
+        if not decoder.is_gguf and (hidden := mtp.find("fc_hidden", "")):
+            head = ir.MtpHead(
+                embedding_norm=mtp.norm("pre_fc_norm_embedding", ""),
+                hidden_norm=mtp.norm("pre_fc_norm_hidden", ""),
+                embedding=mtp.weight("fc_embedding", ""),
+                hidden=hidden,
+                layer=layer(decoder.layer_count, mtp.within("layers.0.")),
+                head_input=_streams(mtp.within("hyper_connection_mixer."), for_head=True),
+                stream_norm=self._mtp_stream_norm,
+            )
+        layers = [layer(*each) for each in enumerate(decoder.layers())]
         last = decoder.body.within("hyper_connection_mixer.", "output_hc_")
         return replace(
             decoder.model("Qwen3.8", layers, stop_tokens=STOP_TOKENS, skipped=qwen3_5.SKIPPED),
             streams=decoder.top.count("hc_count", "hyper_connection.count"),
             head_input=_streams(last, for_head=True),
+            draft_head=head,
         )

@@ -1,5 +1,6 @@
 // The C functions of moe.h. A handle shares ownership of the engine, so the host may release
 // handles in any order.
+#include "engine/drafting.h"
 #include "engine/step.h"
 #include "state/image.h"
 
@@ -34,16 +35,17 @@ namespace {
 // Runs `body` on the engine thread, and ends the ticket with whatever that throws.
 template <class Body>
 void post_once(moe::Engine& engine, uint64_t ticket, Body body) {
-  engine.post([events = engine.events(), ticket, body = std::move(body)](const moe::Compute&) {
-    std::exception_ptr failure;
-    try {
-      body();
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    events->finish(ticket, failure);
-    return false;
-  });
+  engine.post(
+      [events = engine.events(), ticket, body = std::move(body)](const moe::Compute& compute) {
+        std::exception_ptr failure;
+        try {
+          body(compute);
+        } catch (...) {
+          failure = std::current_exception();
+        }
+        events->finish(ticket, failure);
+        return false;
+      });
 }
 
 void report(moe::Events& events, uint64_t ticket, const moe::Sequence& sequence) {
@@ -60,7 +62,7 @@ moe_image* post_image(const moe_sequence& sequence, uint64_t ticket, Fill fill) 
       moe_image{sequence.engine, std::make_shared<std::optional<moe::Image>>()});
   post_once(*sequence.engine, ticket,
             [events = sequence.engine->events(), image = handle->image, state = sequence.sequence,
-             ticket, fill = std::move(fill)] {
+             ticket, fill = std::move(fill)](const moe::Compute&) {
               fill(*image, *state);
               report(*events, ticket, image->value().sequence());
             });
@@ -85,7 +87,7 @@ int32_t moe_engine_poll(moe_engine* engine, moe_event* event) {
 }
 
 moe_status moe_engine_flush(moe_engine* engine, uint64_t ticket, moe_message* error) {
-  return guarded(*error, [&] { post_once(*engine->engine, ticket, [] {}); });
+  return guarded(*error, [&] { post_once(*engine->engine, ticket, [](const moe::Compute&) {}); });
 }
 
 uint64_t moe_engine_free_bytes(const moe_engine* engine) {
@@ -135,7 +137,8 @@ uint64_t moe_model_used_state_bytes(const moe_model* model) {
 moe_status moe_model_compact(moe_model* model, uint64_t ticket, moe_message* error) {
   return guarded(*error, [&] {
     require(model->model->loaded(), "the model is not loaded");
-    post_once(*model->engine, ticket, [pools = model->model->pools()] { pools->compact(); });
+    post_once(*model->engine, ticket,
+              [pools = model->model->pools()](const moe::Compute&) { pools->compact(); });
   });
 }
 
@@ -180,7 +183,7 @@ moe_status moe_sequence_share(moe_sequence* sequence, moe_sequence* source, int3
             "the source must be another sequence of the same model");
     post_once(*sequence->engine, ticket,
               [events = sequence->engine->events(), copy = sequence->sequence,
-               original = source->sequence, length, ticket] {
+               original = source->sequence, length, ticket](const moe::Compute&) {
                 require(!copy->in_pass, "the sequence is in a step");
                 copy->share(*original, length);
                 report(*events, ticket, *copy);
@@ -274,3 +277,12 @@ void moe_step_weigh(moe_step* step, float weight) {
 void moe_step_finish(moe_step* step) { step->controls->repeat = false; }
 
 void moe_step_release(moe_step* step) { delete step; }
+
+moe_status moe_model_draft(moe_model* model, moe_sequence* sequence,
+                           const moe_draft_request* request, uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    auto work = std::make_shared<moe::Drafting>(*model->engine, model->model, sequence->sequence,
+                                                *request, ticket);
+    post_once(*model->engine, ticket, [work](const moe::Compute& compute) { work->run(compute); });
+  });
+}

@@ -37,6 +37,7 @@ bool Events::poll(moe_event& event) {
   event.entry = next.entry;
   event.count = next.count;
   event.checkpoints = next.checkpoints;
+  event.seconds = next.seconds;
   event.chosen = next.draw.chosen;
   event.top_count = next.draw.top_count;
   std::copy_n(next.draw.top.begin(), next.draw.top_count, event.top);

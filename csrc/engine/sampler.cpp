@@ -1,6 +1,7 @@
 #include "engine/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 
@@ -129,6 +130,15 @@ std::span<Sampler::Candidate> Sampler::shortlist(const kernels::Kernels& kernels
     mass += weight;
   }
   return kept.first(count);
+}
+
+bool all_finite(const float* values, int count) {
+  constexpr uint32_t kExponent = 0x7F800000;
+  uint32_t carries = 0;  // a full exponent carries into the sign bit
+  for (int i = 0; i < count; ++i) {
+    carries |= (std::bit_cast<uint32_t>(values[i]) & kExponent) + (1U << 23);
+  }
+  return carries >> 31 == 0;
 }
 
 Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const Sampling& sampling,

@@ -5,6 +5,7 @@
 // else, and two models with similar distributions mostly draw the same token.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -18,9 +19,15 @@ namespace moe {
 struct Sampling : moe_sampling {
   Sampling(const moe_sampling& description, int vocabulary_size);
 
+  bool stops_at(int32_t token) const {
+    return std::find(stop_list.begin(), stop_list.end(), token) != stop_list.end();
+  }
+
   std::vector<moe_bias> bias_list;
   std::vector<int32_t> stop_list;
 };
+
+bool all_finite(const float* values, int count);
 
 class Sampler {
  public:

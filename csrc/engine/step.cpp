@@ -1,33 +1,17 @@
 #include "engine/step.h"
 
 #include <algorithm>
-#include <atomic>
-#include <bit>
+#include <functional>
 #include <utility>
 
 namespace moe {
-namespace {
-
-bool all_finite(const float* values, int count) {
-  constexpr uint32_t kExponent = 0x7F800000;
-  uint32_t carries = 0;  // a full exponent carries into the sign bit
-  for (int i = 0; i < count; ++i) {
-    carries |= (std::bit_cast<uint32_t>(values[i]) & kExponent) + (1U << 23);
-  }
-  return carries >> 31 == 0;
-}
-
-}  // namespace
 
 Step::Step(const Engine& engine, std::shared_ptr<Model> model, std::shared_ptr<Controls> controls,
            bool is_long, uint64_t ticket)
-    : engine_(engine),
-      model_(std::move(model)),
-      controls_(std::move(controls)),
-      ticket_(ticket),
-      not_finite_(controls_->length_limits.size()) {
+    : engine_(engine), model_(std::move(model)), controls_(std::move(controls)), ticket_(ticket) {
   require(model_->loaded(), "the model is not loaded");
   pass_.may_pause = is_long;
+  replay_.segments.reserve(controls_->length_limits.size());
   pass_.segments.reserve(controls_->length_limits.size());
 }
 
@@ -48,6 +32,11 @@ void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence)
               (description.logit_rows == 0 || description.logits != nullptr),
           "an entry asks for logits that it cannot have");
 
+  const int drafts = description.draft_count;
+  require(drafts == 0 || (drafts == count - 1 && drafts <= MOE_MAX_DRAFT_TOKENS &&
+                          description.sampling != nullptr && description.logit_rows == 0),
+          "drafts must follow one token of an entry that samples");
+
   Entry entry{std::move(sequence),
               description.first_position,
               {description.tokens, description.tokens + count},
@@ -55,7 +44,9 @@ void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence)
               description.logits,
               description.logit_rows,
               description.whole_length,
-              {description.prompt_length}};
+              {description.prompt_length},
+              drafts,
+              std::vector<Outcome>(std::max(drafts + 1, description.logit_rows))};
   std::transform(description.marks, description.marks + MOE_MARKS, entry.landmarks.marks.begin(),
                  [](int mark) { return std::max(mark, 0); });
   for (const int32_t token : entry.tokens) {
@@ -71,7 +62,7 @@ void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence)
 
 bool Step::may_run(int index) const {
   const Entry& entry = entries_[index];
-  const int length = entry.first_position + static_cast<int>(entry.tokens.size());
+  const int length = entry.first_position + static_cast<int>(entry.tokens.size()) - entry.drafts;
   return !entry.tokens.empty() && length <= controls_->length_limits[index] && !engine_.stopping();
 }
 
@@ -113,8 +104,9 @@ void Step::stage() {
     entry.dropped = false;
     if (!go_to_start(index)) continue;
     moe_message message;
-    const moe_status status = guarded(
-        message, [&] { entry.sequence->begin(entry.tokens, entry.landmarks, entry.whole_length); });
+    const moe_status status = guarded(message, [&] {
+      entry.sequence->begin(entry.tokens, entry.drafts, entry.landmarks, entry.whole_length);
+    });
     if (status != MOE_OK) {
       fail(index, status, message.text);
       continue;
@@ -125,7 +117,7 @@ void Step::stage() {
         .first_position = entry.first_position,
         .first_row = 0,
         .rows = static_cast<int>(entry.tokens.size()),
-        .output_rows = std::max(entry.logit_rows, entry.sampling ? 1 : 0),
+        .output_rows = std::max(entry.logit_rows, entry.sampling ? entry.drafts + 1 : 0),
         .entry = index,
     });
   }
@@ -138,15 +130,15 @@ void Step::read_row(const Compute& compute, const Sampler& sampler, int row, con
   Entry& entry = entries_[segment.entry];
   const int offset = row - segment.first_row;
   const int vocabulary = model_->network().vocabulary_size();
-  if (!all_finite(logits, vocabulary)) {
-    not_finite_[segment.entry] = true;
-    return;
-  }
+  Outcome& outcome = entry.outcomes[offset];
+  outcome.finite = all_finite(logits, vocabulary);
+  if (!outcome.finite) return;
   if (entry.logit_rows > 0) {
     std::copy_n(logits, vocabulary, entry.logits + static_cast<size_t>(offset) * vocabulary);
   }
-  if (entry.sampling && offset == segment.rows - 1) {
-    entry.draw = sampler.draw(compute.kernels, logits, *entry.sampling, entry.sequence->tokens());
+  if (entry.sampling && offset >= segment.rows - 1 - entry.drafts) {
+    const auto history = entry.sequence->tokens().first(segment.first_position + offset + 1);
+    outcome.draw = sampler.draw(compute.kernels, logits, *entry.sampling, history);
   }
 }
 
@@ -171,38 +163,77 @@ bool Step::read_outputs(const Compute& compute) {
   return true;
 }
 
-void Step::commit(int index) {
+// Returns how many drafts stand. One whose own row fails does not, so that the failure comes
+// exactly where it would have without drafts.
+int Step::accepted(const Entry& entry) {
+  int count = 0;
+  for (; count < entry.drafts; ++count) {
+    const Outcome& here = entry.outcomes[count];
+    const Outcome& next = entry.outcomes[count + 1];
+    const int32_t draft = entry.tokens[count + 1];
+    if (!here.finite || here.draw.chosen.token != draft || entry.sampling->stops_at(draft) ||
+        !next.finite || next.draw.chosen.token < 0) {
+      break;
+    }
+  }
+  return count;
+}
+
+void Step::take_back_drafts(const Compute& compute) {
+  replay_.segments.clear();
+  for (const Segment& segment : pass_.segments) {
+    const Entry& entry = entries_[segment.entry];
+    const int rows = 1 + accepted(entry);
+    if (rows > entry.drafts) continue;
+    entry.sequence->take_back(entry.first_position + rows);
+    replay_.segments.push_back({segment.sequence, entry.first_position, 0, rows, 0, segment.entry});
+  }
+  if (!replay_.segments.empty() && model_->pools()->layout.carried_bytes() > 0) {
+    model_->network().replay(compute, replay_, *this);
+  }
+}
+
+void Step::commit(const Segment& segment) {
+  const int index = segment.entry;
   Entry& entry = entries_[index];
-  const int32_t token = entry.draw.chosen.token;
-  if (not_finite_[index]) {
+  const int count = accepted(entry);
+  const auto outcomes =
+      std::span(entry.outcomes).first(entry.drafts > 0 ? count + 1 : segment.rows);
+  const Draw draw = entry.sampling ? outcomes.back().draw : Draw{};
+  if (!std::all_of(outcomes.begin(), outcomes.end(), std::mem_fn(&Outcome::finite))) {
     fail(index, MOE_NOT_FINITE,
          "the logits are not finite: the weights are damaged, or the state overflowed "
          "(kv_dtype=\"bf16\" has more range than \"f16\")");
     return;
   }
-  if (entry.sampling && token < 0) {
+  if (entry.sampling && draw.chosen.token < 0) {
     fail(index, MOE_BAD_ARGUMENT, "logit_bias rules out every token");
     return;
   }
   entry.sequence->commit();
   entry.first_position = entry.sequence->length();
   end(index);
-  entry.logit_rows = 0;
-  if (entry.sampling) {
-    const std::vector<int32_t>& stops = entry.sampling->stop_list;
-    if (std::find(stops.begin(), stops.end(), token) == stops.end()) entry.tokens.push_back(token);
+  entry.logit_rows = entry.drafts = 0;
+  if (entry.sampling && !entry.sampling->stops_at(draw.chosen.token)) {
+    entry.tokens.push_back(draw.chosen.token);
   }
-  report(index, MOE_EVENT_EVALUATED);
+  for (const Outcome& outcome : outcomes.first(count)) {
+    engine_.events()->post(
+        {.ticket = ticket_, .kind = MOE_EVENT_DRAFTED, .entry = index, .draw = outcome.draw});
+  }
+  report(index, MOE_EVENT_EVALUATED, draw);
 }
 
-void Step::report(int index, moe_event_kind kind) {
-  const Entry& entry = entries_[index];
+void Step::report(int index, moe_event_kind kind, const Draw& draw) {
+  const Sequence& sequence = *entries_[index].sequence;
+  const std::chrono::duration<float> spent = std::chrono::steady_clock::now() - pass_start_;
   engine_.events()->post({.ticket = ticket_,
                           .kind = kind,
                           .entry = index,
-                          .count = static_cast<uint64_t>(entry.sequence->length()),
-                          .draw = entry.draw,
-                          .checkpoints = entry.sequence->checkpoints()});
+                          .count = static_cast<uint64_t>(sequence.length()),
+                          .draw = draw,
+                          .checkpoints = sequence.checkpoints(),
+                          .seconds = spent.count()});
 }
 
 void Step::end(int index) {
@@ -214,7 +245,7 @@ void Step::end(int index) {
 void Step::leave(int index) {
   if (entries_[index].tokens.empty()) return;
   end(index);
-  report(index, MOE_EVENT_LEFT);
+  report(index, MOE_EVENT_LEFT, {});
 }
 
 void Step::fail(int index, moe_status status, const std::string& message) {
@@ -230,6 +261,7 @@ void Step::fail(int index, moe_status status, const std::string& message) {
 bool Step::run_pass(const Compute& compute) {
   Network& network = model_->network();
   if (!paused_) {
+    pass_start_ = std::chrono::steady_clock::now();
     stage();
     if (pass_.segments.empty()) return true;
     network.begin(compute, pass_, *this);
@@ -241,7 +273,8 @@ bool Step::run_pass(const Compute& compute) {
   if (pass_.segments.empty()) return true;
   if (read_outputs(compute)) {
     model_->count_step();
-    for (const Segment& segment : pass_.segments) commit(segment.entry);
+    take_back_drafts(compute);
+    for (const Segment& segment : pass_.segments) commit(segment);
   } else if (pass_.may_pause) {
     for (const Segment& segment : pass_.segments) leave(segment.entry);
   }

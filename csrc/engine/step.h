@@ -1,10 +1,11 @@
-// A ragged batch: the one way in which tokens are evaluated, for prefill and decode alike.
+// A ragged batch: the one way in which tokens are evaluated, for prefill, decode and drafts alike.
 //
 // Each pass stages the entries that are within their limits, runs the network, and commits and
 // reports those still wanted at the end. An entry that drew a token holds it for the next pass.
 // A long step makes one pass, and gives the engine thread back after every block.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <optional>
 
@@ -32,6 +33,12 @@ class Step final : private Supervisor {
   bool advance(const Compute& compute);
 
  private:
+  // Of one row of logits.
+  struct Outcome {
+    Draw draw;
+    bool finite = true;
+  };
+
   struct Entry {
     std::shared_ptr<Sequence> sequence;
     int first_position;
@@ -41,7 +48,8 @@ class Step final : private Supervisor {
     int logit_rows;
     int whole_length;
     Landmarks landmarks;
-    Draw draw{};
+    int drafts;
+    std::vector<Outcome> outcomes;
     bool dropped = false;  // from this pass, though its limit may have risen again since
     bool holds_sequence = false;
   };
@@ -55,8 +63,10 @@ class Step final : private Supervisor {
   bool run_pass(const Compute& compute);
   bool read_outputs(const Compute& compute);
   void read_row(const Compute& compute, const Sampler& sampler, int row, const float* logits);
-  void commit(int index);
-  void report(int index, moe_event_kind kind);
+  static int accepted(const Entry& entry);
+  void take_back_drafts(const Compute& compute);
+  void commit(const Segment& segment);
+  void report(int index, moe_event_kind kind, const Draw& draw);
   void end(int index);
   void leave(int index);
   void fail(int index, moe_status status, const std::string& message);
@@ -66,8 +76,9 @@ class Step final : private Supervisor {
   std::shared_ptr<Controls> controls_;
   uint64_t ticket_;
   std::vector<Entry> entries_;
-  std::vector<std::atomic<bool>> not_finite_;  // for each entry; any sampler may set it
   Pass pass_;
+  Pass replay_;
+  std::chrono::steady_clock::time_point pass_start_;
   bool paused_ = false;
   int token_count_ = 0;
 };

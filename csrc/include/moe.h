@@ -17,6 +17,7 @@ extern "C" {
 
 #define MOE_MAX_TOP_LOGPROBS 32
 #define MOE_QUICK_STEP_TOKENS 256
+#define MOE_MAX_DRAFT_TOKENS 32
 #define MOE_MARKS 3
 #define MOE_OTHER_CHECKPOINTS 6
 
@@ -52,6 +53,7 @@ typedef struct {
 typedef enum {
   MOE_EVENT_PROGRESS,  /* a load has read `count` bytes, or a warming holds that many keys */
   MOE_EVENT_EVALUATED, /* the sequence of `entry` holds `count` tokens; `token` follows, or is -1 */
+  MOE_EVENT_DRAFTED,   /* a head has drawn `token`, or it is a draft of `entry` that stands */
   MOE_EVENT_LEFT,      /* `entry` did not run and is out of its step; its sequence holds `count` */
   MOE_EVENT_FAILED,    /* `entry`, or the ticket's whole work, ended with `status` and `message` */
   MOE_EVENT_DONE
@@ -76,6 +78,7 @@ typedef struct {
   int32_t top_count;
   uint64_t count;
   moe_checkpoints checkpoints;
+  float seconds; /* that the pass took */
   moe_choice chosen;
   moe_choice top[MOE_MAX_TOP_LOGPROBS];
   moe_message message;
@@ -158,7 +161,7 @@ moe_status moe_model_load(moe_model* model, const moe_placement* placement, uint
                           moe_message* error);
 
 /* These report nothing until the model is loaded. An Expert's key is its number through all
- * mixtures, in order. */
+ * mixtures, in order, with the draft head's first. */
 
 moe_io moe_model_io(const moe_model* model);
 void moe_model_statistics(const moe_model* model, moe_statistics* statistics);
@@ -236,6 +239,9 @@ typedef struct {
   int32_t whole_length;     /* pages are taken for this many tokens at once */
   int32_t prompt_length;    /* where the reply starts, near which a checkpoint is kept */
   int32_t marks[MOE_MARKS]; /* more lengths to keep as checkpoints, or 0 */
+  /* 0, or all of the tokens but the first. Each stands if it is what would have been drawn. They do
+   * not count against `length_limit`. */
+  int32_t draft_count;
 } moe_entry;
 
 typedef enum {
@@ -257,6 +263,20 @@ void moe_step_weigh(moe_step* step, float weight);
 /* Ends the step after the current pass. */
 void moe_step_finish(moe_step* step);
 void moe_step_release(moe_step* step);
+
+/* Drafting with the model's own head. */
+
+typedef struct {
+  int32_t length;       /* of the sequence; nothing is drawn if that is no checkpoint */
+  int32_t latest_token; /* which follows there */
+  int32_t count;
+  float least_chance; /* it stops at a draft that the head trusts less; `logprob` is that chance */
+  moe_sampling sampling;
+  float* logits; /* NULL, or room for `count` rows that outlives the ticket */
+} moe_draft_request;
+
+moe_status moe_model_draft(moe_model* model, moe_sequence* sequence,
+                           const moe_draft_request* request, uint64_t ticket, moe_message* error);
 
 #ifdef __cplusplus
 }

@@ -260,6 +260,48 @@ typedef struct {
   const moe_ngram_embedding* ngrams;
 } moe_layer;
 
+/* Draft heads */
+
+typedef struct {
+  moe_norm embedding_norm;
+  moe_norm hidden_norm;
+  moe_tensor embedding;
+  moe_tensor hidden;
+  moe_layer layer;
+  moe_input head_input;
+  int32_t after_norm;
+  char stream_norm[16];
+} moe_mtp_head;
+
+typedef struct {
+  moe_tensor embedding;
+  moe_tensor head;
+  int32_t rank;
+  const moe_linear* confidence;
+} moe_markov;
+
+typedef struct {
+  const int32_t* taps;
+  int32_t taps_count;
+  moe_linear context;
+  moe_norm context_norm;
+  const moe_layer* layers;
+  int32_t layers_count;
+  const int32_t* causal;
+  int32_t causal_count;
+  moe_input head_input;
+  int32_t block_size;
+  int32_t mask_token;
+  int32_t first_row_drafts;
+  const moe_markov* markov;
+} moe_block_head;
+
+/* At most one pointer is set. */
+typedef struct {
+  const moe_mtp_head* mtp_head;
+  const moe_block_head* block_head;
+} moe_draft_head;
+
 /* A ModelIR without its layers. */
 typedef struct {
   moe_tensor embedding;
@@ -268,6 +310,7 @@ typedef struct {
   moe_input head_input;
   moe_tensor head;
   float logit_scale;
+  moe_draft_head draft_head;
 } moe_network;
 
 #endif

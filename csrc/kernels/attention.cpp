@@ -111,8 +111,14 @@ void attend(const AttentionSpan& span) {
 }
 
 template <class Kv>
+void widen(const uint8_t* row, int width, float* values) {
+  for (int i = 0; i < width; i += kLanes) store(values + i, Kv::read(row + i * Kv::kBytes));
+}
+
+template <class Kv>
 constexpr KvFormat kv_format(const char* name) {
-  return {name, Kv::kBytes, store_kv<Kv>, attend<Kv>, narrow<Kv>, score_list<Kv>, attend_list<Kv>};
+  return {name,       Kv::kBytes, store_kv<Kv>,   attend<Kv>,
+          narrow<Kv>, widen<Kv>,  score_list<Kv>, attend_list<Kv>};
 }
 
 }  // namespace

@@ -126,6 +126,7 @@ struct KvFormat {
   void (*attend)(const AttentionSpan& span);
   // The other layout: plain rows.
   void (*narrow)(const float* values, int width, uint8_t* row);
+  void (*widen)(const uint8_t* row, int width, float* values);  // whole row groups
   void (*score_list)(const RowList& list);
   void (*attend_list)(const RowList& list, int value_offset, int value_size, float* partials);
 };

@@ -6,6 +6,7 @@ namespace moe {
 
 Attention::Attention(const moe_attention& description, const Parts& parts)
     : limits_(parts.limits),
+      origin_(parts.origin),
       heads_(checked_count(description.heads, "attention's heads")),
       kv_heads_(checked_count(description.kv_heads, "attention's KV heads")),
       head_size_(checked_count(description.head_size, "the size of a head")),
@@ -74,11 +75,7 @@ void Attention::prepare_heads(const Compute& compute, const Norm& norm, int row,
 }
 
 void Attention::store(const Compute& compute, const Place& place, int row) const {
-  prepare_heads(compute, query_norm_, row, queries_[row], heads_, query_stride_);
   prepare_heads(compute, key_norm_, row, keys_[row], kv_heads_, head_size_);
-  for (int head = 0; head < heads_; ++head) {
-    multiply(queries_[row] + head * query_stride_, head_size_, scale_);
-  }
   if (dense_) {
     dense_->store(place, keys_[row], values_[row]);
     return;
@@ -98,22 +95,39 @@ void Attention::attend_sparsely(const Compute& compute, const Batch& batch,
   const int ratio = indexer.ratio();
   indexer.run(compute, batch, input, input);
   const auto length = [&](int row) {
-    return indexer.count(batch.places[row]) * ratio + (batch.places[row].position + 1) % ratio;
+    return indexer.count(batch.places[row]) * ratio +
+           (batch.places[row].position + 1 - origin_) % ratio;
   };
   const auto at = [&](int row, int index) -> const uint8_t* {
     const Place& place = batch.places[row];
     const int group = index / ratio < indexer.count(place) ? indexer.chosen(row)[index / ratio]
-                                                           : (place.position + 1) / ratio;
-    return sparse_->cache.row(*place.sequence, group * ratio + index % ratio);
+                                                           : indexer.keys().entries(place);
+    return sparse_->cache.row(*place.sequence, origin_ + group * ratio + index % ratio);
   };
   sparse_->attention.attend(compute, batch.rows(), queries_, {length, at}, mixed_.floats);
+}
+
+void Attention::remember(const Compute& compute, const Batch& batch, const Activations& input) {
+  project(compute, input, {0, batch.rows()}, {{key_, keys_}, {value_, values_}});
+  compute.pool.for_rows(batch.rows(), [&](int row) { store(compute, batch.places[row], row); });
+  if (sparse_) sparse_->indexer.keys().run(compute, batch, input);
+}
+
+void Attention::replay(const Compute& compute, const Batch& batch) {
+  if (sparse_) sparse_->indexer.keys().replay(compute, batch);
 }
 
 void Attention::run(const Compute& compute, const Batch& batch, const Activations& input,
                     const Rows& output) {
   const Selection all{0, batch.rows()};
   project(compute, input, all, {{query_, queries_}, {key_, keys_}, {value_, values_}});
-  compute.pool.for_rows(batch.rows(), [&](int row) { store(compute, batch.places[row], row); });
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    store(compute, batch.places[row], row);
+    prepare_heads(compute, query_norm_, row, queries_[row], heads_, query_stride_);
+    for (int head = 0; head < heads_; ++head) {
+      multiply(queries_[row] + head * query_stride_, head_size_, scale_);
+    }
+  });
 
   if (dense_) {
     dense_->attend(compute, batch, queries_, mixed_.floats);

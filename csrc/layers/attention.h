@@ -18,6 +18,8 @@ class Attention final : public Block {
   bool keeps_state() const override { return true; }
   void run(const Compute& compute, const Batch& batch, const Activations& input,
            const Rows& output) override;
+  void remember(const Compute& compute, const Batch& batch, const Activations& input) override;
+  void replay(const Compute& compute, const Batch& batch) override;
 
  private:
   struct Sparse {
@@ -32,6 +34,7 @@ class Attention final : public Block {
   void attend_sparsely(const Compute& compute, const Batch& batch, const Activations& input) const;
 
   const Limits& limits_;
+  int origin_;
   int heads_;
   int kv_heads_;
   int head_size_;

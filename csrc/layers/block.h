@@ -41,6 +41,7 @@ struct Batch {
   std::span<const Segment> segments;
   std::span<const Place> places;  // one for each row
   Supervisor* supervisor;
+  bool sees_ahead = false;  // each token attends to all of its sequence's staged ones
 
   int rows() const { return static_cast<int>(places.size()); }
 };
@@ -72,6 +73,11 @@ class Block {
   virtual void expect(const Compute& /*compute*/, const Batch& /*batch*/) const {}
   virtual void run(const Compute& compute, const Batch& batch, const Activations& input,
                    const Rows& output) = 0;
+  // Caches what later tokens would attend to, and no more. Only the mixers of draft heads can.
+  virtual void remember(const Compute& /*compute*/, const Batch& /*batch*/,
+                        const Activations& /*input*/) {}
+  // Writes its carried state again from its logs, after drafts have been taken back.
+  virtual void replay(const Compute& /*compute*/, const Batch& /*batch*/) {}
 };
 
 }  // namespace moe

@@ -5,6 +5,7 @@ namespace moe {
 CompressedAttention::CompressedAttention(const moe_compressed_attention& description,
                                          const Parts& parts)
     : limits_(parts.limits),
+      origin_(parts.origin),
       heads_(checked_count(description.heads, "attention's heads")),
       head_size_(whole_groups(description.head_size, "the size of a head")),
       groups_(checked_count(description.group_outputs_count, "attention's groups")),
@@ -58,7 +59,9 @@ void CompressedAttention::store(const Compute& compute, const Place& place, int 
   normalise(compute, key_value_norm_, keys_[row], head_size_);
   rope_.rotate(row, keys_[row]);
   cache_.store(*place.sequence, place.position, keys_[row], head_size_);
+}
 
+void CompressedAttention::prepare_queries(const Compute& compute, int row) const {
   for (int head = 0; head < heads_; ++head) {
     float* query = heads_in_place_.floats[row] + head * head_size_;
     normalise(compute, {nullptr, key_value_norm_.epsilon}, query, head_size_);
@@ -69,7 +72,14 @@ void CompressedAttention::store(const Compute& compute, const Place& place, int 
 
 // A token reads its window, and then the entries that it can see or that were chosen for it.
 void CompressedAttention::attend(const Compute& compute, const Batch& batch) const {
-  const auto recent = [&](const Place& place) { return std::min(window_, place.position + 1); };
+  // A block that sees ahead has the whole window before it besides.
+  const auto end = [&](const Place& place) {
+    return batch.sees_ahead ? static_cast<int>(place.sequence->tokens().size())
+                            : place.position + 1;
+  };
+  const auto recent = [&](const Place& place) {
+    return std::min(window_ + (batch.sees_ahead ? batch.rows() : 0), end(place) - origin_);
+  };
   const auto length = [&](int row) {
     const Place& place = batch.places[row];
     if (!compressor_) return recent(place);
@@ -78,11 +88,22 @@ void CompressedAttention::attend(const Compute& compute, const Batch& batch) con
   const auto at = [&](int row, int index) -> const uint8_t* {
     const Place& place = batch.places[row];
     const int entry = index - recent(place);
-    if (entry < 0) return cache_.row(*place.sequence, place.position + 1 + entry);
+    if (entry < 0) return cache_.row(*place.sequence, end(place) + entry);
     return compressor_->entry(place, indexer_ ? indexer_->chosen(row)[entry] : entry);
   };
   const Rows& heads = heads_in_place_.floats;
   attention_.attend(compute, batch.rows(), heads, {length, at}, heads);
+}
+
+void CompressedAttention::remember(const Compute& compute, const Batch& batch,
+                                   const Activations& input) {
+  project(compute, input, {0, batch.rows()}, {{key_value_, keys_}});
+  compute.pool.for_rows(batch.rows(), [&](int row) { store(compute, batch.places[row], row); });
+}
+
+void CompressedAttention::replay(const Compute& compute, const Batch& batch) {
+  if (compressor_) compressor_->replay(compute, batch);
+  if (indexer_) indexer_->keys().replay(compute, batch);
 }
 
 void CompressedAttention::run(const Compute& compute, const Batch& batch, const Activations& input,
@@ -91,7 +112,10 @@ void CompressedAttention::run(const Compute& compute, const Batch& batch, const 
   const Activations& narrow = bottleneck_.run(compute, rows, input);
   project(compute, narrow, {0, rows}, {{query_, heads_in_place_.floats}});
   project(compute, input, {0, rows}, {{key_value_, keys_}});
-  compute.pool.for_rows(rows, [&](int row) { store(compute, batch.places[row], row); });
+  compute.pool.for_rows(rows, [&](int row) {
+    store(compute, batch.places[row], row);
+    prepare_queries(compute, row);
+  });
   if (compressor_) compressor_->run(compute, batch, input);
   if (indexer_) indexer_->run(compute, batch, input, narrow);
 

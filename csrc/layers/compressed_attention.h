@@ -19,12 +19,16 @@ class CompressedAttention final : public Block {
   bool keeps_state() const override { return true; }
   void run(const Compute& compute, const Batch& batch, const Activations& input,
            const Rows& output) override;
+  void remember(const Compute& compute, const Batch& batch, const Activations& input) override;
+  void replay(const Compute& compute, const Batch& batch) override;
 
  private:
   void store(const Compute& compute, const Place& place, int row) const;
+  void prepare_queries(const Compute& compute, int row) const;
   void attend(const Compute& compute, const Batch& batch) const;
 
   const Limits& limits_;
+  int origin_;
   int heads_;
   int head_size_;
   int groups_;

@@ -10,6 +10,7 @@ Compressor::Compressor(const moe_compressor& description, const Parts& parts)
     : limits_(parts.limits),
       size_(whole_groups(description.size, "the size of a compressed entry")),
       ratio_(checked_count(description.ratio, "a compression ratio")),
+      origin_(parts.origin),
       width_(description.overlap != 0 ? 2 * size_ : size_),
       value_(parts.weights.add_linear(description.value, width_, limits_.hidden_size)),
       gate_(parts.weights.add_any_linear(description.gate, width_, limits_.hidden_size)),
@@ -17,7 +18,11 @@ Compressor::Compressor(const moe_compressor& description, const Parts& parts)
       norm_(parts.weights.add_norm(description.norm, size_)),
       rope_(parts.ropes.add(description.rope, size_)),
       cache_(parts, size_, ratio_),
-      carried_offset_(parts.state.take_carried_bytes(size_ / kRowGroup * sizeof(Means))) {}
+      carried_offset_(parts.state.take_carried_bytes(size_ / kRowGroup * sizeof(Means))),
+      value_log_(parts, width_),
+      score_log_(parts, gate_.weight != nullptr ? width_ : 0) {
+  require(ratio_ > origin_, "a draft head's groups must have several tokens");
+}
 
 void Compressor::take_scratch(Arena& arena) {
   values_ = Rows(arena, limits_.step_tokens, width_);
@@ -47,7 +52,8 @@ void Compressor::pool(const Compute& compute, const Segment& segment, int column
     means = *reinterpret_cast<const Means*>(stretch.from + offset);
     for (int position = stretch.first_position; position < stretch.end_position;
          ++position, ++row) {
-      const int slot = position % ratio_;
+      if (position < origin_) continue;
+      const int slot = (position - origin_) % ratio_;
       if (width_ > size_) add(compute, means.next, row, slot, column);
       add(compute, means.current, row, slot, width_ - size_ + column);
       if (slot < ratio_ - 1) continue;
@@ -59,18 +65,32 @@ void Compressor::pool(const Compute& compute, const Segment& segment, int column
   }
 }
 
-void Compressor::run(const Compute& compute, const Batch& batch, const Activations& input) const {
-  project(compute, input, {0, batch.rows()}, {{value_, values_}, {gate_, scores_}});
+void Compressor::pool(const Compute& compute, const Batch& batch) const {
   const int runs = size_ / kRowGroup;
   compute.pool.run(static_cast<int>(batch.segments.size()) * runs, [&](int piece, int /*thread*/) {
     pool(compute, batch.segments[piece / runs], piece % runs * kRowGroup);
   });
+}
+
+void Compressor::replay(const Compute& compute, const Batch& batch) const {
+  for (int row = 0; row < batch.rows(); ++row) {
+    value_log_.load(batch.places[row], values_[row]);
+    score_log_.load(batch.places[row], scores_[row]);
+  }
+  pool(compute, batch);
+}
+
+void Compressor::run(const Compute& compute, const Batch& batch, const Activations& input) const {
+  project(compute, input, {0, batch.rows()}, {{value_, values_}, {gate_, scores_}});
+  pool(compute, batch);
   compute.pool.for_rows(batch.rows(), [&](int row) {
     const Place& place = batch.places[row];
-    if ((place.position + 1) % ratio_ != 0) return;
+    value_log_.save(place, values_[row]);
+    score_log_.save(place, scores_[row]);
+    if (place.position < origin_ || (place.position + 1 - origin_) % ratio_ != 0) return;
     normalise(compute, norm_, entries_[row], size_);
     rope_.rotate_at(place.position + 1 - ratio_, entries_[row]);
-    cache_.store(*place.sequence, place.position / ratio_, entries_[row], size_);
+    cache_.store(*place.sequence, entries(place) - 1, entries_[row], size_);
   });
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "layers/row_cache.h"
+#include "layers/row_log.h"
 
 namespace moe {
 
@@ -15,7 +16,7 @@ class Compressor {
   int size() const { return size_; }
   int ratio() const { return ratio_; }
   // How many entries the token at this place can see.
-  int entries(const Place& place) const { return (place.position + 1) / ratio_; }
+  int entries(const Place& place) const { return (place.position + 1 - origin_) / ratio_; }
   const uint8_t* entry(const Place& place, int index) const {
     return cache_.row(*place.sequence, index);
   }
@@ -23,6 +24,7 @@ class Compressor {
   void take_scratch(Arena& arena);
   bool wants_quantized_input() const;
   void run(const Compute& compute, const Batch& batch, const Activations& input) const;
+  void replay(const Compute& compute, const Batch& batch) const;
 
  private:
   // For one run of kRowGroup channels.
@@ -33,10 +35,12 @@ class Compressor {
 
   void add(const Compute& compute, kernels::SoftmaxMean& mean, int row, int slot, int column) const;
   void pool(const Compute& compute, const Segment& segment, int column) const;
+  void pool(const Compute& compute, const Batch& batch) const;
 
   const Limits& limits_;
   int size_;
   int ratio_;
+  int origin_;
   int width_;  // of the projections
   Linear value_, gate_;
   const Vector* slot_bias_;
@@ -44,6 +48,7 @@ class Compressor {
   const Rope& rope_;
   RowCache cache_;
   size_t carried_offset_;
+  RowLog value_log_, score_log_;
 
   Rows values_, scores_, entries_;
 };

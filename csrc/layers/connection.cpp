@@ -29,6 +29,11 @@ class OneStream final : public Connection {
     compute.kernels.add_scaled(residual.streams[row], output, scale, size_);
   }
 
+  void mix(const Compute& /*compute*/, const Residual& residual, int row,
+           float* values) const override {
+    std::copy_n(residual.streams[row], size_, values);
+  }
+
  private:
   int size_;
   Norm norm_;

@@ -24,6 +24,9 @@ class Connection {
                     const Activations& input, bool quantize) const = 0;
   virtual void write(const Compute& compute, const Residual& residual, int row, const float* output,
                      float scale) const = 0;
+  // What the last `read` made of a row, before any norm.
+  virtual void mix(const Compute& compute, const Residual& residual, int row,
+                   float* values) const = 0;
 };
 
 // The head's is only ever read.

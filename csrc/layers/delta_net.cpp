@@ -18,7 +18,10 @@ DeltaNet::DeltaNet(const moe_delta_net& description, const Parts& parts)
       silu_gate_(text_of(description.gate_activation) == "silu"),
       heads_cycle_(description.heads_cycle != 0),
       convolution_(description.convolution, parts, 2 * keys_width_ + values_width_),
-      carried_offset_(parts.state.take_carried_bytes(sizeof(float) * key_size_ * values_width_)) {
+      carried_offset_(parts.state.take_carried_bytes(sizeof(float) * key_size_ * values_width_)),
+      projected_log_(parts, 2 * keys_width_ + values_width_),
+      decay_log_(parts, value_heads_),
+      strength_log_(parts, value_heads_) {
   require(value_heads_ % key_heads_ == 0, "a delta net's key heads must have equal shares");
   require(silu_gate_ || text_of(description.gate_activation) == "sigmoid",
           "a delta net's gate is silu or sigmoid");
@@ -55,6 +58,9 @@ bool DeltaNet::wants_quantized_input() const {
 
 void DeltaNet::prepare(const Compute& compute, const Batch& batch, int row) const {
   constexpr float kLeastSquare = 1e-6F;
+  projected_log_.save(batch.places[row], projected_[row]);
+  decay_log_.save(batch.places[row], decays_[row]);
+  strength_log_.save(batch.places[row], strengths_[row]);
   convolution_.apply(compute, batch, projected_, row, convolved_[row]);
   const float query_scale = 1 / std::sqrt(static_cast<float>(key_size_));
   for (int first = 0; first < 2 * keys_width_; first += key_size_) {
@@ -109,21 +115,32 @@ void DeltaNet::finish(const Compute& compute, int row) const {
   ready_for(compute, output_, mixed_, row);
 }
 
+void DeltaNet::carry(const Compute& compute, const Batch& batch) const {
+  compute.pool.for_rows(batch.rows(), [&](int row) { prepare(compute, batch, row); });
+  convolution_.remember(compute, batch, projected_);
+  const int strips = values_width_ / kRowGroup;
+  const auto segments = static_cast<int>(batch.segments.size());
+  compute.pool.run(strips * segments, [&](int piece, int /*thread*/) {
+    recur(compute, batch.segments[piece % segments], piece / segments);
+  });
+}
+
+void DeltaNet::replay(const Compute& compute, const Batch& batch) {
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    projected_log_.load(batch.places[row], projected_[row]);
+    decay_log_.load(batch.places[row], decays_[row]);
+    strength_log_.load(batch.places[row], strengths_[row]);
+  });
+  carry(compute, batch);
+}
+
 void DeltaNet::run(const Compute& compute, const Batch& batch, const Activations& input,
                    const Rows& output) {
   const Selection all{0, batch.rows()};
   project(
       compute, input, all,
       {{query_key_value_, projected_}, {gate_, gates_}, {step_, decays_}, {strength_, strengths_}});
-  compute.pool.for_rows(batch.rows(), [&](int row) { prepare(compute, batch, row); });
-  convolution_.remember(compute, batch, projected_);
-
-  const int strips = values_width_ / kRowGroup;
-  const auto segments = static_cast<int>(batch.segments.size());
-  compute.pool.run(strips * segments, [&](int piece, int /*thread*/) {
-    recur(compute, batch.segments[piece % segments], piece / segments);
-  });
-
+  carry(compute, batch);
   compute.pool.for_rows(batch.rows(), [&](int row) { finish(compute, row); });
   project(compute, mixed_, all, {{output_, output}});
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "layers/convolution.h"
+#include "layers/row_log.h"
 
 namespace moe {
 
@@ -18,8 +19,10 @@ class DeltaNet final : public Block {
   bool keeps_state() const override { return true; }
   void run(const Compute& compute, const Batch& batch, const Activations& input,
            const Rows& output) override;
+  void replay(const Compute& compute, const Batch& batch) override;
 
  private:
+  void carry(const Compute& compute, const Batch& batch) const;
   void prepare(const Compute& compute, const Batch& batch, int row) const;
   void recur(const Compute& compute, const Segment& segment, int strip) const;
   void finish(const Compute& compute, int row) const;
@@ -35,6 +38,7 @@ class DeltaNet final : public Block {
   bool heads_cycle_;
   Convolution convolution_;
   size_t carried_offset_;
+  RowLog projected_log_, decay_log_, strength_log_;
   Linear query_key_value_, step_, strength_, gate_, output_;
   const Vector* step_bias_;
   const Vector* rates_;  // negative

@@ -55,6 +55,16 @@ void GatedStreams::read(const Compute& compute, int rows, const Residual& residu
   });
 }
 
+// It normalises before it mixes, so the plain mean has to do.
+void GatedStreams::mix(const Compute& compute, const Residual& residual, int row,
+                       float* values) const {
+  std::fill_n(values, limits_.hidden_size, 0.0F);
+  for (int first = 0; first < width_; first += limits_.hidden_size) {
+    compute.kernels.add_scaled(values, residual.streams[row] + first, per_stream_,
+                               limits_.hidden_size);
+  }
+}
+
 void GatedStreams::write(const Compute& compute, const Residual& residual, int row,
                          const float* output, float scale) const {
   const int size = limits_.hidden_size;

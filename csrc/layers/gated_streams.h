@@ -14,6 +14,7 @@ class GatedStreams final : public Connection {
             bool quantize) const override;
   void write(const Compute& compute, const Residual& residual, int row, const float* output,
              float scale) const override;
+  void mix(const Compute& compute, const Residual& residual, int row, float* values) const override;
 
  private:
   const Limits& limits_;

@@ -12,6 +12,7 @@ class Indexer {
  public:
   Indexer(const moe_indexer& description, const Parts& parts, int query_input_size);
 
+  const Compressor& keys() const { return keys_; }
   int ratio() const { return keys_.ratio(); }
   void take_scratch(Arena& arena);
   bool wants_quantized_input() const;

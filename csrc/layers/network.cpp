@@ -2,10 +2,6 @@
 
 #include <algorithm>
 
-#include "layers/attention.h"
-#include "layers/compressed_attention.h"
-#include "layers/delta_net.h"
-#include "layers/latent_attention.h"
 #include "layers/ngram_embedding.h"
 
 namespace moe {
@@ -16,16 +12,19 @@ Network::Network(const moe_network& description, const kernels::KvFormat& kv, in
               description.embedding.rows},
       ropes_(weights),
       parts_{limits_, weights, experts, ropes_, kv, state_},
-      embedding_(weights.add_matrix(description.embedding, vocabulary_size(), limits_.hidden_size)),
-      embedding_scale_(description.embedding_scale),
+      embedding_(description, parts_),
       head_(weights.add_matrix(description.head, vocabulary_size(), limits_.hidden_size)),
       logit_scale_(description.logit_scale) {
   require(limits_.streams >= 1 && limits_.streams <= kMostStreams, "a model has 1 to 8 streams");
   head_connection_ = make_connection(description.head_input, parts_, true);
+  draft_head_ = make_draft_head(description.draft_head, parts_, {embedding_, *head_connection_});
+  head_carried_bytes_ = state_.carried_bytes();
 }
 
 void Network::set_step_tokens(int step_tokens) {
   require(step_tokens >= 1 && step_tokens <= 1 << 14, "a step must hold from 1 to 16384 tokens");
+  require(!draft_head_ || (draft_head_->last_tap() < layers_ && step_tokens >= kLogitRows),
+          "the draft head reads a layer that the model does not have");
   limits_.step_tokens = step_tokens;
 }
 
@@ -33,66 +32,41 @@ int Network::most_tokens(bool may_pause) const {
   return may_pause ? limits_.step_tokens : std::min(limits_.step_tokens, MOE_QUICK_STEP_TOKENS);
 }
 
-std::unique_ptr<Block> Network::make_block(const moe_block& description) const {
-  if (const auto* block = description.attention) return std::make_unique<Attention>(*block, parts_);
-  if (const auto* block = description.latent_attention) {
-    return std::make_unique<LatentAttention>(*block, parts_);
-  }
-  if (const auto* block = description.compressed_attention) {
-    return std::make_unique<CompressedAttention>(*block, parts_);
-  }
-  if (const auto* block = description.delta_net) return std::make_unique<DeltaNet>(*block, parts_);
-  if (const auto* block = description.mixture) return std::make_unique<Mixture>(*block, parts_);
-  require(description.feed_forward != nullptr, "a layer lacks one of its blocks");
-  return std::make_unique<DenseFeedForward>(*description.feed_forward, parts_);
-}
-
-void Network::add(std::unique_ptr<Connection> connection, float scale,
-                  std::unique_ptr<Block> block) {
-  const auto* mixture = dynamic_cast<const Mixture*>(block.get());
-  const auto previous =
-      std::find_if(sublayers_.rbegin(), sublayers_.rend(),
-                   [](const Sublayer& other) { return other.mixture != nullptr; });
-  if (mixture != nullptr && previous != sublayers_.rend())
-    previous->next_mixture = sublayers_.size();
-  if (block->keeps_state()) stateful_sublayers_ = sublayers_.size() + 1;
-  sublayers_.push_back({std::move(connection), scale, std::move(block), mixture});
+void Network::add(Sublayer sublayer) {
+  const auto* mixture = dynamic_cast<const Mixture*>(&sublayer.block());
+  const auto previous = std::find_if(stages_.rbegin(), stages_.rend(),
+                                     [](const Stage& other) { return other.mixture != nullptr; });
+  if (mixture != nullptr && previous != stages_.rend()) previous->next_mixture = stages_.size();
+  if (sublayer.block().keeps_state() || draft_head_) stateful_stages_ = stages_.size() + 1;
+  stages_.push_back({.sublayer = std::move(sublayer), .mixture = mixture});
 }
 
 void Network::add(const moe_layer& layer) {
   if (layer.ngrams != nullptr)
-    add(nullptr, 1, std::make_unique<NgramEmbedding>(*layer.ngrams, parts_));
-  const auto add_block = [&](const moe_input& input, const moe_block& block) {
-    std::unique_ptr<Connection> connection = make_connection(input, parts_, false);
-    add(std::move(connection), layer.residual_scale, make_block(block));
-  };
-  add_block(layer.mixer_input, layer.mixer);
-  add_block(layer.feed_forward_input, layer.feed_forward);
+    add(Sublayer(std::make_unique<NgramEmbedding>(*layer.ngrams, parts_)));
+  add({layer.mixer_input, layer.mixer, layer.residual_scale, parts_});
+  add({layer.feed_forward_input, layer.feed_forward, layer.residual_scale, parts_});
+  stages_.back().ends_layer = layers_++;
 }
 
 void Network::take_scratch(Arena& arena) {
   const size_t tokens = limits_.step_tokens;
   places_ = arena.take<Place>(tokens);
-  const int width = limits_.streams * limits_.hidden_size;
+  const int width =
+      limits_.streams * limits_.hidden_size + (draft_head_ ? draft_head_->extra_columns() : 0);
   const Rows shares(arena, tokens, (2 + limits_.streams) * limits_.streams);
   long_residual_ = {Rows(arena, most_tokens(true), width), shares};
   short_residual_ = {Rows(arena, most_tokens(false), width), shares};
-  input_ = Activations(arena, tokens, limits_.hidden_size);
-  output_ = Rows(arena, tokens, limits_.hidden_size);
+  workspace_.input = Activations(arena, tokens, limits_.hidden_size);
+  workspace_.output = Rows(arena, tokens, limits_.hidden_size);
   for (Rope& rope : ropes_) rope.take_scratch(arena, limits_);
+  if (draft_head_) draft_head_->take_own_scratch(arena);
 
-  const Arena shared = arena;
-  const auto share = [&](auto& user) {
-    Arena own = shared;
-    user.take_scratch(own);
-    if (own.used_bytes() > arena.used_bytes()) arena = own;
-  };
+  SharedArena shared(arena);
   logits_ = Rows(arena, kLogitRows, vocabulary_size());
-  share(*head_connection_);
-  for (const Sublayer& sublayer : sublayers_) {
-    if (sublayer.connection) share(*sublayer.connection);
-    share(*sublayer.block);
-  }
+  shared.lend_to(*head_connection_);
+  for (const Stage& stage : stages_) stage.sublayer.take_scratch(shared);
+  if (draft_head_) draft_head_->take_shared_scratch(shared);
 }
 
 void Network::lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor) {
@@ -105,19 +79,8 @@ void Network::lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor
   }
   current_ = &pass;
   batch_ = {pass.segments, {places_, static_cast<size_t>(rows)}, &supervisor};
-  residual_ = pass.may_pause ? long_residual_ : short_residual_;
+  workspace_.residual = pass.may_pause ? long_residual_ : short_residual_;
   for (const Rope& rope : ropes_) rope.prepare(compute, batch_);
-}
-
-void Network::embed(const Place& place, int row) const {
-  float* values = residual_.streams[row];
-  const int width = limits_.hidden_size;
-  embedding_->read_row(place.sequence->tokens()[place.position], values);
-  multiply(values, width, embedding_scale_);
-  std::fill(values + width, values + kernels::padded(width), 0.0F);
-  for (int stream = 1; stream < limits_.streams; ++stream) {
-    std::copy_n(values, width, values + stream * width);
-  }
 }
 
 // Closes the gaps in the residual that removed segments, or unread rows, have left.
@@ -128,7 +91,7 @@ void Network::pack(std::vector<Segment>& segments, bool outputs_only) const {
     segment.first_position += skipped;
     segment.rows -= skipped;
     const int source = segment.first_row + skipped;
-    const Rows& streams = residual_.streams;
+    const Rows& streams = workspace_.residual.streams;
     if (source != target)
       std::copy(streams[source], streams[source + segment.rows], streams[target]);
     target += segment.rows;
@@ -136,32 +99,26 @@ void Network::pack(std::vector<Segment>& segments, bool outputs_only) const {
 }
 
 // One layer changes the residual little, so the next router can already tell most of its choices.
-void Network::look_ahead(const Compute& compute, const Batch& batch, size_t index) const {
-  const size_t next = sublayers_[index].next_mixture;
+void Network::look_ahead(const Compute& compute, size_t index) const {
+  const size_t next = stages_[index].next_mixture;
   if (next == 0 || !parts_.experts.store->takes_guesses()) return;
   const bool rows_will_go =
-      next >= stateful_sublayers_ &&
-      std::any_of(batch.segments.begin(), batch.segments.end(),
+      next >= stateful_stages_ &&
+      std::any_of(batch_.segments.begin(), batch_.segments.end(),
                   [](const Segment& segment) { return segment.output_rows < segment.rows; });
   if (rows_will_go) return;
-  const Sublayer& sublayer = sublayers_[next];
-  sublayer.connection->read(compute, batch.rows(), residual_, input_,
-                            sublayer.mixture->router_wants_quantized_input());
-  sublayer.mixture->guess(compute, batch, input_);
+  const Stage& stage = stages_[next];
+  stage.sublayer.read(compute, batch_.rows(), workspace_,
+                      stage.mixture->router_wants_quantized_input());
+  stage.mixture->guess(compute, batch_, workspace_.input);
 }
 
-void Network::run(const Compute& compute, const Batch& batch, const Sublayer& sublayer) const {
-  Block& block = *sublayer.block;
-  if (!sublayer.connection) {
-    block.run(compute, batch, {}, residual_.streams);
-    return;
-  }
-  sublayer.connection->read(compute, batch.rows(), residual_, input_,
-                            block.wants_quantized_input());
-  block.run(compute, batch, input_, output_);
-  compute.pool.for_rows(batch.rows(), [&](int row) {
-    sublayer.connection->write(compute, residual_, row, output_[row], sublayer.scale);
-  });
+void Network::run(const Compute& compute, size_t index) const {
+  const Stage& stage = stages_[index];
+  stage.sublayer.run(compute, batch_, workspace_);
+  if (!draft_head_ || stage.ends_layer < 0) return;
+  draft_head_->tap(compute, batch_.rows(), stage.ends_layer, workspace_.residual);
+  if (index + 1 == stages_.size()) draft_head_->remember(compute, batch_, workspace_);
 }
 
 void Network::prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only) {
@@ -173,11 +130,15 @@ void Network::prune(const Compute& compute, Pass& pass, Supervisor& supervisor, 
 }
 
 void Network::begin(const Compute& compute, Pass& pass, Supervisor& supervisor) {
-  pass.next_sublayer = 0;
+  pass.next_stage = 0;
   pass.was_interrupted = false;
   lay_out(compute, pass, supervisor);
-  for (const Sublayer& sublayer : sublayers_) sublayer.block->expect(compute, batch_);
-  compute.pool.for_rows(batch_.rows(), [&](int row) { embed(batch_.places[row], row); });
+  for (const Stage& stage : stages_) stage.sublayer.block().expect(compute, batch_);
+  compute.pool.for_rows(batch_.rows(), [&](int row) {
+    const auto [sequence, position] = batch_.places[row];
+    embedding_.read(sequence->tokens()[position], limits_.streams,
+                    workspace_.residual.streams[row]);
+  });
 }
 
 bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor) {
@@ -188,22 +149,36 @@ bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor
   prune(compute, pass, supervisor, false);
   if (batch_.rows() > 0) {
     // Another pass would evict what was read ahead, and it would be read twice.
-    if (!pass.was_interrupted) look_ahead(compute, batch_, pass.next_sublayer);
-    run(compute, batch_, sublayers_[pass.next_sublayer++]);
+    if (!pass.was_interrupted) look_ahead(compute, pass.next_stage);
+    run(compute, pass.next_stage++);
     // Past the last block with state, a token matters only if its logits do.
-    prune(compute, pass, supervisor, pass.next_sublayer == stateful_sublayers_);
+    prune(compute, pass, supervisor, pass.next_stage == stateful_stages_);
   }
   if (batch_.rows() == 0) {
     parts_.experts.store->drop_guesses();
     return false;
   }
-  if (pass.next_sublayer < sublayers_.size()) return true;
-  head_connection_->read(compute, batch_.rows(), residual_, input_, head_->format->quantized_input);
+  if (pass.next_stage < stages_.size()) return true;
+  head_connection_->read(compute, batch_.rows(), workspace_.residual, workspace_.input,
+                         head_->format->quantized_input);
   return false;
 }
 
+void Network::replay(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  lay_out(compute, pass, supervisor);
+  for (const Stage& stage : stages_) stage.sublayer.block().replay(compute, batch_);
+  if (draft_head_) draft_head_->replay(compute, batch_);
+}
+
+const Rows& Network::draft(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  static_assert(MOE_MAX_DRAFT_TOKENS <= kLogitRows);
+  lay_out(compute, pass, supervisor);
+  draft_head_->draft(compute, batch_, workspace_);
+  return logits(compute, 0, batch_.rows());
+}
+
 const Rows& Network::logits(const Compute& compute, int first_row, int count) const {
-  project(compute, input_, {first_row, count}, {{{head_, nullptr}, logits_}});
+  project(compute, workspace_.input, {first_row, count}, {{{head_, nullptr}, logits_}});
   if (logit_scale_ != 1) {
     compute.pool.for_rows(
         count, [&](int row) { multiply(logits_[row], vocabulary_size(), logit_scale_); });

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "layers/connection.h"
+#include "layers/draft_head.h"
 #include "layers/mixture.h"
 
 namespace moe {
@@ -13,8 +13,8 @@ namespace moe {
 // memory is its residual, so one pass at a time can pause there while others run.
 struct Pass {
   bool may_pause = false;
-  std::vector<Segment> segments;
-  size_t next_sublayer = 0;
+  std::vector<Segment> segments{};
+  size_t next_stage = 0;
   bool was_interrupted = false;
 };
 
@@ -47,45 +47,54 @@ class Network {
   // The logits of up to kLogitRows of the output rows, valid until the next call.
   const Rows& logits(const Compute& compute, int first_row, int count) const;
 
+  // Redoes the carried state of segments whose drafts were taken back. It overwrites the logits.
+  void replay(const Compute& compute, Pass& pass, Supervisor& supervisor);
+
+  // Null if there is none. Its Experts have the first keys, and its carried state the first bytes.
+  const DraftHead* draft_head() const { return draft_head_.get(); }
+  size_t head_carried_bytes() const { return head_carried_bytes_; }
+  // The head's logits for the one segment of the pass, before `refine_draft`.
+  const Rows& draft(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  float refine_draft(const Compute& compute, int row, int32_t previous, float* logits) const {
+    return draft_head_->refine(compute, workspace_, row, previous, logits);
+  }
+
  private:
-  struct Sublayer {
-    std::unique_ptr<Connection> connection;  // without one, the block works on the streams
-    float scale;
-    std::unique_ptr<Block> block;
+  struct Stage {
+    Sublayer sublayer;
+    int ends_layer = -1;               // the layer's number, if this is its last
     const Mixture* mixture = nullptr;  // the block, if it is one
-    size_t next_mixture = 0;           // from a mixture, the sublayer of the next; else 0
+    size_t next_mixture = 0;           // from a mixture, the stage of the next; else 0
   };
 
-  std::unique_ptr<Block> make_block(const moe_block& description) const;
-  void add(std::unique_ptr<Connection> connection, float scale, std::unique_ptr<Block> block);
+  void add(Sublayer sublayer);
   void lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor);
   void prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only);
-  void look_ahead(const Compute& compute, const Batch& batch, size_t index) const;
-  void embed(const Place& place, int row) const;
+  void look_ahead(const Compute& compute, size_t index) const;
   void pack(std::vector<Segment>& segments, bool outputs_only) const;
-  void run(const Compute& compute, const Batch& batch, const Sublayer& sublayer) const;
+  void run(const Compute& compute, size_t index) const;
 
   Limits limits_;
   Ropes ropes_;
   StateLayout state_;
   Parts parts_;
-  const Matrix* embedding_;
-  float embedding_scale_;
-  std::vector<Sublayer> sublayers_;
-  size_t stateful_sublayers_ = 0;  // up to and including the last that keeps state
+  Embedding embedding_;
+  std::vector<Stage> stages_;
+  int layers_ = 0;
+  size_t stateful_stages_ = 0;  // up to and including the last that keeps state
   std::unique_ptr<Connection> head_connection_;
   const Matrix* head_;
   float logit_scale_;
+  std::unique_ptr<DraftHead> draft_head_;
+  size_t head_carried_bytes_ = 0;
 
   Place* places_ = nullptr;
   Residual long_residual_;  // for the pass that may pause
   Residual short_residual_;
-  // The pass that the places and the ropes are prepared for, and its batch and residual.
+  // The pass that the places and the ropes are prepared for, and its batch and buffers.
   const Pass* current_ = nullptr;
   Batch batch_{};
-  Residual residual_;
-  Activations input_;
-  Rows output_;
+  Workspace workspace_;
   Rows logits_;
 };
 

@@ -22,7 +22,8 @@ NgramEmbedding::NgramEmbedding(const moe_ngram_embedding& description, const Par
       width_(limits_.streams * whole_groups(limits_.hidden_size, "the hidden size", 1 << 16)),
       table_(parts.weights.add_row_table(listed(description.table, description.table_count),
                                          row_size_, limits_.threads)),
-      convolution_(description.convolution, parts, width_) {
+      convolution_(description.convolution, parts, width_),
+      log_(parts, width_) {
   WeightSet& weights = parts.weights;
   add_hashes(description, weights);
   key_ = weights.add_linear(description.key, width_, heads_ * row_size_);
@@ -137,9 +138,15 @@ void NgramEmbedding::run(const Compute& compute, const Batch& batch, const Activ
   project(compute, embedded_, {0, rows}, {{key_, keys_}, {value_, values_}});
   compute.pool.for_rows(rows, [&](int row) { gate(compute, row, output[row]); });
   compute.pool.for_rows(rows, [&](int row) {
+    log_.save(batch.places[row], gated_[row]);
     convolution_.apply(compute, batch, gated_, row, keys_[row]);
     compute.kernels.add_scaled(output[row], keys_[row], 1, width_);
   });
+  convolution_.remember(compute, batch, gated_);
+}
+
+void NgramEmbedding::replay(const Compute& compute, const Batch& batch) {
+  for (int row = 0; row < batch.rows(); ++row) log_.load(batch.places[row], gated_[row]);
   convolution_.remember(compute, batch, gated_);
 }
 

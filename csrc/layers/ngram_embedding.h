@@ -4,6 +4,7 @@
 #pragma once
 
 #include "layers/convolution.h"
+#include "layers/row_log.h"
 
 namespace moe {
 
@@ -18,6 +19,7 @@ class NgramEmbedding final : public Block {
   void expect(const Compute& compute, const Batch& batch) const override;
   void run(const Compute& compute, const Batch& batch, const Activations& input,
            const Rows& output) override;
+  void replay(const Compute& compute, const Batch& batch) override;
 
  private:
   void add_hashes(const moe_ngram_embedding& description, WeightSet& weights);
@@ -33,6 +35,7 @@ class NgramEmbedding final : public Block {
   int width_;  // of all streams
   RowTable* table_;
   Convolution convolution_;
+  RowLog log_;
   const Integers* multipliers_ = nullptr;
   const Integers* head_rows_ = nullptr;
   const Integers* head_offsets_ = nullptr;

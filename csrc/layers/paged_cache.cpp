@@ -31,6 +31,7 @@ PagedCache::PagedCache(const Parts& parts, const Shape& shape, const Vector* sin
     : limits_(parts.limits),
       kv_(parts.kv),
       shape_(shape),
+      origin_(parts.origin),
       group_size_(shape.heads / shape.kv_heads),
       head_bytes_(kernels::kv_head_elements(shape.head_size) * kv_.element_bytes),
       page_offset_(take_heads(parts, shape)),
@@ -58,7 +59,8 @@ int PagedCache::plan(const Batch& batch) const {
     const int queries = segment.rows * group_size_;
     for (int head = 0; head < shape_.kv_heads; ++head) {
       for (int first = 0; first < queries; first += kTaskQueries) {
-        tasks_[count++] = {&segment, head, first, std::min(kTaskQueries, queries - first)};
+        tasks_[count++] = {&segment, head, first, std::min(kTaskQueries, queries - first),
+                           batch.sees_ahead};
       }
     }
   }
@@ -70,7 +72,8 @@ PagedCache::Query PagedCache::query_of(const Task& task, int query) const {
   const int end = task.segment->first_position + token + 1;
   return {task.segment->first_row + token,
           task.kv_head * group_size_ + (task.first_query + query) % group_size_,
-          {shape_.window == 0 ? 0 : std::max(end - shape_.window, 0), end}};
+          {std::max(shape_.window == 0 ? 0 : end - shape_.window, origin_),
+           task.sees_ahead ? task.segment->first_position + task.segment->rows : end}};
 }
 
 void PagedCache::attend_span(const Task& task, int span, const Rows& queries, int thread,

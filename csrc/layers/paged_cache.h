@@ -33,6 +33,7 @@ class PagedCache {
     int kv_head;
     int first_query;
     int queries;
+    bool sees_ahead;
   };
   struct Query {
     int row;
@@ -48,6 +49,7 @@ class PagedCache {
   const Limits& limits_;
   const kernels::KvFormat& kv_;
   Shape shape_;
+  int origin_;
   int group_size_;
   size_t head_bytes_;
   size_t page_offset_;

@@ -15,6 +15,7 @@ struct Parts {
   Ropes& ropes;
   const kernels::KvFormat& kv;
   StateLayout& state;
+  int origin = 0;  // the first position that attention reads, and from which groups count
 };
 
 // For a size at which a row is cut into pieces, since kernels have no tails.

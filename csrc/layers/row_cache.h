@@ -12,12 +12,13 @@ class RowCache {
       : kv_(parts.kv),
         row_bytes_(width * kv_.element_bytes),
         ratio_(ratio),
+        origin_(ratio > 1 ? parts.origin : 0),
         windowed_(window > 0),
-        offset_(parts.state.take_slots({1, row_bytes_, ratio}, window)) {}
+        offset_(parts.state.take_slots({1, row_bytes_, ratio, origin_}, window)) {}
 
   // A group's row is in the page of its last position, so that the two come and go together.
   uint8_t* row(const Sequence& sequence, int index) const {
-    const int position = (index + 1) * ratio_ - 1;
+    const int position = (index + 1) * ratio_ - 1 + origin_;
     return sequence.pages(windowed_)[position / kernels::kPageTokens] + offset_ +
            position % kernels::kPageTokens / ratio_ * row_bytes_;
   }
@@ -31,6 +32,7 @@ class RowCache {
   const kernels::KvFormat& kv_;
   size_t row_bytes_;
   int ratio_;
+  int origin_;
   bool windowed_;
   size_t offset_;
 };

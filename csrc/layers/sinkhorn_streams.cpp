@@ -53,6 +53,16 @@ void SinkhornStreams::settle(float* shares) const {
   }
 }
 
+void SinkhornStreams::mix(const Compute& compute, const Residual& residual, int row,
+                          float* values) const {
+  const int size = limits_.hidden_size;
+  std::fill_n(values, size, 0.0F);
+  for (int stream = 0; stream < streams_; ++stream) {
+    compute.kernels.add_scaled(values, residual.streams[row] + stream * size,
+                               residual.shares[row][stream], size);
+  }
+}
+
 void SinkhornStreams::read(const Compute& compute, int rows, const Residual& residual,
                            const Activations& input, bool quantize) const {
   const int size = limits_.hidden_size;
@@ -65,11 +75,7 @@ void SinkhornStreams::read(const Compute& compute, int rows, const Residual& res
   compute.pool.for_rows(rows, [&](int row) {
     float* values = input.floats[row];
     settle(residual.shares[row]);
-    std::fill_n(values, size, 0.0F);
-    for (int stream = 0; stream < streams_; ++stream) {
-      compute.kernels.add_scaled(values, residual.streams[row] + stream * size,
-                                 residual.shares[row][stream], size);
-    }
+    mix(compute, residual, row, values);
     normalise(compute, norm_, values, size);
     if (quantize) compute.kernels.quantize(values, size, input.quantized(row));
   });

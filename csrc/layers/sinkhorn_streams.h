@@ -14,6 +14,7 @@ class SinkhornStreams final : public Connection {
             bool quantize) const override;
   void write(const Compute& compute, const Residual& residual, int row, const float* output,
              float scale) const override;
+  void mix(const Compute& compute, const Residual& residual, int row, float* values) const override;
 
  private:
   // Shares are those for reading, those for writing, and then the matrix.

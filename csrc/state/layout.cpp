@@ -28,6 +28,8 @@ size_t StateLayout::take_slots(const Slots& slots, int window) {
 
 size_t StateLayout::take_carried_bytes(size_t bytes) { return take(carried_bytes_, bytes); }
 
+size_t StateLayout::take_log_bytes(size_t bytes) { return take(log_bytes_, bytes); }
+
 size_t StateLayout::window_bytes() const {
   return (window_ / kPageTokens + 2) * window_page_bytes_;
 }
@@ -50,13 +52,17 @@ void StateLayout::for_filled_bytes(bool window, int page, int length,
   const int end = std::min(length, first + kPageTokens);
   for (const auto& [slots, offset, windowed] : regions_) {
     if (windowed != window) continue;
-    const size_t filled = (end / slots.ratio - first / slots.ratio) * slots.slot_bytes;
-    if (filled == slots.run_bytes()) {
+    const int last = (end - slots.origin) / slots.ratio * slots.ratio + slots.origin - 1;
+    const bool any = last >= std::max(first, slots.origin);
+    const size_t filled = any ? ((last - first) / slots.ratio + 1) * slots.slot_bytes : 0;
+    // With an origin, no group ends in the first slot of all.
+    const size_t skipped = page == 0 && slots.origin > 0 ? slots.slot_bytes : 0;
+    if (filled - skipped == slots.run_bytes()) {
       body(offset, offset + slots.runs * filled);
       continue;
     }
     for (size_t run = 0; run < slots.runs; ++run) {
-      body(offset + run * slots.run_bytes(), offset + run * slots.run_bytes() + filled);
+      body(offset + run * slots.run_bytes() + skipped, offset + run * slots.run_bytes() + filled);
     }
   }
 }

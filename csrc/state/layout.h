@@ -23,6 +23,7 @@ struct Slots {
   size_t runs;
   size_t slot_bytes;
   int ratio = 1;
+  int origin = 0;  // where the first group starts
 
   size_t run_bytes() const { return ((kernels::kPageTokens - 1) / ratio + 1) * slot_bytes; }
 };
@@ -32,10 +33,13 @@ class StateLayout {
   // Each returns an offset in bytes. With a `window` other than 0, it is in the window pages.
   size_t take_slots(const Slots& slots, int window);
   size_t take_carried_bytes(size_t bytes);
+  // For each token of a draft.
+  size_t take_log_bytes(size_t bytes);
 
   size_t page_bytes() const { return page_bytes_; }
   size_t window_page_bytes() const { return window_page_bytes_; }
   size_t carried_bytes() const { return carried_bytes_; }
+  size_t log_bytes() const { return log_bytes_; }
   // The longest.
   int window() const { return window_; }
   // Whether a sequence can go on only from some of its lengths.
@@ -63,6 +67,7 @@ class StateLayout {
   size_t page_bytes_ = 0;
   size_t window_page_bytes_ = 0;
   size_t carried_bytes_ = 0;
+  size_t log_bytes_ = 0;
   int window_ = 0;
 };
 

@@ -146,7 +146,8 @@ StatePools::StatePools(const std::shared_ptr<Budget>& budget, const StateLayout&
     : layout(layout),
       pages(budget, layout.page_bytes(), slab_pages(layout.page_bytes())),
       window_pages(budget, layout.window_page_bytes(), 1),
-      carried(budget, layout.carried_bytes(), 1) {}
+      carried(budget, layout.carried_bytes(), 1),
+      logs(budget, layout.log_bytes(), 1) {}
 
 size_t StatePools::slab_pages(size_t page_bytes) {
   constexpr size_t kSlabBytes = size_t{24} << 20;

@@ -97,10 +97,12 @@ struct StatePools {
 
   static size_t slab_pages(size_t page_bytes);
   uint64_t held_bytes() const {
-    return pages.held_bytes() + window_pages.held_bytes() + carried.held_bytes();
+    return pages.held_bytes() + window_pages.held_bytes() + carried.held_bytes() +
+           logs.held_bytes();
   }
   uint64_t used_bytes() const {
-    return pages.used_bytes() + window_pages.used_bytes() + carried.used_bytes();
+    return pages.used_bytes() + window_pages.used_bytes() + carried.used_bytes() +
+           logs.used_bytes();
   }
   void compact() {
     if (open_images == 0) pages.compact();
@@ -110,6 +112,7 @@ struct StatePools {
   PagePool pages;
   PagePool window_pages;
   PagePool carried;
+  PagePool logs;
   int open_images = 0;  // other threads use their pages, which must stay where they are
 };
 

@@ -12,6 +12,7 @@ using kernels::kPageTokens;
 constexpr int kGridTokens = 64;
 // Covers the tokens that run ahead of a reader, and the markup that templates take back.
 constexpr int kMarginTokens = 16;
+constexpr int kPassesBetweenDrafts = 32;
 
 int shortly_before(int length) {
   return std::max(length - kMarginTokens, 0) / kGridTokens * kGridTokens;
@@ -20,7 +21,10 @@ int shortly_before(int length) {
 }  // namespace
 
 Sequence::Sequence(std::shared_ptr<StatePools> pools)
-    : pools_(std::move(pools)), pages_(pools_->pages), window_pages_(pools_->window_pages) {}
+    : pools_(std::move(pools)),
+      pages_(pools_->pages),
+      window_pages_(pools_->window_pages),
+      logs_(pools_->logs) {}
 
 bool Sequence::is_checkpoint(int length) const {
   if (length <= 0 || length > length_) return length == 0;
@@ -64,7 +68,9 @@ void Sequence::cut_back(int length) noexcept {
   if (length < length_ || length == 0) pages_.keep(pages_for(length));
   window_pages_.keep(pages_for(length));
   length_ = length;
+  drafts_ = 0;
   tokens_.resize(length);
+  if (length == 0) drop_spares();
   for (; !snapshots_.empty() && (snapshots_.back().length > length || length == 0);
        snapshots_.pop_back()) {
     pools_->carried.give_back(snapshots_.back().bytes);
@@ -96,24 +102,30 @@ bool Sequence::keeps(int length) const {
   const auto end = static_cast<int>(tokens_.size());
   if (length == 0 || length >= end - 1) return length > 0;
   if (std::count(landmarks_.marks.begin(), landmarks_.marks.end(), length) > 0) return true;
-  return length % kGridTokens == 0 &&
-         (length >= shortly_before(end) || length == shortly_before(landmarks_.prompt_length) ||
-          length % pools_->layout.checkpoint_tokens() == 0);
+  return length % kGridTokens == 0 && (length >= shortly_before(end - drafts_) ||
+                                       length == shortly_before(landmarks_.prompt_length) ||
+                                       length % pools_->layout.checkpoint_tokens() == 0);
 }
 
-// Decoding passes two snapshots back and forth through the spare, and so takes no memory.
-uint8_t* Sequence::drop_snapshots(bool keep_spare) noexcept {
-  uint8_t* spare = nullptr;
+// Decoding passes two snapshots back and forth as spares, and so takes no memory.
+void Sequence::drop_snapshots() noexcept {
   std::erase_if(snapshots_, [&](const Snapshot& snapshot) {
     if (snapshot.length == length_ || keeps(snapshot.length)) return false;
-    if (keep_spare && spare == nullptr && !pools_->carried.is_shared(snapshot.bytes)) {
-      spare = snapshot.bytes;
+    if (spare_snapshots_.size() < spare_snapshots_.capacity() &&
+        !pools_->carried.is_shared(snapshot.bytes)) {
+      spare_snapshots_.push_back(snapshot.bytes);
     } else {
       pools_->carried.give_back(snapshot.bytes);
     }
     return true;
   });
-  return spare;
+}
+
+void Sequence::drop_spares() noexcept {
+  for (uint8_t* spare : spare_snapshots_) pools_->carried.give_back(spare);
+  spare_snapshots_.clear();
+  logs_.keep(0);
+  passes_to_keep_them_ = 0;
 }
 
 void Sequence::drop_window_pages() noexcept {
@@ -139,12 +151,14 @@ void Sequence::stage_snapshots() {
   snapshots_.reserve(tokens_.capacity() / pools_->layout.checkpoint_tokens() + kRecentSnapshots +
                      MOE_MARKS + 1);
   stretches_.reserve(snapshots_.capacity());
-  uint8_t* spare = drop_snapshots(true);
+  spare_snapshots_.reserve(kRecentSnapshots + MOE_MARKS);
+  drop_snapshots();
   const auto add = [&](int length) {
-    uint8_t* bytes = spare != nullptr ? std::exchange(spare, nullptr) : pools_->carried.take();
-    snapshots_.push_back({length, bytes});
+    const bool has_spare = !spare_snapshots_.empty();
+    snapshots_.push_back({length, has_spare ? spare_snapshots_.back() : pools_->carried.take()});
+    if (has_spare) spare_snapshots_.pop_back();
   };
-  if (length_ == 0) {
+  if (snapshots_.empty()) {
     add(0);
     std::fill_n(snapshots_.back().bytes, pools_->layout.carried_bytes(), 0);
   }
@@ -164,7 +178,14 @@ void Sequence::stage_pages(PageTable& table, size_t page_bytes, int whole_length
   for (size_t page = length_ / kPageTokens; page < table.pages().size(); ++page) table.own(page);
 }
 
-void Sequence::begin(std::span<const int32_t> tokens, const Landmarks& landmarks,
+void Sequence::stage_logs() {
+  if (drafts_ == 0 || pools_->layout.log_bytes() == 0) return;
+  passes_to_keep_them_ = kPassesBetweenDrafts;
+  logs_.resize(std::max<size_t>(drafts_, logs_.pages().size()));
+  for (int index = 0; index < drafts_; ++index) logs_.own(index);
+}
+
+void Sequence::begin(std::span<const int32_t> tokens, int drafts, const Landmarks& landmarks,
                      int whole_length) {
   const StateLayout& layout = pools_->layout;
   if (std::exchange(landmarks_, landmarks) != landmarks) drop_window_pages();
@@ -172,19 +193,51 @@ void Sequence::begin(std::span<const int32_t> tokens, const Landmarks& landmarks
     const size_t room = pages_for(length_ + tokens.size()) * kPageTokens;
     if (tokens_.capacity() < room) tokens_.reserve(2 * room);  // so that decoding seldom allocates
     tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+    drafts_ = drafts;
     if (layout.carried_bytes() > 0) stage_snapshots();
+    stage_logs();
+    if (passes_to_keep_them_ == 0) drop_spares();
     stage_pages(window_pages_, layout.window_page_bytes(), 0);
     stage_pages(pages_, layout.page_bytes(), whole_length);
   } catch (...) {
     cut_back(length_);
     pages_.keep(pages_for(length_));
+    drop_spares();
     throw;
+  }
+}
+
+// The shorter run needs no more snapshots than the longer had, so this takes no memory.
+void Sequence::take_back(int length) {
+  tokens_.resize(length);
+  if (pools_->layout.carried_bytes() == 0) return;
+  for (; !snapshots_.empty() && snapshots_.back().length > length_; snapshots_.pop_back()) {
+    spare_snapshots_.push_back(snapshots_.back().bytes);
+  }
+  const int logged = std::exchange(drafts_, 0);
+  stage_snapshots();
+  drafts_ = logged;
+}
+
+void Sequence::begin_aside(std::span<const int32_t> tokens, const uint8_t* from, uint8_t* to) {
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  stretches_.assign(1, {length_, static_cast<int>(tokens_.size()), from, to});
+  stage_pages(window_pages_, pools_->layout.window_page_bytes(), 0);
+  stage_pages(pages_, pools_->layout.page_bytes(), 0);
+}
+
+void Sequence::copy_carried(std::span<uint8_t> first_bytes) const {
+  if (!first_bytes.empty()) {
+    std::copy_n(snapshots_.back().bytes, first_bytes.size(), first_bytes.data());
   }
 }
 
 void Sequence::commit() noexcept {
   length_ = static_cast<int>(tokens_.size());
-  drop_snapshots(false);
+  drafts_ = 0;
+  drop_snapshots();
+  if (passes_to_keep_them_ == 0 || --passes_to_keep_them_ == 0) drop_spares();
+  window_pages_.keep(pages_for(length_));
   drop_window_pages();
 }
 

@@ -52,8 +52,15 @@ class Sequence {
   void cut_back(int length) noexcept;
   // Becomes what `source` would be if it were cut back to `length`.
   void share(const Sequence& source, int length);
-  // Also takes the pages up to `whole_length`, so that a prompt that cannot fit wastes no work.
-  void begin(std::span<const int32_t> tokens, const Landmarks& landmarks, int whole_length);
+  // The last `drafts` of the tokens may be taken back. It also takes the pages up to
+  // `whole_length`, so that a prompt that cannot fit wastes no work.
+  void begin(std::span<const int32_t> tokens, int drafts, const Landmarks& landmarks,
+             int whole_length);
+  // Unstages drafts, down to that length. Carried state must then be replayed from the logs.
+  void take_back(int length);
+  // For a sequence that will be thrown away: the pass reads and writes the caller's carried state.
+  void begin_aside(std::span<const int32_t> tokens, const uint8_t* from, uint8_t* to);
+  void copy_carried(std::span<uint8_t> first_bytes) const;
   void commit() noexcept;
 
   const std::shared_ptr<StatePools>& pools() const { return pools_; }
@@ -67,6 +74,11 @@ class Sequence {
   }
   // Together they cover the staged positions.
   std::span<const Stretch> stretches() const { return stretches_; }
+  // Null unless a replay may need this staged position.
+  uint8_t* log(int position) const {
+    const bool logged = position - length_ < drafts_ && pools_->layout.log_bytes() > 0;
+    return logged ? logs_.pages()[position - length_] : nullptr;
+  }
 
   // Set by a step whose pass may pause, so that no other step takes the sequence meanwhile.
   bool in_pass = false;
@@ -82,9 +94,11 @@ class Sequence {
   bool is_checkpoint(int length) const;
   int last_checkpoint(int length) const;
   bool keeps(int length) const;
-  uint8_t* drop_snapshots(bool keep_spare) noexcept;
+  void drop_snapshots() noexcept;
+  void drop_spares() noexcept;
   void drop_window_pages() noexcept;
   void stage_snapshots();
+  void stage_logs();
   void stage_pages(PageTable& table, size_t page_bytes, int whole_length);
 
   std::shared_ptr<StatePools> pools_;
@@ -93,7 +107,12 @@ class Sequence {
   PageTable window_pages_;
   std::vector<Snapshot> snapshots_;  // by rising length
   std::vector<Stretch> stretches_;
+  // These two outlast a pass only while drafts keep coming, since fresh memory is slow to touch.
+  std::vector<uint8_t*> spare_snapshots_;
+  PageTable logs_;
+  int passes_to_keep_them_ = 0;
   int length_ = 0;
+  int drafts_ = 0;
   Landmarks landmarks_;
 };
 

@@ -29,4 +29,21 @@ class Arena {
   size_t used_ = 0;
 };
 
+// Gives each of its users, who never work at the same time, the same bytes.
+class SharedArena {
+ public:
+  explicit SharedArena(Arena& arena) : start_(arena), arena_(arena) {}
+
+  template <class User>
+  void lend_to(User& user) {
+    Arena own = start_;
+    user.take_scratch(own);
+    if (own.used_bytes() > arena_.used_bytes()) arena_ = own;
+  }
+
+ private:
+  Arena start_;
+  Arena& arena_;
+};
+
 }  // namespace moe

@@ -60,7 +60,7 @@ def bench(
     async def measure() -> tuple[moe_sdk.Plan, dict[str, list[float]]]:
         length = model.context_length or depth + max(prefill, decode) + 2
         options = dataclasses.replace(model, context_length=length)
-        async with common.load_with_progress(options) as loaded:
+        async with common.load_with_progress(options) as (loaded,):
             rates = {}
             for name, tokens in (("prefill", prefill), ("decode", decode)):
                 if tokens:

@@ -5,7 +5,7 @@ import enum
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
 import typer
@@ -46,6 +46,7 @@ class ModelOptions:
     cache_policy: Annotated[CachePolicy, _option("Which Experts stay.")] = CachePolicy.frequency
     io: Annotated[IoMode, _option("How weights are read.")] = IoMode.auto
     sidecar: Annotated[str, _option("auto, none, lossless, mxfp4, q8_0, or a path.")] = "auto"
+    draft_head: Annotated[str, _option("auto, none, or a DFlash checkpoint.")] = "auto"
 
     def keywords(self) -> dict[str, Any]:
         given = {
@@ -53,7 +54,7 @@ class ModelOptions:
             for name, value in vars(self).items()
             if name != "model"
         }
-        return given | {"sidecar": None if self.sidecar == "none" else self.sidecar}
+        return given | {name: None for name in ("sidecar", "draft_head") if given[name] == "none"}
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -73,9 +74,14 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @asynccontextmanager
-async def load_with_progress(options: ModelOptions) -> AsyncIterator[moe_sdk.Model]:
-    async with AsyncExitStack() as stack:
+async def load_with_progress(
+    options: ModelOptions, *others: str
+) -> AsyncIterator[list[moe_sdk.Model]]:
+    """The model, and then the others. They are loaded first, so that it gets what they leave."""
+    keywords = options.keywords()
+    runtime_keywords = {name: keywords.pop(name) for name in ("threads", "memory", "isa")}
+    async with moe_sdk.Runtime(**runtime_keywords) as runtime:
         with Bars() as bars:
-            loading = moe_sdk.load(options.model, on_progress=bars.show, **options.keywords())
-            model = await stack.enter_async_context(loading)
-        yield model
+            loaded = [await runtime.load(other, on_progress=bars.show) for other in others]
+            model = await runtime.load(options.model, on_progress=bars.show, **keywords)
+        yield [model, *loaded]

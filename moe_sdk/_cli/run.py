@@ -12,6 +12,7 @@ import typer
 import moe_sdk
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import errors
+from moe_sdk._cli.drafts import DraftChoice
 
 
 def _cache_summary(model: moe_sdk.Model) -> str:
@@ -22,8 +23,18 @@ def _cache_summary(model: moe_sdk.Model) -> str:
     return f"; {hit_rate:.0%} Expert hits, {stats.bytes_read / 1e9:.1f} GB read ({model.plan.io})"
 
 
+def _draft_summary(stats: moe_sdk.SessionStats) -> str:
+    accepted, drafted = stats.accepted_tokens, stats.drafted_tokens
+    return f"; {accepted} of {drafted} drafted tokens accepted ({accepted / max(1, drafted):.0%})"
+
+
 async def _stream_reply(
-    model: moe_sdk.Model, session: moe_sdk.Session, stream: moe_sdk.Stream, *, as_json: bool
+    model: moe_sdk.Model,
+    session: moe_sdk.Session,
+    stream: moe_sdk.Stream,
+    *,
+    as_json: bool,
+    drafts: bool,
 ) -> None:
     started = time.perf_counter()
     times = []
@@ -56,8 +67,8 @@ async def _stream_reply(
     speed = "" if decode_rate is None else f" at {decode_rate:.1f}/s"
     errors.print(
         f"{stats.evaluated_tokens} prompt tokens at {prefill_rate:.0f}/s, {len(times)} generated"
-        f"{speed}; {reply.finish_reason}; seed {reply.seed}; {model.plan.isa} kernels, "
-        f"{model.plan.threads} threads{_cache_summary(model)}",
+        f"{speed}{_draft_summary(stats) * drafts}; {reply.finish_reason}; seed {reply.seed}; "
+        f"{model.plan.isa} kernels, {model.plan.threads} threads{_cache_summary(model)}",
         style="dim",
     )
 
@@ -80,6 +91,12 @@ def run(
     frequency_penalty: float | None = None,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="ngram, head, text:FILE for an expected reply, or a model.")
+    ] = None,
+    draft_length: Annotated[
+        int | None, typer.Option(min=0, help="Default: follow the measured gain.")
+    ] = None,
     as_json: common.Json = False,
 ) -> None:
     """Stream a reply to PROMPT."""
@@ -95,16 +112,23 @@ def run(
         frequency_penalty=frequency_penalty,
         seed=seed,
     )
+    choice = DraftChoice(draft)
     text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
 
     async def answer() -> None:
-        async with common.load_with_progress(model) as loaded:
+        async with common.load_with_progress(model, *choice.models) as (loaded, *others):
             session = loaded.session(system=system, sampling=sampling)
             if raw:
                 session.append(text)
-            stream = session.stream(None if raw else text, max_tokens=max_tokens, stop=stop)
-            await _stream_reply(loaded, session, stream, as_json=as_json)
+            stream = session.stream(
+                None if raw else text,
+                max_tokens=max_tokens,
+                stop=stop,
+                drafter=await choice.drafter(loaded, others),
+                draft_length=draft_length,
+            )
+            await _stream_reply(loaded, session, stream, as_json=as_json, drafts=draft is not None)
 
     anyio.run(answer)

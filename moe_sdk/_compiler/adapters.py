@@ -1,44 +1,66 @@
-"""Finds the adapter for a checkpoint and has it describe the model."""
+"""Finds the adapter for a checkpoint and has it describe the model, or the draft head."""
 
+from collections.abc import Callable
 from importlib import metadata
+from typing import Any, TypeVar
 
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._errors import MoeError, UnsupportedModelError
-from moe_sdk.ir import Adapter, Config, ModelIR
+from moe_sdk.ir import Adapter, Config, DraftHead, HeadAdapter, ModelIR
+
+_Described = TypeVar("_Described")
 
 
-def _find_adapter(checkpoint: Checkpoint) -> Adapter:
+def _find_adapter(group: str, checkpoint: Checkpoint, architecture: str) -> Any:
     known: list[str] = []
     broken = ""
-    for entry in metadata.entry_points(group="moe_sdk.adapters"):
+    for entry in metadata.entry_points(group=group):
         try:
-            adapter: Adapter = entry.load()()
-            if checkpoint.architecture in adapter.architectures:
+            adapter = entry.load()()
+            if architecture in adapter.architectures:
                 return adapter
             known += adapter.architectures
         except Exception as error:  # someone else's plugin must not stop the other families
             broken += f"; the adapter {entry.name!r} failed to load: {error!r}"
     raise UnsupportedModelError(
         f"{checkpoint.config_file}: no adapter handles the architecture "
-        f"{checkpoint.architecture!r}; those installed handle {', '.join(sorted(known))}{broken}"
+        f"{architecture!r}; those installed handle {', '.join(sorted(known))}{broken}"
     )
 
 
-def describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
-    adapter = adapter or _find_adapter(checkpoint)
-    config = Config(
+def _config(checkpoint: Checkpoint) -> Config:
+    return Config(
         checkpoint.settings,
         format=checkpoint.format,
         file=str(checkpoint.config_file),
         shapes={name: tensor.shape for name, tensor in checkpoint.tensors.items()},
     )
+
+
+def _asked(
+    checkpoint: Checkpoint, adapter: object, method: Callable[[Config], _Described], kind: Any
+) -> _Described:
     failed = f"{checkpoint.config_file}: the adapter {type(adapter).__name__}"
     try:
-        model = adapter.describe(config)
+        described = method(_config(checkpoint))
     except MoeError:
         raise
     except Exception as error:
         raise UnsupportedModelError(f"{failed} cannot describe it: {error!r}") from error
-    if not isinstance(model, ModelIR):
-        raise TypeError(f"{failed} returned {type(model).__name__}, not a ModelIR")
-    return model
+    if not isinstance(described, kind):
+        wanted = getattr(kind, "__name__", "DraftHead")
+        raise TypeError(f"{failed} returned {type(described).__name__}, not a {wanted}")
+    return described
+
+
+def describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
+    found: Adapter = adapter or _find_adapter(
+        "moe_sdk.adapters", checkpoint, checkpoint.architecture
+    )
+    return _asked(checkpoint, found, found.describe, ModelIR)
+
+
+def describe_head(checkpoint: Checkpoint) -> DraftHead:
+    names = _config(checkpoint).items("architectures", str) or [checkpoint.architecture]
+    found: HeadAdapter = _find_adapter("moe_sdk.draft_heads", checkpoint, names[0])
+    return _asked(checkpoint, found, found.describe_head, DraftHead)

@@ -4,14 +4,14 @@ import fnmatch
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor
 from moe_sdk._compiler import scaled
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 from moe_sdk.ir import Mixture, ModelIR, Weight
-from moe_sdk.ir._weights import ANY_ROWS
+from moe_sdk.ir._weights import ANY_ROWS, Shapes
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -22,6 +22,9 @@ class Program:
     tensors: Mapping[Weight, Tensor]
     """Each is a matrix or a vector, and contiguous in its file."""
     sidecar: Path | None = None
+    head_tensors: Mapping[Weight, Tensor] = field(default_factory=dict)
+    """Apart, since a draft head may be another checkpoint's, with some of the same names."""
+    why_no_head: str = ""
 
     def mixtures(self) -> dict[int, Mixture]:
         """By layer."""
@@ -80,17 +83,28 @@ def _resolve(checkpoint: Checkpoint, weight: Weight, shape: tuple[int, ...]) -> 
     return selected
 
 
-def bind(model: ModelIR, checkpoint: Checkpoint) -> Program:
-    tensors = {weight: _resolve(checkpoint, weight, shape) for weight, shape in model._shapes()}
+def bind_weights(
+    checkpoint: Checkpoint, shapes: Shapes, skipped: Sequence[str], whole: str
+) -> dict[Weight, Tensor]:
+    tensors = {weight: _resolve(checkpoint, weight, shape) for weight, shape in shapes}
 
     # A tensor that nothing reads usually means maths that the adapter does not know about.
     read = {name for weight in tensors for name in (weight.name, weight.scales)}
-    skipped = re.compile("|".join(map(fnmatch.translate, model.skipped)) or "(?!)")
-    for name in sorted(checkpoint.tensors.keys() - read):
-        if not skipped.match(name):
-            raise UnsupportedModelError(
-                f"{checkpoint.tensors[name].file}: tensor {name} has no place in a "
-                f"{model.family} model, so this variant is not supported"
-            )
-    files = list(dict.fromkeys(tensor.file for tensor in checkpoint.tensors.values()))
+    pattern = re.compile("|".join(map(fnmatch.translate, skipped)) or "(?!)")
+    if unread := [name for name in checkpoint.tensors.keys() - read if not pattern.match(name)]:
+        raise UnsupportedModelError(
+            f"{checkpoint.tensors[min(unread)].file}: tensor {min(unread)} has no place in "
+            f"{whole}, so this variant is not supported"
+        )
+    return tensors
+
+
+def files_of(checkpoint: Checkpoint) -> list[Path]:
+    return list(dict.fromkeys(tensor.file for tensor in checkpoint.tensors.values()))
+
+
+def bind(model: ModelIR, checkpoint: Checkpoint) -> Program:
+    """Without its draft head."""
+    tensors = bind_weights(checkpoint, model._shapes(), model.skipped, f"a {model.family} model")
+    files = files_of(checkpoint)
     return Program(model=model, config_file=checkpoint.config_file, files=files, tensors=tensors)

@@ -8,6 +8,7 @@ from moe_sdk._compiler.binding import Program
 from moe_sdk._compiler.placement import Footprint, Placement, format_size
 from moe_sdk._hardware import Hardware
 from moe_sdk._load_options import CachePolicy, IoMode, LoadOptions
+from moe_sdk.ir import MtpHead
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -23,6 +24,8 @@ class Plan:
     """How the weights are stored, from the most bytes to the fewest."""
     sidecar: str | None
     """The file that the Experts come from, if it is not the checkpoint."""
+    draft_head: Literal["mtp", "block"] | None
+    """The kind that is loaded. Its weights count among the model's."""
     hardware: Hardware = field(compare=False)
     backend: str
     isa: str
@@ -76,6 +79,7 @@ class Plan:
             "model": f"{self.family}, {self.layers} layers{experts * bool(self.experts_per_layer)}",
             "formats": ", ".join(self.formats),
             "sidecar": self.sidecar,
+            "draft head": self.draft_head,
             "hardware": str(self.hardware),
             "runs on": f"{self.backend}, {self.isa} kernels, {self.threads} threads",
             "context": f"{self.context_length} tokens, in steps of up to {self.step_tokens}",
@@ -112,6 +116,7 @@ def make_plan(
         format_bytes[tensor.format.name] += tensor.size_bytes
     del format_bytes["I32"], format_bytes["I64"]  # tables, not weights
     model, mixtures = program.model, program.mixtures().values()
+    head = model.draft_head
     return Plan(
         family=model.family,
         layers=len(model.layers),
@@ -120,6 +125,7 @@ def make_plan(
         vocabulary_size=model.vocabulary_size,
         formats=tuple(name for name, _ in format_bytes.most_common()),
         sidecar=None if program.sidecar is None else str(program.sidecar),
+        draft_head=None if head is None else "mtp" if isinstance(head, MtpHead) else "block",
         hardware=resources.hardware,
         backend="cpu",
         isa=resources.isa,

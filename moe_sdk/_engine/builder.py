@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,7 +23,7 @@ from moe_sdk._errors import ModelFileError, UnsupportedModelError
 
 _LONGEST_NAME = lib.MOE_NAME_BYTES - 1
 # These have a pointer for each class that can fill them.
-_CHOICES = ("moe_input", "moe_block")
+_CHOICES = ("moe_input", "moe_block", "moe_draft_head")
 
 
 @dataclass(slots=True)
@@ -116,11 +116,16 @@ def _create(core: Core, context: _Context, kv_dtype: str) -> Any:
     program = context.program
     # Absolute, since a file may be opened again after the application has changed folder.
     paths = [ffi.new("char[]", os.fsencode(path.absolute())) for path in program.files]
+    model = program.model
+    network = _converter(ffi.typeof("moe_network"))(context, replace(model, draft_head=None))
+    if model.draft_head is not None:
+        own = replace(context, program=replace(program, tensors=program.head_tensors))
+        network["draft_head"] = _converter(ffi.typeof("moe_draft_head"))(own, model.draft_head)
     options = {
         "files": ffi.new("char *[]", paths),
         "file_count": len(paths),
         "kv_dtype": ffi.new("char[]", kv_dtype.encode()),
-        "network": _converter(ffi.typeof("moe_network"))(context, program.model),
+        "network": network,
     }
     return create(
         "model", lib.moe_model_create, core.handle, ffi.new("moe_model_options *", options)

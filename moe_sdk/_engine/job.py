@@ -35,6 +35,11 @@ class Draw:
     token: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    drafted: bool = False
+    proposed: tuple[int, ...] = ()
+    """The draft, on the first draw of the pass that verified it."""
+    seconds: float = 0
+    """That the pass took, on its first draw, unless it evaluated a prompt."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -75,10 +80,12 @@ class Job:
     logits: NDArray[np.float32] | None = None
     """Filled with the rows of the last tokens."""
     optional: bool = False
-    """It fails where another would wait for memory."""
+    """It fails where another would wait for memory, or take it from an active session."""
 
     length_limit: int = 0
     """The job runs only while it has at most this many tokens, so 0 pauses it."""
+    drafts: tuple[int, ...] = ()
+    """To follow the tokens. They are dropped if more than the last token has to be evaluated."""
     draws: deque[Draw] = field(default_factory=deque)
     progress: tuple[int, int] | None = None
     """Tokens of the prompt that are done, and all of them."""
@@ -128,6 +135,10 @@ class Job:
         return len(self.tokens) - self.position
 
     @property
+    def next_drafts(self) -> tuple[int, ...]:
+        return self.drafts if self.pending == 1 else ()
+
+    @property
     def _prompt_end(self) -> int:
         """A reply's tokens count as a prompt's if they have to be evaluated a second time."""
         return max(self.prompt.length, len(self.tokens) - 1)
@@ -156,7 +167,7 @@ class Job:
             if self.watched:
                 self.changed.notify()
 
-    def advance(self, first: int, length: int, draw: Draw | None) -> None:
+    def advance(self, first: int, length: int, draws: list[Draw]) -> None:
         """Records that the tokens from `first` to `length` were evaluated."""
         meter = self.prompt
         first += self._reruns_last and first == len(self.tokens) - 1
@@ -168,10 +179,11 @@ class Job:
             self.show(length)
         self.begun = self.trusts_others = True
         self._wanted_at = time.monotonic()
-        if draw is not None and self.rules is not None:
-            self.tokens.append(draw.token)
-            self.draws.append(draw)
-            self.ended |= draw.token in self.rules.stop_tokens
+        if draws and self.rules is not None:
+            self.tokens.extend(draw.token for draw in draws)
+            self.draws.extend(draws)
+            self.drafts = ()
+            self.ended |= draws[-1].token in self.rules.stop_tokens
         else:
             self.ended |= length == len(self.tokens)
         self.changed.notify()

@@ -14,6 +14,7 @@ Lane: TypeAlias = Literal["quick", "long"]
 PROMPT_TOKENS_BESIDE_REPLIES = 64
 # Describing more to the core would hold the event loop for too long.
 MOST_ENTRIES = 128
+QUICK_STEP_TOKENS = 256
 # How many times as much of the engine's time a step gets than one of a lower priority.
 PRIORITY_WEIGHT = 8
 
@@ -25,18 +26,21 @@ class Room:
     long_tokens: int
     """0 while the long step is in flight."""
     prompt_tokens: int = PROMPT_TOKENS_BESIDE_REPLIES
+    quick_tokens: int = QUICK_STEP_TOKENS
     quick_entries: int = MOST_ENTRIES
     long_entries: int = MOST_ENTRIES
 
-    def lane_for(self, tokens: int) -> Lane | None:
-        if self.quick_entries and (tokens == 1 or tokens <= self.prompt_tokens):
+    def lane_for(self, tokens: int, drafts: int = 0) -> Lane | None:
+        fits = self.quick_entries and tokens + drafts <= self.quick_tokens
+        if fits and (tokens == 1 or tokens <= self.prompt_tokens):
             return "quick"
         return "long" if tokens > 1 and self.long_tokens and self.long_entries else None
 
-    def take(self, lane: Lane, tokens: int) -> int:
+    def take(self, lane: Lane, tokens: int, drafts: int = 0) -> int:
         """How many of the tokens the step takes."""
         if lane == "quick":
             self.quick_entries -= 1
+            self.quick_tokens -= tokens + drafts
             self.prompt_tokens -= tokens if tokens > 1 else 0
             return tokens
         share = min(tokens, self.long_tokens)

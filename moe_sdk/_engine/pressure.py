@@ -126,9 +126,7 @@ class Pressure:
         self._releases_at_submit.update(dict.fromkeys(jobs, self._releases))
 
     def on_starved(self, member: Member, job: Job, error: Exception) -> None:
-        if job.optional:
-            job.fail(error)
-        elif job.runnable:
+        if job.runnable:
             self._hungry.setdefault(job, _Hunger(error, member)).on_trial = False
             self._most_trials = 1
             self._has_hungry.notify()
@@ -206,7 +204,7 @@ class Pressure:
             return
         unused, fed = deque([*self._closed(), *self._idle()]), 0
         trials = len(self._hungry) - len(waiting)
-        for job in sorted(waiting, key=lambda job: job.rank):
+        for job in sorted(waiting, key=lambda job: (not (job.optional or job.drafts), job.rank)):
             if job not in self._hungry:
                 continue
             if not self._feed(job, unused, trials + fed):
@@ -220,6 +218,10 @@ class Pressure:
         hunger, releases = self._hungry[job], self._releases
         if unused:
             self._evict(hunger, unused)
+        elif job.optional:
+            job.fail(self._hungry.pop(job).error)
+        elif job.drafts:
+            job.drafts = ()
         elif trials and job.rank > min(other.rank for other in self._hungry):
             if trials >= self._most_trials or releases == self._releases_at_submit[job]:
                 return False

@@ -1,11 +1,14 @@
 """Keeps the engine busy with the jobs of one model, which share steps.
 
 While every job in the quick step only decodes, it repeats natively up to each job's length limit,
-so a busy event loop does not idle the engine. Nothing here awaits: it runs inside the calls that
+so a busy event loop does not idle the engine. Nothing here is a task: it runs inside the calls that
 change a job and the events that the engine sends.
 """
 
+import weakref
 from dataclasses import dataclass, field
+
+import anyio.lowlevel
 
 from moe_sdk._engine.followers import Followers, Leaders
 from moe_sdk._engine.job import Job
@@ -15,6 +18,9 @@ from moe_sdk._engine.pressure import Pressure
 from moe_sdk._engine.states import States
 from moe_sdk._engine.step import Kind, Step
 from moe_sdk._errors import MemoryBudgetError, MoeError
+
+# Enough for a reader to take a draft's tokens, and too short for a slow drafter to matter.
+_TURNS_FOR_OTHER_DRAFTS = 48
 
 
 @dataclass(slots=True)
@@ -37,6 +43,8 @@ class Scheduler:
         # Only runnable jobs are held, so a session that is dropped can be freed.
         self._queue: dict[Job, None] = {}
         self._followers = Followers()
+        # Their readers are taking the tokens of a draft, and will soon bring another.
+        self._between_drafts: weakref.WeakSet[Job] = weakref.WeakSet()
         self._changed = False
 
     def set_limit(self, job: Job, length_limit: int, *, start: bool = True) -> None:
@@ -53,6 +61,7 @@ class Scheduler:
                 step.finish()  # it holds the job's sequence
         if job.runnable:
             self._queue[job] = None
+            self._between_drafts.discard(job)
             changed = step is None and not could_run
         else:
             self._queue.pop(job, None)
@@ -63,6 +72,24 @@ class Scheduler:
         self._changed |= changed
         if changed and start:
             self.run()
+
+    async def gather(self, job: Job) -> None:
+        """Gives other tasks a few turns to bring their work, and then starts the next steps."""
+        await anyio.lowlevel.checkpoint()
+        for _ in range(_TURNS_FOR_OTHER_DRAFTS if job.drafts else 0):
+            if not any(other.is_active for other in self._between_drafts):
+                break
+            await anyio.lowlevel.checkpoint()
+        self.run()
+
+    async def complete(self, job: Job, length_limit: int) -> None:
+        """Runs a job that nobody reads until it ends or reaches the limit."""
+        try:
+            self.set_limit(job, length_limit)
+            while job.runnable:
+                await job.changed.wait()
+        finally:
+            self.abandon(job)
 
     def abandon(self, job: Job) -> None:
         job.ended = True
@@ -127,10 +154,11 @@ class Scheduler:
                 prompts_to_see -= 1
                 if followers.follows_one_of(job, leaders) or not self._place(job, room):
                     continue
-            if lane := room.lane_for(job.pending):
-                choice.work[lane][job] = room.take(lane, job.pending)
+            demand = job.pending, len(job.next_drafts)
+            if lane := room.lane_for(*demand):
+                choice.work[lane][job] = room.take(lane, *demand)
                 leaders.add(job)
-            elif Room(long_tokens=0).lane_for(job.pending):
+            elif Room(long_tokens=0).lane_for(*demand):
                 choice.complete = False
         return choice
 
@@ -157,6 +185,8 @@ class Scheduler:
 
     def on_advance(self, job: Job) -> None:
         self._pressure.on_advance(job)
+        if job.draws and job.draws[0].proposed:
+            self._between_drafts.add(job)
         if job in self._followers.leaders:
             self._followers.leaders.discard(job)
             self._on_change()  # its step may repeat for a long time yet

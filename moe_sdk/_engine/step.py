@@ -14,13 +14,14 @@ Kind: TypeAlias = Literal["once", "repeat", "long"]
 
 _KINDS = {"once": lib.MOE_STEP_ONCE, "repeat": lib.MOE_STEP_REPEAT, "long": lib.MOE_STEP_LONG}
 MOST_TOP_LOGPROBS: int = lib.MOE_MAX_TOP_LOGPROBS
+MOST_DRAFT_TOKENS: int = lib.MOE_MAX_DRAFT_TOKENS
 
 
-def _sampling(rules: DrawRules, keep: list[Any]) -> Any:
+def sampling_fields(rules: DrawRules) -> dict[str, Any]:
     sampling = rules.sampling
     fields = {field.name: getattr(sampling, field.name) for field in dataclasses.fields(sampling)}
     biases = list(fields.pop("logit_bias").items())
-    fields |= {
+    return fields | {
         "seed": fields["seed"] % 2**64,
         "reply_position": rules.reply_position,
         "token_limit": rules.token_limit,
@@ -30,19 +31,20 @@ def _sampling(rules: DrawRules, keep: list[Any]) -> Any:
         "stop_tokens": ffi.new("int32_t[]", list(rules.stop_tokens)),
         "stop_count": len(rules.stop_tokens),
     }
-    keep.append(fields)
-    return ffi.new("moe_sampling *", fields)
 
 
 def _entry(job: Job, sequence: Sequence, count: int, keep: list[Any]) -> dict[str, Any]:
     """`keep` gets what the entry's pointers lead to, which must live until it is submitted."""
     first = job.position
     end = first + count
+    tokens = job.tokens[first:end]
+    tokens.extend(job.next_drafts)
     entry = {
         "sequence": sequence.handle,
         "first_position": first,
-        "tokens": ffi.from_buffer("int32_t[]", job.tokens[first:end]),
-        "token_count": count,
+        "tokens": ffi.from_buffer("int32_t[]", tokens),
+        "token_count": len(tokens),
+        "draft_count": len(job.next_drafts),
         "length_limit": job.length_limit,
         "whole_length": len(job.tokens),
         "prompt_length": job.reply_position,
@@ -51,7 +53,8 @@ def _entry(job: Job, sequence: Sequence, count: int, keep: list[Any]) -> dict[st
         # The last is where another reply to the same prompt starts.
         entry["marks"] = (sequence.preamble_length, sequence.branch_length, job.reply_position - 1)
     if job.rules is not None and end == len(job.tokens):
-        entry["sampling"] = _sampling(job.rules, keep)
+        keep.append(sampling_fields(job.rules))
+        entry["sampling"] = ffi.new("moe_sampling *", keep[-1])
     if job.logits is not None:
         start = len(job.tokens) - len(job.logits)
         if len(rows := job.logits[max(first - start, 0) : max(end - start, 0)]):
@@ -84,6 +87,9 @@ class Step:
         """`work` says how many tokens of each job. They must have been placed."""
         self._members = [(job, job.sequence) for job in work if job.sequence]
         self._entries = {job: index for index, (job, _) in enumerate(self._members)}
+        self._drafts = {job: job.drafts for job in work}
+        self._proposed = {job: job.next_drafts for job in work}
+        self._accepted: list[Draw] = []
         self._listener = listener
         self.priority = max(job.tenant.priority for job in work)
         keep: list[Any] = []
@@ -108,13 +114,27 @@ class Step:
         return any(self._members[index][1].handle is None for index in self._entries.values())
 
     def update_limit(self, job: Job) -> None:
-        lib.moe_step_limit(self._handle, self._entries[job], job.length_limit)
+        is_current = job.drafts is self._drafts[job]
+        lib.moe_step_limit(self._handle, self._entries[job], job.length_limit if is_current else 0)
+        if not is_current:
+            self.finish()  # new drafts need a new entry
 
     def weigh(self, weight: float) -> None:
         lib.moe_step_weigh(self._handle, weight)
 
     def finish(self) -> None:
         lib.moe_step_finish(self._handle)
+
+    def _draws(self, job: Job, event: Any, first: int) -> list[Draw]:
+        if (last := _draw(event, job.rules)) is None:
+            return []
+        draws, proposed = [*self._accepted, last], self._proposed[job]
+        self._accepted, self._proposed[job], self._drafts[job] = [], (), ()
+        for index, (draw, token) in enumerate(zip(draws, proposed, strict=False)):
+            draws[index] = dataclasses.replace(draw, drafted=draw.token == token)
+        if event.count == first + len(draws):
+            draws[0] = dataclasses.replace(draws[0], proposed=proposed, seconds=event.seconds)
+        return draws
 
     def _on_event(self, event: Any) -> None:
         if event is None or event.kind == lib.MOE_EVENT_DONE:
@@ -126,9 +146,12 @@ class Step:
             return
         job, sequence = self._members[event.entry]
         first = len(sequence.tokens)
+        if event.kind == lib.MOE_EVENT_DRAFTED:
+            self._accepted.append(_draw(event, job.rules) or Draw(event.chosen.token))
+            return
         if event.kind == lib.MOE_EVENT_EVALUATED:
+            job.advance(first, event.count, self._draws(job, event, first))
             sequence.record(event, job.tokens)
-            job.advance(first, event.count, _draw(event, job.rules))
             self._listener.on_advance(job)
             return
         del self._entries[job]

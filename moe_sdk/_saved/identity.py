@@ -26,7 +26,7 @@ class Identity:
     """Changes with anything else that the bytes of state depend on."""
 
 
-def _weights(checkpoint: Checkpoint) -> str:
+def weights_digest(checkpoint: Checkpoint) -> str:
     """Of samples of some tensors of each kind, wherever and in however many files they lie."""
     kinds: defaultdict[str, list[Tensor]] = defaultdict(list)
     for name in sorted(checkpoint.tensors):
@@ -68,4 +68,4 @@ def identify(checkpoint: Checkpoint, model: ModelIR, *choices: str) -> Identity:
     state = hashlib.sha256(_build() + repr(choices).encode())
     for setting in _settings(model):
         state.update(setting.encode() + b"\n")
-    return Identity(weights=_weights(checkpoint), state=state.hexdigest())
+    return Identity(weights=weights_digest(checkpoint), state=state.hexdigest())

@@ -172,5 +172,12 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         return piece.replace(_SPACE_MARK, " ").encode()
 
+    def _spells_like(self, other: "Tokenizer") -> bool:
+        """Judged by a sample of the ids, which another vocabulary would shift nearly all of."""
+        sample = [*range(0, self._token_limit, self._token_limit // 512 + 1), *self._control_set]
+        return self._token_limit == other._token_limit and all(
+            self._spelling(token) == other._spelling(token) for token in sample
+        )
+
     def _visible_bytes(self, token: int) -> bytes:
         return b"" if token in self._control_set else self._spelling(token)

@@ -1,7 +1,9 @@
 """The contract between the SDK and the adapters that describe model families to it."""
 
-from moe_sdk.ir._adapter import Adapter, Config
+from moe_sdk.ir._adapter import Adapter, Config, HeadAdapter
 from moe_sdk.ir._feed_forwards import Activation, FeedForward, Mixture
+from moe_sdk.ir._heads import BlockHead, DraftHead, Markov, MtpHead
+from moe_sdk.ir._layers import Input, Layer, Mixer
 from moe_sdk.ir._mixers import (
     Attention,
     Bottleneck,
@@ -11,7 +13,7 @@ from moe_sdk.ir._mixers import (
     Indexer,
     LatentAttention,
 )
-from moe_sdk.ir._model import ChatFormat, Input, Layer, Mixer, ModelIR
+from moe_sdk.ir._model import ChatFormat, ModelIR
 from moe_sdk.ir._streams import GatedStreams, NgramEmbedding, SinkhornStreams
 from moe_sdk.ir._weights import Convolution, Linear, Norm, Rope, Weight
 
@@ -19,6 +21,7 @@ __all__ = [
     "Activation",
     "Adapter",
     "Attention",
+    "BlockHead",
     "Bottleneck",
     "ChatFormat",
     "CompressedAttention",
@@ -26,16 +29,20 @@ __all__ = [
     "Config",
     "Convolution",
     "DeltaNet",
+    "DraftHead",
     "FeedForward",
     "GatedStreams",
+    "HeadAdapter",
     "Indexer",
     "Input",
     "LatentAttention",
     "Layer",
     "Linear",
+    "Markov",
     "Mixer",
     "Mixture",
     "ModelIR",
+    "MtpHead",
     "NgramEmbedding",
     "Norm",
     "Rope",

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
+from moe_sdk.ir._heads import DraftHead
 from moe_sdk.ir._model import ModelIR
 
 _Item = TypeVar("_Item", int, float, bool, str)
@@ -96,4 +97,16 @@ class Adapter(Protocol):
         """The values of `model_type`, and of GGUF's `general.architecture`, that it handles."""
 
     def describe(self, config: Config) -> ModelIR:
+        """Called on a worker thread."""
+
+
+class HeadAdapter(Protocol):
+    """Describes a draft head that is a checkpoint of its own. Register a class in the entry-point
+    group `moe_sdk.draft_heads`."""
+
+    @property
+    def architectures(self) -> Collection[str]:
+        """The names in config.json's `architectures` that it handles."""
+
+    def describe_head(self, config: Config) -> DraftHead:
         """Called on a worker thread."""

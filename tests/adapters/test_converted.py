@@ -5,9 +5,8 @@ import sys
 
 import gguf
 import pytest
-import torch
 
-from tests.support import blocks, converter, families, tiny
+from tests.support import blocks, converter, families, heads, tiny
 from tests.support.measures import (
     FLOAT_TOLERANCE,
     QUANTIZED_TOLERANCE,
@@ -95,19 +94,12 @@ async def test_an_older_file_with_both_maps_of_a_latent_in_one_tensor(tmp_path, 
     )
 
 
-async def test_a_draft_layer_after_the_last_is_skipped(tmp_path, convert):
-    def add_draft_head(tensors):
-        last = "model.language_model.layers.3."
-        for name in [name for name in tensors if name.startswith(last)]:
-            tensors[name.replace(last, "mtp.layers.0.")] = tensors[name]
-        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-            tensors[f"mtp.{name}.weight"] = torch.ones(128)
-        tensors["mtp.fc.weight"] = torch.ones(128, 256)
-
-    reference = families.save_official("qwen3_5_moe", tmp_path, mtp_num_hidden_layers=1)
-    families.edit_tensors(tmp_path, add_draft_head)
+async def test_a_draft_layer_after_the_last_is_the_mtp_head(tmp_path, convert):
+    reference = heads.save_qwen("qwen3_5_moe", tmp_path)
     file = convert("f32")
     assert "blk.4.nextn.eh_proj.weight" in {tensor.name for tensor in gguf.GGUFReader(file).tensors}
     for source in (tmp_path, file):
         logits = await logits_of(source, IDS, kv_dtype="f32")
         assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+    drafted = [await heads.draft_logits_of(source, IDS, 3) for source in (tmp_path, file)]
+    assert relative_error(drafted[0].logits, drafted[1].logits) < FLOAT_TOLERANCE

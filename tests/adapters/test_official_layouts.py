@@ -30,6 +30,12 @@ SIZES = {
     "DeepSeek-V4-Flash": (8.9, 147.2),
     "DeepSeek-V4-Flash-DSpark": (8.9, 147.2),
 }
+HEADS = {
+    "Qwen3.6-35B-A3B": ("mtp", 1.7),
+    "Qwen3.8-Flash-Next": ("mtp", 5.2),
+    "DeepSeek-V4-Flash": ("mtp", 3.6),
+    "DeepSeek-V4-Flash-DSpark": ("block", 10.9),
+}
 
 
 @pytest.fixture
@@ -40,12 +46,18 @@ def hollow(tmp_path):
 
 @pytest.mark.parametrize("name", hollow_checkpoint.NAMES)
 async def test_every_tensor_is_bound_or_skipped_and_the_plan_fits(hollow, name):
-    plan = await moe_sdk.inspect(hollow(name), memory="16GiB")
+    folder = hollow(name)
+    plan = await moe_sdk.inspect(folder, memory="16GiB", draft_head=None)
     # FP8 keeps a scale for each row of a tile, which is 3% more.
     assert plan.dense_bytes / 1e9 == pytest.approx(SIZES[name][0], rel=0.04, abs=0.06)
     assert plan.expert_bytes / 1e9 == pytest.approx(SIZES[name][1], abs=0.1)
     assert plan.fits
     assert plan.context_length >= 4096
+    if name in HEADS:
+        whole = await moe_sdk.inspect(folder, memory="16GiB")
+        added = whole.dense_bytes + whole.expert_bytes - plan.dense_bytes - plan.expert_bytes
+        assert (whole.draft_head, whole.fits) == (HEADS[name][0], True)
+        assert added / 1e9 == pytest.approx(HEADS[name][1], abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ moe_model* describe(moe_engine* engine, const char* file, moe_message& error) {
   const moe_norm norm{tensor(1), 1e-6F, 0};
   const moe_input input{&norm, nullptr, nullptr};
   const moe_model_options options{
-      &file, 1, "f16", {tensor(kWidth), 1, 1, input, tensor(kWidth), 1}};
+      &file, 1, "f16", {tensor(kWidth), 1, 1, input, tensor(kWidth), 1, {}}};
   moe_model* model = nullptr;
   moe_model_create(engine, &options, &model, &error);
 
@@ -88,7 +88,8 @@ int decode(moe_engine* engine, moe_model* model, long& counted, moe_message& err
   // The reply crosses several pages, and into a second span of attention.
   const std::vector<int32_t> prompt(200, 1);
   const moe_sampling sampling{1, 20, 0.9F, 0, 1.1F, 0.1F, 0.1F, 200, 7, kWidth, 3, {}, 0, {}, 0};
-  const moe_entry entry{sequence, 0, prompt.data(), 200, 399, &sampling, nullptr, 0, 200, 200, {}};
+  const moe_entry entry{sequence, 0, prompt.data(), 200, 399, &sampling,
+                        nullptr,  0, 200,           200, {},  0};
   moe_step* step = nullptr;
   int tokens = 0;
   if (moe_step_submit(model, &entry, 1, MOE_STEP_REPEAT, 1, &step, &error) == MOE_OK) {

@@ -21,12 +21,12 @@ async def used_bytes(model):
     return model._loaded.native.used_state_bytes()
 
 
-async def test_forks_share_state_until_they_write_and_equal_cold_runs(family):
-    parent = raw_session(family, PROMPT)
+async def test_forks_share_state_until_they_write_and_equal_cold_runs(any_model):
+    parent = raw_session(any_model, PROMPT)
     await parent.prefill()
-    before, work = await used_bytes(family), Work(family)
+    before, work = await used_bytes(any_model), Work(any_model)
     forks = [parent.fork() for _ in range(5)]
-    assert await used_bytes(family) == before
+    assert await used_bytes(any_model) == before
     parent.rewind(10)  # which takes nothing from the forks
     for number, fork in enumerate(forks):
         fork.append([number])
@@ -34,11 +34,11 @@ async def test_forks_share_state_until_they_write_and_equal_cold_runs(family):
     assert work.tokens == 5 * 40
     for fork, tokens in zip(forks, replies, strict=True):
         assert (fork.stats().evaluated_tokens, fork.stats().reused_tokens) == (1, len(PROMPT))
-        await assert_as_if_cold(family, fork, tokens)
+        await assert_as_if_cold(any_model, fork, tokens)
 
 
-async def test_a_fork_in_mid_stream_goes_on_as_its_parent_does(family):
-    parent, reports = raw_session(family, PROMPT, Sampling(temperature=1)), []
+async def test_a_fork_in_mid_stream_goes_on_as_its_parent_does(any_model):
+    parent, reports = raw_session(any_model, PROMPT, Sampling(temperature=1)), []
     stream = parent.stream(max_tokens=60, ignore_eos=True, logprobs=2, on_progress=reports.append)
     for _ in range(20):
         await anext(stream)
@@ -47,7 +47,7 @@ async def test_a_fork_in_mid_stream_goes_on_as_its_parent_does(family):
     async for _ in stream:
         pass
     assert await fork.generate() == parent.reply
-    assert fork.stats().evaluated_tokens <= (80 if family.plan.checkpoint_tokens else 0)
+    assert fork.stats().evaluated_tokens <= (80 if any_model.plan.checkpoint_tokens else 0)
     assert len(reports) == reported
 
 
@@ -68,8 +68,8 @@ async def test_a_closed_session_has_no_forks(model):
             call()
 
 
-async def test_rewinding_past_a_window_equals_an_unbroken_run(family):
-    session = raw_session(family, PROMPT, Sampling(temperature=1, presence_penalty=0.5))
+async def test_rewinding_past_a_window_equals_an_unbroken_run(any_model):
+    session = raw_session(any_model, PROMPT, Sampling(temperature=1, presence_penalty=0.5))
     unbroken = await answer(session, count=400)
     reply = session.reply
     for kept in (399, 390, 300, 200, 41, 1):
@@ -78,25 +78,27 @@ async def test_rewinding_past_a_window_equals_an_unbroken_run(family):
         before = session.stats().evaluated_tokens
         assert bits([token async for token in session.stream()]) == bits(unbroken[kept:])
         assert session.reply == reply
-        assert session.stats().evaluated_tokens - before <= min(family.plan.checkpoint_tokens, kept)
+        assert session.stats().evaluated_tokens - before <= min(
+            any_model.plan.checkpoint_tokens, kept
+        )
 
 
-async def test_a_raw_session_can_go_back_into_its_prompt_or_to_nothing(family):
-    session = raw_session(family, PROMPT)
+async def test_a_raw_session_can_go_back_into_its_prompt_or_to_nothing(any_model):
+    session = raw_session(any_model, PROMPT)
     await answer(session)
     session.append([1, 2, 3])
     session.rewind(100)
     assert (session.tokens, session.reply) == (PROMPT[:100], None)
-    await assert_as_if_cold(family, session, await answer(session))
+    await assert_as_if_cold(any_model, session, await answer(session))
     session.rewind(0)
     with pytest.raises(ValueError, match="empty"):
         session.stream()
     session.append([5])
-    await assert_as_if_cold(family, session, await answer(session))
+    await assert_as_if_cold(any_model, session, await answer(session))
 
 
-async def test_going_back_to_a_replys_start_tries_again_at_no_cost(family):
-    session = family.session()
+async def test_going_back_to_a_replys_start_tries_again_at_no_cost(any_model):
+    session = any_model.session()
     first = await session.generate("x" * 300, max_tokens=150, ignore_eos=True)
     before = session.stats().evaluated_tokens
     session.rewind(first.tokens[0].position)

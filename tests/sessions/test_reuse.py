@@ -23,25 +23,25 @@ def evaluated(*sessions):
 
 
 @pytest.mark.parametrize("fate", ["open", "closed", "dropped"])
-async def test_a_system_prompt_is_evaluated_once(family, fate):
-    first = family.session(system=SYSTEM, sampling=DIGITS)
+async def test_a_system_prompt_is_evaluated_once(any_model, fate):
+    first = any_model.session(system=SYSTEM, sampling=DIGITS)
     await answer(first, "a" * 150, 100)
     if fate == "closed":
         first.close()
     elif fate == "dropped":
         del first
-    second, work = family.session(system=SYSTEM, sampling=DIGITS), Work(family)
+    second, work = any_model.session(system=SYSTEM, sampling=DIGITS), Work(any_model)
     tokens = await answer(second, "b" * 20)
     stats, prompt = second.stats(), tokens[0].position
     assert stats.reused_tokens > len(SYSTEM)
     assert stats.evaluated_tokens == prompt - stats.reused_tokens == work.tokens - 11
-    await assert_as_if_cold(family, second, tokens)
+    await assert_as_if_cold(any_model, second, tokens)
 
 
-async def test_a_history_resent_in_a_new_session_costs_only_its_new_turn(family):
+async def test_a_history_resent_in_a_new_session_costs_only_its_new_turn(any_model):
     messages = [{"role": "system", "content": SYSTEM}]
     for turn in range(4):
-        session = family.session(sampling=DIGITS)
+        session = any_model.session(sampling=DIGITS)
         session.set_messages([*messages, {"role": "user", "content": digits(30, turn)}])
         tokens = await answer(session, count=90)
         assert turn == 0 or evaluated(session) == 1 + len("E\nSuser\n") + 30 + len(
@@ -49,34 +49,34 @@ async def test_a_history_resent_in_a_new_session_costs_only_its_new_turn(family)
         )
         messages = session.messages
         session.close()
-    assert len(family._loaded.scheduler.states) == 1
-    await assert_as_if_cold(family, session, tokens)
+    assert len(any_model._loaded.scheduler.states) == 1
+    await assert_as_if_cold(any_model, session, tokens)
 
 
 @pytest.mark.parametrize("length", [9, 60, 1300])
-async def test_identical_prompts_at_once_are_evaluated_once(family, length):
-    prompt, work = tiny.random_ids(length), Work(family)
-    sessions = [raw_session(family, prompt, moe_sdk.Sampling(seed=seed)) for seed in range(6)]
+async def test_identical_prompts_at_once_are_evaluated_once(any_model, length):
+    prompt, work = tiny.random_ids(length), Work(any_model)
+    sessions = [raw_session(any_model, prompt, moe_sdk.Sampling(seed=seed)) for seed in range(6)]
     replies = await together(*(functools.partial(answer, session) for session in sessions))
     assert evaluated(*sessions) == length
     assert work.tokens == length - 1 + 6 * 12
     for session, tokens in zip(sessions, replies, strict=True):
-        await assert_as_if_cold(family, session, tokens)
+        await assert_as_if_cold(any_model, session, tokens)
 
 
-async def test_prompts_at_once_evaluate_what_they_share_once(family):
+async def test_prompts_at_once_evaluate_what_they_share_once(any_model):
     start, document = tiny.random_ids(301), [290, *tiny.random_ids(650, 1)]
     prompts = [start + document * (n % 2) + [270 + n] * 40 for n in range(6)]
-    sessions = [raw_session(family, prompt) for prompt in prompts]
+    sessions = [raw_session(any_model, prompt) for prompt in prompts]
     replies = await together(*(functools.partial(answer, session) for session in sessions))
     assert evaluated(*sessions) == len(start) + len(document) + 6 * 40
     for session, tokens in zip(sessions, replies, strict=True):
-        await assert_as_if_cold(family, session, tokens)
+        await assert_as_if_cold(any_model, session, tokens)
 
 
-async def test_a_prompt_that_waits_for_another_reports_progress_and_outlives_it(family):
+async def test_a_prompt_that_waits_for_another_reports_progress_and_outlives_it(any_model):
     prompt, reports = tiny.random_ids(2600), []
-    leader, follower = raw_session(family, prompt), raw_session(family, prompt)
+    leader, follower = raw_session(any_model, prompt), raw_session(any_model, prompt)
     leader.priority = 1
 
     async def lead():
@@ -88,28 +88,28 @@ async def test_a_prompt_that_waits_for_another_reports_progress_and_outlives_it(
     assert 0 < evaluated(leader) < len(prompt)
     done = [report.done for report in reports]
     assert (done, done[-1], len(done) > 3) == (sorted(set(done)), len(prompt), True)
-    await assert_as_if_cold(family, follower, tokens)
+    await assert_as_if_cold(any_model, follower, tokens)
 
 
-async def test_a_branch_point_without_a_checkpoint_gets_one(family):
+async def test_a_branch_point_without_a_checkpoint_gets_one(any_model):
     start = tiny.random_ids(333)
-    sessions = [raw_session(family, start + [270 + n] * 200) for n in range(4)]
+    sessions = [raw_session(any_model, start + [270 + n] * 200) for n in range(4)]
     for session in sessions:
         tokens = await answer(session)
     assert [evaluated(session) for session in sessions[2:]] == [200, 200]
-    await assert_as_if_cold(family, sessions[-1], tokens)
+    await assert_as_if_cold(any_model, sessions[-1], tokens)
 
 
 @pytest.mark.parametrize("order", [1, -1])
-async def test_every_prefix_of_cached_tokens_equals_a_cold_run(family, order):
+async def test_every_prefix_of_cached_tokens_equals_a_cold_run(any_model, order):
     ids = tiny.random_ids(140)
-    await raw_session(family, ids).prefill()
-    interval = family.plan.checkpoint_tokens
+    await raw_session(any_model, ids).prefill()
+    interval = any_model.plan.checkpoint_tokens
     for length in range(1, len(ids) + 1)[::order]:
-        session = raw_session(family, ids[:length])
+        session = raw_session(any_model, ids[:length])
         tokens = await answer(session, count=2)
         assert evaluated(session) <= max(1, min(interval, length))
-        await assert_as_if_cold(family, session, tokens)
+        await assert_as_if_cold(any_model, session, tokens)
 
 
 DROPS_REASONING = tiny.TEMPLATE.replace("message.content", "message.content.split('|')[-1]")
@@ -148,8 +148,8 @@ async def test_a_template_that_drops_old_reasoning_costs_only_what_changed(sourc
         await assert_as_if_cold(model, session, tokens)
 
 
-async def test_one_session_can_take_turns_between_conversations(family):
-    session = family.session(sampling=DIGITS)
+async def test_one_session_can_take_turns_between_conversations(any_model):
+    session = any_model.session(sampling=DIGITS)
     chats = [[{"role": "user", "content": letter * 200}] for letter in "ab"]
     replies = []
     for messages in chats * 2:

@@ -53,14 +53,14 @@ async def saved(model, path):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_new_process_evaluates_only_the_new_turn(family, source, path, anyio_backend):
-    session = family.session(system=digits(600), sampling=DIGITS)
+async def test_a_new_process_evaluates_only_the_new_turn(any_model, source, path, anyio_backend):
+    session = any_model.session(system=digits(600), sampling=DIGITS)
     stream = session.stream("Hi", ignore_eos=True)
     for _ in range(150):
         await anext(stream)
     await anyio.sleep(0.05)  # so that the engine has run ahead
     await session.save(path)
-    await assert_as_if_cold(family, session, await answer(session, "Next"))
+    await assert_as_if_cold(any_model, session, await answer(session, "Next"))
     command = [sys.executable, "-W", "error", "-c", NEXT_TURN, source, path]
     done = subprocess.run(command, capture_output=True, check=True)
     tokens, evaluated = json.loads(done.stdout)
@@ -197,8 +197,8 @@ async def test_any_damage_is_refused_and_leaves_no_state(saved, path, folder):
         assert model.stats().state_bytes == 0
 
 
-async def test_a_well_signed_file_with_an_unsound_outline_is_rebuilt(family, path, monkeypatch):
-    session = cold(raw_session(family, tiny.random_ids(200)))
+async def test_a_well_signed_file_with_an_unsound_outline_is_rebuilt(any_model, path, monkeypatch):
+    session = cold(raw_session(any_model, tiny.random_ids(200)))
     await session.prefill()
     expected, describe = bits(await answer(session.fork())), Image.describe
     for index, value in ((0, 201), (0, 0), (0, -1), (5, 99), (5, -1), (-1, 2**31 - 1), (0, 100)):
@@ -210,7 +210,7 @@ async def test_a_well_signed_file_with_an_unsound_outline_is_rebuilt(family, pat
         with monkeypatch.context() as patch:
             patch.setattr(Image, "describe", falsify)
             await session.save(path)
-        restored = await family.restore(path)
+        restored = await any_model.restore(path)
         assert bits(await answer(restored)) == expected
 
 

@@ -15,19 +15,19 @@ from tests.support.turns import Work, answer, assert_as_if_cold
 pytestmark = pytest.mark.anyio
 
 
-async def test_sixteen_sessions_at_once_share_steps_and_equal_their_solo_runs(family):
+async def test_sixteen_sessions_at_once_share_steps_and_equal_their_solo_runs(any_model):
     prompts = [[270 + n, *tiny.random_ids(3 + 19 * n, n)] for n in range(16)]
-    sessions = [raw_session(family, prompt) for prompt in prompts]
+    sessions = [raw_session(any_model, prompt) for prompt in prompts]
     await together(*(session.prefill for session in sessions))
-    await family._loaded.core.flush()
-    since = Since(family)
+    await any_model._loaded.core.flush()
+    since = Since(any_model)
     first = await together(*(functools.partial(answer, each, count=8) for each in sessions))
     assert since.steps == 8
     rest = await together(*(functools.partial(answer, each, count=40) for each in sessions))
     replies = map(list.__add__, first, rest)
     for session, prompt, tokens in zip(sessions, prompts, replies, strict=True):
         assert session.stats().evaluated_tokens == len(prompt)
-        await assert_as_if_cold(family, session, tokens)
+        await assert_as_if_cold(any_model, session, tokens)
 
 
 async def test_more_sessions_than_a_step_holds_take_turns(model):
@@ -86,10 +86,10 @@ async def test_a_reply_goes_on_between_the_layers_of_a_long_prompt(deep_folder):
         assert len(paused_in) >= 12
 
 
-async def test_a_prompt_that_pauses_for_a_reply_gives_the_same_bits(family):
-    _, reader, tokens, talker = await decode_beside(family, tiny.random_ids(1500))
-    await assert_as_if_cold(family, reader, tokens)
-    assert talker.tokens[1:] == await continuation(family, [1], len(talker.tokens) - 1)
+async def test_a_prompt_that_pauses_for_a_reply_gives_the_same_bits(any_model):
+    _, reader, tokens, talker = await decode_beside(any_model, tiny.random_ids(1500))
+    await assert_as_if_cold(any_model, reader, tokens)
+    assert talker.tokens[1:] == await continuation(any_model, [1], len(talker.tokens) - 1)
 
 
 async def test_from_disk_a_prompt_beside_a_reply_does_not_reread_the_model(deep_folder):
@@ -106,14 +106,14 @@ async def test_from_disk_a_prompt_beside_a_reply_does_not_reread_the_model(deep_
         assert since.expert_misses <= most
 
 
-async def test_a_reader_that_stops_holds_nobody_up(family):
-    stalled = raw_session(family, [1])
+async def test_a_reader_that_stops_holds_nobody_up(any_model):
+    stalled = raw_session(any_model, [1])
     stream = stalled.stream(ignore_eos=True, logprobs=2)
-    tokens, work = [await anext(stream)], Work(family)
-    assert len(await answer(raw_session(family, [2]), count=100)) == 100
+    tokens, work = [await anext(stream)], Work(any_model)
+    assert len(await answer(raw_session(any_model, [2]), count=100)) == 100
     assert work.tokens <= 100 + 8
     tokens += [await anext(stream) for _ in range(20)]
-    await assert_as_if_cold(family, stalled, tokens)
+    await assert_as_if_cold(any_model, stalled, tokens)
 
 
 @pytest.mark.parametrize("priority", [0, 1])

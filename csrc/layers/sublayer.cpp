@@ -1,0 +1,70 @@
+#include "layers/sublayer.h"
+
+#include "layers/attention.h"
+#include "layers/compressed_attention.h"
+#include "layers/delta_net.h"
+#include "layers/latent_attention.h"
+#include "layers/mixture.h"
+
+namespace moe {
+namespace {
+
+std::unique_ptr<Block> make_block(const moe_block& description, const Parts& parts) {
+  if (const auto* block = description.attention) return std::make_unique<Attention>(*block, parts);
+  if (const auto* block = description.latent_attention) {
+    return std::make_unique<LatentAttention>(*block, parts);
+  }
+  if (const auto* block = description.compressed_attention) {
+    return std::make_unique<CompressedAttention>(*block, parts);
+  }
+  if (const auto* block = description.delta_net) return std::make_unique<DeltaNet>(*block, parts);
+  if (const auto* block = description.mixture) return std::make_unique<Mixture>(*block, parts);
+  require(description.feed_forward != nullptr, "a layer lacks one of its blocks");
+  return std::make_unique<DenseFeedForward>(*description.feed_forward, parts);
+}
+
+}  // namespace
+
+Sublayer::Sublayer(const moe_input& input, const moe_block& block, float scale, const Parts& parts)
+    : connection_(make_connection(input, parts, false)),
+      scale_(scale),
+      block_(make_block(block, parts)) {}
+
+void Sublayer::take_scratch(SharedArena& arena) const {
+  if (connection_) arena.lend_to(*connection_);
+  arena.lend_to(*block_);
+}
+
+void Sublayer::read(const Compute& compute, int rows, const Workspace& workspace,
+                    bool quantize) const {
+  connection_->read(compute, rows, workspace.residual, workspace.input, quantize);
+}
+
+void Sublayer::run(const Compute& compute, const Batch& batch, const Workspace& workspace) const {
+  if (!connection_) {
+    block_->run(compute, batch, {}, workspace.residual.streams);
+    return;
+  }
+  read(compute, batch.rows(), workspace, block_->wants_quantized_input());
+  block_->run(compute, batch, workspace.input, workspace.output);
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    connection_->write(compute, workspace.residual, row, workspace.output[row], scale_);
+  });
+}
+
+Embedding::Embedding(const moe_network& description, const Parts& parts)
+    : matrix_(parts.weights.add_matrix(description.embedding, parts.limits.vocabulary_size,
+                                       parts.limits.hidden_size)),
+      scale_(description.embedding_scale) {}
+
+void Embedding::read(int32_t token, int streams, float* values) const {
+  const int width = matrix_->columns;
+  matrix_->read_row(token, values);
+  multiply(values, width, scale_);
+  std::fill(values + width, values + kernels::padded(width), 0.0F);
+  for (int stream = 1; stream < streams; ++stream) {
+    std::copy_n(values, width, values + stream * width);
+  }
+}
+
+}  // namespace moe

@@ -1,0 +1,47 @@
+// A block with the way in which it reads and joins the residual, and the buffers that they work in.
+#pragma once
+
+#include <memory>
+
+#include "layers/connection.h"
+
+namespace moe {
+
+struct Workspace {
+  Residual residual;
+  Activations input;
+  Rows output;
+};
+
+class Sublayer {
+ public:
+  Sublayer(const moe_input& input, const moe_block& block, float scale, const Parts& parts);
+  // For a block that works on the streams themselves.
+  explicit Sublayer(std::unique_ptr<Block> block) : block_(std::move(block)) {}
+
+  Block& block() const { return *block_; }
+  // Its connection and its block each take theirs from the same bytes.
+  void take_scratch(SharedArena& arena) const;
+  // Leaves the block's input in the workspace.
+  void read(const Compute& compute, int rows, const Workspace& workspace, bool quantize) const;
+  void run(const Compute& compute, const Batch& batch, const Workspace& workspace) const;
+
+ private:
+  std::unique_ptr<Connection> connection_;
+  float scale_ = 1;
+  std::unique_ptr<Block> block_;
+};
+
+class Embedding {
+ public:
+  Embedding(const moe_network& description, const Parts& parts);
+
+  // Fills that many streams.
+  void read(int32_t token, int streams, float* values) const;
+
+ private:
+  const Matrix* matrix_;
+  float scale_;
+};
+
+}  // namespace moe

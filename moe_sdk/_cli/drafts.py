@@ -1,0 +1,37 @@
+"""The drafter that `--draft` names."""
+
+from pathlib import Path
+
+import typer
+
+import moe_sdk
+from moe_sdk import drafting
+
+
+def _read(name: str) -> str:
+    try:
+        return Path(name).expanduser().read_bytes().decode("utf-8-sig")
+    except (OSError, UnicodeDecodeError, RuntimeError) as error:
+        raise typer.BadParameter(f"{name} cannot be read as UTF-8 text: {error}") from None
+
+
+class DraftChoice:
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+        self._text = _read(name[5:]) if name and name.startswith("text:") else None
+        is_model = self._text is None and name not in ("ngram", "head")
+        self.models = [name] if is_model and name is not None else []
+        """Those that have to be loaded for it."""
+
+    async def drafter(
+        self, target: moe_sdk.Model, models: list[moe_sdk.Model]
+    ) -> moe_sdk.Drafter | None:
+        if models:
+            return drafting.ModelDrafter(models[0])
+        if self._text is not None:
+            if target.tokenizer is None:
+                raise typer.BadParameter("a draft of text needs a model with a tokenizer")
+            return drafting.PredictionDrafter(await target.tokenizer.encode(self._text))
+        if self._name == "head":
+            return drafting.HeadDrafter(target)
+        return drafting.NGramDrafter() if self._name else None

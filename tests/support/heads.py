@@ -1,0 +1,142 @@
+"""Tiny models with draft heads in the official layouts, and the heads' own logits."""
+
+import json
+from array import array
+from dataclasses import dataclass, replace
+
+import numpy as np
+import safetensors.torch
+import torch
+import transformers
+
+import moe_sdk
+from moe_sdk._engine.head import HeadRequest
+from moe_sdk.drafting import HeadDrafter
+from tests.support import families, tiny
+
+SIZE, STREAMS, RANK = 128, 4, 32
+DSPARK = {
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 299,
+    "dspark_target_layer_ids": [1, 2],
+    "dspark_markov_rank": RANK,
+}
+
+
+def matrix(*shape):
+    return torch.randn(shape) * shape[-1] ** -0.5
+
+
+def norm(size, mean=1):
+    return mean + 0.3 * torch.randn(size)
+
+
+def copy_shuffled(tensors, old, new):
+    """Other weights of the same shapes and sizes."""
+    for name in [name for name in tensors if name.startswith(old) and "tid2eid" not in name]:
+        values = tensors[name]
+        shuffled = values.flatten()[torch.randperm(values.numel())].view_as(values)
+        tensors[new + name.removeprefix(old)] = shuffled
+
+
+def save_qwen(family, folder):
+    model = families.save_official(family, folder, mtp_num_hidden_layers=1)
+
+    def add(tensors):
+        copy_shuffled(tensors, "model.language_model.layers.3.", "mtp.layers.0.")
+        own = {"pre_fc_norm_embedding": norm(SIZE, 0)}
+        if family == "qwen3_5_moe":
+            own |= {"fc": matrix(SIZE, 2 * SIZE), "norm": norm(SIZE, 0)}
+            own["pre_fc_norm_hidden"] = norm(SIZE, 0)
+        else:
+            own |= {"fc_embedding": matrix(SIZE, SIZE), "fc_hidden": matrix(SIZE, SIZE)}
+            own["pre_fc_norm_hidden"] = norm(model.config.text_config.hc_count * SIZE, 0)
+            mixer = "hyper_connection_mixer."
+            copy_shuffled(tensors, f"model.language_model.{mixer}", f"mtp.{mixer}")
+        tensors |= {f"mtp.{name}.weight": values for name, values in own.items()}
+
+    families.edit_tensors(folder, add)
+    return model
+
+
+def save_deepseek(folder, *, dspark):
+    model = families.save_official("deepseek_v4", folder, fp8=False, fp4=False)
+    last = 2 if dspark else 0
+
+    def add(tensors):
+        for stage in range(last + 1):
+            for part in ("attn", "hc_"):
+                copy_shuffled(tensors, f"layers.0.{part}", f"mtp.{stage}.{part}")
+            copy_shuffled(tensors, "layers.1.ffn", f"mtp.{stage}.ffn")
+        copy_shuffled(tensors, "hc_head", f"mtp.{last}.hc_head")
+        own = {f"{last}.norm": norm(SIZE)}
+        if dspark:
+            own |= {"0.main_proj": matrix(SIZE, 2 * SIZE), "0.main_norm": norm(SIZE)}
+            own["2.markov_head.markov_w1"] = torch.randn(tiny.VOCABULARY, RANK)
+            own["2.markov_head.markov_w2"] = matrix(tiny.VOCABULARY, RANK)
+            own["2.confidence_head.proj"] = matrix(1, SIZE + RANK) / 4
+        else:
+            own |= {"0.e_proj": matrix(SIZE, SIZE), "0.h_proj": matrix(SIZE, SIZE)}
+            own |= {"0.enorm": norm(SIZE), "0.hnorm": norm(SIZE)}
+        tensors |= {f"mtp.{name}.weight": values for name, values in own.items()}
+
+    families.edit_tensors(folder, add)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | (DSPARK if dspark else {})))
+    return model
+
+
+DFLASH = {
+    "hidden_size": SIZE,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 3e4},
+    "layer_types": ["full_attention"] * 2,
+    "sliding_window": 20,
+}
+DFLASH_BLOCK = {"block_size": 6, "mask_token_id": 299, "target_layer_ids": [0, 2, 3]}
+
+
+def save_dflash(folder, **changes):
+    """Returns transformers' model of the same structure."""
+    config = transformers.MuseGlimmerAssistantConfig(
+        **DFLASH | DFLASH_BLOCK, bos_token_id=None, eos_token_id=None, pad_token_id=None
+    )
+    config._attn_implementation = "eager"
+    model = tiny.randomised(transformers.MuseGlimmerAssistantModel, config)
+    tensors = {
+        name.replace("encoder.output_norm_enc", "hidden_norm").removeprefix("encoder."): values
+        for name, values in model.state_dict().items()
+    }
+    folder.mkdir(exist_ok=True)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    names = {"architectures": ["DFlashDraftModel"], "model_type": "qwen3"}
+    settings = DFLASH | names | {"dflash_config": DFLASH_BLOCK} | changes
+    (folder / "config.json").write_text(json.dumps(settings))
+    return model
+
+
+@dataclass
+class Drafted:
+    tokens: list[int]
+    logits: np.ndarray
+    chances: list[float]
+
+
+async def draft_logits(model, ids, count):
+    """Of a greedy draft."""
+    drafter = HeadDrafter(model)
+    logits = np.zeros((count, model.plan.vocabulary_size), np.float32)
+    rules = replace(drafter._rules(None), stop_tokens=frozenset())
+    request = HeadRequest(tokens=array("i", ids), count=count, rules=rules, logits=logits)
+    draws = await drafter._draft(request, None)
+    return Drafted([draw.token for draw in draws], logits, [draw.logprob for draw in draws])
+
+
+async def draft_logits_of(source, ids, count, **options):
+    async with moe_sdk.load(source, kv_dtype="f32", **options) as model:
+        return await draft_logits(model, ids, count)
