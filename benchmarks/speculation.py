@@ -1,7 +1,7 @@
 """Times decoding with drafters against plain decoding, and steps of several tokens.
 
     python -m benchmarks.speculation Q4_K_M
-    python -m benchmarks.speculation Q4_K_M --expert-cache 256MiB --tokens 128
+    python -m benchmarks.speculation Q4_K_M --expert-cache 256MiB
 
 The prompt asks for an edit of a source file. Every run continues it greedily, with the default
 draft length, and must give the same reply. With a cache, Experts are read straight from disk.
@@ -22,8 +22,9 @@ import moe_sdk
 from benchmarks.versus_llama_cpp import CHECKOUT, model_file
 from moe_sdk.drafting import NGramDrafter, PredictionDrafter
 
-FILE = CHECKOUT / "benchmarks/widen_experts.py"
-INSTRUCTION = "Rename the function `main` to `run`. Reply with the whole file and nothing else."
+FILE = CHECKOUT / "examples/stream.py"
+INSTRUCTION = "Rewrite this program so that the variable `session` is called `chat` everywhere."
+MOST_TOKENS = 400
 STEP_TOKENS = (1, 2, 4, 8, 16)
 
 
@@ -39,10 +40,10 @@ class Knowing:
 
 
 async def timed_reply(
-    prompt: moe_sdk.Session, tokens: int, drafter: moe_sdk.Drafter | None
+    prompt: moe_sdk.Session, drafter: moe_sdk.Drafter | None
 ) -> tuple[float, moe_sdk.Session]:
     session, started = prompt.fork(), time.perf_counter()
-    await session.generate(max_tokens=tokens, ignore_eos=True, drafter=drafter)
+    await session.generate(max_tokens=MOST_TOKENS, drafter=drafter)
     return time.perf_counter() - started, session
 
 
@@ -59,13 +60,16 @@ async def step_costs(prompt: moe_sdk.Session, text: list[int], rounds: int) -> l
     return [statistics.median(seconds[count]) for count in STEP_TOKENS]
 
 
-async def compare(model: moe_sdk.Model, tokens: int, rounds: int) -> None:
+async def compare(model: moe_sdk.Model, rounds: int) -> None:
     old = f"```python\n{FILE.read_text(encoding='utf-8')}```"
     expected = await model.tokenizer.encode(old) if model.tokenizer else []
     prompt = model.session(sampling=moe_sdk.Sampling(temperature=0))
     prompt.add("user", f"{old}\n\n{INSTRUCTION}")
     await prompt.prefill()
-    text = (await timed_reply(prompt, tokens, None))[1].tokens
+    _, first = await timed_reply(prompt, None)
+    text, tokens = first.tokens, first.stats().generated_tokens
+    edited = set(first.messages[-1]["content"].splitlines()) - set(old.splitlines())
+    print(f"the reply has {tokens} tokens, and {len(edited)} new lines")
 
     drafters: dict[str, moe_sdk.Drafter] = {
         "perfect": Knowing(text),
@@ -77,8 +81,8 @@ async def compare(model: moe_sdk.Model, tokens: int, rounds: int) -> None:
     for name, drafter in drafters.items():
         plain, drafted = [], []
         for _ in range(rounds):
-            plain.append((await timed_reply(prompt, tokens, None))[0])
-            seconds, session = await timed_reply(prompt, tokens, drafter)
+            plain.append((await timed_reply(prompt, None))[0])
+            seconds, session = await timed_reply(prompt, drafter)
             drafted.append(seconds)
             if session.tokens != text:
                 raise SystemExit(f"{name} changed the reply")
@@ -100,14 +104,13 @@ async def measure(file: Path, options: argparse.Namespace) -> None:
     async with moe_sdk.load(
         file, threads=options.threads, expert_cache=cache, io="direct" if cache else "auto"
     ) as model:
-        await compare(model, options.tokens, options.rounds)
+        await compare(model, options.rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a format of the default model, or a .gguf")
     parser.add_argument("--expert-cache")
-    parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()

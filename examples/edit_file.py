@@ -14,7 +14,7 @@ from moe_sdk.drafting import PredictionDrafter
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FILE = str(Path(__file__).with_name("stream.py"))
-INSTRUCTION = "Rename the variable `session` to `chat`."
+INSTRUCTION = "Rewrite this program so that the variable `session` is called `chat` everywhere."
 
 
 async def main(source: str = MODEL, file: str = FILE, instruction: str = INSTRUCTION) -> None:
@@ -24,7 +24,7 @@ async def main(source: str = MODEL, file: str = FILE, instruction: str = INSTRUC
             sys.exit("the model has no tokenizer")
         expected = await model.tokenizer.encode(old)
         session = model.session(sampling=moe_sdk.Sampling(temperature=0))
-        session.add("user", f"{old}\n\n{instruction} Reply with the whole file and nothing else.")
+        session.add("user", f"{old}\n\n{instruction}")
         await session.prefill()
 
         started = time.perf_counter()

@@ -8,6 +8,9 @@ import anyio
 
 from moe_sdk._errors import SessionBusyError
 
+Check = Callable[[], None]
+"""Called after each await, it raises if the session is no longer the caller's."""
+
 
 @dataclass(eq=False, slots=True)
 class Claim:
@@ -64,7 +67,7 @@ class Claims:
         self._current = self._wait = None
 
     @contextmanager
-    def waiting(self, claim: Claim, on_abort: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    def waiting(self, claim: Claim, on_abort: Callable[[], None]) -> Iterator[Check]:
         """Wraps one awaited call. If the claim is ended meanwhile, the body is left quietly.
 
         The body calls what this yields after each await, before it touches the session.

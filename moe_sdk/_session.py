@@ -243,7 +243,7 @@ class Session:
         twin = self._driver.fork()
         record = Record(history=twin.history, sampling=self._sampling, priority=self.priority)
         try:
-            await twin.catch_up()
+            await twin.work.catch_up()
             await transfer.save(self._model, record, twin.tenant, target)
         finally:
             twin.discard()

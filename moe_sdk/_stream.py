@@ -26,7 +26,10 @@ class Stream:
         return self
 
     async def __anext__(self) -> Token:
-        token = await self._driver.next_token(self._claim)
+        try:
+            token = await self._driver.next_token(self._claim)
+        except StopAsyncIteration as error:  # or it would pass for the reply's end
+            raise RuntimeError("a drafter or a callback raised StopAsyncIteration") from error
         if token is None:
             raise StopAsyncIteration
         return token

@@ -75,24 +75,24 @@ def peer_source():
     return _from_peer("source")
 
 
-# Pages alone, windows, and recurrent state; and then the families that mix or vary those.
+# Pages alone, and recurrent state; and then the others.
 FAMILIES = [
     "granite",
-    "gpt_oss",
     "qwen3_5_moe",
     *(
         pytest.param(name, marks=pytest.mark.slow)
-        for name in ("olmoe", "qwen3_moe", "deepseek_v2", "deepseek_v4", "qwen4_exp")
+        for name in ("gpt_oss", "olmoe", "qwen3_moe", "deepseek_v2", "deepseek_v4", "qwen4_exp")
     ),
 ]
 
 
 def pytest_collection_modifyitems(items):
     """The event loop has nothing to do with the family, so trio runs with one."""
+    others = [name for name in ("granite", *families.SETTINGS) if name != "qwen3_5_moe"]
 
     def is_wanted(item):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        other_family = "source" in chosen and chosen["source"] != "qwen3_5_moe"
+        other_family = chosen.get("source") in others
         return not (chosen.get("anyio_backend") == "trio" and other_family)
 
     items[:] = filter(is_wanted, items)

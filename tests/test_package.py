@@ -47,6 +47,7 @@ def test_a_core_built_from_other_sources_explains_itself(tmp_path):
     assert b"built from other sources" in python("-c", "import moe_sdk", cwd=tmp_path).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(CHECKOUT.glob("examples/*.py")), ids=lambda p: p.name)
 def test_each_example_runs(example, folder, tmp_path):
     if "mixtral" in example.name:
@@ -56,6 +57,7 @@ def test_each_example_runs(example, folder, tmp_path):
     assert done.stdout.strip()
 
 
+@pytest.mark.slow
 def test_the_example_that_pauses_resumes_when_it_is_run_again(tmp_path, tmp_path_factory):
     folder = tiny.save(tiny.granite(eos_token_id=None), tmp_path_factory.mktemp("endless"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))

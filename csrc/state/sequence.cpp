@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "support/error.h"
+
 namespace moe {
 namespace {
 
@@ -187,8 +189,18 @@ void Sequence::stage_logs() {
 
 void Sequence::begin(std::span<const int32_t> tokens, int drafts, const Landmarks& landmarks,
                      int whole_length) {
-  const StateLayout& layout = pools_->layout;
   if (std::exchange(landmarks_, landmarks) != landmarks) drop_window_pages();
+  const bool holds_more_than_planned = drafts == 0 && passes_to_keep_them_ > 0;
+  try {
+    stage(tokens, drafts, whole_length);
+  } catch (const Error&) {
+    if (!holds_more_than_planned) throw;
+    stage(tokens, drafts, whole_length);  // the failure has let it go
+  }
+}
+
+void Sequence::stage(std::span<const int32_t> tokens, int drafts, int whole_length) {
+  const StateLayout& layout = pools_->layout;
   try {
     const size_t room = pages_for(length_ + tokens.size()) * kPageTokens;
     if (tokens_.capacity() < room) tokens_.reserve(2 * room);  // so that decoding seldom allocates

@@ -97,6 +97,7 @@ class Sequence {
   void drop_snapshots() noexcept;
   void drop_spares() noexcept;
   void drop_window_pages() noexcept;
+  void stage(std::span<const int32_t> tokens, int drafts, int whole_length);
   void stage_snapshots();
   void stage_logs();
   void stage_pages(PageTable& table, size_t page_bytes, int whole_length);

@@ -80,7 +80,7 @@ class Job:
     logits: NDArray[np.float32] | None = None
     """Filled with the rows of the last tokens."""
     optional: bool = False
-    """It fails where another would wait for memory, or take it from an active session."""
+    """It fails where another would wait for memory, or take it from an open session."""
 
     length_limit: int = 0
     """The job runs only while it has at most this many tokens, so 0 pauses it."""

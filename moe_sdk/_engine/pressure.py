@@ -13,41 +13,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
 
 import anyio
 
 from moe_sdk._engine.core import Core
 from moe_sdk._engine.job import READER_GRACE_SECONDS, Job
-from moe_sdk._engine.native_model import NativeModel
-from moe_sdk._engine.policy import Lane
-from moe_sdk._engine.sequence import Sequence
 from moe_sdk._engine.signal import Signal
-from moe_sdk._engine.states import States
 from moe_sdk._engine.step import Step
+from moe_sdk._engine.victims import Member, Victim, below, closed, idle
 
 # Expert caches borrow what state leaves. Unused state goes once they have less than this share of
 # what they would have without any.
 _CACHE_SHARE_AGAINST_CLOSED = 3 / 4
 _CACHE_SHARE_AGAINST_IDLE = 1 / 2
 _MOST_EVICTIONS_AT_ONCE = 64
-
-
-class Member(Protocol):
-    """A model's scheduler."""
-
-    model: NativeModel
-    states: States
-    steps: dict[Lane, Step]
-    borrowable_bytes: int
-
-    def wake(self) -> None: ...
-
-
-@dataclass(frozen=True, slots=True)
-class _Victim:
-    states: States
-    sequence: Sequence
 
 
 @dataclass(slots=True)
@@ -154,41 +133,15 @@ class Pressure:
         for member in list(self._members):
             member.wake()
 
-    def _closed(self) -> list[_Victim]:
-        return [
-            _Victim(member.states, sequence)
-            for member in self._members
-            for sequence in member.states.left()
-            if not sequence.busy
-        ]
-
-    def _idle(self) -> list[_Victim]:
-        return [
-            _Victim(member.states, sequence)
-            for member in self._members
-            for sequence, tenant in member.states.held()
-            if not sequence.busy and tenant.active_job() is None
-        ]
-
-    def _below(self, job: Job) -> list[_Victim]:
-        """The state of active jobs that rank below this one, from the lowest."""
-        ranked = [
-            (other.rank, _Victim(member.states, sequence))
-            for member in self._members
-            for sequence, tenant in member.states.held()
-            if (other := tenant.active_job()) and other.rank > job.rank
-        ]
-        return [victim for _, victim in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
-
     def state_bytes(self) -> int:
         members = (member for member in self._members if member.model.is_open)
         return sum(member.model.statistics()["state_bytes"] for member in members)
 
-    def evict_unused(self, count: int | None = None) -> bool:
+    def evict_unused(self, count: int | None = None, *, idle_too: bool = True) -> bool:
         """Gives up the state of that many closed and idle sessions; returns whether it had any."""
-        victims = [*self._closed(), *self._idle()][:count]
+        victims = [*closed(self._members), *(idle(self._members) if idle_too else ())][:count]
         for victim in victims:
-            victim.states.release(victim.sequence)
+            victim.release()
         self._compact()
         return bool(victims)
 
@@ -202,7 +155,7 @@ class Pressure:
         waiting = [job for job, hunger in self._hungry.items() if not hunger.on_trial]
         if not waiting:
             return
-        unused, fed = deque([*self._closed(), *self._idle()]), 0
+        unused, fed = deque([*closed(self._members), *idle(self._members)]), 0
         trials = len(self._hungry) - len(waiting)
         for job in sorted(waiting, key=lambda job: (not (job.optional or job.drafts), job.rank)):
             if job not in self._hungry:
@@ -214,12 +167,16 @@ class Pressure:
             self._compact()
             self._wake_all()
 
-    def _feed(self, job: Job, unused: deque[_Victim], trials: int) -> bool:
+    def _feed(self, job: Job, unused: deque[Victim], trials: int) -> bool:
         hunger, releases = self._hungry[job], self._releases
-        if unused:
+        if job.optional:  # an idle session may be the very one that it drafts for
+            if unused and unused[0].is_closed:
+                hunger.evictions = 1
+                self._evict(hunger, unused)
+            else:
+                job.fail(self._hungry.pop(job).error)
+        elif unused:
             self._evict(hunger, unused)
-        elif job.optional:
-            job.fail(self._hungry.pop(job).error)
         elif job.drafts:
             job.drafts = ()
         elif trials and job.rank > min(other.rank for other in self._hungry):
@@ -227,8 +184,8 @@ class Pressure:
                 return False
         elif releases != self._releases_at_submit[job]:
             pass
-        elif below := self._below(job):
-            if not (free := deque(victim for victim in below if not victim.sequence.busy)):
+        elif lower := below(self._members, job):
+            if not (free := deque(victim for victim in lower if not victim.sequence.busy)):
                 return self._wait_for_steps()
             self._evict(hunger, free)
             self._releases = releases
@@ -244,10 +201,9 @@ class Pressure:
         hunger.on_trial = True
         return True
 
-    def _evict(self, hunger: _Hunger, victims: deque[_Victim]) -> None:
+    def _evict(self, hunger: _Hunger, victims: deque[Victim]) -> None:
         for _ in range(min(hunger.evictions, len(victims))):
-            victim = victims.popleft()
-            victim.states.release(victim.sequence)
+            victims.popleft().release()
         hunger.evictions = min(2 * hunger.evictions, _MOST_EVICTIONS_AT_ONCE)
 
     def _steps(self) -> list[Step]:
@@ -289,9 +245,11 @@ class Pressure:
             share = min(borrowable, room - used) / max(min(borrowable, room), 1)
             victims = []
             if share < _CACHE_SHARE_AGAINST_CLOSED:
-                victims += self._closed()[:-1]  # the latest may be an agent's, between its turns
+                victims += closed(self._members)[
+                    :-1
+                ]  # the latest may be an agent's, between its turns
             if share < _CACHE_SHARE_AGAINST_IDLE:
-                victims += [*self._closed()[-1:], *self._idle()]
+                victims += [*closed(self._members)[-1:], *idle(self._members)]
             if victims:
-                victims[0].states.release(victims[0].sequence)
+                victims[0].release()
         self._compact()

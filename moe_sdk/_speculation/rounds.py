@@ -8,7 +8,7 @@ import itertools
 import numbers
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._engine.job import Draw
@@ -24,12 +24,10 @@ _SHARE_OF_TIME_FOR_TRIALS = 0.01
 
 def _usable(draft: object, limit: int, vocabulary_size: int) -> tuple[int, ...]:
     """An id outside the vocabulary is only a wrong guess, so the draft ends before it."""
-    wrong_type = f"a drafter must propose a sequence of token ids, not {draft!r:.80}"
-    if isinstance(draft, str | bytes) or not isinstance(draft, Iterable):
-        raise TypeError(wrong_type)
-    ids = list(itertools.islice(draft, limit))
-    if not all(isinstance(each, numbers.Integral) for each in ids):
-        raise TypeError(wrong_type)
+    is_list = isinstance(draft, Iterable) and not isinstance(draft, str | bytes)
+    ids = list(itertools.islice(draft, limit)) if isinstance(draft, Iterable) else []
+    if not (is_list and all(isinstance(each, numbers.Integral) for each in ids)):
+        raise TypeError(f"a drafter must propose a sequence of token ids, not {draft!r:.80}")
     return tuple(itertools.takewhile(lambda each: 0 <= each < vocabulary_size, map(int, ids)))
 
 
@@ -45,7 +43,7 @@ class Rounds:
         """How long the drafter may yet take for trials."""
         self._proposed: tuple[int, ...] = ()
         self._delivered: list[Token] = []
-        self._unreported: deque[Verification] = deque()
+        self._unreported: deque[tuple[Callable[[Verification], object], Verification]] = deque()
 
     def _length(self, options: ReplyOptions) -> int:
         if options.drafter is None:
@@ -69,7 +67,7 @@ class Rounds:
             current_target.reset(previous)
         usable = _usable(draft, limit, target.model.plan.vocabulary_size)
         seconds = time.perf_counter() - started
-        self._tuner.on_proposal(len(usable) or limit, seconds)
+        self._tuner.on_proposal(len(usable), seconds)
         self._trial_seconds -= seconds if self._tuner.length == 0 else 0
         return usable
 
@@ -82,16 +80,22 @@ class Rounds:
             return ()
         return await self._ask(options.drafter, target, tokens, min(self._length(options), room))
 
-    async def try_out(
+    async def trial_draft(
         self, options: ReplyOptions, target: Target, tokens: TokenArray, room: int
-    ) -> None:
-        """Call it only if not `drafts_now`."""
+    ) -> tuple[int, ...]:
+        """One to `compare`, if one is due. Call it only if not `drafts_now`."""
         is_due = not self._trial and self._trial_seconds >= 0 and options.draft_length is None
-        if options.drafter is not None and room > 0 and is_due:
-            self._trial_seconds = self._trial_hits = 0
-            self._trial = await self._ask(options.drafter, target, tokens, min(_TRIAL_TOKENS, room))
+        if options.drafter is None or room < 1 or not is_due:
+            return ()
+        self._trial_seconds = 0
+        return await self._ask(options.drafter, target, tokens, min(_TRIAL_TOKENS, room))
 
-    def on_token(self, draw: Draw, token: Token) -> None:
+    def compare(self, draft: tuple[int, ...]) -> None:
+        """With the tokens that come next."""
+        if draft:
+            self._trial, self._trial_hits = draft, 0
+
+    def on_token(self, draw: Draw, token: Token, options: ReplyOptions) -> None:
         """For each token that a stream delivers."""
         tuner = self._tuner
         if draw.proposed:
@@ -105,7 +109,7 @@ class Rounds:
         if self._proposed:
             self._delivered.append(token)
             if not token.drafted or token.finish_reason:
-                self._end_round()
+                self._end_round(options)
         if self._trial:
             is_hit = self._trial[self._trial_hits] == token.id
             self._trial_hits += is_hit
@@ -113,20 +117,20 @@ class Rounds:
                 tuner.on_outcome(len(self._trial), self._trial_hits)
                 self._trial = ()
 
-    def _end_round(self) -> None:
+    def _end_round(self, options: ReplyOptions) -> None:
         tokens = tuple(self._delivered)
         accepted = sum(token.drafted for token in tokens)
         self._tuner.on_outcome(len(self._proposed), accepted)
-        self._unreported.append(
-            Verification(proposed=self._proposed, accepted=accepted, tokens=tokens)
-        )
+        if options.on_verify is not None:
+            step = Verification(proposed=self._proposed, accepted=accepted, tokens=tokens)
+            self._unreported.append((options.on_verify, step))
         self._proposed = ()
 
     def forget(self) -> None:
         """When the tokens that were drawn ahead are dropped."""
         self._proposed = self._trial = ()
 
-    async def report(self, options: ReplyOptions) -> None:
+    async def report(self) -> None:
         """Not as a token is delivered, where a callback that raised would lose it."""
         while self._unreported:
-            await report(options.on_verify, self._unreported.popleft())
+            await report(*self._unreported.popleft())

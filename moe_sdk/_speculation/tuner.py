@@ -4,12 +4,15 @@ Costs are in plain steps. Those of a longer step are measured and not modelled, 
 on how many more Experts it touches, and on whether they come from disk.
 """
 
+from collections import deque
 from dataclasses import dataclass
 
 LENGTHS = (1, 2, 4, 8, 16)
 # Of a plain step for each drafted token, until one has been measured.
 _GUESSED_COST = 0.3
 _LEAST_GAIN = 1.05
+# A drafter that takes longer to propose nothing has failed.
+_FREE_SHARE_OF_A_STEP = 0.1
 # The weight that the past keeps at each new measurement.
 _MEMORY_OF_ACCEPTANCE = 0.9
 _MEMORY_OF_TIME = 0.7
@@ -43,7 +46,8 @@ class Tuner:
         # A lookup that gets its first token right mostly gets the rest, so the two are kept apart.
         self._first, self._later = _Rate(0.7, 1), _Rate(1.6, 2)
         self._costs: dict[int, float] = {}
-        self._drafter_seconds: float | None = None
+        # For each token. The least counts, since a model's first draft takes a whole prefill.
+        self._drafter_seconds: deque[float] = deque(maxlen=3)
         self._rounds = 0
         self.plain_seconds: float | None = None
         self.length = self._best_length()
@@ -58,8 +62,8 @@ class Tuner:
         tokens = 1 + self._first.value * sum(later**index for index in range(length))
         nearest = min(self._costs, key=lambda known: abs(known - length), default=None)
         cost = _GUESSED_COST if nearest is None else self._costs[nearest]
-        if self._drafter_seconds and self.plain_seconds:
-            cost += self._drafter_seconds / self.plain_seconds
+        if len(self._drafter_seconds) > 1 and self.plain_seconds:
+            cost += min(self._drafter_seconds) / self.plain_seconds
         return tokens / (1 + length * cost)
 
     def _best_length(self) -> int:
@@ -73,7 +77,10 @@ class Tuner:
                 self._costs[length] = max(cost * _MEMORY_OF_UNUSED_COST, _GUESSED_COST)
 
     def on_proposal(self, count: int, seconds: float) -> None:
-        self._drafter_seconds = _blend(self._drafter_seconds, seconds / count)
+        if count:
+            self._drafter_seconds.append(seconds / count)
+        elif self.plain_seconds and seconds > _FREE_SHARE_OF_A_STEP * self.plain_seconds:
+            self.on_outcome(1, 0)
 
     def on_step(self, proposed: int, seconds: float) -> None:
         self._rounds += 1

@@ -8,6 +8,8 @@ import dataclasses
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
+
 from moe_sdk import _arguments
 from moe_sdk._arguments import TokenArray
 from moe_sdk._engine import head
@@ -67,7 +69,9 @@ class _RunsAModel:
         """With as much of the limit as the model's context has room for."""
         self._model.native.check_open()
         ids = _arguments.token_ids("tokens", tokens, 2**31)
-        fits = ids and max(ids) < self._model.plan.vocabulary_size  # padding rows may differ
+        fits = (
+            ids and np.frombuffer(ids, np.int32).max() < self._model.plan.vocabulary_size
+        )  # padding rows may differ
         return ids, min(limit, self._model.plan.context_length - len(ids)) if fits else 0
 
     async def _evaluate(
@@ -143,5 +147,5 @@ class HeadDrafter(_RunsAModel):
         try:
             return await head.draft(model.native, match.sequence, request)
         except MemoryBudgetError:
-            model.pressure.evict_unused(1)
+            model.pressure.evict_unused(1, idle_too=False)
             return []

@@ -36,6 +36,25 @@ def test_run_reads_stdin_and_prints_json(folder, expected):
     assert (result["text"], result["tokens"]) == (expected.text, ids_of(expected))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ngram", "text", "model"])
+def test_a_draft_gives_the_same_reply_and_reports_its_acceptance(folder, expected, tmp_path, kind):
+    (tmp_path / "expected é.txt").write_text(expected.text, encoding="utf-8-sig")
+    draft = {"text": f"text:{tmp_path}/expected é.txt", "model": folder}.get(kind, kind)
+    done = cli("run", "--model", folder, *OPTIONS, "--draft", draft, "--draft-length", 4, "Hi")
+    assert (done.returncode, done.stdout.decode()) == (0, expected.text + "\n")
+    summary = b" ".join(done.stderr.split())
+    assert (b"accepted (100%)" if kind == "model" else b"drafted tokens accepted") in summary
+
+
+@pytest.mark.parametrize(
+    ("draft", "status", "cause"), [("head", 1, b"no draft head"), ("text:nowhere", 2, b"nowhere")]
+)
+def test_a_draft_that_cannot_be_had_says_why(folder, draft, status, cause):
+    done = cli("run", "--model", folder, "--draft", draft, "Hi")
+    assert (done.returncode, cause in done.stderr) == (status, True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [

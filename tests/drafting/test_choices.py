@@ -70,3 +70,21 @@ def test_the_length_follows_acceptance_and_cost():
     assert settled(accepts=0, cost=0.01) == 0
     assert settled(accepts=99, cost=1.2) == 0  # as from a slow disk
     assert settled(accepts=99, cost=0.3, drafter_cost=1) == 0
+
+
+def test_a_first_draft_that_takes_a_prefill_does_not_count():
+    tuner = Tuner()
+    tuner.on_plain_step(1)
+    for seconds in (1000, 0.1, 0.1):
+        tuner.on_proposal(4, seconds)
+        tuner.on_outcome(4, 4)
+        assert tuner.length
+
+
+@pytest.mark.parametrize(("seconds", "goes_on"), [(0.01, True), (0.5, False)])
+def test_a_drafter_that_is_slow_to_propose_nothing_is_dropped(seconds, goes_on):
+    tuner = Tuner()
+    tuner.on_plain_step(1)
+    for _ in range(5):
+        tuner.on_proposal(0, seconds)
+    assert bool(tuner.length) == goes_on

@@ -121,7 +121,7 @@ async def test_a_draft_stops_at_the_end_token_a_stop_string_and_the_contexts_end
         assert expected.tokens[-1].id == tiny.END
 
 
-@pytest.mark.parametrize("fault", [KeyError("own"), "text", [1.5], None])
+@pytest.mark.parametrize("fault", [KeyError("own"), StopAsyncIteration(), "text", [1.5], None])
 async def test_a_drafters_error_leaves_the_session_whole(any_model, fault):
     def change(ids):
         if len(session.tokens) < len(PROMPT) + 20:
@@ -131,7 +131,9 @@ async def test_a_drafters_error_leaves_the_session_whole(any_model, fault):
         return fault
 
     expected, session = await plain(any_model), raw_session(any_model, PROMPT, WARM)
-    with pytest.raises(KeyError if isinstance(fault, Exception) else TypeError):
+    with pytest.raises(
+        {KeyError: KeyError, StopAsyncIteration: RuntimeError}.get(type(fault), TypeError)
+    ):
         await answer(session, count=COUNT, drafter=Knowing(expected, change), draft_length=4)
     assert bits((await session.generate(drafter=None)).tokens) == bits(expected)
 

@@ -1,6 +1,3 @@
-import pytest
+from tests.support.loops import anyio_backend
 
-
-@pytest.fixture(params=["asyncio", pytest.param("trio", marks=pytest.mark.slow)])
-def anyio_backend(request):
-    return request.param
+__all__ = ["anyio_backend"]

@@ -173,7 +173,7 @@ async def test_a_job_that_fails_while_hungry_holds_nobody_up(folder):
         first, second = (raw_session(model, tiny.random_ids(300, seed)) for seed in (0, 1))
         stream = first.stream(ignore_eos=True)
         await anext(stream)
-        job = second._driver._new_job(array("i", tiny.random_ids(300, 1)), None)
+        job = second._driver.work._new_job(array("i", tiny.random_ids(300, 1)), None)
         model._loaded.scheduler.set_limit(job, CONTEXT)  # as if it ran ahead of no reader
         await until(lambda: job in model._loaded.pressure._hungry)
         job.fail(moe_sdk.NumericError())

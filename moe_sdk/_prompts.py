@@ -1,0 +1,82 @@
+"""Tokenizes a session's edits off the event loop, and accepts or rejects them."""
+
+from functools import partial
+
+import anyio.lowlevel
+import anyio.to_thread
+
+from moe_sdk._claims import Check
+from moe_sdk._errors import ContextOverflowError, MoeError
+from moe_sdk._history import History, Prompt, Tokenized, system_messages
+from moe_sdk._loaded import LoadedModel
+
+
+def _wants_preamble(model: LoadedModel, history: History, prompt: Prompt) -> bool:
+    """Only a checkpoint needs it, and finding it costs a second rendering."""
+    return bool(model.plan.checkpoint_tokens) and (
+        not history.tokens
+        or system_messages(prompt.messages) != system_messages(history.accepted_messages)
+    )
+
+
+async def _tokenize(
+    model: LoadedModel, history: History, prompt: Prompt, check: Check
+) -> Tokenized:
+    try:
+        if prompt.is_quick:
+            await anyio.lowlevel.checkpoint()
+            tokenized = prompt.tokenize()
+        else:
+            tokenize = partial(
+                prompt.tokenize, find_preamble=_wants_preamble(model, history, prompt)
+            )
+            tokenized = await anyio.to_thread.run_sync(tokenize, abandon_on_cancel=True)
+    except (MoeError, ValueError):
+        check()
+        raise
+    check()
+    tokens, context_length = tokenized.tokens, model.plan.context_length
+    if len(tokens) >= context_length:
+        raise ContextOverflowError(
+            f"the prompt has {len(tokens)} tokens, and a context of {context_length} must hold "
+            "it and at least one token of the reply; shorten it, or load the model with a "
+            "larger context_length or memory"
+        )
+    if not tokens:
+        raise ValueError("the prompt has no tokens")
+    return tokenized
+
+
+async def _refusal(
+    model: LoadedModel, history: History, edit_count: int, check: Check
+) -> Exception | None:
+    """What is wrong with the first few edits on their own."""
+    try:
+        if edit_count:
+            await _tokenize(model, history, history.prompt(edit_count), check)
+    except (MoeError, ValueError) as error:
+        return error
+    return None
+
+
+async def _reject_edits(model: LoadedModel, history: History, check: Check) -> None:
+    """Removes the last edit or, if the others cannot stand without it either, all of them.
+
+    A system message stays unless it is too long, though its template may want more after it.
+    """
+    kept = history.edit_count - 1
+    if await _refusal(model, history, kept, check):
+        kept = min(kept, history.system_edit_count)
+        if isinstance(await _refusal(model, history, kept, check), ContextOverflowError):
+            kept = 0
+    history.keep_edits(kept)
+
+
+async def accept_edits(model: LoadedModel, history: History, check: Check) -> None:
+    prompt = history.prompt(history.edit_count)
+    try:
+        tokenized = await _tokenize(model, history, prompt, check)
+    except (MoeError, ValueError):
+        await _reject_edits(model, history, check)
+        raise
+    history.accept(prompt, tokenized)
