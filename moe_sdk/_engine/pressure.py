@@ -245,9 +245,8 @@ class Pressure:
             share = min(borrowable, room - used) / max(min(borrowable, room), 1)
             victims = []
             if share < _CACHE_SHARE_AGAINST_CLOSED:
-                victims += closed(self._members)[
-                    :-1
-                ]  # the latest may be an agent's, between its turns
+                # The latest may be an agent's, between its turns.
+                victims += closed(self._members)[:-1]
             if share < _CACHE_SHARE_AGAINST_IDLE:
                 victims += [*closed(self._members)[-1:], *idle(self._members)]
             if victims:
