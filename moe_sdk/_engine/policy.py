@@ -12,8 +12,9 @@ Lane: TypeAlias = Literal["quick", "long"]
 
 # A step takes about as long as its tokens are many, and every reply in it waits that long.
 PROMPT_TOKENS_BESIDE_REPLIES = 64
-# Describing more to the core would hold the event loop for too long.
-MOST_ENTRIES = 128
+# Describing more to the core, or finding state for more, would hold the event loop for too long.
+MOST_ENTRIES = 64
+MOST_PROMPTS_AT_ONCE = 32
 QUICK_STEP_TOKENS = 256
 # How many times as much of the engine's time a step gets than one of a lower priority.
 PRIORITY_WEIGHT = 8

@@ -13,7 +13,7 @@ import anyio.lowlevel
 from moe_sdk._engine.followers import Followers, Leaders
 from moe_sdk._engine.job import Job
 from moe_sdk._engine.native_model import NativeModel
-from moe_sdk._engine.policy import MOST_ENTRIES, Lane, Room, long_weight
+from moe_sdk._engine.policy import MOST_PROMPTS_AT_ONCE, Lane, Room, long_weight
 from moe_sdk._engine.pressure import Pressure
 from moe_sdk._engine.states import States
 from moe_sdk._engine.step import Kind, Step
@@ -141,7 +141,7 @@ class Scheduler:
         may_run, followers, choice = self._pressure.gate(), self._followers, _Choice()
         room = Room(long_tokens=0 if "long" in self.steps else self._step_tokens)
         leaders = Leaders(job for step in self.steps.values() for job in step)
-        prompts_to_see = MOST_ENTRIES
+        prompts_to_see = MOST_PROMPTS_AT_ONCE
         for job in sorted(self._queue, key=lambda job: -job.tenant.priority):
             if (job.tenant.sequence and job.tenant.sequence.busy) or not may_run(job):
                 continue

@@ -44,7 +44,7 @@ async def test_more_sessions_than_a_step_holds_take_turns(model):
 
 async def test_an_expert_is_read_once_a_step_for_all_its_sessions(folder):
     async with cached(folder, 1) as model:
-        sessions = [raw_session(model, [number]) for number in range(40)]
+        sessions = [raw_session(model, [number]) for number in range(30)]
         since = Since(model)
         await together(*(functools.partial(answer, each, count=1) for each in sessions))
         assert (since.steps, since.expert_misses) == (1, 2 * 7)
