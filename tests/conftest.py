@@ -75,15 +75,7 @@ def peer_source():
     return _from_peer("source")
 
 
-# Pages alone, and recurrent state; and then the others.
-FAMILIES = [
-    "granite",
-    "qwen3_5_moe",
-    *(
-        pytest.param(name, marks=pytest.mark.slow)
-        for name in ("gpt_oss", "olmoe", "qwen3_moe", "deepseek_v2", "deepseek_v4", "qwen4_exp")
-    ),
-]
+FAMILIES = ["granite", *(pytest.param(name, marks=pytest.mark.slow) for name in families.SETTINGS)]
 
 
 def pytest_collection_modifyitems(items):
