@@ -30,7 +30,6 @@ class Network {
 
   void add(const moe_layer& layer);
 
-  const Limits& limits() const { return limits_; }
   int vocabulary_size() const { return limits_.vocabulary_size; }
   const StateLayout& state() const { return state_; }
   void set_step_tokens(int step_tokens);

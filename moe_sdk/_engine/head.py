@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-import anyio
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._engine.job import Draw, DrawRules
-from moe_sdk._engine.native import call, error_from, ffi, lib
+from moe_sdk._engine.native import call, ffi, lib
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.sequence import Sequence
 from moe_sdk._engine.step import MOST_DRAFT_TOKENS, sampling_fields
-from moe_sdk._errors import ClosedError
+from moe_sdk._engine.ticket import Ticket
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -28,7 +27,7 @@ class HeadRequest:
 
 async def draft(model: NativeModel, sequence: Sequence, request: HeadRequest) -> list[Draw]:
     """The sequence holds all of the tokens but the last. Each `logprob` is the head's chance."""
-    done, draws, errors = anyio.Event(), list[Draw](), list[Exception]()
+    draws: list[Draw] = []
     fields = {
         "length": len(request.tokens) - 1,
         "latest_token": request.tokens[-1],
@@ -39,19 +38,12 @@ async def draft(model: NativeModel, sequence: Sequence, request: HeadRequest) ->
     if request.logits is not None:
         fields["logits"] = ffi.from_buffer("float[]", request.logits)
 
-    def on_event(event: Any, _kept: object = fields) -> None:
-        if event is None:
-            errors.append(ClosedError("the Runtime was closed"))
-        elif event.kind == lib.MOE_EVENT_DRAFTED:
-            draws.append(Draw(event.chosen.token, event.chosen.logprob))
-        elif event.kind == lib.MOE_EVENT_FAILED:
-            errors.append(error_from(event.status, event.message))
-        if event is None or event.kind == lib.MOE_EVENT_DONE:
-            done.set()
+    # The listener keeps the logits alive for the core, even if this call is cancelled.
+    def on_draw(event: Any, _kept: object = fields) -> None:
+        draws.append(Draw(event.chosen.token, event.chosen.logprob))
 
+    work = Ticket(on_draw)
     arguments = (model.handle, sequence.handle, ffi.new("moe_draft_request *", fields))
-    model.start(lambda ticket: call(lib.moe_model_draft, *arguments, ticket), on_event)
-    await done.wait()
-    if errors:
-        raise errors.pop()
+    model.start(lambda ticket: call(lib.moe_model_draft, *arguments, ticket), work.on_event)
+    await work.wait()
     return draws

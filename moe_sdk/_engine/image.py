@@ -6,12 +6,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
-import anyio
-
 from moe_sdk._arguments import TokenArray
-from moe_sdk._engine.native import call, create, error_from, ffi, lib
+from moe_sdk._engine.native import call, create, ffi, lib
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.sequence import Sequence
+from moe_sdk._engine.ticket import Ticket
 from moe_sdk._errors import ClosedError
 
 
@@ -52,24 +51,11 @@ class Image:
 async def _made(
     model: NativeModel, start: Callable[[int], Any], on_report: Callable[[Any], None]
 ) -> AsyncIterator[Image]:
-    done, errors, handles = anyio.Event(), list[Exception](), []
-
-    def on_event(event: Any) -> None:
-        if event is None:
-            errors.append(ClosedError("the Runtime was closed"))
-        elif event.kind == lib.MOE_EVENT_FAILED:
-            errors.append(error_from(event.status, event.message))
-        elif event.kind == lib.MOE_EVENT_EVALUATED:
-            on_report(event)
-        if event is None or event.kind == lib.MOE_EVENT_DONE:
-            done.set()
-
-    model.start(lambda ticket: handles.append(start(ticket)), on_event)
+    work, handles = Ticket(on_report), []
+    model.start(lambda ticket: handles.append(start(ticket)), work.on_event)
     image = Image(handles.pop())
     try:
-        await done.wait()
-        if errors:
-            raise errors.pop()
+        await work.wait()
         image.describe()
         yield image
     finally:

@@ -1,6 +1,5 @@
 """A model in the core, from its description to its release."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,8 +11,8 @@ from moe_sdk._compiler.placement import STEP_TOKEN_CHOICES, Footprint, Placement
 from moe_sdk._compiler.plan import Plan
 from moe_sdk._engine.builder import build
 from moe_sdk._engine.core import Core, Listener
-from moe_sdk._engine.native import call, error_from, ffi, lib
-from moe_sdk._engine.signal import Signal
+from moe_sdk._engine.native import call, ffi, lib
+from moe_sdk._engine.ticket import Ticket
 from moe_sdk._errors import ClosedError
 from moe_sdk._load_options import IoMode
 from moe_sdk._progress import Progress, ProgressCallback, report
@@ -31,26 +30,10 @@ def _fields(struct: Any) -> dict[str, Any]:
     return {name: getattr(struct, name) for name in dir(struct)}
 
 
-@dataclasses.dataclass
-class _Work:
-    """A load or a warming."""
-
-    count: int = 0
-    done: bool = False
-    error: Exception | None = None
-    changed: Signal = dataclasses.field(default_factory=Signal)
-
-    def on_event(self, event: Any) -> None:
-        if event is None:
-            self.error = ClosedError("the Runtime was closed while weights were being read")
-            self.done = True
-        elif event.kind == lib.MOE_EVENT_PROGRESS:
-            self.count = max(self.count, event.count)
-        elif event.kind == lib.MOE_EVENT_FAILED:
-            self.error = error_from(event.status, event.message)
-        else:
-            self.done = True
-        self.changed.notify()
+def _reading(counts: list[int]) -> Ticket:
+    """For a load or a warming, whose reports are added to `counts`."""
+    why_closed = "the Runtime was closed while weights were being read"
+    return Ticket(lambda event: counts.append(event.count), why_closed)
 
 
 class NativeModel:
@@ -123,7 +106,8 @@ class NativeModel:
 
         If this fails or is cancelled, `close` stops the reading.
         """
-        load, wanted = _Work(), self._placement(plan, placement, may_borrow=may_borrow)
+        counts = [0]
+        load, wanted = _reading(counts), self._placement(plan, placement, may_borrow=may_borrow)
         self.start(
             lambda ticket: call(lib.moe_model_load, self._handle, wanted, ticket), load.on_event
         )
@@ -131,28 +115,25 @@ class NativeModel:
         total += 0 if placement.on_demand else self.footprint.expert_file_bytes
         reported = None
         while not load.done:
-            if reported == load.count:
+            if reported == max(counts):
                 await load.changed.wait()
             else:
-                reported = load.count
+                reported = max(counts)
                 await report(on_progress, Progress(stage="weights", done=reported, total=total))
-        if load.error is not None:
-            raise load.error
+        await load.wait()
         await report(on_progress, Progress(stage="weights", done=total, total=total))
         return {code: mode for mode, code in _IO_MODES.items()}[lib.moe_model_io(self._handle)]
 
     async def warm(self, keys: list[int], request: int) -> int:
         """Returns how many of the first keys are held. It must not be cancelled."""
-        work = _Work()
+        counts = [0]
+        work = _reading(counts)
         self.start(
             lambda ticket: call(lib.moe_model_warm, self._handle, keys, len(keys), request, ticket),
             work.on_event,
         )
-        while not work.done:
-            await work.changed.wait()
-        if work.error is not None:
-            raise work.error
-        return work.count
+        await work.wait()
+        return max(counts)
 
     def compact(self, on_done: Callable[[], None]) -> None:
         """Gives the budget the memory that released sequences have left unused."""

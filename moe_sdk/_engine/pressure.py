@@ -243,12 +243,10 @@ class Pressure:
             used = sum(member.model.used_state_bytes() for member in members)
             room = self._core.free_bytes() + self.state_bytes()
             share = min(borrowable, room - used) / max(min(borrowable, room), 1)
-            victims = []
-            if share < _CACHE_SHARE_AGAINST_CLOSED:
-                # The latest may be an agent's, between its turns.
-                victims += closed(self._members)[:-1]
-            if share < _CACHE_SHARE_AGAINST_IDLE:
-                victims += [*closed(self._members)[-1:], *idle(self._members)]
+            left = closed(self._members) if share < _CACHE_SHARE_AGAINST_CLOSED else []
+            # The latest of those may be an agent's, between its turns.
+            spares_more = share >= _CACHE_SHARE_AGAINST_IDLE
+            victims = left[:-1] if spares_more else [*left, *idle(self._members)]
             if victims:
                 victims[0].release()
         self._compact()

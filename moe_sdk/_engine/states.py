@@ -15,6 +15,7 @@ from moe_sdk._engine.native import call, create, ffi, lib
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.prefixes import Match, PrefixIndex
 from moe_sdk._engine.sequence import Checkpoints, Sequence, shared_length
+from moe_sdk._engine.ticket import Ticket
 
 # So that a long-lived process levels off even where the budget is far from spent.
 MOST_LEFT_SEQUENCES = 256
@@ -59,14 +60,15 @@ class States:
         return sequence
 
     def _share(self, sequence: Sequence, source: Sequence, length: int) -> None:
-        def on_event(event: Any) -> None:
+        def on_report(event: Any) -> None:
             # A source that was running may have lost the checkpoint meanwhile.
-            reported = event is not None and event.kind == lib.MOE_EVENT_EVALUATED
-            if reported and event.count <= len(sequence.tokens) and not sequence.busy:
+            if event.count <= len(sequence.tokens) and not sequence.busy:
                 sequence.record(event, sequence.tokens)
 
-        arguments = (sequence.handle, source.handle, length)
-        self._model.start(lambda ticket: call(lib.moe_sequence_share, *arguments, ticket), on_event)
+        arguments, work = (sequence.handle, source.handle, length), Ticket(on_report)
+        self._model.start(
+            lambda ticket: call(lib.moe_sequence_share, *arguments, ticket), work.on_event
+        )
         sequence.tokens, sequence.checkpoints = source.tokens[:length], source.checkpoints
         sequence.prompt_length = source.prompt_length
         sequence.preamble_length = source.preamble_length

@@ -122,9 +122,9 @@ class Saved:
             if _stamp(file) != self.stamp:
                 return False
             file.seek(self.state.offset)
-            for offset, piece in _pieces(self.state.size_bytes):
+            for offset in range(0, self.state.size_bytes, _PIECE_BYTES):
                 check()
-                content = file.read(len(piece))
+                content = file.read(min(_PIECE_BYTES, self.state.size_bytes - offset))
                 digest.update(content)
                 if image is not None:
                     image.write(offset, memoryview(content))

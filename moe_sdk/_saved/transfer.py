@@ -91,7 +91,7 @@ async def restore(model: LoadedModel, path: Path, tenant: Tenant) -> Record:
     states = model.scheduler.states
     states.collect()
     # No other session may see it until it is whole, and known to be sound.
-    sequence, whole = states.new(shares=False), False
+    sequence = states.new(shares=False)
     with model.pressure.holding():
         try:
             async with AsyncExitStack() as stack:
