@@ -1,6 +1,8 @@
 """No drafter changes a reply, and a good one saves steps."""
 
+import collections
 import functools
+import math
 import random
 
 import anyio
@@ -194,19 +196,31 @@ async def test_drafts_share_their_steps_with_other_sessions(any_model):
     samplings = [Sampling(temperature=1, seed=seed) for seed in range(5)]
     expected = [await plain(any_model, sampling) for sampling in samplings]
     sessions = [raw_session(any_model, PROMPT, sampling) for sampling in samplings]
+    asked, all_asked = collections.Counter(), collections.defaultdict(anyio.Event)
 
-    def read(session, tokens, change):
-        drafter = change and Knowing(tokens, change)
-        return answer(session, count=COUNT, drafter=drafter, draft_length=16)
+    class Punctual(Knowing):
+        """Drafts when the others do, or the count of steps would depend on the machine's pace."""
 
-    for changes, most_steps in (
-        ([CHANGES["perfect"]] * 5, 5 * 8 // 2),
-        ([partly] * 4 + [None], 200),
-    ):
+        async def propose(self, tokens, limit):
+            asked[len(tokens)] += 1
+            if asked[len(tokens)] == len(sessions):
+                all_asked[len(tokens)].set()
+            await all_asked[len(tokens)].wait()
+            return await super().propose(tokens, limit)
+
+    async def steps_with(drafters):
         forks, since = [session.fork() for session in sessions], Since(any_model)
-        calls = map(functools.partial, [read] * 5, forks, expected, changes)
+        read = functools.partial(answer, count=COUNT, draft_length=16)
+        calls = [
+            functools.partial(read, fork, drafter=drafter)
+            for fork, drafter in zip(forks, drafters, strict=True)
+        ]
         assert list(map(bits, await together(*calls))) == list(map(bits, expected))
-        assert since.steps <= most_steps
+        return since.steps
+
+    # One for each round of drafts, and at most one for each session's first token.
+    assert await steps_with(map(Punctual, expected)) <= math.ceil(COUNT / 17) + len(sessions)
+    assert await steps_with([*(Knowing(tokens, partly) for tokens in expected[:4]), None]) <= 200
 
 
 async def test_drafts_give_way_when_memory_is_short(source):
