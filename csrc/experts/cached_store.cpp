@@ -209,7 +209,7 @@ void CachedStore::abandon() {
   changed_.notify_all();
 }
 
-void CachedStore::bring(const Need& need, const Visitor& visitor) {
+void CachedStore::visit(const Need& need, const Visitor& visitor) {
   std::unique_lock lock(mutex_);
   cache_.policy().observe(need);
   claim(need);
@@ -243,13 +243,42 @@ void CachedStore::bring(const Need& need, const Visitor& visitor) {
   }
 }
 
+bool CachedStore::lend(int key, FunctionRef<void(const FeedForward&)> copy) {
+  std::unique_lock lock(mutex_);
+  Entry& entry = cache_[key];
+  const auto unclaimed = [](const Entry& other) { return other.claim == Claim::kNone; };
+  if (entry.expert == nullptr &&
+      (entry.claim != Claim::kNone || !start_read(key, ReadQueue::kWarm, unclaimed))) {
+    return false;
+  }
+  entry.lent = true;
+  changed_.wait(lock, [&] { return !entry.loading; });
+  const bool ready = entry.ready();
+  std::exception_ptr failure;
+  if (ready) {
+    const FeedForward& weights = entry.expert->weights;
+    lock.unlock();
+    try {
+      copy(weights);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+  }
+  entry.lent = false;
+  changed_.notify_all();
+  if (failure) std::rethrow_exception(failure);
+  if (ready && entry.claim == Claim::kNone) cache_.evict(key);
+  return ready;
+}
+
 // It may evict what earlier requests brought in, and waits for pages that withdrawn reads hold.
 bool CachedStore::start_warming(int key, uint32_t request, std::unique_lock<std::mutex>& lock) {
   const auto earlier = [&](const Entry& entry) { return entry.request < request; };
   while (!start_read(key, ReadQueue::kWarm, earlier)) {
     bool ending = false;
     for (int other = 0; other < expert_count_; ++other) {
-      ending = ending || (cache_[other].loading && !cache_[other].warming);
+      ending = ending || cache_[other].lent || (cache_[other].loading && !cache_[other].warming);
     }
     if (!ending) return false;
     changed_.wait(lock);

@@ -26,6 +26,8 @@ class CachedStore final : public ExpertStore {
   // Fills in the figures of the cache.
   static void measure(const ExpertCatalog& catalog, moe_footprint& footprint);
 
+  void visit(const Need& need, const Visitor& visitor) override;
+  bool lend(int key, FunctionRef<void(const FeedForward&)> copy) override;
   bool takes_guesses() const override { return true; }
   void guess(std::span<const int> keys) override;
   void drop_guesses() override;
@@ -48,7 +50,6 @@ class CachedStore final : public ExpertStore {
     std::exception_ptr failure;
   };
 
-  void bring(const Need& need, const Visitor& visitor) override;
   void claim(const Need& need);
   void replace_guesses();
   bool start_read(int key, ReadQueue::Urgency urgency, FunctionRef<bool(const Entry&)> may_evict);

@@ -19,12 +19,13 @@ class ExpertCache {
     uint32_t request = 0;  // the last to warm it
     bool loading = false;
     bool warming = false;  // a call of warm waits for it
+    bool lent = false;
     Claim claim = Claim::kNone;
     Ahead ahead = Ahead::kNo;
     std::exception_ptr failure;  // of a read that was wanted
 
     bool ready() const { return expert != nullptr && !loading; }
-    bool in_use() const { return loading || claim == Claim::kWanted; }
+    bool in_use() const { return loading || lent || claim == Claim::kWanted; }
   };
 
   ExpertCache(const ExpertCatalog& catalog, moe_cache_policy policy, uint64_t most_bytes);

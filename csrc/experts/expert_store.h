@@ -1,6 +1,6 @@
 // Where a mixture finds its Experts. Layers hold no Expert themselves, so whether one is resident
 // or has to be fetched is the store's business alone. Only the engine thread calls a store, except
-// for its statistics.
+// for its statistics and `lend`.
 #pragma once
 
 #include <atomic>
@@ -48,13 +48,17 @@ class ExpertStore {
   explicit ExpertStore(const ExpertCatalog& catalog) : tokens_(catalog.size()) {}
   virtual ~ExpertStore() = default;
 
-  // Each Expert of the need is used or lost once, in any order and any number of waves.
-  void visit(const Need& need, const Visitor& visitor) {
-    for (const Demand& demand : need.demands) {
+  // Counts the use of Experts, wherever they will run.
+  void count(std::span<const Demand> demands) {
+    for (const Demand& demand : demands) {
       tokens_[demand.key].fetch_add(demand.tokens, std::memory_order_relaxed);
     }
-    bring(need, visitor);
   }
+  // Each Expert of the need is used or lost once, in any order and any number of waves.
+  virtual void visit(const Need& need, const Visitor& visitor) = 0;
+  // Shows an Expert to one other thread, which keeps a copy, so a cache may then drop its own.
+  // Returns false if the Expert cannot be had now.
+  virtual bool lend(int key, FunctionRef<void(const FeedForward&)> copy) = 0;
 
   virtual bool takes_guesses() const { return false; }
   // Before a visit: what the visit after it will probably need, the likeliest first.
@@ -71,8 +75,6 @@ class ExpertStore {
   std::span<const std::atomic<uint64_t>> tokens() const { return tokens_; }
 
  private:
-  virtual void bring(const Need& need, const Visitor& visitor) = 0;
-
   std::vector<std::atomic<uint64_t>> tokens_;
 };
 

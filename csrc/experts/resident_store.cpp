@@ -18,12 +18,17 @@ ResidentStore::ResidentStore(const ExpertCatalog& catalog, WeightSet& weights)
   }
 }
 
-void ResidentStore::bring(const Need& need, const Visitor& visitor) {
+void ResidentStore::visit(const Need& need, const Visitor& visitor) {
   wave_.clear();
   for (const Demand& demand : need.demands) wave_.push_back({demand.key, &experts_[demand.key]});
   hits_ += wave_.size();
   visitor.meanwhile();
   visitor.use(wave_);
+}
+
+bool ResidentStore::lend(int key, FunctionRef<void(const FeedForward&)> copy) {
+  copy(experts_[key]);
+  return true;
 }
 
 void ResidentStore::warm(std::span<const int> keys, uint32_t /*request*/, OnWarm on_warm) {

@@ -13,12 +13,12 @@ class ResidentStore final : public ExpertStore {
   // Adds every Expert to the weights, which are yet to be loaded.
   ResidentStore(const ExpertCatalog& catalog, WeightSet& weights);
 
+  void visit(const Need& need, const Visitor& visitor) override;
+  bool lend(int key, FunctionRef<void(const FeedForward&)> copy) override;
   void warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) override;
   void report(moe_statistics& statistics) const override;
 
  private:
-  void bring(const Need& need, const Visitor& visitor) override;
-
   std::vector<FeedForward> experts_;
   std::vector<Expert> wave_;
   uint64_t memory_bytes_;

@@ -165,8 +165,9 @@ void read_block_row(const uint8_t* weights, int columns, int row, float* values)
 
 template <class F>
 constexpr Format block_format() {
-  return {F::kName,      F::kWeights,        kBlockBytes<F>,   0, true, group_bytes<F>,
-          interleave<F>, multiply_blocks<F>, read_block_row<F>};
+  return {
+      F::kName,           F::kWeights,       kBlockBytes<F>, 0, true, group_bytes<F>, interleave<F>,
+      multiply_blocks<F>, read_block_row<F>, join_strips<F>};
 }
 
 template <class... Formats>

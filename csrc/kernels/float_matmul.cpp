@@ -122,6 +122,7 @@ constexpr Format float_format() {
           interleave<F>,
           multiply_floats<F>,
           read_float_row<F>,
+          join_strips<F>,
           interleave_columns<F>};
 }
 
@@ -201,7 +202,7 @@ std::span<const Format> float_formats() {
       float_format<Float16>(),
       float_format<Bfloat16>(),
       {Fp8::kName, Fp8::kWeights, kBlockBytes<Fp8>, kTileColumns, false, fp8_group_bytes,
-       interleave_fp8, multiply_fp8, read_fp8_row},
+       interleave_fp8, multiply_fp8, read_fp8_row, join_strips<Fp8>},
   };
   return kFormats;
 }

@@ -74,6 +74,9 @@ struct Format {
   void (*interleave)(const Stored& stored, uint8_t* group);
   void (*multiply)(const Product& product);
   void (*read_row)(const uint8_t* group, int columns, int row, float* values);
+  // Copies the codes that end a group as one strip of all its rows, which is how a device reads
+  // them, and returns their size. Any scales before them are in that order already.
+  size_t (*join_strips)(const uint8_t* group_end, int columns, uint8_t* joined_end);
   void (*interleave_columns)(const StoredColumns& stored, uint8_t* group) = nullptr;
 };
 

@@ -123,6 +123,26 @@ MOE_KERNEL void interleave(const Stored& stored, uint8_t* group) {
   }
 }
 
+template <class F>
+size_t join_strips(const uint8_t* group_end, int columns, uint8_t* joined_end) {
+  const size_t stride = row_bytes<F>(columns);
+  const uint8_t* group = group_end - stride * kRowGroup;
+  uint8_t* joined = joined_end - stride * kRowGroup;
+  for (int first = 0; first < kRowGroup; first += kLanes) {
+    for (size_t start = 0; start < stride; start += kBlockBytes<F>) {
+      unroll<kFieldCount<F>>([&](auto index) {
+        constexpr Field kField = F::kFields[index];
+        const size_t field = start + field_offset<F>(index);
+        for (size_t at = field; at < field + kField.bytes; at += kField.width) {
+          std::memcpy(joined + at * kRowGroup + first * kField.width,
+                      group + first * stride + at * kLanes, kLanes * kField.width);
+        }
+      });
+    }
+  }
+  return stride * kRowGroup;
+}
+
 template <class Input>
 inline const Input* input_of(const Product& product, int token) {
   const int row = product.gather != nullptr ? product.gather[token] : token;

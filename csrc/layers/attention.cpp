@@ -44,6 +44,12 @@ Attention::Attention(const moe_attention& description, const Parts& parts)
       Sparse{{*description.indexer, parts, hidden}, {parts, 2 * kv_size}, {parts, shape, sinks}});
 }
 
+std::optional<Attention::Recipe> Attention::recipe() const {
+  if (!dense_) return std::nullopt;
+  return Recipe{*dense_,           rope_, query_, key_, value_, output_, query_norm_, key_norm_,
+                norms_span_heads_, scale_};
+}
+
 void Attention::take_scratch(Arena& arena) {
   const size_t tokens = limits_.step_tokens;
   queries_ = Rows(arena, tokens, heads_ * query_stride_);
@@ -89,11 +95,10 @@ void Attention::store(const Compute& compute, const Place& place, int row) const
 }
 
 // A token reads the groups that were chosen for it, and then its own unfinished one.
-void Attention::attend_sparsely(const Compute& compute, const Batch& batch,
-                                const Activations& input) const {
+void Attention::attend_sparsely(const Compute& compute, const Batch& batch) const {
   const Indexer& indexer = sparse_->indexer;
   const int ratio = indexer.ratio();
-  indexer.run(compute, batch, input, input);
+  indexer.mix(compute, batch);
   const auto length = [&](int row) {
     return indexer.count(batch.places[row]) * ratio +
            (batch.places[row].position + 1 - origin_) % ratio;
@@ -110,17 +115,22 @@ void Attention::attend_sparsely(const Compute& compute, const Batch& batch,
 void Attention::remember(const Compute& compute, const Batch& batch, const Activations& input) {
   project(compute, input, {0, batch.rows()}, {{key_, keys_}, {value_, values_}});
   compute.pool.for_rows(batch.rows(), [&](int row) { store(compute, batch.places[row], row); });
-  if (sparse_) sparse_->indexer.keys().run(compute, batch, input);
+  if (!sparse_) return;
+  CpuProjector projector(compute, batch);
+  sparse_->indexer.keys().enter(projector, input);
+  sparse_->indexer.keys().mix(compute, batch);
 }
 
 void Attention::replay(const Compute& compute, const Batch& batch) {
   if (sparse_) sparse_->indexer.keys().replay(compute, batch);
 }
 
-void Attention::run(const Compute& compute, const Batch& batch, const Activations& input,
-                    const Rows& output) {
-  const Selection all{0, batch.rows()};
-  project(compute, input, all, {{query_, queries_}, {key_, keys_}, {value_, values_}});
+void Attention::enter(Projector& projector, const Activations& input) const {
+  projector.project(input, {{query_, queries_}, {key_, keys_}, {value_, values_}});
+  if (sparse_) sparse_->indexer.enter(projector, input, input);
+}
+
+void Attention::mix(const Compute& compute, const Batch& batch) const {
   compute.pool.for_rows(batch.rows(), [&](int row) {
     store(compute, batch.places[row], row);
     prepare_heads(compute, query_norm_, row, queries_[row], heads_, query_stride_);
@@ -132,7 +142,7 @@ void Attention::run(const Compute& compute, const Batch& batch, const Activation
   if (dense_) {
     dense_->attend(compute, batch, queries_, mixed_.floats);
   } else {
-    attend_sparsely(compute, batch, input);
+    attend_sparsely(compute, batch);
   }
 
   compute.pool.for_rows(batch.rows(), [&](int row) {
@@ -143,7 +153,10 @@ void Attention::run(const Compute& compute, const Batch& batch, const Activation
     }
     ready_for(compute, output_, mixed_, row);
   });
-  project(compute, mixed_, all, {{output_, output}});
+}
+
+void Attention::leave(Projector& projector, const Rows& output) const {
+  projector.project(mixed_, {{output_, output}});
 }
 
 }  // namespace moe

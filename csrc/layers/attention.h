@@ -9,15 +9,28 @@
 
 namespace moe {
 
-class Attention final : public Block {
+class Attention final : public Mixer {
  public:
+  // All that a device needs to do the whole block.
+  struct Recipe {
+    const PagedCache& cache;
+    const Rope& rope;
+    Linear query, key, value, output;
+    Norm query_norm, key_norm;
+    bool norms_span_heads;
+    float scale;
+  };
+
   Attention(const moe_attention& description, const Parts& parts);
+
+  // There is none with an indexer.
+  std::optional<Recipe> recipe() const;
 
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
-  bool keeps_state() const override { return true; }
-  void run(const Compute& compute, const Batch& batch, const Activations& input,
-           const Rows& output) override;
+  void enter(Projector& projector, const Activations& input) const override;
+  void mix(const Compute& compute, const Batch& batch) const override;
+  void leave(Projector& projector, const Rows& output) const override;
   void remember(const Compute& compute, const Batch& batch, const Activations& input) override;
   void replay(const Compute& compute, const Batch& batch) override;
 
@@ -31,7 +44,7 @@ class Attention final : public Block {
   void prepare_heads(const Compute& compute, const Norm& norm, int row, float* values, int heads,
                      int stride) const;
   void store(const Compute& compute, const Place& place, int row) const;
-  void attend_sparsely(const Compute& compute, const Batch& batch, const Activations& input) const;
+  void attend_sparsely(const Compute& compute, const Batch& batch) const;
 
   const Limits& limits_;
   int origin_;

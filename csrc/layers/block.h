@@ -41,6 +41,7 @@ struct Batch {
   std::span<const Segment> segments;
   std::span<const Place> places;  // one for each row
   Supervisor* supervisor;
+  uint64_t number = 0;      // changes whenever the segments do
   bool sees_ahead = false;  // each token attends to all of its sequence's staged ones
 
   int rows() const { return static_cast<int>(places.size()); }

@@ -1,8 +1,8 @@
 // A narrow, normalised projection of a block's input, from which its queries are made.
 #pragma once
 
+#include "layers/mixer.h"
 #include "layers/parts.h"
-#include "layers/products.h"
 
 namespace moe {
 
@@ -19,12 +19,9 @@ class Bottleneck {
   bool wants_quantized_input() const { return moe::wants_quantized_input({down_}); }
 
   // The result is in both forms.
-  const Activations& run(const Compute& compute, int rows, const Activations& input) const {
-    project(compute, input, {0, rows}, {{down_, output_.floats}});
-    compute.pool.for_rows(rows, [&](int row) {
-      normalise(compute, norm_, output_.floats[row], size_);
-      compute.kernels.quantize(output_.floats[row], size_, output_.quantized(row));
-    });
+  const Activations& run(Projector& projector, const Activations& input) const {
+    projector.project(input, {{down_, output_.floats}});
+    projector.normalise(norm_, output_, size_);
     return output_;
   }
 

@@ -106,18 +106,22 @@ void CompressedAttention::replay(const Compute& compute, const Batch& batch) {
   if (indexer_) indexer_->keys().replay(compute, batch);
 }
 
-void CompressedAttention::run(const Compute& compute, const Batch& batch, const Activations& input,
-                              const Rows& output) {
+void CompressedAttention::enter(Projector& projector, const Activations& input) const {
+  const Activations& narrow = bottleneck_.run(projector, input);
+  projector.project(narrow, {{query_, heads_in_place_.floats}});
+  projector.project(input, {{key_value_, keys_}});
+  if (compressor_) compressor_->enter(projector, input);
+  if (indexer_) indexer_->enter(projector, input, narrow);
+}
+
+void CompressedAttention::mix(const Compute& compute, const Batch& batch) const {
   const int rows = batch.rows();
-  const Activations& narrow = bottleneck_.run(compute, rows, input);
-  project(compute, narrow, {0, rows}, {{query_, heads_in_place_.floats}});
-  project(compute, input, {0, rows}, {{key_value_, keys_}});
   compute.pool.for_rows(rows, [&](int row) {
     store(compute, batch.places[row], row);
     prepare_queries(compute, row);
   });
-  if (compressor_) compressor_->run(compute, batch, input);
-  if (indexer_) indexer_->run(compute, batch, input, narrow);
+  if (compressor_) compressor_->mix(compute, batch);
+  if (indexer_) indexer_->mix(compute, batch);
 
   attend(compute, batch);
 
@@ -127,9 +131,12 @@ void CompressedAttention::run(const Compute& compute, const Batch& batch, const 
       rope_.unrotate(row, heads_in_place_.floats[row] + head * head_size_);
     }
   });
-  group_outputs_.run(compute, rows, heads_in_place_, grouped_.floats);
-  compute.pool.for_rows(rows, [&](int row) { ready_for(compute, output_, grouped_, row); });
-  project(compute, grouped_, {0, rows}, {{output_, output}});
+}
+
+void CompressedAttention::leave(Projector& projector, const Rows& output) const {
+  projector.project(group_outputs_, heads_in_place_, grouped_.floats);
+  projector.ready(output_, grouped_);
+  projector.project(grouped_, {{output_, output}});
 }
 
 }  // namespace moe

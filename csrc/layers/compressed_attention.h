@@ -10,15 +10,15 @@
 
 namespace moe {
 
-class CompressedAttention final : public Block {
+class CompressedAttention final : public Mixer {
  public:
   CompressedAttention(const moe_compressed_attention& description, const Parts& parts);
 
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
-  bool keeps_state() const override { return true; }
-  void run(const Compute& compute, const Batch& batch, const Activations& input,
-           const Rows& output) override;
+  void enter(Projector& projector, const Activations& input) const override;
+  void mix(const Compute& compute, const Batch& batch) const override;
+  void leave(Projector& projector, const Rows& output) const override;
   void remember(const Compute& compute, const Batch& batch, const Activations& input) override;
   void replay(const Compute& compute, const Batch& batch) override;
 

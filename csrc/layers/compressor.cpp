@@ -80,8 +80,11 @@ void Compressor::replay(const Compute& compute, const Batch& batch) const {
   pool(compute, batch);
 }
 
-void Compressor::run(const Compute& compute, const Batch& batch, const Activations& input) const {
-  project(compute, input, {0, batch.rows()}, {{value_, values_}, {gate_, scores_}});
+void Compressor::enter(Projector& projector, const Activations& input) const {
+  projector.project(input, {{value_, values_}, {gate_, scores_}});
+}
+
+void Compressor::mix(const Compute& compute, const Batch& batch) const {
   pool(compute, batch);
   compute.pool.for_rows(batch.rows(), [&](int row) {
     const Place& place = batch.places[row];

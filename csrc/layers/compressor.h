@@ -4,6 +4,7 @@
 // tokens of the unfinished group.
 #pragma once
 
+#include "layers/mixer.h"
 #include "layers/row_cache.h"
 #include "layers/row_log.h"
 
@@ -23,7 +24,9 @@ class Compressor {
 
   void take_scratch(Arena& arena);
   bool wants_quantized_input() const;
-  void run(const Compute& compute, const Batch& batch, const Activations& input) const;
+  // The first two parts of a mixer.
+  void enter(Projector& projector, const Activations& input) const;
+  void mix(const Compute& compute, const Batch& batch) const;
   void replay(const Compute& compute, const Batch& batch) const;
 
  private:

@@ -14,6 +14,8 @@ class OneStream final : public Connection {
     require(parts.limits.streams == 1, "a plain norm reads one stream");
   }
 
+  const Norm* plain_norm() const override { return &norm_; }
+
   void read(const Compute& compute, int rows, const Residual& residual, const Activations& input,
             bool quantize) const override {
     compute.pool.for_rows(rows, [&](int row) {

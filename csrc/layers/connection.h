@@ -20,6 +20,8 @@ class Connection {
 
   // Only `read` uses it, so blocks may take the same bytes.
   virtual void take_scratch(Arena& /*arena*/) {}
+  // The norm, if `read` is no more than that.
+  virtual const Norm* plain_norm() const { return nullptr; }
   virtual void read(const Compute& compute, int rows, const Residual& residual,
                     const Activations& input, bool quantize) const = 0;
   virtual void write(const Compute& compute, const Residual& residual, int row, const float* output,

@@ -134,15 +134,19 @@ void DeltaNet::replay(const Compute& compute, const Batch& batch) {
   carry(compute, batch);
 }
 
-void DeltaNet::run(const Compute& compute, const Batch& batch, const Activations& input,
-                   const Rows& output) {
-  const Selection all{0, batch.rows()};
-  project(
-      compute, input, all,
+void DeltaNet::enter(Projector& projector, const Activations& input) const {
+  projector.project(
+      input,
       {{query_key_value_, projected_}, {gate_, gates_}, {step_, decays_}, {strength_, strengths_}});
+}
+
+void DeltaNet::mix(const Compute& compute, const Batch& batch) const {
   carry(compute, batch);
   compute.pool.for_rows(batch.rows(), [&](int row) { finish(compute, row); });
-  project(compute, mixed_, all, {{output_, output}});
+}
+
+void DeltaNet::leave(Projector& projector, const Rows& output) const {
+  projector.project(mixed_, {{output_, output}});
 }
 
 }  // namespace moe

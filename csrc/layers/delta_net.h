@@ -6,19 +6,20 @@
 #pragma once
 
 #include "layers/convolution.h"
+#include "layers/mixer.h"
 #include "layers/row_log.h"
 
 namespace moe {
 
-class DeltaNet final : public Block {
+class DeltaNet final : public Mixer {
  public:
   DeltaNet(const moe_delta_net& description, const Parts& parts);
 
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
-  bool keeps_state() const override { return true; }
-  void run(const Compute& compute, const Batch& batch, const Activations& input,
-           const Rows& output) override;
+  void enter(Projector& projector, const Activations& input) const override;
+  void mix(const Compute& compute, const Batch& batch) const override;
+  void leave(Projector& projector, const Rows& output) const override;
   void replay(const Compute& compute, const Batch& batch) override;
 
  private:

@@ -18,6 +18,9 @@ class DenseFeedForward final : public Block {
         weights_(parts.weights.add_feed_forward(description, limits_.hidden_size)),
         products_(gating_of(description)) {}
 
+  const FeedForward& weights() const { return weights_; }
+  const kernels::Gating& gating() const { return products_.gating(); }
+
   void take_scratch(Arena& arena) override {
     HiddenForms forms;
     forms.add(moe::wants_quantized_input({weights_.down}));

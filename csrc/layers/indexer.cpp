@@ -103,19 +103,25 @@ void Indexer::choose(int row, Rank* ranks, int count) const {
   std::sort(chosen, chosen + top_k_);
 }
 
-void Indexer::run(const Compute& compute, const Batch& batch, const Activations& input,
-                  const Activations& query_input) const {
-  keys_.run(compute, batch, input);
+void Indexer::enter(Projector& projector, const Activations& input,
+                    const Activations& query_input) const {
+  keys_.enter(projector, input);
+  if (!projector.any([&](const Place& place) { return has_choice(place); })) return;
+  projector.project(query_input, {{query_, queries_}});
+  projector.project(input, {{head_weights_, weights_}});
+}
+
+void Indexer::mix(const Compute& compute, const Batch& batch) const {
+  keys_.mix(compute, batch);
   const int rows = batch.rows();
-  const auto has_choice = [&](const Place& place) { return keys_.entries(place) > top_k_; };
   compute.pool.for_rows(rows, [&](int row) {
     int32_t* chosen = chosen_ + static_cast<size_t>(row) * top_k_;
     std::iota(chosen, chosen + count(batch.places[row]), 0);
   });
-  if (std::none_of(batch.places.begin(), batch.places.end(), has_choice)) return;
-
-  project(compute, query_input, {0, rows}, {{query_, queries_}});
-  project(compute, input, {0, rows}, {{head_weights_, weights_}});
+  if (std::none_of(batch.places.begin(), batch.places.end(),
+                   [&](const Place& place) { return has_choice(place); })) {
+    return;
+  }
   compute.pool.for_rows(rows, [&](int row) { prepare_queries(compute, row); });
 
   // With few tokens, threads share out each one's candidates.

@@ -17,8 +17,9 @@ class Indexer {
   void take_scratch(Arena& arena);
   bool wants_quantized_input() const;
   bool wants_quantized_query_input() const { return moe::wants_quantized_input({query_}); }
-  void run(const Compute& compute, const Batch& batch, const Activations& input,
-           const Activations& query_input) const;
+  // The first two parts of a mixer.
+  void enter(Projector& projector, const Activations& input, const Activations& query_input) const;
+  void mix(const Compute& compute, const Batch& batch) const;
 
   int count(const Place& place) const { return std::min(top_k_, keys_.entries(place)); }
   // By rising number.
@@ -27,6 +28,7 @@ class Indexer {
  private:
   using Rank = uint64_t;  // the larger is the better; 0 is no candidate
 
+  bool has_choice(const Place& place) const { return keys_.entries(place) > top_k_; }
   Rank* ranks(int slot) const { return ranks_ + slot * capacity_; }
   void prepare_queries(const Compute& compute, int row) const;
   void score(const Place& place, int row, int first, int count, int thread, Rank* ranks) const;

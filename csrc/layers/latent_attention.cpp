@@ -50,32 +50,35 @@ void LatentAttention::store(const Compute& compute, const Place& place, int row)
   rope_.rotate(row, latents_[row] + latent_size_);
   cache_.store(*place.sequence, place.position, latents_[row], row_size_);
 
-  multiply(queries_.floats[row], heads_ * query_size_, scale_);
   for (int head = 0; head < heads_; ++head) {
     float* turned = absorbed_.floats[row] + head * row_size_ + latent_size_;
     std::copy_n(queries_.floats[row] + head * query_size_ + key_size_, rope_.width(), turned);
     rope_.rotate(row, turned);
   }
+  multiply(absorbed_.floats[row], heads_ * row_size_, scale_);
 }
 
-void LatentAttention::run(const Compute& compute, const Batch& batch, const Activations& input,
-                          const Rows& output) {
-  const int rows = batch.rows();
-  project(compute, input, {0, rows}, {{latent_, latents_}});
-  project(compute, bottleneck_ ? bottleneck_->run(compute, rows, input) : input, {0, rows},
-          {{query_, queries_.floats}});
-  compute.pool.for_rows(rows, [&](int row) { store(compute, batch.places[row], row); });
-  key_maps_.run(compute, rows, queries_, absorbed_.floats);
+void LatentAttention::enter(Projector& projector, const Activations& input) const {
+  projector.project(input, {{latent_, latents_}});
+  projector.project(bottleneck_ ? bottleneck_->run(projector, input) : input,
+                    {{query_, queries_.floats}});
+  projector.project(key_maps_, queries_, absorbed_.floats);
+}
 
+void LatentAttention::mix(const Compute& compute, const Batch& batch) const {
+  const int rows = batch.rows();
+  compute.pool.for_rows(rows, [&](int row) { store(compute, batch.places[row], row); });
   const auto length = [&](int row) { return batch.places[row].position + 1; };
   const auto at = [&](int row, int index) -> const uint8_t* {
     return cache_.row(*batch.places[row].sequence, index);
   };
   attention_.attend(compute, rows, absorbed_.floats, {length, at}, absorbed_.floats);
+}
 
-  value_maps_.run(compute, rows, absorbed_, mixed_.floats);
-  compute.pool.for_rows(rows, [&](int row) { ready_for(compute, output_, mixed_, row); });
-  project(compute, mixed_, {0, rows}, {{output_, output}});
+void LatentAttention::leave(Projector& projector, const Rows& output) const {
+  projector.project(value_maps_, absorbed_, mixed_.floats);
+  projector.ready(output_, mixed_);
+  projector.project(mixed_, {{output_, output}});
 }
 
 }  // namespace moe

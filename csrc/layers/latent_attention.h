@@ -12,15 +12,15 @@
 
 namespace moe {
 
-class LatentAttention final : public Block {
+class LatentAttention final : public Mixer {
  public:
   LatentAttention(const moe_latent_attention& description, const Parts& parts);
 
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
-  bool keeps_state() const override { return true; }
-  void run(const Compute& compute, const Batch& batch, const Activations& input,
-           const Rows& output) override;
+  void enter(Projector& projector, const Activations& input) const override;
+  void mix(const Compute& compute, const Batch& batch) const override;
+  void leave(Projector& projector, const Rows& output) const override;
 
  private:
   void store(const Compute& compute, const Place& place, int row) const;

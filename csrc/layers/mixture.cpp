@@ -34,6 +34,9 @@ void Mixture::take_scratch(Arena& arena) {
   selections_ = arena.take<Selection>(expert_count_);
   slot_rows_ = arena.take<int32_t>(slots);
   demands_ = arena.take<Demand>(expert_count_);
+  device_demands_ = arena.take<Demand>(expert_count_);
+  host_demands_ = arena.take<Demand>(expert_count_);
+  in_part_ = arena.take<bool>(expert_count_);
   votes_ = arena.take<float>(expert_count_);
   guesses_ = arena.take<int>(expert_count_);
   routes_ = arena.take<Route>(expert_count_);
@@ -55,7 +58,10 @@ void Mixture::guess(const Compute& compute, const Batch& batch, const Activation
   }
   int* end = guesses_;
   for (int expert = 0; expert < expert_count_; ++expert) {
-    if (votes_[expert] > 0) *end++ = layer_.first_key + expert;
+    const int key = layer_.first_key + expert;
+    if (votes_[expert] > 0 && (offload_ == nullptr || !offload_->takes_expert(key, batch.rows()))) {
+      *end++ = key;
+    }
   }
   std::sort(guesses_, end, [&](int first, int second) {
     return votes_[first - layer_.first_key] > votes_[second - layer_.first_key];
@@ -104,7 +110,6 @@ void Mixture::fail_users(const Batch& batch, int expert, const std::exception_pt
 // Gives the output its first term.
 void Mixture::run_shared(const Compute& compute, const Batch& batch, const Activations& input,
                          const Rows& output) {
-  if (!shared_) return;
   shared_->run(compute, batch, input, output);
   if (shared_gate_.weight == nullptr) return;
   project(compute, input, {0, batch.rows()}, {{shared_gate_, shared_gates_}});
@@ -113,11 +118,11 @@ void Mixture::run_shared(const Compute& compute, const Batch& batch, const Activ
   });
 }
 
-void Mixture::run(const Compute& compute, const Batch& batch, const Activations& input,
-                  const Rows& output) {
-  router_.route(compute, batch, input, choices_);
-
-  const auto meanwhile = [&] { run_shared(compute, batch, input, output); };
+void Mixture::run_part(const Compute& compute, const Batch& batch, const Activations& input,
+                       const Part& part, const Rows& output) {
+  const auto meanwhile = [&] {
+    if (part.shared) run_shared(compute, batch, input, output);
+  };
   const auto use = [&](std::span<const Expert> wave) {
     std::transform(wave.begin(), wave.end(), routes_, [&](const Expert& expert) {
       return Route{expert.weights, selections_[expert.key - layer_.first_key]};
@@ -131,16 +136,43 @@ void Mixture::run(const Compute& compute, const Batch& batch, const Activations&
     return std::any_of(batch.segments.begin(), batch.segments.end(),
                        [&](const Segment& segment) { return batch.supervisor->wants(segment); });
   };
-  experts_.store->visit({layer_, batch.rows(), group_by_expert(batch.rows())},
-                        {meanwhile, use, lose, wanted});
+  experts_.store->visit({layer_, batch.rows(), part.demands}, {meanwhile, use, lose, wanted});
 
+  std::fill_n(in_part_, expert_count_, false);
+  for (const Demand& demand : part.demands) in_part_[demand.key - layer_.first_key] = true;
   compute.pool.for_rows(batch.rows(), [&](int row) {
-    if (!shared_) std::fill_n(output[row], kernels::padded(limits_.hidden_size), 0.0F);
+    if (!part.shared) std::fill_n(output[row], kernels::padded(limits_.hidden_size), 0.0F);
     for (const Choice& choice : std::span(choices_ + row * top_k_, top_k_)) {
+      if (!in_part_[choice.expert]) continue;
       compute.kernels.add_scaled(output[row], slot_outputs_[choice.slot], choice.weight,
                                  limits_.hidden_size);
     }
   });
+}
+
+// The device runs the Experts that it holds while the CPU runs the others.
+bool Mixture::run_with_device(const Compute& compute, const Batch& batch, const Activations& input,
+                              std::span<const Demand> demands, const Rows& output) {
+  const auto [held_end, rest_end] = std::partition_copy(
+      demands.begin(), demands.end(), device_demands_, host_demands_,
+      [&](const Demand& demand) { return offload_->takes_expert(demand.key, batch.rows()); });
+  const Routing routing{batch.rows(), choices_, selections_, {device_demands_, held_end}};
+  const bool takes_shared = offload_->takes_shared(batch.rows());
+  if ((routing.held.empty() && !takes_shared) || !offload_->start(compute, routing, input.floats)) {
+    return false;
+  }
+  run_part(compute, batch, input, {{host_demands_, rest_end}, shared_ && !takes_shared}, output);
+  return offload_->finish(compute, routing, output);
+}
+
+void Mixture::run(const Compute& compute, const Batch& batch, const Activations& input,
+                  const Rows& output) {
+  router_.route(compute, batch, input, choices_);
+  const std::span<const Demand> demands = group_by_expert(batch.rows());
+  experts_.store->count(demands);
+  if (offload_ == nullptr || !run_with_device(compute, batch, input, demands, output)) {
+    run_part(compute, batch, input, {demands, shared_.has_value()}, output);
+  }
 }
 
 }  // namespace moe

@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "layers/feed_forward.h"
-#include "layers/router.h"
+#include "layers/offload.h"
 
 namespace moe {
 
@@ -26,7 +26,25 @@ class Mixture final : public Block {
   void guess(const Compute& compute, const Batch& batch, const Activations& input) const;
   bool router_wants_quantized_input() const { return router_.wants_quantized_input(); }
 
+  // For whoever gives part of it to a device.
+  const ExpertLayer& layer() const { return layer_; }
+  int top_k() const { return top_k_; }
+  const kernels::Gating& gating() const { return products_.gating(); }
+  const std::optional<DenseFeedForward>& shared() const { return shared_; }
+  const Linear& shared_gate() const { return shared_gate_; }
+  void offload_to(MixtureOffload* offload) { offload_ = offload; }
+
  private:
+  // The CPU's part of the work.
+  struct Part {
+    std::span<const Demand> demands;
+    bool shared;
+  };
+
+  bool run_with_device(const Compute& compute, const Batch& batch, const Activations& input,
+                       std::span<const Demand> demands, const Rows& output);
+  void run_part(const Compute& compute, const Batch& batch, const Activations& input,
+                const Part& part, const Rows& output);
   void run_shared(const Compute& compute, const Batch& batch, const Activations& input,
                   const Rows& output);
   std::span<const Demand> group_by_expert(int rows) const;
@@ -40,13 +58,17 @@ class Mixture final : public Block {
   ExpertLayer layer_;
   std::optional<DenseFeedForward> shared_;
   Linear shared_gate_;
+  MixtureOffload* offload_ = nullptr;
 
   Rows shared_gates_;
   Choice* choices_ = nullptr;        // top_k_ for each row
   Selection* selections_ = nullptr;  // for each Expert
   int32_t* slot_rows_ = nullptr;
   Demand* demands_ = nullptr;
-  float* votes_ = nullptr;  // for each Expert
+  Demand* device_demands_ = nullptr;
+  Demand* host_demands_ = nullptr;
+  bool* in_part_ = nullptr;  // for each Expert
+  float* votes_ = nullptr;   // for each Expert
   int* guesses_ = nullptr;
   Route* routes_ = nullptr;
   Rows slot_outputs_;

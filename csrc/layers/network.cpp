@@ -23,7 +23,7 @@ Network::Network(const moe_network& description, const kernels::KvFormat& kv, in
 
 void Network::set_step_tokens(int step_tokens) {
   require(step_tokens >= 1 && step_tokens <= 1 << 14, "a step must hold from 1 to 16384 tokens");
-  require(!draft_head_ || (draft_head_->last_tap() < layers_ && step_tokens >= kLogitRows),
+  require(!draft_head_ || (draft_head_->last_tap() < layers() && step_tokens >= kLogitRows),
           "the draft head reads a layer that the model does not have");
   limits_.step_tokens = step_tokens;
 }
@@ -46,7 +46,8 @@ void Network::add(const moe_layer& layer) {
     add(Sublayer(std::make_unique<NgramEmbedding>(*layer.ngrams, parts_)));
   add({layer.mixer_input, layer.mixer, layer.residual_scale, parts_});
   add({layer.feed_forward_input, layer.feed_forward, layer.residual_scale, parts_});
-  stages_.back().ends_layer = layers_++;
+  stages_.back().ends_layer = layers();
+  layer_ends_.push_back(stages_.size() - 1);
 }
 
 void Network::take_scratch(Arena& arena) {
@@ -78,7 +79,7 @@ void Network::lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor
     }
   }
   current_ = &pass;
-  batch_ = {pass.segments, {places_, static_cast<size_t>(rows)}, &supervisor};
+  batch_ = {pass.segments, {places_, static_cast<size_t>(rows)}, &supervisor, batch_.number + 1};
   workspace_.residual = pass.may_pause ? long_residual_ : short_residual_;
   for (const Rope& rope : ropes_) rope.prepare(compute, batch_);
 }
@@ -178,7 +179,11 @@ const Rows& Network::draft(const Compute& compute, Pass& pass, Supervisor& super
 }
 
 const Rows& Network::logits(const Compute& compute, int first_row, int count) const {
-  project(compute, workspace_.input, {first_row, count}, {{{head_, nullptr}, logits_}});
+  Rows input = workspace_.input.floats;
+  input.values = input[first_row];
+  if (head_offload_ == nullptr || !head_offload_->run(compute, input, count, logits_)) {
+    project(compute, workspace_.input, {first_row, count}, {{{head_, nullptr}, logits_}});
+  }
   if (logit_scale_ != 1) {
     compute.pool.for_rows(
         count, [&](int row) { multiply(logits_[row], vocabulary_size(), logit_scale_); });

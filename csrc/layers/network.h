@@ -31,9 +31,17 @@ class Network {
   void add(const moe_layer& layer);
 
   int vocabulary_size() const { return limits_.vocabulary_size; }
+  const Limits& limits() const { return limits_; }
   const StateLayout& state() const { return state_; }
   void set_step_tokens(int step_tokens);
   void take_scratch(Arena& arena);
+
+  // For whoever gives parts of it to a device.
+  int layers() const { return static_cast<int>(layer_ends_.size()); }
+  Sublayer& mixer(int layer) { return stages_[layer_ends_[layer] - 1].sublayer; }
+  Sublayer& feed_forward(int layer) { return stages_[layer_ends_[layer]].sublayer; }
+  const Matrix& head() const { return *head_; }
+  void offload_head_to(LinearOffload* offload) { head_offload_ = offload; }
 
   // The most tokens of a pass.
   int most_tokens(bool may_pause) const;
@@ -79,10 +87,11 @@ class Network {
   Parts parts_;
   Embedding embedding_;
   std::vector<Stage> stages_;
-  int layers_ = 0;
-  size_t stateful_stages_ = 0;  // up to and including the last that keeps state
+  std::vector<size_t> layer_ends_;  // the last stage of each
+  size_t stateful_stages_ = 0;      // up to and including the last that keeps state
   std::unique_ptr<Connection> head_connection_;
   const Matrix* head_;
+  LinearOffload* head_offload_ = nullptr;
   float logit_scale_;
   std::unique_ptr<DraftHead> draft_head_;
   size_t head_carried_bytes_ = 0;

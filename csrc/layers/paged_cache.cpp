@@ -35,6 +35,7 @@ PagedCache::PagedCache(const Parts& parts, const Shape& shape, const Vector* sin
       group_size_(shape.heads / shape.kv_heads),
       head_bytes_(kernels::kv_head_elements(shape.head_size) * kv_.element_bytes),
       page_offset_(take_heads(parts, shape)),
+      sinks_(sinks),
       softmax_(shape.head_size, kTaskQueries, sinks) {}
 
 void PagedCache::take_scratch(Arena& arena) {

@@ -21,6 +21,13 @@ class PagedCache {
 
   PagedCache(const Parts& parts, const Shape& shape, const Vector* sinks);
 
+  const Shape& shape() const { return shape_; }
+  const kernels::KvFormat& format() const { return kv_; }
+  const Vector* sinks() const { return sinks_; }
+  // Its part of each page.
+  size_t page_offset() const { return page_offset_; }
+  size_t page_bytes() const { return head_bytes_ * shape_.kv_heads; }
+
   void take_scratch(Arena& arena);
   void store(const Place& place, const float* keys, const float* values) const;
   void attend(const Compute& compute, const Batch& batch, const Rows& queries,
@@ -53,6 +60,7 @@ class PagedCache {
   int group_size_;
   size_t head_bytes_;
   size_t page_offset_;
+  const Vector* sinks_;
   SpanSoftmax softmax_;
 
   Task* tasks_ = nullptr;

@@ -22,7 +22,7 @@ void multiply_group(const Compute& compute, const Linear& linear, int row, const
 
 struct Projection {
   Linear linear;
-  Rows output;
+  const Rows& output;
 };
 
 // Applies each projection that has a weight to the same tokens, all in one job. Outputs start at
@@ -61,6 +61,9 @@ class GroupedLinear {
 
   GroupedLinear(WeightSet& weights, std::span<const moe_tensor> matrices, const Shape& shape);
 
+  const Shape& shape() const { return shape_; }
+  std::span<const Linear> linears() const { return linears_; }
+
   // It quantizes the input itself, if it has to.
   void run(const Compute& compute, int rows, const Activations& input, const Rows& output) const;
 
@@ -82,6 +85,7 @@ class GatedProducts {
  public:
   explicit GatedProducts(const kernels::Gating& gating = {}) : gating_(gating) {}
 
+  const kernels::Gating& gating() const { return gating_; }
   void take_scratch(Arena& arena, const Limits& limits, int width, HiddenForms forms);
   void run(const Compute& compute, const Activations& input, std::span<Route> routes,
            const Rows& slot_outputs) const;

@@ -15,6 +15,9 @@ class Rope {
 
   bool matches(const moe_rope& description) const;
   int width() const { return 2 * static_cast<int>(frequencies_.size()); }
+  int start() const { return start_; }
+  bool adjacent() const { return adjacent_; }
+  const Rows& table() const { return table_; }
 
   void take_scratch(Arena& arena, const Limits& limits);
   // Fills the table for a batch's positions.

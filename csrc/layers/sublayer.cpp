@@ -45,8 +45,10 @@ void Sublayer::run(const Compute& compute, const Batch& batch, const Workspace& 
     block_->run(compute, batch, {}, workspace.residual.streams);
     return;
   }
-  read(compute, batch.rows(), workspace, block_->wants_quantized_input());
-  block_->run(compute, batch, workspace.input, workspace.output);
+  if (offload_ == nullptr || !offload_->run(compute, batch, workspace)) {
+    read(compute, batch.rows(), workspace, block_->wants_quantized_input());
+    block_->run(compute, batch, workspace.input, workspace.output);
+  }
   compute.pool.for_rows(batch.rows(), [&](int row) {
     connection_->write(compute, workspace.residual, row, workspace.output[row], scale_);
   });

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "layers/connection.h"
+#include "layers/offload.h"
 
 namespace moe {
 
@@ -20,6 +21,8 @@ class Sublayer {
   explicit Sublayer(std::unique_ptr<Block> block) : block_(std::move(block)) {}
 
   Block& block() const { return *block_; }
+  const Norm* plain_norm() const { return connection_->plain_norm(); }
+  void offload_to(SublayerOffload* offload) { offload_ = offload; }
   // Its connection and its block each take theirs from the same bytes.
   void take_scratch(SharedArena& arena) const;
   // Leaves the block's input in the workspace.
@@ -30,6 +33,7 @@ class Sublayer {
   std::unique_ptr<Connection> connection_;
   float scale_ = 1;
   std::unique_ptr<Block> block_;
+  SublayerOffload* offload_ = nullptr;
 };
 
 class Embedding {

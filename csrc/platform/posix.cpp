@@ -1,4 +1,5 @@
-// Memory and threads on Linux and macOS.
+// Memory, threads and libraries on Linux and macOS.
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -8,6 +9,7 @@
 #include <csignal>
 #include <system_error>
 
+#include "platform/library.h"
 #include "platform/memory.h"
 #include "platform/thread.h"
 #include "support/error.h"
@@ -47,6 +49,14 @@ void Memory::discard_from(size_t offset) const noexcept {
 #else
   madvise(data_ + first, bytes_ - first, MADV_DONTNEED);
 #endif
+}
+
+void* find_symbol(const char* library, const char* symbol) {
+  void* handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
+  void* address = handle != nullptr ? dlsym(handle, symbol) : nullptr;
+  if (address != nullptr) return address;
+  const char* reason = dlerror();  // NOLINT(concurrency-mt-unsafe): each thread has its own
+  throw Error(MOE_BACKEND_FAILED, reason != nullptr ? reason : library);
 }
 
 void prepare_thread(const char* name) noexcept {

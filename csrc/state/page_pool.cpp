@@ -8,7 +8,8 @@ namespace moe {
 PagePool::Slab::Slab(std::shared_ptr<Budget> budget, size_t pages, size_t page_bytes)
     : charge(std::move(budget), pages * page_bytes, "the next page of sequence state"),
       memory(pages * page_bytes),
-      users(pages) {
+      users(pages),
+      identities(pages) {
   for (size_t page = pages; page-- > 0;) free_pages.push_back(memory.data() + page * page_bytes);
 }
 
@@ -22,6 +23,11 @@ PagePool::Slab& PagePool::slab_of(const uint8_t* page) const noexcept {
 int& PagePool::users_of(const uint8_t* page) const noexcept {
   Slab& slab = slab_of(page);
   return slab.users[(page - slab.memory.data()) / page_bytes_];
+}
+
+uint64_t& PagePool::identity_of(const uint8_t* page) const noexcept {
+  Slab& slab = slab_of(page);
+  return slab.identities[(page - slab.memory.data()) / page_bytes_];
 }
 
 uint8_t* PagePool::take_free(const Slab* except) noexcept {
@@ -44,6 +50,7 @@ uint8_t* PagePool::take() {
   }
   uint8_t* page = take_free(nullptr);
   users_of(page) = 1;
+  identity_of(page) = ++pages_taken_;
   ++used_pages_;
   return page;
 }
@@ -72,6 +79,7 @@ void PagePool::vacate(Slab& slab) {
     if (slab.users[index] == 0) continue;
     targets[index] = take_free(&slab);
     users_of(targets[index]) = slab.users[index];
+    identity_of(targets[index]) = slab.identities[index];
     std::copy_n(first + index * page_bytes_, page_bytes_, targets[index]);
   }
   for (PageTable* table : tables_) {

@@ -29,6 +29,8 @@ class PagePool {
   void share(const uint8_t* page) noexcept;
   void give_back(uint8_t* page) noexcept;
   bool is_shared(const uint8_t* page) const noexcept;
+  // Never the same for two pages, though one may get the other's address.
+  uint64_t identity(const uint8_t* page) const noexcept { return identity_of(page); }
   // Frees slabs by moving their pages into the gaps of others. All users must be PageTables.
   void compact();
 
@@ -45,6 +47,7 @@ class PagePool {
     Charge charge;
     platform::Memory memory;
     std::vector<int> users;  // of each page
+    std::vector<uint64_t> identities;
     std::vector<uint8_t*> free_pages;
 
     size_t used_pages() const { return users.size() - free_pages.size(); }
@@ -52,6 +55,7 @@ class PagePool {
 
   Slab& slab_of(const uint8_t* page) const noexcept;
   int& users_of(const uint8_t* page) const noexcept;
+  uint64_t& identity_of(const uint8_t* page) const noexcept;
   uint8_t* take_free(const Slab* except) noexcept;
   void vacate(Slab& slab);
   void remove(const Slab& slab) noexcept;
@@ -61,6 +65,7 @@ class PagePool {
   size_t slab_pages_;
   std::map<const uint8_t*, std::unique_ptr<Slab>> slabs_;  // by address
   std::unordered_set<PageTable*> tables_;
+  uint64_t pages_taken_ = 0;
   std::atomic<uint64_t> held_pages_{0};
   std::atomic<uint64_t> used_pages_{0};
 };

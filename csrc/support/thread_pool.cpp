@@ -10,7 +10,7 @@ namespace {
 // Jobs follow each other within microseconds, so a waiter spins first. Then it offers its core
 // to whoever wants it, and at last it sleeps.
 template <class Value, class Ready>
-void await(const std::atomic<Value>& value, Ready ready) {
+void await(const std::atomic<Value>& value, const std::atomic<bool>& resting, Ready ready) {
   constexpr int kSpins = 1000;
   constexpr auto kPatience = std::chrono::microseconds(500);
   for (int spin = 0; spin < kSpins; ++spin) {
@@ -19,7 +19,7 @@ void await(const std::atomic<Value>& value, Ready ready) {
   }
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   for (Value seen = value.load(); !ready(seen); seen = value.load()) {
-    if (std::chrono::steady_clock::now() < deadline) {
+    if (!resting.load(std::memory_order_relaxed) && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::yield();
     } else {
       value.wait(seen);
@@ -55,6 +55,7 @@ void ThreadPool::run(int pieces, Job job) {
     return;
   }
   job_ = &job;
+  resting_.store(false, std::memory_order_relaxed);
   unfinished_.store(pieces, std::memory_order_relaxed);
   const auto boundary = [&](int64_t share) {
     return static_cast<int32_t>((share * pieces + size() - 1) / size());
@@ -65,7 +66,7 @@ void ThreadPool::run(int pieces, Job job) {
   ++generation_;
   generation_.notify_all();
   take_part(0);
-  await(unfinished_, [](int count) { return count == 0; });
+  await(unfinished_, resting_, [](int count) { return count == 0; });
 }
 
 int ThreadPool::claim(int share, bool from_front) {
@@ -91,7 +92,7 @@ void ThreadPool::take_part(int thread) {
 void ThreadPool::serve(int thread) {
   platform::prepare_thread("moe-compute");
   for (uint32_t served = 0;;) {
-    await(generation_, [&](uint32_t generation) { return generation != served; });
+    await(generation_, resting_, [&](uint32_t generation) { return generation != served; });
     served = generation_.load();
     if (stopping_) return;
     take_part(thread);

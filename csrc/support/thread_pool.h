@@ -28,6 +28,9 @@ class ThreadPool {
   // One caller at a time. The job must not throw.
   void run(int pieces, Job job);
 
+  // Lets the other threads sleep at once, for a caller that is about to wait for something else.
+  void rest() { resting_.store(true, std::memory_order_relaxed); }
+
   // For light work on each of `count` rows, which is not worth sharing when they are few.
   template <class Body>
   void for_rows(int count, const Body& body) {
@@ -57,6 +60,7 @@ class ThreadPool {
   const Job* job_ = nullptr;  // read only by a thread that holds one of its pieces
   alignas(128) std::atomic<uint32_t> generation_{0};
   std::atomic<bool> stopping_{false};
+  std::atomic<bool> resting_{false};
   alignas(128) std::atomic<int> unfinished_{0};
 };
 

@@ -81,7 +81,7 @@ std::span<const Format> scaled_formats() {
   static constexpr Format kFormats[] = {
       mxfp4_pairs(),
       {Int8::kName, Int8::kWeights, kBlockBytes<Int8>, kWholeRow, true, int8_group_bytes,
-       interleave_int8, multiply_int8, read_int8_row},
+       interleave_int8, multiply_int8, read_int8_row, join_strips<Int8>},
   };
   return kFormats;
 }
