@@ -1,0 +1,149 @@
+#include "vulkan/instance.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "platform/library.h"
+
+namespace moe::vulkan {
+namespace {
+
+// The shaders count bytes within a buffer in 32 bits.
+constexpr uint64_t kLargestBuffer = uint64_t{1} << 30;
+constexpr Word kSharedBytes = 32 << 10;
+
+moe_device_kind kind_of(VkPhysicalDeviceType type) {
+  if (type == VK_PHYSICAL_DEVICE_TYPE_CPU) return MOE_DEVICE_SOFTWARE;
+  return type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? MOE_DEVICE_DISCRETE : MOE_DEVICE_INTEGRATED;
+}
+
+template <size_t Size>
+void set_text(char (&field)[Size], std::string_view text) {
+  field[text.copy(field, Size - 1)] = 0;
+}
+
+}  // namespace
+
+Features::Features()
+    : second(blank<decltype(second)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES)),
+      first(blank<decltype(first)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES, &second)),
+      all(blank<decltype(all)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, &first)) {
+  first.storageBuffer16BitAccess = VK_TRUE;
+  second.bufferDeviceAddress = VK_TRUE;
+  second.timelineSemaphore = VK_TRUE;
+}
+
+Instance::Instance(const char* loader) {
+  const auto find = reinterpret_cast<PFN_vkGetInstanceProcAddr>(
+      platform::find_symbol(loader, "vkGetInstanceProcAddr"));
+  const auto create = reinterpret_cast<PFN_vkCreateInstance>(find(nullptr, "vkCreateInstance"));
+  if (create == nullptr) throw DeviceError("the Vulkan loader cannot make an instance");
+  auto application = blank<VkApplicationInfo>(VK_STRUCTURE_TYPE_APPLICATION_INFO);
+  application.pEngineName = "moe-sdk";
+  application.apiVersion = VK_API_VERSION_1_2;
+  auto description = blank<VkInstanceCreateInfo>(VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO);
+  description.pApplicationInfo = &application;
+  check(create(&description, nullptr, &handle_), "start");
+
+  bool complete = true;
+#define MOE_FIND(name)                                                     \
+  api_.name = reinterpret_cast<PFN_vk##name>(find(handle_, "vk" #name)); \
+  complete = complete && api_.name != nullptr;
+  MOE_VULKAN_FUNCTIONS(MOE_FIND)
+#undef MOE_FIND
+  try {
+    if (!complete) throw DeviceError("the Vulkan loader is older than version 1.2");
+    find_hardware();
+  } catch (...) {
+    if (api_.DestroyInstance != nullptr) api_.DestroyInstance(handle_, nullptr);
+    throw;
+  }
+}
+
+void Instance::find_hardware() {
+  Word count = 0;
+  check(api_.EnumeratePhysicalDevices(handle_, &count, nullptr), "list its devices");
+  std::vector<VkPhysicalDevice> handles(count);
+  check(api_.EnumeratePhysicalDevices(handle_, &count, handles.data()), "list its devices");
+  for (Word index = 0; index < count; ++index) hardware_.push_back(describe(handles[index]));
+}
+
+Hardware Instance::describe(VkPhysicalDevice handle) const {
+  VkPhysicalDeviceProperties properties{};
+  api_.GetPhysicalDeviceProperties(handle, &properties);
+  Hardware hardware{.handle = handle, .limits = properties.limits};
+  moe_device_info& info = hardware.info;
+  set_text(info.name, text_of(properties.deviceName));
+  info.kind = kind_of(properties.deviceType);
+  if (properties.apiVersion < VK_API_VERSION_1_2) {
+    set_text(info.lacks, "Vulkan 1.2");
+    return hardware;
+  }
+  set_text(info.lacks, find_queue_family(hardware) ? missing_feature(hardware) : "a compute queue");
+  measure_memory(hardware);
+  return hardware;
+}
+
+// A family without graphics does not queue behind the desktop.
+bool Instance::find_queue_family(Hardware& hardware) const {
+  Word count = 0;
+  api_.GetPhysicalDeviceQueueFamilyProperties(hardware.handle, &count, nullptr);
+  std::vector<VkQueueFamilyProperties> families(count);
+  api_.GetPhysicalDeviceQueueFamilyProperties(hardware.handle, &count, families.data());
+  bool found = false;
+  for (Word index = 0; index < count; ++index) {
+    const VkQueueFlags flags = families[index].queueFlags;
+    if ((flags & VK_QUEUE_COMPUTE_BIT) == 0) continue;
+    if (!found || (flags & VK_QUEUE_GRAPHICS_BIT) == 0) hardware.queue_family = index;
+    found = true;
+  }
+  return found;
+}
+
+const char* Instance::missing_feature(const Hardware& hardware) const {
+  Features features;
+  api_.GetPhysicalDeviceFeatures2(hardware.handle, &features.all);
+  const VkPhysicalDeviceLimits& limits = hardware.limits;
+  if (features.second.bufferDeviceAddress == VK_FALSE) return "buffer device addresses";
+  if (features.second.timelineSemaphore == VK_FALSE) return "timeline semaphores";
+  if (features.first.storageBuffer16BitAccess == VK_FALSE) return "16-bit storage";
+  if (std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) <
+      kWideGroup) {
+    return "workgroups of 256 threads";
+  }
+  return limits.maxComputeSharedMemorySize < kSharedBytes ? "32 KiB of shared memory" : "";
+}
+
+void Instance::measure_memory(Hardware& hardware) const {
+  Word count = 0;
+  api_.EnumerateDeviceExtensionProperties(hardware.handle, nullptr, &count, nullptr);
+  std::vector<VkExtensionProperties> extensions(count);
+  api_.EnumerateDeviceExtensionProperties(hardware.handle, nullptr, &count, extensions.data());
+  const bool has_budget = std::any_of(extensions.begin(), extensions.end(), [](const auto& each) {
+    return text_of(each.extensionName) == VK_EXT_MEMORY_BUDGET_EXTENSION_NAME;
+  });
+  auto budget = blank<VkPhysicalDeviceMemoryBudgetPropertiesEXT>(
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT);
+  auto memory = blank<VkPhysicalDeviceMemoryProperties2>(
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, has_budget ? &budget : nullptr);
+  api_.GetPhysicalDeviceMemoryProperties2(hardware.handle, &memory);
+  hardware.memory = memory.memoryProperties;
+  for (Word index = 0; index < hardware.memory.memoryHeapCount; ++index) {
+    const VkMemoryHeap& heap = hardware.memory.memoryHeaps[index];
+    if ((heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) == 0) continue;
+    const uint64_t most = has_budget ? budget.heapBudget[index] : heap.size;
+    const uint64_t unused = most - std::min<uint64_t>(most, budget.heapUsage[index]);
+    hardware.info.free_bytes = std::max(hardware.info.free_bytes, unused);
+  }
+
+  auto sizes = blank<VkPhysicalDeviceMaintenance3Properties>(
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES);
+  auto properties =
+      blank<VkPhysicalDeviceProperties2>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &sizes);
+  api_.GetPhysicalDeviceProperties2(hardware.handle, &properties);
+  const auto largest = std::min<uint64_t>(
+      {sizes.maxMemoryAllocationSize, hardware.limits.maxStorageBufferRange, kLargestBuffer});
+  hardware.info.largest_buffer_bytes = largest / aligned(1) * aligned(1);
+}
+
+}  // namespace moe::vulkan

@@ -1,0 +1,88 @@
+// The dense weights that a device keeps. They are first only listed, with no device at hand, so
+// that a plan and a load count the same bytes.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <span>
+#include <string>
+
+#include "vulkan/uploader.h"
+
+namespace moe::vulkan {
+
+// Bytes that go to the device as they are.
+struct Blob {
+  const Vector* vector;  // or else
+  const void* constant;
+  size_t bytes;
+  Spot spot{};
+};
+
+inline Address address_of(const Blob* blob) { return blob != nullptr ? blob->spot.address() : 0; }
+
+// What a product kernel must know of a matrix.
+struct Coding {
+  Word format = 0;
+  const Blob* codebook = nullptr;
+  int groups = 0;
+  size_t group_bytes = 0;
+  int columns = 0;
+};
+
+// Matrices of one shape and format. They are cut into pieces that each fit a buffer and a dispatch.
+struct Stack {
+  struct Piece {
+    int first_matrix;
+    int matrices;
+    int first_group;
+    int groups;
+    Spot spot{};
+  };
+
+  Coding coding;
+  std::vector<const Matrix*> matrices;
+  std::vector<Piece> pieces{};
+};
+
+struct DeviceLinear {
+  const Stack* weight = nullptr;
+  const Blob* bias = nullptr;
+};
+
+struct DeviceNorm {
+  const Blob* weight = nullptr;
+  float epsilon = 0;
+};
+
+class Weights {
+ public:
+  // Each gives nothing for nothing, and lists the same thing only once.
+  DeviceLinear add(const Linear& linear);
+  const Stack* add(std::span<const Linear> alike);
+  const Blob* add(const Vector* vector, int length);
+  DeviceNorm add(const Norm& norm, int width) { return {add(norm.weight, width), norm.epsilon}; }
+  // For a matrix that is held elsewhere.
+  Coding coding_of(const Matrix& matrix);
+
+  size_t bytes() const { return bytes_; }
+  // Empty, unless a format was listed that no shader reads. Such a list must not be uploaded.
+  const std::string& unknown_format() const { return unknown_format_; }
+
+  // Calls `on_piece` now and then, which may throw to give up.
+  void upload(Device& device, Uploader& uploader, FunctionRef<void()> on_piece);
+
+ private:
+  const Blob* add_blob(const void* key, const Blob& blob);
+  void allocate(Device& device);
+
+  std::deque<Blob> blobs_;
+  std::deque<Stack> stacks_;
+  std::map<const void*, const Blob*> known_blobs_;
+  std::map<std::vector<const Matrix*>, const Stack*> known_stacks_;
+  size_t bytes_ = 0;
+  std::string unknown_format_;
+  std::deque<Buffer> buffers_;
+};
+
+}  // namespace moe::vulkan
