@@ -51,11 +51,9 @@ struct ProductArguments {
 
 struct NormaliseArguments {
   Address count;
-  Address inputs;
-  Address outputs;
+  Address values;
   Address weight;
-  Word input_stride;
-  Word output_stride;
+  Word stride;
   Word width;
   float epsilon;
 };

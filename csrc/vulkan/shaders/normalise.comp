@@ -1,5 +1,5 @@
 #version 460
-// The RMS norm of each row, perhaps in place.
+// The RMS norm of each row, in place.
 #include "common.glsl"
 
 layout(local_size_x = kWideGroup) in;
@@ -9,7 +9,7 @@ layout(push_constant) uniform Arguments { NormaliseArguments norm; };
 
 void main() {
   EACH_ROW(row, norm.count) {
-    Floats values = Floats(plus(norm.inputs, 4 * row * norm.input_stride));
+    Floats values = Floats(plus(norm.values, 4 * row * norm.stride));
     float squares = 0;
     for (uint i = gl_LocalInvocationID.x; i < norm.width; i += kWideGroup) {
       squares += values.at[i] * values.at[i];
@@ -17,7 +17,7 @@ void main() {
     const float scale = rms_scale(squares, norm.width, norm.epsilon);
     for (uint i = gl_LocalInvocationID.x; i < norm.width; i += kWideGroup) {
       const float weight = is_given(norm.weight) ? Floats(norm.weight).at[i] : 1;
-      Floats(norm.outputs).at[row * norm.output_stride + i] = values.at[i] * scale * weight;
+      values.at[i] = values.at[i] * scale * weight;
     }
   }
 }

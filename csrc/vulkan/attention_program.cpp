@@ -1,0 +1,219 @@
+#include "vulkan/attention_program.h"
+
+#include <string_view>
+
+namespace moe::vulkan {
+namespace {
+
+using kernels::kPageTokens;
+
+// Few rows share out their positions, so that even one token fills a device with workgroups.
+constexpr Word kMostSplits = 32;
+Word splits_for(Word rows) { return std::max<Word>(1, kMostSplits / rows); }
+
+// Each row may be a sequence of its own.
+Word most_tasks(const PagedCache::Shape& shape, int rows) {
+  return rows * parts_of(shape.heads / shape.kv_heads, kTaskQueries);
+}
+
+Word kv_type_of(std::string_view name) {
+  return name == "f32" ? kKvFloat32 : name == "f16" ? kKvFloat16 : kKvBfloat16;
+}
+
+}  // namespace
+
+bool AttentionProgram::can_run(const Attention& attention, const Limits& limits) {
+  const auto recipe = attention.recipe();
+  return recipe && recipe->cache.shape().head_size <= static_cast<int>(kLargestHead) &&
+         most_tasks(recipe->cache.shape(), limits.step_tokens) <= UINT16_MAX;
+}
+
+AttentionProgram::AttentionProgram(Inventory& inventory, Sublayer& sublayer,
+                                   const Attention& attention, KvMirror& mirror, int sizes)
+    : recipe_(attention.recipe().value()),
+      shape_(recipe_.cache.shape()),
+      kv_type_(kv_type_of(recipe_.cache.format().name)),
+      head_elements_(kernels::kv_head_elements(shape_.head_size)),
+      most_rows_(inventory.limits.step_tokens),
+      sizes_(sizes),
+      mirror_(mirror),
+      layer_(mirror.add(recipe_.cache)),
+      projections_only_(inventory, sublayer, attention, sizes),
+      layout_(inventory),
+      ends_(inventory, layout_, sublayer),
+      sinks_(inventory.weights.add(recipe_.cache.sinks(), shape_.heads)) {
+  Weights& weights = inventory.weights;
+  const int size = shape_.head_size;
+  query_ = weights.add(recipe_.query);
+  key_ = weights.add(recipe_.key);
+  value_ = weights.add(recipe_.value);
+  output_ = weights.add(recipe_.output);
+  query_norm_ = weights.add(recipe_.query_norm, (recipe_.norms_span_heads ? shape_.heads : 1) * size);
+  key_norm_ = weights.add(recipe_.key_norm, (recipe_.norms_span_heads ? shape_.kv_heads : 1) * size);
+
+  angles_ = layout_.port(most_rows_, Layout::row_bytes(recipe_.rope.width()));
+  cells_ = layout_.port(most_rows_, sizeof(Word));
+  tasks_ = layout_.port(most_tasks(shape_, most_rows_), sizeof(Task));
+  table_ = layout_.port(mirror.most_entries(), sizeof(Word));
+  keys_ = layout_.port(most_rows_, Layout::row_bytes(shape_.kv_heads * size));
+  values_ = layout_.port(most_rows_, keys_.row_bytes);
+  queries_ = layout_.area(most_rows_, Layout::row_bytes(shape_.heads * shape_.query_stride));
+  partials_ = layout_.area(std::max<size_t>(most_rows_, kMostSplits) * shape_.heads,
+                           (size + 2) * sizeof(float));
+  mixed_ = layout_.area(most_rows_, Layout::row_bytes(shape_.heads * size));
+}
+
+void AttentionProgram::record_rotations(const Recorder& recorder) const {
+  const bool spanning = recipe_.norms_span_heads;
+  if (spanning) {
+    if (query_norm_.weight != nullptr) {
+      normalise(recorder, query_norm_, queries_, shape_.heads * shape_.head_size);
+    }
+    if (key_norm_.weight != nullptr) {
+      normalise(recorder, key_norm_, keys_, shape_.kv_heads * shape_.head_size);
+    }
+    recorder.barrier();
+  }
+  const auto rotation = [&](const Area& heads, int head_stride, const DeviceNorm& norm) {
+    RotateArguments arguments{};
+    arguments.count = recorder.row_count();
+    arguments.heads = recorder.at(heads);
+    arguments.norm = spanning ? 0 : address_of(norm.weight);
+    arguments.angles = recorder.at(angles_);
+    arguments.stride = heads.stride();
+    arguments.head_stride = head_stride;
+    arguments.size = shape_.head_size;
+    arguments.angle_stride = angles_.stride();
+    arguments.pairs = recipe_.rope.width() / 2;
+    arguments.start = recipe_.rope.start();
+    arguments.adjacent = recipe_.rope.adjacent() ? 1 : 0;
+    arguments.epsilon = norm.epsilon;
+    arguments.scale = 1;
+    return arguments;
+  };
+  const Kernel kernel{Shader::kRotate, {kv_type_}};
+  const Word rows = row_workgroups(recorder.rows());
+
+  RotateArguments queries = rotation(queries_, shape_.query_stride, query_norm_);
+  queries.scale = recipe_.scale;
+  recorder.dispatch(kernel, queries, {static_cast<Word>(shape_.heads), rows});
+
+  RotateArguments keys = rotation(keys_, shape_.head_size, key_norm_);
+  keys.values = recorder.at(values_);
+  keys.cache = mirror_.address(layer_);
+  keys.cells = recorder.at(cells_);
+  keys.page_elements = head_elements_ * shape_.kv_heads;
+  keys.head_elements = head_elements_;
+  recorder.dispatch(kernel, keys, {static_cast<Word>(shape_.kv_heads), rows});
+}
+
+void AttentionProgram::record_attention(const Recorder& recorder) const {
+  const Word heads = shape_.heads;
+  const Word kv_heads = shape_.kv_heads;
+  const Word size = shape_.head_size;
+  const Word head_stride = shape_.query_stride;
+  const Word splits = splits_for(recorder.rows());
+  const AttendArguments attend{
+      .count = recorder.task_count(),
+      .tasks = recorder.at(tasks_),
+      .table = recorder.at(table_),
+      .queries = recorder.at(queries_),
+      .cache = mirror_.address(layer_),
+      .partials = recorder.at(partials_),
+      .query_stride = queries_.stride(),
+      .head_stride = head_stride,
+      .heads = heads,
+      .group_size = heads / kv_heads,
+      .window = static_cast<Word>(shape_.window),
+      .page_elements = head_elements_ * kv_heads,
+      .head_elements = head_elements_,
+  };
+  recorder.dispatch({Shader::kAttend, {kv_type_, size}}, attend,
+                    {most_tasks(shape_, static_cast<int>(recorder.rows())), kv_heads, splits});
+  recorder.barrier();
+  const MergeArguments merge{
+      .count = recorder.row_count(),
+      .partials = recorder.at(partials_),
+      .sinks = address_of(sinks_),
+      .gates = head_stride > size ? recorder.at(queries_.from_column(size)) : 0,
+      .outputs = recorder.at(mixed_),
+      .splits = splits,
+      .size = size,
+      .gate_stride = queries_.stride(),
+      .gate_head_stride = head_stride,
+      .output_stride = mixed_.stride(),
+  };
+  recorder.dispatch({Shader::kMerge}, merge, {heads, row_workgroups(recorder.rows())});
+}
+
+void AttentionProgram::record(Station& station) {
+  station_ = &station;
+  projections_only_.record(station);
+  script_.record(station, most_rows_, sizes_, [&](const Recorder& recorder) {
+    recorder.send(angles_, recorder.rows());
+    recorder.send(cells_, recorder.rows());
+    recorder.send(tasks_, most_tasks(shape_, static_cast<int>(recorder.rows())));
+    // One sequence lists no page twice.
+    recorder.send(table_, std::min(mirror_.most_entries(), mirror_.slots() * recorder.rows()));
+    ends_.record_entry(recorder);
+    project(recorder, query_, ends_.input(), queries_);
+    project(recorder, key_, ends_.input(), keys_);
+    project(recorder, value_, ends_.input(), values_);
+    recorder.barrier();
+    record_rotations(recorder);
+    recorder.barrier();
+    recorder.fetch(keys_);
+    recorder.fetch(values_);
+    record_attention(recorder);
+    recorder.barrier();
+    project(recorder, output_, mixed_, ends_.output());
+    ends_.record_exit(recorder);
+  });
+}
+
+void AttentionProgram::put_tasks(const Batch& batch) const {
+  const std::span<const Word> table = mirror_.table();
+  std::copy(table.begin(), table.end(), station_->items<Word>(table_));
+  Word* cells = station_->items<Word>(cells_);
+  Task* tasks = station_->items<Task>(tasks_);
+  Word count = 0;
+  for (size_t index = 0; index < batch.segments.size(); ++index) {
+    const Segment& segment = batch.segments[index];
+    const int start = mirror_.spans()[index].first_entry - mirror_.spans()[index].first_page;
+    for (int i = 0; i < segment.rows; ++i) {
+      const int position = segment.first_position + i;
+      cells[segment.first_row + i] =
+          table[start + position / kPageTokens] * kPageTokens + position % kPageTokens;
+    }
+    const Word queries = segment.rows * (shape_.heads / shape_.kv_heads);
+    for (Word first = 0; first < queries; first += kTaskQueries) {
+      tasks[count++] = {static_cast<Word>(segment.first_row),
+                        static_cast<Word>(segment.first_position), first,
+                        std::min(kTaskQueries, queries - first), static_cast<Word>(start)};
+    }
+  }
+  station_->items<Counts>(Layout::kCounts)->tasks = count;
+}
+
+bool AttentionProgram::run(const Compute& compute, const Batch& batch, const Workspace& workspace) {
+  const int rows = batch.rows();
+  bool fits = false;
+  station_->attempt([&] { fits = mirror_.prepare(batch, layer_, covers(sizes_, rows)); });
+  if (!fits) return projections_only_.run(compute, batch, workspace);
+
+  return station_->begin({static_cast<Word>(rows)}, [&] {
+    ends_.put_input(*station_, compute, rows, workspace);
+    station_->put(compute, recipe_.rope.table(), rows, recipe_.rope.width(), angles_);
+    put_tasks(batch);
+    station_->stream().submit(script_.for_rows(rows));
+    station_->wait(compute);
+    const Rows keys = station_->rows(keys_);
+    const Rows values = station_->rows(values_);
+    compute.pool.for_rows(
+        rows, [&](int row) { recipe_.cache.store(batch.places[row], keys[row], values[row]); });
+    station_->get(compute, ends_.output(), rows, workspace.output);
+    station_->counters().attention_tokens += rows;
+  });
+}
+
+}  // namespace moe::vulkan

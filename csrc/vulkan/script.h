@@ -1,0 +1,60 @@
+// Commands that are recorded at load, once for each power of two of rows, and then only submitted.
+#pragma once
+
+#include <cstddef>
+
+#include "vulkan/station.h"
+
+namespace moe::vulkan {
+
+// `sizes` is a set of MOE_FEW_ROWS and MOE_MANY_ROWS.
+inline bool covers(int sizes, int rows) {
+  return (sizes & (rows <= MOE_MOST_FEW_ROWS ? MOE_FEW_ROWS : MOE_MANY_ROWS)) != 0;
+}
+
+struct Grid {
+  Word x;
+  Word y = 1;
+  Word z = 1;
+};
+
+// Commands run in any order, except across a barrier.
+class Recorder {
+ public:
+  Recorder(Station& station, VkCommandBuffer commands, int rows)
+      : station_(station), commands_(commands), rows_(rows) {}
+
+  // The most that the commands will get.
+  Word rows() const { return rows_; }
+  Address at(const Area& area) const { return station_.scratch().address() + area.offset; }
+  Address row_count() const { return at(Layout::kCounts) + offsetof(Counts, rows); }
+  Address slot_count() const { return at(Layout::kCounts) + offsetof(Counts, slots); }
+  Address task_count() const { return at(Layout::kCounts) + offsetof(Counts, tasks); }
+
+  void send(const Port& port, size_t rows) const;
+  void fetch(const Port& port) const;
+  void barrier() const { station_.stream().barrier(commands_); }
+  template <class Arguments>
+  void dispatch(const Kernel& kernel, const Arguments& arguments, const Grid& grid) const {
+    static_assert(sizeof arguments <= Device::kArgumentBytes);
+    dispatch(kernel, &arguments, sizeof arguments, grid);
+  }
+
+ private:
+  void dispatch(const Kernel& kernel, const void* arguments, Word bytes, const Grid& grid) const;
+
+  Station& station_;
+  VkCommandBuffer commands_;
+  Word rows_;
+};
+
+class Script {
+ public:
+  void record(Station& station, int most_rows, int sizes, FunctionRef<void(const Recorder&)> write);
+  VkCommandBuffer for_rows(int rows) const;
+
+ private:
+  std::vector<VkCommandBuffer> recordings_;
+};
+
+}  // namespace moe::vulkan

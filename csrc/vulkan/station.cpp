@@ -1,0 +1,80 @@
+#include "vulkan/station.h"
+
+namespace moe::vulkan {
+
+void Counters::fail(const char* cause) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (failure_.text[0] == 0) set_message(failure_, cause);
+}
+
+void Counters::report(moe_statistics& statistics) const {
+  statistics.device_submissions = passes.submissions;
+  statistics.device_waits = passes.waits;
+  statistics.device_wait_seconds = static_cast<double>(passes.wait_nanoseconds) * 1e-9;
+  statistics.device_attention_tokens = attention_tokens;
+  statistics.device_hits = expert_hits;
+  statistics.device_uploads = expert_uploads;
+  statistics.device_upload_bytes = expert_upload_bytes;
+  const std::lock_guard lock(mutex_);
+  statistics.device_error = failure_;
+}
+
+Station::Station(Device& device, const Inventory& inventory, Counters& counters)
+    : counters_(counters),
+      scratch_(device, inventory.scratch_bytes, Buffer::Side::kDevice),
+      pinned_(device, inventory.pinned_bytes, Buffer::Side::kHost),
+      stream_(device, counters.passes) {}
+
+void Station::fail(const DeviceError& error) noexcept {
+  counters_.fail(error.what());
+  failed_ = true;
+}
+
+bool Station::attempt(FunctionRef<void()> body) {
+  if (failed_) return false;
+  try {
+    body();
+    return true;
+  } catch (const DeviceError& error) {
+    fail(error);
+    stream_.settle();
+    return false;
+  } catch (...) {
+    stream_.settle();
+    throw;
+  }
+}
+
+bool Station::begin(const Counts& counts, FunctionRef<void()> body) {
+  return attempt([&] {
+    stream_.wait();  // a mixture whose CPU part threw has left its program running
+    *items<Counts>(Layout::kCounts) = counts;
+    body();
+  });
+}
+
+void Station::wait(const Compute& compute) {
+  compute.pool.rest();
+  stream_.wait();
+}
+
+Rows Station::rows(const Port& port) const {
+  Rows view;
+  view.values = items<float>(port);
+  view.stride = port.stride();
+  return view;
+}
+
+void Station::put(const Compute& compute, const Rows& source, int count, int width,
+                  const Port& port) const {
+  const Rows target = rows(port);
+  compute.pool.for_rows(count, [&](int row) { std::copy_n(source[row], width, target[row]); });
+}
+
+void Station::get(const Compute& compute, const Port& port, int count, const Rows& target) const {
+  const Rows source = rows(port);
+  const size_t width = port.stride() - Rows::stride_for(0);  // the gap is nobody's to write
+  compute.pool.for_rows(count, [&](int row) { std::copy_n(source[row], width, target[row]); });
+}
+
+}  // namespace moe::vulkan
