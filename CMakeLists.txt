@@ -3,6 +3,7 @@ project(moe_sdk LANGUAGES C CXX)
 
 option(MOE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
 option(MOE_COMPILE_APART "Compile each file of the core on its own, as the linter needs" OFF)
+option(MOE_VULKAN "Build the Vulkan backend, if its headers and glslc are installed" ON)
 option(MOE_EMULATE_AVX512 "For tests: build the AVX-512 kernels over SIMDe, to run on AVX2" OFF)
 
 if(MSVC)
@@ -24,7 +25,7 @@ if(SKBUILD)
   set(glue ${CMAKE_CURRENT_BINARY_DIR}/_moe_sdk_native.c)
   add_custom_command(OUTPUT ${glue}
     COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/build_ffi.py ${glue}
-    DEPENDS build_ffi.py csrc/include/moe.h csrc/include/moe_blocks.h
+    DEPENDS build_ffi.py csrc/include/moe.h csrc/include/moe_blocks.h csrc/include/moe_devices.h
     VERBATIM)
   python_add_library(_moe_sdk_native MODULE ${glue} USE_SABI 3.11 WITH_SOABI)
   target_include_directories(_moe_sdk_native PRIVATE csrc/include)

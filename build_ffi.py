@@ -7,7 +7,8 @@ from pathlib import Path
 
 import cffi
 
-HEADERS = [Path(__file__).parent / "csrc/include" / name for name in ("moe_blocks.h", "moe.h")]
+FOLDER = Path(__file__).parent / "csrc/include"
+HEADERS = [FOLDER / name for name in ("moe_devices.h", "moe_blocks.h", "moe.h")]
 
 
 def declarations(header: str) -> str:

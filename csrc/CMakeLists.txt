@@ -69,7 +69,8 @@ add_library(moe_core STATIC
   weights/scales.cpp
   weights/tensor_source.cpp
   weights/weight_set.cpp)
-target_link_libraries(moe_core PUBLIC moe_settings Threads::Threads)
+target_link_libraries(moe_core PUBLIC moe_settings Threads::Threads ${CMAKE_DL_LIBS})
+add_subdirectory(vulkan)
 if(NOT MOE_COMPILE_APART)
   # These files spend most of their time in the same headers.
   set_target_properties(moe_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)

@@ -5,6 +5,7 @@ Everything else is private.
 """
 
 from moe_sdk import drafting as drafting
+from moe_sdk._compiler.device_plan import DevicePlan
 from moe_sdk._compiler.plan import Plan
 from moe_sdk._errors import (
     BackendError,
@@ -34,6 +35,7 @@ __all__ = [
     "BackendError",
     "ClosedError",
     "ContextOverflowError",
+    "DevicePlan",
     "Drafter",
     "Experts",
     "Hardware",

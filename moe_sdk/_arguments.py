@@ -65,6 +65,15 @@ def callback(name: str, value: object) -> None:
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
 
 
+def indices(name: str, values: object) -> list[int]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of indices, not {type(values).__name__}")
+    checked = [integer(f"each of {name}", value, 0) for value in values]
+    if not checked:
+        raise ValueError(f"{name} must not be empty")
+    return checked
+
+
 def token_ids(name: str, values: object, vocabulary_size: int) -> TokenArray:
     if isinstance(values, str | bytes | bytearray) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a sequence of token ids, not {type(values).__name__}")
@@ -80,7 +89,7 @@ def token_ids(name: str, values: object, vocabulary_size: int) -> TokenArray:
     return ids
 
 
-def size(name: str, value: object) -> int:
+def size(name: str, value: object, least: int = 1) -> int:
     """Bytes from a count or from text. G and GiB are powers of two, and GB is a power of ten."""
     if isinstance(value, str):
         match = _SIZE.fullmatch(value.strip())
@@ -89,4 +98,4 @@ def size(name: str, value: object) -> int:
         amount, prefix, suffix = match.groups("")
         base = 1000 if suffix.lower() == "b" else 1024
         value = int(float(amount) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
-    return integer(name, value, 1, 2**62)
+    return integer(name, value, least, 2**62)

@@ -16,19 +16,33 @@ from moe_sdk._checkpoints.source import Place, open_checkpoint
 from moe_sdk._compiler import heads
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import Program, bind
-from moe_sdk._compiler.placement import Placement, Wishes, format_size, place
+from moe_sdk._compiler.devices import Spread
+from moe_sdk._compiler.placement import Placement, Wishes, format_size
 from moe_sdk._compiler.plan import Plan, Resources, make_plan
+from moe_sdk._engine.admission import Admission
 from moe_sdk._engine.core import Core, instruction_sets
+from moe_sdk._engine.devices import Devices
+from moe_sdk._engine.fitting import make_fitter
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.pressure import Pressure
 from moe_sdk._engine.residency import Residency
 from moe_sdk._engine.scheduler import Scheduler
 from moe_sdk._errors import ClosedError, MemoryBudgetError, ModelFileError, UnsupportedModelError
-from moe_sdk._load_options import LoadOptions
+from moe_sdk._load_options import IoMode, LoadOptions
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._saved.identity import Identity, identify, weights_digest
 from moe_sdk._sidecar.reader import Sidecar, open_sidecar
 from moe_sdk._text.assets import TextAssets, read_assets
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Host:
+    """What the models of a Runtime share."""
+
+    core: Core
+    pressure: Pressure
+    devices: Devices
+    tasks: anyio.abc.TaskGroup
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,6 +82,7 @@ class _Planned:
     compiled: _Compiled
     native: NativeModel
     placement: Placement
+    spread: Spread
     plan: Plan
 
 
@@ -131,10 +146,10 @@ async def _free_bytes(core: Core, pressure: Pressure, fit: Callable[[int], Place
 
 @asynccontextmanager
 async def _planned(
-    core: Core, pressure: Pressure, options: LoadOptions, described: tuple[_Compiled, NativeModel]
+    host: Host, options: LoadOptions, described: tuple[_Compiled, NativeModel]
 ) -> AsyncIterator[_Planned]:
     """Closes the native model if the body raises."""
-    compiled, native = described
+    core, (compiled, native) = host.core, described
     program, assets = compiled.program, compiled.assets
     try:
         hardware = await anyio.to_thread.run_sync(_hardware.survey, instruction_sets())
@@ -145,25 +160,36 @@ async def _planned(
             longest_context=program.model.context_length,
             host_bytes=assets.tokenizer._memory_bytes if assets.tokenizer else 0,
         )
-        footprint = native.footprint
-        fit = functools.partial(place, footprint, wishes)
-        budget_bytes = await _free_bytes(core, pressure, fit)
+        fitter = await make_fitter(program, native, wishes, host.devices)
+        budget_bytes = await _free_bytes(core, host.pressure, fitter.on_host)
+        placement, spread = fitter.fit(budget_bytes)
+        host.devices.reserve(native, spread)
         resources = Resources(
-            hardware=hardware, isa=core.isa, threads=core.threads, budget_bytes=budget_bytes
+            hardware=hardware,
+            isa=core.isa,
+            threads=core.threads,
+            budget_bytes=budget_bytes,
+            spread=spread,
         )
-        placement = fit(budget_bytes)
         plan = make_plan(
-            program, footprint, placement, resources, options, tokenizer_bytes=wishes.host_bytes
+            program,
+            native.footprint,
+            placement,
+            resources,
+            options,
+            tokenizer_bytes=wishes.host_bytes,
         )
-        yield _Planned(compiled=compiled, native=native, placement=placement, plan=plan)
+        yield _Planned(
+            compiled=compiled, native=native, placement=placement, spread=spread, plan=plan
+        )
     except BaseException:
         native.close()
         raise
 
 
-async def plan_model(core: Core, pressure: Pressure, options: LoadOptions) -> Plan:
-    described = await _described(core, options, None, headers_only=True)
-    async with _planned(core, pressure, options, described) as planned:
+async def plan_model(host: Host, options: LoadOptions) -> Plan:
+    described = await _described(host.core, options, None, headers_only=True)
+    async with _planned(host, options, described) as planned:
         planned.native.close()
         return planned.plan
 
@@ -188,36 +214,60 @@ def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:
     )
 
 
-def _identify(planned: _Planned) -> Identity:
-    plan, compiled = planned.plan, planned.compiled
+def _identify(compiled: _Compiled, plan: Plan) -> Identity:
     encoding = compiled.sidecar.layout.encoding if compiled.sidecar else "lossless"
     head = weights_digest(compiled.head_checkpoint) if compiled.head_checkpoint else ""
-    choices = (plan.isa, plan.kv_dtype, encoding, head)
+    choices = (plan.backend, plan.isa, plan.kv_dtype, encoding, head)
     return identify(compiled.checkpoint, compiled.program.model, *choices)
 
 
+def _admission(planned: _Planned) -> Admission | None:
+    if not planned.spread.pools:
+        return None
+    return Admission(
+        planned.spread.pools,
+        key_count=planned.native.footprint.expert_count,
+        uses_per_token=sum(each.top_k for each in planned.compiled.program.mixtures().values()),
+        fills_ahead=not planned.placement.on_demand,
+    )
+
+
+def _as_loaded(plan: Plan, io: IoMode, device_error: str | None) -> Plan:
+    plan = dataclasses.replace(plan, io=io)
+    if device_error is None:
+        return plan
+    return dataclasses.replace(plan, backend="cpu", devices=(), device_notes=(device_error,))
+
+
 async def load_model(
-    core: Core,
-    pressure: Pressure,
-    tasks: anyio.abc.TaskGroup,
-    options: LoadOptions,
-    on_progress: ProgressCallback | None,
+    host: Host, options: LoadOptions, on_progress: ProgressCallback | None
 ) -> LoadedModel:
+    core, pressure = host.core, host.pressure
     described = await _described(core, options, on_progress, headers_only=False)
-    async with _planned(core, pressure, options, described) as planned:
+    async with _planned(host, options, described) as planned:
         native, plan = planned.native, planned.plan
         if not plan.fits:
             raise _refuse(planned, options)
         if planned.compiled.sidecar is not None:
             await planned.compiled.sidecar.verify(on_progress)
         may_borrow = options.expert_cache is None
-        io = await native.load(plan, planned.placement, on_progress, may_borrow=may_borrow)
-        identity = await anyio.to_thread.run_sync(_identify, planned, abandon_on_cancel=True)
+        io = await native.load(
+            plan, planned.placement, planned.spread, on_progress, may_borrow=may_borrow
+        )
+        plan = _as_loaded(plan, io, native.statistics()["device_error"])
+        if not plan.devices:
+            planned = dataclasses.replace(planned, spread=Spread())
+            host.devices.reserve(native, planned.spread)
+        identity = await anyio.to_thread.run_sync(
+            _identify, planned.compiled, plan, abandon_on_cancel=True
+        )
         core.check_open()
 
     mixtures = planned.compiled.program.mixtures()
     counts = tuple(len(mixtures[n].experts) if n in mixtures else 0 for n in range(plan.layers))
     borrowable_bytes = native.footprint.full_cache_bytes - planned.placement.own_cache_bytes
+    residency = Residency(native, host.tasks, _admission(planned))
+    residency.review_soon()
     return LoadedModel(
         core=core,
         native=native,
@@ -225,13 +275,14 @@ async def load_model(
         scheduler=Scheduler(
             native,
             pressure,
+            residency,
             step_tokens=plan.step_tokens,
             borrowable_bytes=borrowable_bytes if may_borrow and planned.placement.on_demand else 0,
         ),
-        residency=Residency(native, tasks),
+        residency=residency,
         assets=planned.compiled.assets,
         identity=identity,
-        plan=dataclasses.replace(plan, io=io),
+        plan=plan,
         why_no_head=planned.compiled.program.why_no_head,
         experts_by_layer=counts,
     )

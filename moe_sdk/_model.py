@@ -43,6 +43,22 @@ class ModelStats:
     """The part of that which holds Experts."""
     state_bytes: int
     """The part that holds sequence state, that of closed sessions included."""
+    device_hits: int
+    """Times that a layer of a step ran an Expert on a device. These are neither hits nor misses."""
+    device_uploads: int
+    """Experts that were copied to a device."""
+    device_upload_bytes: int
+    device_expert_bytes: int
+    """Of the Experts that devices hold now."""
+    device_attention_tokens: int
+    """Tokens that attended on a device, counted once for each layer."""
+    device_submissions: int
+    """Those of steps, and not those that upload Experts."""
+    device_waits: int
+    device_wait_seconds: float
+    """How long steps had nothing to do but wait for a device."""
+    device_error: str | None
+    """Why a device failed, if one has. The CPU does its work from then on."""
 
 
 class Model:

@@ -1,7 +1,7 @@
 """The owner of the threads, the tasks and the memory budget."""
 
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from types import TracebackType
 from typing import Self, get_args
@@ -12,8 +12,9 @@ import anyio.abc
 from moe_sdk import _arguments, _hardware
 from moe_sdk._compiler.plan import Plan
 from moe_sdk._engine.core import Core
+from moe_sdk._engine.devices import Devices
 from moe_sdk._engine.pressure import Pressure
-from moe_sdk._errors import BackendError, ClosedError
+from moe_sdk._errors import ClosedError
 from moe_sdk._load_options import (
     Backend,
     CachePolicy,
@@ -23,7 +24,7 @@ from moe_sdk._load_options import (
     LoadOptions,
     Source,
 )
-from moe_sdk._loaded import LoadedModel, load_model, plan_model
+from moe_sdk._loaded import Host, LoadedModel, load_model, plan_model
 from moe_sdk._model import Model
 from moe_sdk._progress import ProgressCallback
 from moe_sdk.ir import Adapter
@@ -39,6 +40,10 @@ class Runtime:
     `threads` and `memory` default to the cores and memory that are really available, container
     limits included. `memory` is bytes, or text such as "12GiB". `isa` forces one instruction set.
 
+    `backend` is "cpu", "vulkan", or "auto" for a GPU only where it is measured to be faster.
+    `devices` lists Vulkan devices by index, and `device_memory` bounds the cache of Experts on
+    them; 0 turns it off. With "vulkan", entering raises BackendError if no device can be used.
+
     Leaving it does not wait for readers, which get ClosedError. An exception from the body comes
     out as itself, not in a group.
     """
@@ -48,13 +53,19 @@ class Runtime:
         threads: int | None = None,
         memory: int | str | None = None,
         backend: Backend = "cpu",
-        *,
+        devices: Sequence[int] | None = None,
+        device_memory: int | str | None = None,
         isa: str | None = None,
     ) -> None:
         if threads is not None:
             threads = _arguments.integer("threads", threads, 1, _MOST_THREADS)
-        if _arguments.choice("backend", backend, get_args(Backend)) == "vulkan":
-            raise BackendError("this build has no Vulkan backend; use backend='cpu'")
+        _arguments.choice("backend", backend, get_args(Backend))
+        self._indices = None if devices is None else _arguments.indices("devices", devices)
+        if device_memory is not None:
+            device_memory = _arguments.size("device_memory", device_memory, least=0)
+        if backend == "cpu" and (devices is not None or device_memory):
+            raise ValueError("devices and device_memory need backend='vulkan' or backend='auto'")
+        self._devices = Devices(backend, device_memory)
         self._threads = threads
         self._memory_bytes = None if memory is None else _arguments.size("memory", memory)
         self._isa = None if isa is None else _arguments.text("isa", isa)
@@ -76,6 +87,11 @@ class Runtime:
         self._pressure = Pressure(self._core)
         self._tasks: anyio.abc.TaskGroup = await anyio.create_task_group().__aenter__()
         self._tasks.start_soon(self._deliver_events, self._core, name="moe_sdk events")
+        try:
+            await self._devices.open(self._core, self._indices)
+        except BaseException:
+            await self.__aexit__(None, None, None)
+            raise
         return self
 
     async def _deliver_events(self, core: Core) -> None:
@@ -106,6 +122,11 @@ class Runtime:
         if self._core is None:
             raise ClosedError("the Runtime is not open; use `async with Runtime() as runtime`")
         return self._core
+
+    def _host(self) -> Host:
+        core = self._open_core()
+        core.check_open()
+        return Host(core=core, pressure=self._pressure, devices=self._devices, tasks=self._tasks)
 
     async def load(
         self,
@@ -146,9 +167,7 @@ class Runtime:
             adapter=adapter,
         )
         _arguments.callback("on_progress", on_progress)
-        core = self._open_core()
-        core.check_open()
-        loaded = await load_model(core, self._pressure, self._tasks, options, on_progress)
+        loaded = await load_model(self._host(), options, on_progress)
         self._models.add(loaded)
         return Model(loaded)
 
@@ -160,6 +179,8 @@ async def load(
     threads: int | None = None,
     memory: int | str | None = None,
     backend: Backend = "cpu",
+    devices: Sequence[int] | None = None,
+    device_memory: int | str | None = None,
     isa: str | None = None,
     context_length: int | None = None,
     kv_dtype: KvDtype = "f16",
@@ -173,7 +194,7 @@ async def load(
     on_progress: ProgressCallback | None = None,
 ) -> AsyncIterator[Model]:
     """A Runtime with one model in it, with the keywords of `Runtime` and `Runtime.load`."""
-    async with Runtime(threads, memory, backend, isa=isa) as runtime:
+    async with Runtime(threads, memory, backend, devices, device_memory, isa) as runtime:
         yield await runtime.load(
             source,
             context_length=context_length,
@@ -195,6 +216,8 @@ async def inspect(
     threads: int | None = None,
     memory: int | str | None = None,
     backend: Backend = "cpu",
+    devices: Sequence[int] | None = None,
+    device_memory: int | str | None = None,
     isa: str | None = None,
     context_length: int | None = None,
     kv_dtype: KvDtype = "f16",
@@ -222,5 +245,5 @@ async def inspect(
         draft_head=draft_head,
         adapter=adapter,
     )
-    async with Runtime(threads, memory, backend, isa=isa) as runtime:
-        return await plan_model(runtime._open_core(), runtime._pressure, options)
+    async with Runtime(threads, memory, backend, devices, device_memory, isa) as runtime:
+        return await plan_model(runtime._host(), options)

@@ -44,6 +44,10 @@ class _Lib:
     MOE_CACHE_FREQUENCY: int
     MOE_CACHE_ARC: int
 
+    MOE_DEVICE_DISCRETE: int
+    MOE_DEVICE_INTEGRATED: int
+    MOE_DEVICE_SOFTWARE: int
+
     MOE_STEP_ONCE: int
     MOE_STEP_REPEAT: int
     MOE_STEP_LONG: int
@@ -54,6 +58,17 @@ class _Lib:
     def moe_engine_flush(self, engine: _Pointer, ticket: int, error: _Pointer, /) -> int: ...
     def moe_engine_free_bytes(self, engine: _Pointer, /) -> int: ...
     def moe_engine_release(self, engine: _Pointer, /) -> None: ...
+    def moe_has_vulkan(self) -> int: ...
+    def moe_engine_find_devices(
+        self, engine: _Pointer, loader: bytes, ticket: int, error: _Pointer, /
+    ) -> int: ...
+    def moe_engine_device(self, engine: _Pointer, index: int, info: _Pointer, /) -> int: ...
+    def moe_engine_open_device(
+        self, engine: _Pointer, index: int, ticket: int, error: _Pointer, /
+    ) -> int: ...
+    def moe_engine_probe_device(
+        self, engine: _Pointer, device: int, speed: _Pointer, ticket: int, error: _Pointer, /
+    ) -> int: ...
     def moe_model_create(
         self, engine: _Pointer, options: _Pointer, model: _Pointer, error: _Pointer, /
     ) -> int: ...
@@ -64,6 +79,28 @@ class _Lib:
     def moe_model_measure_scratch(
         self, model: _Pointer, step_tokens: int, size: _Pointer, error: _Pointer, /
     ) -> int: ...
+    def moe_model_measure_share(
+        self,
+        model: _Pointer,
+        step_tokens: int,
+        share: _Pointer,
+        needs: _Pointer,
+        error: _Pointer,
+        /,
+    ) -> int: ...
+    def moe_model_admit(
+        self,
+        model: _Pointer,
+        keys: _Pointer,
+        key_count: int,
+        evicted_count: int,
+        ticket: int,
+        error: _Pointer,
+        /,
+    ) -> int: ...
+    def moe_model_device_experts(
+        self, model: _Pointer, held: _Pointer, key_count: int, slots: _Pointer, pool_count: int, /
+    ) -> None: ...
     def moe_model_load(
         self, model: _Pointer, placement: _Pointer, ticket: int, error: _Pointer, /
     ) -> int: ...

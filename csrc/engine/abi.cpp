@@ -55,6 +55,20 @@ void report(moe::Events& events, uint64_t ticket, const moe::Sequence& sequence)
                .checkpoints = sequence.checkpoints()});
 }
 
+std::shared_ptr<moe::vulkan::Driver> driver_of(const moe_engine& engine) {
+  require(engine.engine->driver() != nullptr, "no devices have been found");
+  return engine.engine->driver();
+}
+
+std::vector<int> checked_keys(const moe::Model& model, const int32_t* keys, int32_t count) {
+  require(keys != nullptr && count > 0, "a list of Experts is empty");
+  std::vector<int> own(keys, keys + count);
+  for (const int key : own) {
+    require(static_cast<size_t>(key) < model.expert_tokens().size(), "a key is out of range");
+  }
+  return own;
+}
+
 // `fill` makes the image from the sequence.
 template <class Fill>
 moe_image* post_image(const moe_sequence& sequence, uint64_t ticket, Fill fill) {
@@ -99,6 +113,44 @@ void moe_engine_release(moe_engine* engine) {
   delete engine;
 }
 
+int32_t moe_has_vulkan() { return moe::vulkan::is_built() ? 1 : 0; }
+
+moe_status moe_engine_find_devices(moe_engine* engine, const char* loader, uint64_t ticket,
+                                   moe_message* error) {
+  return guarded(*error, [&] {
+    moe::Engine& own = *engine->engine;
+    post_once(own, ticket, [&own, library = std::string(loader)](const moe::Compute&) {
+      own.driver() = moe::vulkan::open_driver(library.c_str());
+    });
+  });
+}
+
+int32_t moe_engine_device(const moe_engine* engine, int32_t index, moe_device_info* info) {
+  const auto& driver = engine->engine->driver();
+  const moe_device_info* found = driver ? driver->hardware(index) : nullptr;
+  if (found != nullptr) *info = *found;
+  return found != nullptr ? 1 : 0;
+}
+
+moe_status moe_engine_open_device(moe_engine* engine, int32_t index, uint64_t ticket,
+                                  moe_message* error) {
+  return guarded(*error, [&] {
+    post_once(*engine->engine, ticket,
+              [driver = driver_of(*engine), index](const moe::Compute&) { driver->open(index); });
+  });
+}
+
+moe_status moe_engine_probe_device(moe_engine* engine, int32_t device, moe_device_speed* speed,
+                                   uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    const uint64_t bytes = engine->engine->budget()->free_bytes() / 2;
+    post_once(*engine->engine, ticket,
+              [driver = driver_of(*engine), device, speed, bytes](const moe::Compute& compute) {
+                *speed = driver->probe(compute, device, bytes);
+              });
+  });
+}
+
 moe_status moe_model_create(moe_engine* engine, const moe_model_options* options, moe_model** model,
                             moe_message* error) {
   return guarded(*error, [&] {
@@ -117,6 +169,12 @@ moe_status moe_model_measure(moe_model* model, moe_footprint* footprint, moe_mes
 moe_status moe_model_measure_scratch(moe_model* model, int32_t step_tokens, uint64_t* bytes,
                                      moe_message* error) {
   return guarded(*error, [&] { *bytes = model->model->measure_scratch(step_tokens); });
+}
+
+moe_status moe_model_measure_share(moe_model* model, int32_t step_tokens,
+                                   const moe_device_share* share, moe_device_needs* needs,
+                                   moe_message* error) {
+  return guarded(*error, [&] { *needs = model->model->measure_share(step_tokens, *share); });
 }
 
 moe_status moe_model_load(moe_model* model, const moe_placement* placement, uint64_t ticket,
@@ -150,16 +208,36 @@ void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t k
 moe_status moe_model_warm(moe_model* model, const int32_t* keys, int32_t key_count,
                           uint32_t request, uint64_t ticket, moe_message* error) {
   return guarded(*error, [&] {
-    require(keys != nullptr && key_count > 0 && request != 0, "a warming needs keys and a number");
-    const size_t experts = model->model->expert_tokens().size();
-    std::vector<int> own(keys, keys + key_count);
-    for (const int key : own) require(static_cast<size_t>(key) < experts, "a key is out of range");
+    require(request != 0, "a warming needs a number");
+    std::vector<int> own = checked_keys(*model->model, keys, key_count);
     model->engine->post(
         [model = model->model, own = std::move(own), request, ticket](const moe::Compute&) {
           model->warm(own, request, ticket);
           return false;
         });
   });
+}
+
+moe_status moe_model_admit(moe_model* model, const int32_t* keys, int32_t key_count,
+                           int32_t evicted_count, uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    std::vector<int> own = checked_keys(*model->model, keys, key_count);
+    require(evicted_count >= 0 && evicted_count <= key_count, "too many Experts are to leave");
+    model->engine->post(
+        [model = model->model, own = std::move(own), evicted_count, ticket](const moe::Compute&) {
+          model->admit(std::span(own).first(evicted_count), std::span(own).subspan(evicted_count),
+                       ticket);
+          return false;
+        });
+  });
+}
+
+void moe_model_device_experts(const moe_model* model, uint8_t* held, int32_t key_count,
+                              int32_t* slots, int32_t pool_count) {
+  if (const moe::vulkan::Backend* backend = model->model->backend()) {
+    backend->describe_experts({held, static_cast<size_t>(std::max(key_count, 0))},
+                              {slots, static_cast<size_t>(std::max(pool_count, 0))});
+  }
 }
 
 void moe_model_release(moe_model* model) {

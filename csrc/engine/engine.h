@@ -16,6 +16,10 @@
 
 namespace moe {
 
+namespace vulkan {
+class Driver;
+}
+
 class Engine {
  public:
   // Returns true to run again. Tasks start in the order they were posted, and those that go on
@@ -38,6 +42,9 @@ class Engine {
   int threads() const { return threads_; }
   const std::shared_ptr<Budget>& budget() const { return budget_; }
   const std::shared_ptr<Events>& events() const { return events_; }
+  // Null until devices have been found.
+  std::shared_ptr<vulkan::Driver>& driver() { return driver_; }
+  const std::shared_ptr<vulkan::Driver>& driver() const { return driver_; }
   bool stopping() const { return stopping_.load(); }
 
  private:
@@ -54,6 +61,7 @@ class Engine {
   int threads_;
   std::shared_ptr<Budget> budget_;
   std::shared_ptr<Events> events_;
+  std::shared_ptr<vulkan::Driver> driver_;
   std::optional<ThreadPool> pool_;
 
   std::mutex mutex_;

@@ -38,7 +38,8 @@ Model::Model(const Engine& engine, const moe_model_options& options)
       weights_({engine.kernels(), files_}),
       experts_{ExpertCatalog({engine.kernels(), files_}), nullptr},
       network_(options.network, kv_format_of(engine, options), threads_, weights_, experts_),
-      samplers_(std::min(threads_, kMostSamplers)) {}
+      samplers_(std::min(threads_, kMostSamplers)),
+      driver_(engine.driver()) {}
 
 Model::~Model() {
   abandon_load();
@@ -75,6 +76,11 @@ uint64_t Model::measure_scratch(int step_tokens) {
   return take_scratch(nullptr) + experts_.catalog.table_bytes();
 }
 
+moe_device_needs Model::measure_share(int step_tokens, const moe_device_share& share) {
+  measure_scratch(step_tokens);
+  return vulkan::measure(network_, experts_.catalog, share);
+}
+
 void Model::load(const moe_placement& placement, uint64_t ticket) {
   const moe_footprint footprint = measure();
   const bool cached = placement.least_cache_bytes > 0;
@@ -83,6 +89,11 @@ void Model::load(const moe_placement& placement, uint64_t ticket) {
                    measure_scratch(placement.step_tokens) +
                    (cached ? footprint.cache_scratch_bytes + placement.least_cache_bytes
                            : footprint.expert_bytes);
+  require(placement.share_count >= 0 && placement.pool_count >= 0 &&
+              (placement.share_count == 0 || driver_ != nullptr),
+          "a model cannot be placed on devices that have not been found");
+  shares_.assign(placement.shares, placement.shares + placement.share_count);
+  expert_pools_.assign(placement.pools, placement.pools + placement.pool_count);
   pools_ = std::make_shared<StatePools>(budget_, network_.state());
   loader_ = std::thread([this, placement, ticket] {
     platform::prepare_thread("moe-load");
@@ -90,6 +101,7 @@ void Model::load(const moe_placement& placement, uint64_t ticket) {
     try {
       take_memory(placement);
       read_weights(placement, ticket);
+      if (!shares_.empty()) use_devices(placement.devices_are_optional != 0);
       loaded_ = true;
     } catch (...) {
       failure = std::current_exception();
@@ -129,6 +141,28 @@ void Model::read_weights(const moe_placement& placement, uint64_t ticket) {
   for (ModelFile& file : files_) file.close();
 }
 
+void Model::use_devices(bool optional) {
+  const auto carry_on = [&] { require(!abandoned_, "the load was abandoned"); };
+  try {
+    backend_ = driver_->place({network_, experts_, shares_, expert_pools_, carry_on});
+  } catch (const Error& error) {
+    if (!optional || error.status() != MOE_BACKEND_FAILED) throw;
+    set_message(device_error_, error.what());
+  }
+}
+
+void Model::admit(std::span<const int> evicted, std::span<const int> admitted, uint64_t ticket) {
+  const auto on_done = [events = events_, ticket](const std::exception_ptr& failure) {
+    events->finish(ticket, failure);
+  };
+  try {
+    require(backend() != nullptr, "the model uses no device");
+    backend_->admit(evicted, {admitted.begin(), admitted.end()}, on_done);
+  } catch (...) {
+    on_done(std::current_exception());
+  }
+}
+
 void Model::warm(std::span<const int> keys, uint32_t request, uint64_t ticket) {
   const auto on_warm = [events = events_, ticket](int held, const std::exception_ptr& failure) {
     moe_message ignored;
@@ -159,6 +193,8 @@ moe_statistics Model::statistics() const {
   statistics.bytes_read = weights_.table_bytes_fetched();
   for (const ModelFile& file : files_) statistics.bytes_read += file.bytes_fetched();
   experts_.store->report(statistics);
+  statistics.device_error = device_error_;
+  if (backend_) backend_->report(statistics);
   return statistics;
 }
 

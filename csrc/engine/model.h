@@ -10,7 +10,7 @@
 
 #include "engine/engine.h"
 #include "engine/sampler.h"
-#include "layers/network.h"
+#include "vulkan/backend.h"
 
 namespace moe {
 
@@ -25,6 +25,7 @@ class Model {
   Network& network_to_build();
   moe_footprint measure();
   uint64_t measure_scratch(int step_tokens);
+  moe_device_needs measure_share(int step_tokens, const moe_device_share& share);
   // Works on a thread of its own, so that other models keep running.
   void load(const moe_placement& placement, uint64_t ticket);
   void abandon_load() { abandoned_ = true; }
@@ -37,7 +38,10 @@ class Model {
   std::atomic<bool>& has_long_step() { return has_long_step_; }
   void count_step() { ++steps_; }
   void warm(std::span<const int> keys, uint32_t request, uint64_t ticket);
+  void admit(std::span<const int> evicted, std::span<const int> admitted, uint64_t ticket);
 
+  // Null unless the model is loaded, and uses devices.
+  vulkan::Backend* backend() const { return loaded() ? backend_.get() : nullptr; }
   moe_io io() const { return io_; }
   std::span<const std::atomic<uint64_t>> expert_tokens() const;
   moe_statistics statistics() const;
@@ -46,6 +50,7 @@ class Model {
   size_t take_scratch(uint8_t* base);
   void take_memory(const moe_placement& placement);
   void read_weights(const moe_placement& placement, uint64_t ticket);
+  void use_devices(bool optional);
 
   int threads_;
   std::shared_ptr<Budget> budget_;
@@ -59,6 +64,11 @@ class Model {
   std::vector<Sampler> samplers_;
   std::optional<platform::Memory> scratch_;
   std::shared_ptr<StatePools> pools_;
+  std::shared_ptr<vulkan::Driver> driver_;
+  std::vector<moe_device_share> shares_;
+  std::vector<moe_expert_pool> expert_pools_;
+  std::unique_ptr<vulkan::Backend> backend_;
+  moe_message device_error_{};  // of the load
 
   std::thread loader_;
   std::atomic<bool> abandoned_{false};

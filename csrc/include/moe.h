@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #include "moe_blocks.h"
+#include "moe_devices.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -98,6 +99,21 @@ uint64_t moe_engine_free_bytes(const moe_engine* engine);
 /* Joins the threads, which takes one layer's time at most. */
 void moe_engine_release(moe_engine* engine);
 
+/* Devices: find them once, and open those to use before any model loads. One call at a time. */
+
+int32_t moe_has_vulkan(void);
+/* `loader` names the Vulkan loader's library. */
+moe_status moe_engine_find_devices(moe_engine* engine, const char* loader, uint64_t ticket,
+                                   moe_message* error);
+/* Returns 0 past the last. */
+int32_t moe_engine_device(const moe_engine* engine, int32_t index, moe_device_info* info);
+/* A device may be opened several times. */
+moe_status moe_engine_open_device(moe_engine* engine, int32_t index, uint64_t ticket,
+                                  moe_message* error);
+/* Times an open device. `speed` must outlive the ticket. */
+moe_status moe_engine_probe_device(moe_engine* engine, int32_t device, moe_device_speed* speed,
+                                   uint64_t ticket, moe_message* error);
+
 /* Model: create, add the layers in order, measure, load. Only loading takes memory. */
 
 typedef struct {
@@ -136,6 +152,11 @@ typedef struct {
   uint64_t most_cache_bytes;
   moe_cache_policy cache_policy;
   int32_t page_cache_has_room; /* the system could keep the Experts that the cache cannot */
+  const moe_device_share* shares;
+  int32_t share_count;
+  const moe_expert_pool* pools;
+  int32_t pool_count;
+  int32_t devices_are_optional; /* if they fail, the load goes on without them */
 } moe_placement;
 
 typedef struct {
@@ -149,6 +170,15 @@ typedef struct {
   uint64_t resident_bytes;
   uint64_t cached_expert_bytes;
   uint64_t state_bytes;
+  uint64_t device_submissions;
+  uint64_t device_waits;
+  double device_wait_seconds;
+  uint64_t device_attention_tokens;
+  uint64_t device_hits;
+  uint64_t device_uploads;
+  uint64_t device_upload_bytes;
+  uint64_t device_expert_bytes;
+  moe_message device_error; /* why a device stopped being used, or empty */
 } moe_statistics;
 
 moe_status moe_model_create(moe_engine* engine, const moe_model_options* options, moe_model** model,
@@ -157,6 +187,9 @@ moe_status moe_model_add_layer(moe_model* model, const moe_layer* layer, moe_mes
 moe_status moe_model_measure(moe_model* model, moe_footprint* footprint, moe_message* error);
 moe_status moe_model_measure_scratch(moe_model* model, int32_t step_tokens, uint64_t* bytes,
                                      moe_message* error);
+moe_status moe_model_measure_share(moe_model* model, int32_t step_tokens,
+                                   const moe_device_share* share, moe_device_needs* needs,
+                                   moe_message* error);
 moe_status moe_model_load(moe_model* model, const moe_placement* placement, uint64_t ticket,
                           moe_message* error);
 
@@ -175,6 +208,13 @@ void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t k
  * one could make room. One call at a time for each model. */
 moe_status moe_model_warm(moe_model* model, const int32_t* keys, int32_t key_count,
                           uint32_t request, uint64_t ticket, moe_message* error);
+/* Frees the devices' slots of the first `evicted_count` keys, and uploads the Experts of the other
+ * keys to free ones. One call at a time for each model. */
+moe_status moe_model_admit(moe_model* model, const int32_t* keys, int32_t key_count,
+                           int32_t evicted_count, uint64_t ticket, moe_message* error);
+/* Gives, for each key, whether a device holds it, and for each pool, the slots that it has. */
+void moe_model_device_experts(const moe_model* model, uint8_t* held, int32_t key_count,
+                              int32_t* slots, int32_t pool_count);
 void moe_model_release(moe_model* model);
 
 moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_message* error);

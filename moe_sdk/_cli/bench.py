@@ -5,7 +5,8 @@ import random
 import statistics
 import sys
 import time
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import anyio
 import orjson
@@ -13,6 +14,8 @@ import typer
 
 import moe_sdk
 from moe_sdk._cli import common
+
+_LOOKUPS = ("device_hits", "expert_hits", "expert_misses")
 
 
 class _Bench:
@@ -22,6 +25,7 @@ class _Bench:
         self._model = model
         self._depth = depth
         self._random = random.Random()
+        self._counts: Counter[str] = Counter()
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._model.plan.vocabulary_size), k=count)
@@ -31,11 +35,25 @@ class _Bench:
         session.append(self._tokens(self._depth))
         await session.prefill()
         session.append(self._tokens(prompt_tokens))
-        started = time.perf_counter()
+        before, started = self._model.stats(), time.perf_counter()
         await session.generate(max_tokens=new_tokens, ignore_eos=True)
         seconds = time.perf_counter() - started
+        after = self._model.stats()
         session.close()
+        self._counts["tokens"] += counted
+        for name in ("device_submissions", *_LOOKUPS):
+            self._counts[name] += getattr(after, name) - getattr(before, name)
         return counted / seconds
+
+    def device_figures(self) -> dict[str, float]:
+        """Over all runs so far. There are none if the model uses no device."""
+        counts = self._counts
+        if not self._model.plan.devices:
+            return {}
+        return {
+            "submissions_per_token": counts["device_submissions"] / counts["tokens"],
+            "device_hit_rate": counts["device_hits"] / max(1, sum(counts[n] for n in _LOOKUPS)),
+        }
 
     async def prefill(self, tokens: int) -> float:
         """Up to the first token of the reply."""
@@ -57,36 +75,40 @@ def bench(
 ) -> None:
     """Measure tokens per second, as the median of several runs."""
 
-    async def measure() -> tuple[moe_sdk.Plan, dict[str, list[float]]]:
+    async def measure() -> tuple[moe_sdk.Plan, dict[str, dict[str, Any]]]:
         length = model.context_length or depth + max(prefill, decode) + 2
         options = dataclasses.replace(model, context_length=length)
         async with common.load_with_progress(options) as (loaded,):
-            rates = {}
+            results = {}
             for name, tokens in (("prefill", prefill), ("decode", decode)):
                 if tokens:
                     await getattr(_Bench(loaded, 0), name)(min(tokens, 512))  # to warm up
-                    test = getattr(_Bench(loaded, depth), name)
-                    rates[name] = [await test(tokens) for _ in range(repeats)]
-            return loaded.plan, rates
+                    test = _Bench(loaded, depth)
+                    runs = [await getattr(test, name)(tokens) for _ in range(repeats)]
+                    results[name] = {
+                        "tokens": tokens,
+                        "tokens_per_second": statistics.median(runs),
+                        "runs": runs,
+                        **test.device_figures(),
+                    }
+            if (error := loaded.stats().device_error) and loaded.plan.devices:
+                raise moe_sdk.BackendError(f"a device failed during the runs: {error}")
+            return loaded.plan, results
 
-    plan, rates = anyio.run(measure)
-    counts = {"prefill": prefill, "decode": decode}
+    plan, results = anyio.run(measure)
     if as_json:
-        results = {
-            name: {
-                "tokens": counts[name],
-                "tokens_per_second": statistics.median(runs),
-                "runs": runs,
-            }
-            for name, runs in rates.items()
-        }
         report = {"model": model.model, "plan": dataclasses.asdict(plan), "depth": depth} | results
         sys.stdout.write(orjson.dumps(report).decode() + "\n")
         return
     sys.stdout.write(f"{plan}\n\n")
-    for name, runs in rates.items():
-        label = f"{name} {counts[name]}"
+    for name, result in results.items():
+        label, runs = f"{name} {result['tokens']}", result["runs"]
         sys.stdout.write(
-            f"{label:<15}{statistics.median(runs):.1f} tokens/s at depth {depth} "
+            f"{label:<15}{result['tokens_per_second']:.1f} tokens/s at depth {depth} "
             f"({min(runs):.1f} to {max(runs):.1f} over {repeats} runs)\n"
         )
+        if plan.devices:
+            sys.stdout.write(
+                f"{'':<15}{result['submissions_per_token']:.2f} submissions a token, "
+                f"device hit rate {result['device_hit_rate']:.1%}\n"
+            )

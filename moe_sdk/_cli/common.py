@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ from moe_sdk._cli.bars import Bars
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
+Backend = enum.StrEnum("Backend", "cpu vulkan auto")
 KvDtype = enum.StrEnum("KvDtype", "f16 bf16 f32")
 ExpertMode = enum.StrEnum("ExpertMode", "auto eager on_demand")
 CachePolicy = enum.StrEnum("CachePolicy", "frequency arc")
@@ -31,6 +33,12 @@ def _option(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Loading")
 
 
+def _indices(text: str) -> list[int]:
+    if not re.fullmatch(r"\s*[0-9]+(\s*,\s*[0-9]+)*\s*", text):
+        raise ValueError(f"--devices must be indices such as 0,1, not {text!r}")
+    return [int(index) for index in text.split(",")]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     """The keywords of `moe_sdk.load`, as options."""
@@ -38,6 +46,11 @@ class ModelOptions:
     model: Source = DEFAULT_MODEL
     threads: Threads = None
     memory: Annotated[str | None, _option("A budget such as 12GiB. Default: what is free.")] = None
+    backend: Annotated[Backend, _option("auto uses a GPU where it is faster.")] = Backend.cpu
+    devices: Annotated[str | None, _option("Vulkan devices, such as 0,1. Default: the GPUs.")] = (
+        None
+    )
+    device_memory: Annotated[str | None, _option("For Experts on GPUs. Default: the rest.")] = None
     isa: Annotated[str | None, _option("Force an instruction set. Default: the fastest.")] = None
     context_length: Annotated[int | None, _option("Default: as much as fits.")] = None
     kv_dtype: Annotated[KvDtype, _option("How keys and values are cached.")] = KvDtype.f16
@@ -54,6 +67,7 @@ class ModelOptions:
             for name, value in vars(self).items()
             if name != "model"
         }
+        given["devices"] = None if self.devices is None else _indices(self.devices)
         return given | {name: None for name in ("sidecar", "draft_head") if given[name] == "none"}
 
 
@@ -79,7 +93,8 @@ async def load_with_progress(
 ) -> AsyncIterator[list[moe_sdk.Model]]:
     """The model, and then the others. They are loaded first, so that it gets what they leave."""
     keywords = options.keywords()
-    runtime_keywords = {name: keywords.pop(name) for name in ("threads", "memory", "isa")}
+    names = inspect.signature(moe_sdk.Runtime).parameters
+    runtime_keywords = {name: keywords.pop(name) for name in names}
     async with moe_sdk.Runtime(**runtime_keywords) as runtime:
         with Bars() as bars:
             loaded = [await runtime.load(other, on_progress=bars.show) for other in others]

@@ -68,6 +68,8 @@ class Placement:
     """Its size while there is no state."""
     context_length: int
     least_budget_bytes: int
+    spare_bytes: int
+    """What something else could take, and leave a useful context."""
 
 
 def _own_cache_bytes(footprint: Footprint, wanted_bytes: int | None) -> int:
@@ -88,13 +90,13 @@ def place(footprint: Footprint, wishes: Wishes, budget_bytes: int) -> Placement:
     eager_bytes = shared_bytes + footprint.expert_bytes
     cached_bytes = shared_bytes + footprint.cache_scratch_bytes + own_cache_bytes
     least_state_bytes = footprint.state_bytes(wishes.context_length or 1)
+    ample = wishes.context_length or min(wishes.longest_context, _AMPLE_TOKENS)
 
     if wishes.experts == "eager" or not footprint.expert_bytes:
         on_demand, least_bytes = False, eager_bytes
     elif wishes.experts == "on_demand" or 0 < (wishes.cache_bytes or 0) < footprint.expert_bytes:
         on_demand, least_bytes = True, cached_bytes
     else:
-        ample = wishes.context_length or min(wishes.longest_context, _AMPLE_TOKENS)
         cramped = eager_bytes + footprint.state_bytes(ample) > budget_bytes
         on_demand = cramped and cached_bytes < eager_bytes
         least_bytes = min(eager_bytes, cached_bytes)
@@ -132,4 +134,8 @@ def place(footprint: Footprint, wishes: Wishes, budget_bytes: int) -> Placement:
         cache_bytes=cache_bytes(spare_bytes) if on_demand else 0,
         context_length=wishes.context_length or min(wishes.longest_context, tokens_that_fit),
         least_budget_bytes=least_bytes,
+        spare_bytes=max(
+            spare_bytes - footprint.state_bytes(ample, step_tokens),
+            (spare_bytes - footprint.state_bytes(wishes.context_length or 1, step_tokens)) // 2,
+        ),
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from moe_sdk._compiler.binding import Program
+from moe_sdk._compiler.device_plan import DevicePlan, plan_of
+from moe_sdk._compiler.devices import Spread
 from moe_sdk._compiler.placement import Footprint, Placement, format_size
 from moe_sdk._hardware import Hardware
 from moe_sdk._load_options import CachePolicy, IoMode, LoadOptions
@@ -27,7 +29,11 @@ class Plan:
     draft_head: Literal["mtp", "block"] | None
     """The kind that is loaded. Its weights count among the model's."""
     hardware: Hardware = field(compare=False)
-    backend: str
+    backend: Literal["cpu", "vulkan"]
+    """The second if any part runs on a device."""
+    devices: tuple[DevicePlan, ...]
+    device_notes: tuple[str, ...]
+    """What does not run on a device, and why."""
     isa: str
     threads: int
     kv_dtype: str
@@ -61,9 +67,10 @@ class Plan:
 
     def _residency(self) -> str:
         if self.experts == "eager":
-            return "all in memory"
+            return f"{format_size(self.expert_bytes)}, all in memory"
         share = min(1, self.expert_cache_bytes / self.expert_bytes)
         return (
+            f"{format_size(self.expert_bytes)}, "
             f"on demand: {format_size(self.expert_cache_bytes)} of cache ({share:.0%}), "
             f"{self.cache_policy} policy, io {self.io}"
         )
@@ -75,23 +82,29 @@ class Plan:
         state = f"{format_size(self.state_bytes_per_token)} a token ({self.kv_dtype})"
         if self.state_bytes_per_session:
             state += f", and up to {format_size(self.state_bytes_per_session)} a session"
-        rows = {
-            "model": f"{self.family}, {self.layers} layers{experts * bool(self.experts_per_layer)}",
-            "formats": ", ".join(self.formats),
-            "sidecar": self.sidecar,
-            "draft head": self.draft_head,
-            "hardware": str(self.hardware),
-            "runs on": f"{self.backend}, {self.isa} kernels, {self.threads} threads",
-            "context": f"{self.context_length} tokens, in steps of up to {self.step_tokens}",
-            "dense weights": format_size(self.dense_bytes),
-            "Experts": self.expert_bytes
-            and f"{format_size(self.expert_bytes)}, {self._residency()}",
-            "scratch": format_size(self.scratch_bytes),
-            "tokenizer": format_size(self.tokenizer_bytes),
-            "state": state,
-            "budget": f"{format_size(self.budget_bytes)}: {verdict}; the least is {least}",
-        }
-        return "\n".join(f"{name:<15}{value}" for name, value in rows.items() if value)
+        rows = [
+            (
+                "model",
+                f"{self.family}, {self.layers} layers{experts * bool(self.experts_per_layer)}",
+            ),
+            ("formats", ", ".join(self.formats)),
+            ("sidecar", self.sidecar),
+            ("draft head", self.draft_head),
+            ("hardware", str(self.hardware)),
+            ("runs on", f"{self.backend}, {self.isa} kernels, {self.threads} threads"),
+            *((f"device {device.index}", str(device)) for device in self.devices),
+            ("device notes", "\n".join(self.device_notes)),
+            ("context", f"{self.context_length} tokens, in steps of up to {self.step_tokens}"),
+            ("dense weights", format_size(self.dense_bytes)),
+            ("Experts", self._residency() if self.expert_bytes else None),
+            ("scratch", format_size(self.scratch_bytes)),
+            ("tokenizer", format_size(self.tokenizer_bytes)),
+            ("state", state),
+            ("budget", f"{format_size(self.budget_bytes)}: {verdict}; the least is {least}"),
+        ]
+        return "\n".join(
+            f"{name:<15}{value}".replace("\n", "\n" + " " * 15) for name, value in rows if value
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -100,6 +113,7 @@ class Resources:
     isa: str
     threads: int
     budget_bytes: int
+    spread: Spread
 
 
 def make_plan(
@@ -127,7 +141,9 @@ def make_plan(
         sidecar=None if program.sidecar is None else str(program.sidecar),
         draft_head=None if head is None else "mtp" if isinstance(head, MtpHead) else "block",
         hardware=resources.hardware,
-        backend="cpu",
+        backend="vulkan" if resources.spread.shares else "cpu",
+        devices=tuple(plan_of(share, footprint.page_tokens) for share in resources.spread.shares),
+        device_notes=tuple(resources.spread.notes),
         isa=resources.isa,
         threads=resources.threads,
         kv_dtype=options.kv_dtype,

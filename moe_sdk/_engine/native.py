@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
         "environment; run `pip install .` in the source folder"
     ) from error
 
-__all__ = ["CORE_FILE", "call", "create", "error_from", "ffi", "lib"]
+__all__ = ["CORE_FILE", "call", "create", "error_from", "ffi", "fields_of", "lib"]
 
 CORE_FILE = Path(_moe_sdk_native.__file__)
 
@@ -51,6 +51,17 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
 
 def error_from(status: int, message: Any) -> Exception:
     return _EXCEPTIONS[status](ffi.string(message.text).decode(errors="replace"))
+
+
+def fields_of(struct: Any) -> dict[str, Any]:
+    """For a structure of numbers, text and messages."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, int | float):
+            return value
+        return ffi.string(getattr(value, "text", value)).decode(errors="replace")
+
+    return {name: plain(getattr(struct, name)) for name in dir(struct)}
 
 
 def call(function: Callable[..., int], *arguments: Any) -> None:

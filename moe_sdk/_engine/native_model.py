@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_sdk._compiler.binding import Program
+from moe_sdk._compiler.devices import Spread
 from moe_sdk._compiler.placement import STEP_TOKEN_CHOICES, Footprint, Placement
 from moe_sdk._compiler.plan import Plan
 from moe_sdk._engine.builder import build
 from moe_sdk._engine.core import Core, Listener
-from moe_sdk._engine.native import call, ffi, lib
+from moe_sdk._engine.native import call, ffi, fields_of, lib
+from moe_sdk._engine.shares import placement_fields
 from moe_sdk._engine.ticket import Ticket
 from moe_sdk._errors import ClosedError
 from moe_sdk._load_options import IoMode
@@ -24,10 +26,6 @@ _IO_MODES: dict[IoMode, int] = {
     "mmap": lib.MOE_IO_MMAP,
 }
 _POLICIES = {"frequency": lib.MOE_CACHE_FREQUENCY, "arc": lib.MOE_CACHE_ARC}
-
-
-def _fields(struct: Any) -> dict[str, Any]:
-    return {name: getattr(struct, name) for name in dir(struct)}
 
 
 def _reading(counts: list[int]) -> Ticket:
@@ -44,7 +42,7 @@ class NativeModel:
         footprint = ffi.new("moe_footprint *")
         call(lib.moe_model_measure, handle, footprint)
         scratch_bytes = {tokens: self._measure_scratch(tokens) for tokens in STEP_TOKEN_CHOICES}
-        self.footprint = Footprint(**_fields(footprint), scratch_bytes=scratch_bytes)
+        self.footprint = Footprint(**fields_of(footprint), scratch_bytes=scratch_bytes)
         self._expert_tokens = np.zeros(self.footprint.expert_count, np.uint64)
 
     def _measure_scratch(self, step_tokens: int) -> int:
@@ -75,14 +73,17 @@ class NativeModel:
         self.check_open()
         self.core.start(begin, listener)
 
-    def _placement(self, plan: Plan, placement: Placement, *, may_borrow: bool) -> Any:
+    def _placement(
+        self, plan: Plan, placement: Placement, spread: Spread, *, may_borrow: bool
+    ) -> dict[str, Any]:
         footprint = self.footprint
         # More than the plan's, since another model may yet give its memory back.
         most_bytes = min(self.core.memory_bytes, footprint.full_cache_bytes)
         taken_bytes = plan.dense_bytes + plan.scratch_bytes + plan.expert_cache_bytes
+        taken_bytes += spread.host_bytes
         uncached_bytes = footprint.expert_file_bytes - plan.expert_cache_bytes
-        fields = {
-            "host_bytes": plan.tokenizer_bytes,
+        return placement_fields(spread) | {
+            "host_bytes": plan.tokenizer_bytes + spread.host_bytes,
             "step_tokens": plan.step_tokens,
             "io": _IO_MODES[plan.io],
             "least_cache_bytes": placement.own_cache_bytes,
@@ -92,12 +93,12 @@ class NativeModel:
             < uncached_bytes
             <= plan.hardware.available_bytes - taken_bytes,
         }
-        return ffi.new("moe_placement *", fields)
 
     async def load(
         self,
         plan: Plan,
         placement: Placement,
+        spread: Spread,
         on_progress: ProgressCallback | None,
         *,
         may_borrow: bool,
@@ -107,7 +108,8 @@ class NativeModel:
         If this fails or is cancelled, `close` stops the reading.
         """
         counts = [0]
-        load, wanted = _reading(counts), self._placement(plan, placement, may_borrow=may_borrow)
+        fields = self._placement(plan, placement, spread, may_borrow=may_borrow)
+        load, wanted = _reading(counts), ffi.new("moe_placement *", fields)
         self.start(
             lambda ticket: call(lib.moe_model_load, self._handle, wanted, ticket), load.on_event
         )
@@ -135,6 +137,24 @@ class NativeModel:
         await work.wait()
         return max(counts)
 
+    async def admit(self, evicted: list[int], admitted: list[int]) -> None:
+        """Changes which Experts the devices hold. It must not be cancelled."""
+        keys, work = evicted + admitted, _reading([])
+        self.start(
+            lambda ticket: call(
+                lib.moe_model_admit, self._handle, keys, len(keys), len(evicted), ticket
+            ),
+            work.on_event,
+        )
+        await work.wait()
+
+    def device_experts(self, pools: int) -> tuple[NDArray[np.bool_], list[int]]:
+        """Whether a device holds each key, and the slots of each pool."""
+        held, slots = np.zeros(self.footprint.expert_count, np.bool_), ffi.new("int32_t[]", pools)
+        flags = ffi.from_buffer("uint8_t[]", held)
+        lib.moe_model_device_experts(self.handle, flags, len(held), slots, pools)
+        return held, list(slots)
+
     def compact(self, on_done: Callable[[], None]) -> None:
         """Gives the budget the memory that released sequences have left unused."""
 
@@ -151,7 +171,8 @@ class NativeModel:
         if self._handle is not None:
             statistics = ffi.new("moe_statistics *")
             lib.moe_model_statistics(self._handle, statistics)
-            self._last_statistics = _fields(statistics)
+            fields = fields_of(statistics)
+            self._last_statistics = fields | {"device_error": fields["device_error"] or None}
         return self._last_statistics
 
     def expert_tokens(self) -> NDArray[np.uint64]:
@@ -165,8 +186,8 @@ class NativeModel:
         """Hands the memory to the engine thread to free; `Core.flush` waits for that."""
         if self._handle is None:
             return
-        freed = dict.fromkeys(("resident_bytes", "cached_expert_bytes", "state_bytes"), 0)
-        self._last_statistics = self.statistics() | freed
+        freed = ("resident_bytes", "cached_expert_bytes", "state_bytes", "device_expert_bytes")
+        self._last_statistics = self.statistics() | dict.fromkeys(freed, 0)
         self.expert_tokens()
         ffi.release(self._handle)
         self._handle = None

@@ -15,6 +15,7 @@ from moe_sdk._engine.job import Job
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.policy import MOST_PROMPTS_AT_ONCE, Lane, Room, long_weight
 from moe_sdk._engine.pressure import Pressure
+from moe_sdk._engine.residency import Residency
 from moe_sdk._engine.states import States
 from moe_sdk._engine.step import Kind, Step
 from moe_sdk._errors import MemoryBudgetError, MoeError
@@ -32,13 +33,20 @@ class _Choice:
 
 class Scheduler:
     def __init__(
-        self, model: NativeModel, pressure: Pressure, *, step_tokens: int, borrowable_bytes: int
+        self,
+        model: NativeModel,
+        pressure: Pressure,
+        residency: Residency,
+        *,
+        step_tokens: int,
+        borrowable_bytes: int,
     ) -> None:
         self.model = model
         self.borrowable_bytes = borrowable_bytes
         self.states = States(model, pressure.on_release(self))
         self.steps: dict[Lane, Step] = {}
         self._pressure = pressure
+        self._residency = residency
         self._step_tokens = step_tokens
         # Only runnable jobs are held, so a session that is dropped can be freed.
         self._queue: dict[Job, None] = {}
@@ -185,6 +193,7 @@ class Scheduler:
 
     def on_advance(self, job: Job) -> None:
         self._pressure.on_advance(job)
+        self._residency.review_soon()
         if job.draws and job.draws[0].proposed:
             self._between_drafts.add(job)
         if job in self._followers.leaders:

@@ -113,7 +113,10 @@ void check_decoding(const char* file, int cached_experts, moe_cache_policy polic
   moe_footprint footprint{};
   moe_model_measure(model, &footprint, &error);
   const uint64_t cache_bytes = cached_experts * footprint.least_cache_bytes;
-  const moe_placement placement{0, 512, MOE_IO_AUTO, cache_bytes, cache_bytes, policy, 0};
+  moe_placement placement{};
+  placement.step_tokens = 512;
+  placement.least_cache_bytes = placement.most_cache_bytes = cache_bytes;
+  placement.cache_policy = policy;
   if (moe_model_load(model, &placement, 0, &error) == MOE_OK) {
     while (next_event(engine).kind != MOE_EVENT_DONE) {
     }

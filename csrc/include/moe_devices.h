@@ -1,0 +1,80 @@
+/* The records of moe.h that describe Vulkan devices, and what they get of a model. */
+#ifndef MOE_DEVICES_H
+#define MOE_DEVICES_H
+
+#include <stdint.h>
+
+/* Batches come in two sizes, and a part of a model may run on a device for either or for both. */
+#define MOE_FEW_ROWS 1
+#define MOE_MANY_ROWS 2
+#define MOE_MOST_FEW_ROWS 8
+
+#define MOE_PROBE_ROWS 32
+#define MOE_MOST_DEVICE_PAGES 32768
+/* The most that one uploader pins. A share has one for its Experts and one for its KV pages. */
+#define MOE_UPLOAD_BYTES 8388608
+
+typedef enum { MOE_DEVICE_DISCRETE, MOE_DEVICE_INTEGRATED, MOE_DEVICE_SOFTWARE } moe_device_kind;
+
+typedef struct {
+  char name[256];
+  char lacks[64]; /* empty if the device can be used */
+  moe_device_kind kind;
+  uint64_t free_bytes;
+  uint64_t largest_buffer_bytes;
+} moe_device_info;
+
+/* Apart from the round trip, seconds for each byte of weights: for 1 row, and for MOE_PROBE_ROWS.
+ */
+typedef struct {
+  double round_trip_seconds;
+  double few;
+  double many;
+  double cpu_few;
+  double cpu_many;
+} moe_device_speed;
+
+typedef struct {
+  int32_t device; /* by the order in which they were opened */
+  int32_t first_layer;
+  int32_t layers;
+  /* The sizes of batch for which each of these runs there. */
+  int32_t dense;
+  int32_t experts;
+  int32_t head;
+  /* The KV pages that it has room for. With none, it does only attention's projections. */
+  int32_t pages;
+  int32_t window_pages;
+} moe_device_share;
+
+/* Room for the Experts of a share that have this size. */
+typedef struct {
+  int32_t share;
+  int32_t slots;
+  uint64_t slot_bytes;
+} moe_expert_pool;
+
+typedef enum {
+  MOE_PART_PROJECTIONS = 1,
+  MOE_PART_ATTENTION = 2,
+  MOE_PART_FEED_FORWARD = 4, /* a dense one, or a shared Expert */
+  MOE_PART_EXPERTS = 8,
+  MOE_PART_HEAD = 16
+} moe_device_part;
+
+/* For a share of one layer, or of the head alone. */
+typedef struct {
+  int32_t parts;
+  int32_t left_parts;   /* that it was asked for and cannot run */
+  char left_format[16]; /* the cause; empty if that is only that a layer's Experts differ */
+  uint64_t weight_bytes;
+  uint64_t scratch_bytes; /* this and the next are shared with the device's other layers */
+  uint64_t pinned_bytes;
+  uint64_t page_bytes;
+  int32_t window;
+  uint64_t slot_bytes;
+  int32_t first_key;
+  int32_t experts;
+} moe_device_needs;
+
+#endif

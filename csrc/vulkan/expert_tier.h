@@ -1,0 +1,84 @@
+// The Experts that a model's devices hold, in pools of equal slots. The host decides which.
+//
+// An Expert leaves on the engine thread, between blocks, and arrives on a thread of the tier's
+// own. Its address is published only once all of its bytes are on the device.
+#pragma once
+
+#include <functional>
+#include <thread>
+
+#include "experts/expert_store.h"
+#include "vulkan/station.h"
+
+namespace moe::vulkan {
+
+// Where the tensors of one layer's Experts lie in a slot.
+struct SlotLayout {
+  struct Part {
+    Matrix shape{};  // without a format if there is no such part
+    size_t offset = 0;
+    size_t bias_offset = 0;  // 0 for none
+
+    bool operator==(const Part& other) const;
+  };
+
+  // There is none if the Experts differ, since one dispatch runs them all.
+  static std::optional<SlotLayout> of(const ExpertCatalog& catalog, const ExpertLayer& layer);
+  FeedForward shapes() const;
+  bool operator==(const SlotLayout&) const = default;
+
+  Part gate, up, down;
+  size_t bytes = 0;
+};
+
+class ExpertTier {
+ public:
+  using OnDone = std::function<void(const std::exception_ptr& failure)>;
+
+  ExpertTier(const Experts& experts, std::span<const moe_expert_pool> pools, Counters& counters);
+  ~ExpertTier();
+  ExpertTier(const ExpertTier&) = delete;
+  ExpertTier& operator=(const ExpertTier&) = delete;
+
+  // Returns false if that share has no pool with such slots. The layout must outlive the tier.
+  bool add(int share, const ExpertLayer& layer, const SlotLayout& layout);
+  // A pool makes do with fewer slots if the driver refuses. Returns false if the share has none.
+  bool allocate(int share, Station& station, Uploader& uploader);
+
+  // 0 unless the Expert is there.
+  Address address(int key) const { return entries_[key].address.load(std::memory_order_acquire); }
+  // Keys that are held already, that have no free slot or that cannot be read are passed over.
+  void admit(std::span<const int> evicted, std::vector<int> admitted, OnDone on_done);
+
+  void describe(std::span<uint8_t> held, std::span<int32_t> slots) const;
+  uint64_t held_bytes() const;
+
+ private:
+  struct Pool {
+    moe_expert_pool plan;
+    Station* station = nullptr;
+    Uploader* uploader = nullptr;
+    std::deque<Buffer> buffers{};
+    std::vector<Spot> free_slots{};
+  };
+  struct Entry {
+    Pool* pool = nullptr;
+    const SlotLayout* layout = nullptr;
+    Spot slot{};
+    std::atomic<Address> address{0};
+  };
+
+  static void fill(Pool& pool, Device& device);
+  static void copy(const FeedForward& weights, const Entry& entry);
+  void upload(Pool& pool, std::span<const int> keys);
+
+  const Experts& experts_;
+  Counters& counters_;
+  std::deque<Pool> pools_;
+  std::vector<Entry> entries_;
+  std::atomic<bool> busy_{false};
+  std::atomic<bool> stopping_{false};
+  std::thread worker_;
+};
+
+}  // namespace moe::vulkan

@@ -1,0 +1,113 @@
+#include "vulkan/probe.h"
+
+#include <chrono>
+
+#include "platform/memory.h"
+#include "vulkan/program.h"
+
+namespace moe::vulkan {
+namespace {
+
+constexpr int kColumns = 4096;
+// Larger than most caches, so that both sides read from memory as they do for a model.
+constexpr size_t kLargestBytes = size_t{64} << 20;
+// A device that takes this long is not fast enough for caches to have misled.
+constexpr double kLongEnoughSeconds = 0.005;
+static_assert(MOE_PROBE_ROWS <= Network::kLogitRows);
+
+struct Seconds {
+  double few;
+  double many;
+};
+
+// The first run pays for compiling, and for waking the device.
+Seconds least_seconds(FunctionRef<void(int rows)> run) {
+  const auto time = [&](int rows) {
+    double least = 1e9;
+    for (int turn = 0; turn < 4; ++turn) {
+      const auto start = std::chrono::steady_clock::now();
+      run(rows);
+      const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+      least = std::min(least, spent.count());
+    }
+    return least;
+  };
+  return {time(1), time(MOE_PROBE_ROWS)};
+}
+
+// A matrix in the commonest format. Any byte is a valid weight there; these make small ones.
+class Sample {
+ public:
+  Sample(const Compute& compute, size_t bytes)
+      : compute_(compute), matrix_{kernels::find_format(compute.kernels, "Q4_K"), 0, kColumns} {
+    matrix_.rows = static_cast<int>(parts_of(bytes, matrix_.group_bytes)) * kernels::kRowGroup;
+    uint8_t* base = memory_.emplace(take_memory(nullptr)).data();
+    take_memory(base);
+    std::fill_n(base, matrix_.bytes(), 0x11);
+    for (int row = 0; row < MOE_PROBE_ROWS; ++row) {
+      std::fill_n(input_.floats[row], kColumns, 1.0F);
+      compute.kernels.quantize(input_.floats[row], kColumns, input_.quantized(row));
+    }
+  }
+
+  double bytes() const { return static_cast<double>(matrix_.bytes()); }
+
+  Seconds on_cpu() const {
+    return least_seconds([&](int rows) {
+      moe::project(compute_, input_, {0, rows}, {{{&matrix_}, output_}});
+    });
+  }
+
+  Seconds on(Device& device) const {
+    const Limits limits{kColumns, MOE_PROBE_ROWS, 1};
+    Inventory inventory{limits};
+    LinearProgram program(inventory, matrix_, MOE_FEW_ROWS | MOE_MANY_ROWS);
+    Counters counters;
+    Station station(device, inventory, counters);
+    Uploader uploader(device, counters.uploads);
+    inventory.weights.upload(device, uploader, [] {});
+    program.record(station);
+    return least_seconds([&](int rows) {
+      if (program.run(compute_, input_.floats, rows, output_)) return;
+      moe_statistics statistics{};
+      counters.report(statistics);
+      throw DeviceError(statistics.device_error.text);
+    });
+  }
+
+ private:
+  size_t take_memory(uint8_t* base) {
+    Arena arena(base);
+    matrix_.data = arena.take<uint8_t>(matrix_.bytes());
+    input_ = Activations(arena, MOE_PROBE_ROWS, kColumns);
+    output_ = Rows(arena, MOE_PROBE_ROWS, matrix_.rows);
+    return arena.used_bytes();
+  }
+
+  const Compute& compute_;
+  Matrix matrix_;
+  std::optional<platform::Memory> memory_;
+  Activations input_;
+  Rows output_;
+};
+
+}  // namespace
+
+moe_device_speed measure_speed(const Compute& compute, Device& device, size_t host_bytes) {
+  const double latency = Sample(compute, 1).on(device).few;
+  const size_t most_bytes = std::min(kLargestBytes, host_bytes);
+  for (size_t bytes = size_t{1} << 20;; bytes *= 8) {
+    const Sample sample(compute, std::min(bytes, most_bytes));
+    const Seconds own = sample.on(device);
+    if (own.few < kLongEnoughSeconds && bytes < most_bytes) continue;
+    const Seconds cpu = sample.on_cpu();
+    // A quarter at least, since the difference of two noisy times may be nothing.
+    const auto per_byte = [&](double seconds) {
+      return std::max(seconds - latency, seconds / 4) / sample.bytes();
+    };
+    return {latency, per_byte(own.few), per_byte(own.many), cpu.few / sample.bytes(),
+            cpu.many / sample.bytes()};
+  }
+}
+
+}  // namespace moe::vulkan
