@@ -212,7 +212,7 @@ def _share(offer: _Offer, run: range, needs: ModelNeeds, terms: Terms) -> Share:
 
 
 def _keys_by_size(share: Share, needs: ModelNeeds) -> dict[int, list[int]]:
-    keys = defaultdict(list)
+    keys: dict[int, list[int]] = defaultdict(list)
     for layer in needs.layers[share.layers.start : share.layers.stop] if share.experts else []:
         if 0 < layer.slot_bytes <= share.device.largest_buffer_bytes:
             keys[layer.slot_bytes].extend(range(layer.first_key, layer.first_key + layer.experts))

@@ -14,7 +14,8 @@ def _needs(handle: Any, step_tokens: int, **share: int) -> Needs:
     wanted = ffi.new("moe_device_share *", share)
     call(lib.moe_model_measure_share, handle, step_tokens, wanted, needs)
     fields = fields_of(needs)
-    return Needs(**fields | {name: Part(fields[name]) for name in ("parts", "left_parts")})
+    parts, left_parts = Part(fields.pop("parts")), Part(fields.pop("left_parts"))
+    return Needs(parts=parts, left_parts=left_parts, **fields)
 
 
 async def measure(handle: Callable[[], Any], layers: int, step_tokens: int) -> ModelNeeds:

@@ -1,11 +1,8 @@
 """FP8, INT8 and MXFP4 in safetensors, against PyTorch's own types and the values of E2M1."""
 
-import json
-
 import anyio
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,28 +10,15 @@ from hypothesis import strategies as st
 import moe_sdk
 from tests.support import tiny
 from tests.support.measures import mean_divergence
-from tests.support.products import ROWS, check_product, exact_inputs, layer_that_adds_nothing
-from tests.support.scaled import SCHEMES, each_scheme, random_matrix, save_granite
+from tests.support.products import (
+    ROWS,
+    check_product,
+    exact_inputs,
+    write_damaged_product,
+    write_scaled_product,
+)
+from tests.support.scaled import each_scheme, random_matrix, save_granite
 from tests.support.sessions import logits_of
-
-
-def write_product(folder, embedding, codes, scales):
-    config = {
-        "model_type": "llama",
-        "hidden_size": embedding.shape[1],
-        "num_hidden_layers": 1,
-        "intermediate_size": 2,
-        "num_attention_heads": 1,
-        "head_dim": 2,
-        "rms_norm_eps": 1e-30,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    tensors = layer_that_adds_nothing(embedding.shape[1], "safetensors")
-    tensors["model.embed_tokens.weight"] = embedding.astype(np.float32)
-    tensors = {name: torch.from_numpy(values) for name, values in tensors.items()}
-    tensors |= {"lm_head.weight": codes, "lm_head.weight_scale": scales}
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 @each_scheme
@@ -50,7 +34,7 @@ def test_products_match_the_dequantized_matrix(scheme, columns, tokens, seed, tm
     extreme_rows = (0x7E, 0xFE, 0x7F, 0x80, 0x77, 0x01)
     codes, scales, weights = random_matrix(scheme, (ROWS, columns), sizes, rng, extreme_rows)
     inputs = exact_inputs(columns, rng)
-    folder = write_product(tmp_path_factory.mktemp("product"), inputs, codes, scales)
+    folder = write_scaled_product(tmp_path_factory.mktemp("product"), inputs, codes, scales)
     anyio.run(check_product, folder, weights.numpy(), inputs[:tokens], 32)
 
 
@@ -67,12 +51,8 @@ async def test_a_whole_model_agrees_with_transformers(scheme, tmp_path):
 @pytest.mark.anyio
 @pytest.mark.parametrize("damaged", ["FP8 code", "FP8 scale", "MXFP4 scale"])
 async def test_a_nan_is_an_error_and_not_a_number(damaged, tmp_path):
-    rng = np.random.default_rng(0)
-    scheme = SCHEMES["MXFP4" if "MXFP4" in damaged else "FP8 tiles of E8M0"]
-    codes, scales, _ = random_matrix(scheme, (ROWS, 256), [1.0], rng)
-    (codes if "code" in damaged else scales).view(torch.uint8)[-1, -1] = 0xFF
     with pytest.raises(moe_sdk.NumericError):
-        await logits_of(write_product(tmp_path, exact_inputs(256, rng), codes, scales), [3])
+        await logits_of(write_damaged_product(tmp_path, damaged), [3])
 
 
 @pytest.mark.anyio
@@ -84,6 +64,8 @@ async def test_a_nan_is_an_error_and_not_a_number(damaged, tmp_path):
     ],
 )
 async def test_another_scheme_is_refused(dtype, grid, cause, tmp_path):
-    write_product(tmp_path, np.ones((ROWS, 256)), torch.ones(ROWS, 256).to(dtype), torch.ones(grid))
+    write_scaled_product(
+        tmp_path, np.ones((ROWS, 256)), torch.ones(ROWS, 256).to(dtype), torch.ones(grid)
+    )
     with pytest.raises(moe_sdk.UnsupportedModelError, match=cause):
         await logits_of(tmp_path, [0])

@@ -16,6 +16,7 @@ from tests.support.sidecars import pack
 pytestmark = pytest.mark.anyio
 
 POSITIONS = 1000
+each_backend = pytest.mark.parametrize("backend", ["cpu", "vulkan"])
 
 
 def reference_model(folder):
@@ -39,8 +40,9 @@ async def test_smollm_in_bf16(smollm):
 
 
 @pytest.mark.granite
-async def test_granite_in_bf16(granite):
-    assert await divergence(granite, reference_model(granite), granite) <= 0.0005
+@each_backend
+async def test_granite_in_bf16(granite, backend):
+    assert await divergence(granite, reference_model(granite), granite, backend=backend) <= 0.0005
 
 
 @pytest.mark.granite
@@ -56,7 +58,8 @@ async def test_what_a_sidecar_costs_granite(granite, tmp_path, encoding, most):
 
 @pytest.mark.peer
 @pytest.mark.parametrize("name", ["Q4_K_M", "Q8_0", "MXFP4"])
-async def test_quantized_granite_against_the_same_file_dequantized(granite, peer, name):
+@each_backend
+async def test_quantized_granite_against_the_same_file_dequantized(granite, peer, name, backend):
     file = peer / f"models/granite-{name}.gguf"
     reference = reference_model(granite)
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
@@ -65,4 +68,4 @@ async def test_quantized_granite_against_the_same_file_dequantized(granite, peer
         dequantized = torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type))
         values[tiny.gguf_rows(reference, key, values)] = dequantized
     assert not stored
-    assert await divergence(file, reference, granite) <= 0.010
+    assert await divergence(file, reference, granite, backend=backend) <= 0.010

@@ -1,0 +1,154 @@
+"""Every family on a device, against transformers and against the CPU."""
+
+import pytest
+
+import moe_sdk
+from tests.support import families, tiny
+from tests.support.devices import cache_for, on_device, pretend_speed, settle
+from tests.support.measures import (
+    FLOAT_TOLERANCE,
+    QUANTIZED_TOLERANCE,
+    relative_error,
+    typical_error,
+)
+from tests.support.sessions import GREEDY, continuation, logits_of, use_chunks
+
+pytestmark = [pytest.mark.anyio, pytest.mark.vulkan]
+
+IDS = families.text_ids(300)
+# A device never rounds activations, so only the CPU's part of these strays from transformers.
+QUANTIZED = ("gpt_oss", "deepseek_v4")
+OTHER_MIXERS = ("deepseek_v2", "deepseek_v4", "qwen4_exp")
+SMALL = {"granite": tiny.granite, "llama": tiny.llama}
+
+
+class Family:
+    def __init__(self, name, folder):
+        self.name, self.folder = name, folder
+        if name in SMALL:
+            reference = SMALL[name]()
+            tiny.save(reference, folder)
+        else:
+            reference = families.save_official(name, folder)
+        self.logits = tiny.logits(reference, IDS)
+
+    async def check(self, model, *, all_on_device=False):
+        logits = await model.logits(IDS)
+        on_cpu = await logits_of(self.folder, IDS, kv_dtype="f32")
+        if self.name in QUANTIZED:
+            assert typical_error(on_cpu, logits) < QUANTIZED_TOLERANCE
+        else:
+            assert relative_error(on_cpu, logits) < FLOAT_TOLERANCE
+        if all_on_device:
+            assert relative_error(self.logits, logits) < FLOAT_TOLERANCE
+
+
+@pytest.fixture(scope="module", params=[*SMALL, *families.SETTINGS])
+def family(request, tmp_path_factory):
+    return Family(request.param, tmp_path_factory.mktemp(request.param))
+
+
+async def test_with_every_expert_on_the_device(family, monkeypatch, driver):
+    async with on_device(family.folder) as model:
+        await family.check(model, all_on_device=True)
+        stats, layers = model.stats(), model.plan.layers
+        assert stats.expert_hits == stats.expert_misses == 0
+        assert (stats.device_hits > 0) == (family.name != "llama")
+        assert stats.device_expert_bytes == model.plan.devices[0].expert_cache_bytes
+        assert (stats.device_attention_tokens == 0) == (family.name in OTHER_MIXERS)
+
+        # Each size of step has kernels of its own.
+        for tokens, length in ((1, 45), (3, 60), (7, 140), (50, 300)):
+            use_chunks(monkeypatch, tokens)
+            recordings, submissions, steps = (
+                driver.recordings,
+                driver.submissions,
+                model.stats().steps,
+            )
+            logits = await model.logits(IDS[:length])
+            assert relative_error(family.logits[:length], logits) < FLOAT_TOLERANCE
+            heads = -(-tokens // 32)
+            steps = model.stats().steps - steps
+            assert driver.submissions - submissions == steps * (2 * layers + heads)
+            assert driver.recordings == recordings
+
+
+async def test_with_the_cache_off(family):
+    async with on_device(family.folder, device_memory=0) as model:
+        await family.check(model)
+        stats = model.stats()
+        assert stats.device_hits == stats.device_uploads == 0
+        assert stats.device_submissions > model.plan.layers
+
+
+async def test_with_a_cache_that_thrashes(family, monkeypatch):
+    if family.name == "llama":
+        async with on_device(family.folder, device_memory="1MiB") as model:
+            assert model.plan.devices[0].expert_cache_bytes == 0
+        return
+    # With these, any Expert that was used more of late takes another's place.
+    for name, value in (
+        ("HALF_LIFE_TOKENS", 2),
+        ("FACTOR_TO_REPLACE", 1),
+        ("MARGIN_TO_REPLACE", 0),
+        ("USES_FOR_A_REPLACEMENT", 1),
+    ):
+        monkeypatch.setattr(f"moe_sdk._engine.admission._{name}", value)
+    monkeypatch.setattr("moe_sdk._engine.residency._SECONDS_BETWEEN_REVIEWS", 0)
+    most_bytes = await cache_for(family.folder, 0.3)
+    async with on_device(family.folder, device_memory=most_bytes) as model:
+        first = model.stats()
+        with monkeypatch.context() as patch:
+            use_chunks(patch, 6)
+            await family.check(model)
+        await settle(model)
+        stats = model.stats()
+        assert stats.device_uploads > 3 * first.device_uploads > 0
+        assert min(stats.device_hits, stats.expert_hits) > 0
+        assert 0 < stats.device_expert_bytes <= most_bytes
+
+
+async def test_split_over_two_devices(family, monkeypatch):
+    pretend_speed(monkeypatch)
+    async with on_device(family.folder, devices=[0, 0]) as model:
+        first, second = model.plan.devices
+        assert min(len(first.layers), len(second.layers)) > 0
+        assert first.layers + second.layers == tuple(range(model.plan.layers))
+        await family.check(model, all_on_device=True)
+        assert model.stats().expert_hits == 0
+        reply = await continuation(model, IDS[:20], 12, GREEDY)
+        logits = await model.logits(IDS[:20] + reply[:-1], start=19)
+        assert reply == logits[:, : tiny.END + 1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(("kv_dtype", "tolerance"), [("f16", 2e-3), ("bf16", 2e-2)])
+async def test_a_narrow_cache_rounds_as_the_cpus_does(tmp_path, kv_dtype, tolerance):
+    """A key that the two sides round apart differs by one unit of the cache's last place."""
+    source, ids = tiny.save(tiny.llama(), tmp_path), tiny.random_ids(700)
+    async with on_device(source, kv_dtype=kv_dtype) as model:
+        logits = await model.logits(ids)
+    narrow = await logits_of(source, ids, kv_dtype=kv_dtype)
+    assert relative_error(narrow, logits) < tolerance
+    wide = await logits_of(source, ids, kv_dtype="f32")
+    assert typical_error(narrow, logits) < typical_error(wide, logits) / 5
+
+
+@pytest.mark.parametrize(
+    ("head_size", "attends"), [(10, True), (80, True), (256, True), (288, False)]
+)
+async def test_heads_of_odd_sizes(tmp_path, monkeypatch, head_size, attends):
+    reference = tiny.llama(head_dim=head_size, num_attention_heads=12, num_key_value_heads=1)
+    async with on_device(tiny.save(reference, tmp_path)) as model:
+        use_chunks(monkeypatch, 97)
+        assert (
+            relative_error(tiny.logits(reference, IDS), await model.logits(IDS)) < FLOAT_TOLERANCE
+        )
+        assert (model.stats().device_attention_tokens > 0) == attends
+
+
+async def test_damaged_weights_are_an_error_on_a_device_too(tmp_path):
+    reference = tiny.granite()
+    reference.model.layers[0].self_attn.k_proj.weight[3, 5] = float("nan")
+    async with on_device(tiny.save(reference, tmp_path), kv_dtype="f16") as model:
+        with pytest.raises(moe_sdk.NumericError):
+            await model.logits(IDS[:40])
