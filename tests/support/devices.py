@@ -3,10 +3,14 @@
 from contextlib import asynccontextmanager
 
 import anyio
+import numpy as np
 
 import moe_sdk
 from moe_sdk._compiler.devices import Speed
 from moe_sdk._engine.devices import Devices
+from tests.support import tiny
+from tests.support.measures import FLOAT_TOLERANCE, log_softmax
+from tests.support.sessions import logits_of
 
 INTEGRATED, DISCRETE = 1, 2  # VkPhysicalDeviceType
 
@@ -42,3 +46,18 @@ def pretend_speed(monkeypatch, **changes):
         return Speed(**figures | changes)
 
     monkeypatch.setattr(Devices, "_probe", probe)
+
+
+async def reply_of(session, count, **options):
+    return await session.generate(max_tokens=count, ignore_eos=True, logprobs=0, **options)
+
+
+async def assert_as_on_cpu(source, session, reply):
+    """The reply ends the session. Its tokens are as likely as the CPU finds them from cold."""
+    ids = [token.id for token in reply.tokens]
+    start = len(session.tokens) - len(ids) - 1
+    logits = await logits_of(source, session.tokens[:-1], kv_dtype="f32")
+    expected = log_softmax(logits[start:, : tiny.END + 1])[range(len(ids)), ids]
+    logprobs = [token.logprob for token in reply.tokens]
+    tolerance = 2 * FLOAT_TOLERANCE * np.abs(logits).max()
+    np.testing.assert_allclose(logprobs, expected, rtol=0, atol=tolerance)

@@ -23,9 +23,9 @@ WORDS = [
 NUMBERS = [[{"role": "user", "content": "Add   12345.678 and\n\n 9, then ½ of 2,000,000"}]]
 
 
-async def check_prompts_and_an_answer(source, folder, chats):
+async def check_prompts_and_an_answer(source, folder, chats, **options):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    async with moe_sdk.load(source) as model:
+    async with moe_sdk.load(source, **options) as model:
         for messages in chats:
             session = model.session()
             session.set_messages(messages)
@@ -51,6 +51,11 @@ async def test_granite_from_its_folder(granite):
 @pytest.mark.peer
 async def test_granite_from_a_gguf(granite, peer):
     await check_prompts_and_an_answer(peer / "models/granite-Q4_K_M.gguf", granite, WORDS + NUMBERS)
+
+
+@pytest.mark.granite
+async def test_granite_on_a_vulkan_device(granite):
+    await check_prompts_and_an_answer(granite, granite, [], backend="vulkan")
 
 
 VOCABULARIES = "gpt-2 refact starcoder llama-bpe llama-spm qwen2 qwen35 deepseek-llm mpt"

@@ -1,0 +1,174 @@
+"""The choices about devices, which need none: spreading, admission, and doing without."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import moe_sdk
+from moe_sdk._compiler import devices as records
+from moe_sdk._compiler.devices import Device, ModelNeeds, Needs, Part, Pool, Sizes, Speed
+from moe_sdk._compiler.spreading import Terms, spread
+from moe_sdk._engine import devices
+from moe_sdk._engine.admission import Admission
+from moe_sdk._engine.native import lib
+
+MIB, GIB = 1 << 20, 1 << 30
+# 400 GB/s against 40, and twenty times the arithmetic.
+FAST = Speed(round_trip_seconds=5e-5, few=2.5e-12, many=1e-11, cpu_few=2.5e-11, cpu_many=2e-10)
+
+
+def model(layers=48, layer_bytes=20 * MIB, slot_bytes=2 * MIB):
+    common = {"left_parts": Part(0), "left_format": "", "window": 0, "pinned_bytes": 10 * MIB}
+    common |= {"scratch_bytes": 60 * MIB}
+    parts = Part.PROJECTIONS | Part.ATTENTION | Part.EXPERTS
+    return ModelNeeds(
+        layers=[
+            Needs(
+                parts=parts,
+                weight_bytes=layer_bytes,
+                page_bytes=64 << 10,
+                experts=128,
+                slot_bytes=slot_bytes + 256 * (n % 2),
+                first_key=128 * n,
+                **common,
+            )
+            for n in range(layers)
+        ],
+        head=Needs(
+            parts=Part.HEAD,
+            weight_bytes=200 * MIB,
+            page_bytes=0,
+            slot_bytes=0,
+            first_key=0,
+            experts=0,
+            **common,
+        ),
+    )
+
+
+def gpu(number, free_bytes, speed=FAST, kind="discrete"):
+    sizes = {"free_bytes": free_bytes, "largest_buffer_bytes": GIB}
+    return Device(number=number, index=number, name="GPU", kind=kind, speed=speed, **sizes)
+
+
+def terms(**changes):
+    usual = {"only_wins": False, "cache_bytes": None, "host_bytes": 8 * GIB, "on_demand": False}
+    return Terms(context_length=8192, top_k=8, **usual | changes)
+
+
+def counts(result):
+    return [len(share.layers) for share in result.shares]
+
+
+def test_the_records_have_the_cores_constants():
+    assert (records.MOST_PAGES, records.UPLOAD_BYTES) == (
+        lib.MOE_MOST_DEVICE_PAGES,
+        lib.MOE_UPLOAD_BYTES,
+    )
+    assert (Sizes.FEW, Sizes.MANY) == (lib.MOE_FEW_ROWS, lib.MOE_MANY_ROWS)
+    assert all(getattr(lib, f"MOE_PART_{part.name}") == part for part in Part)
+
+
+def test_layers_go_by_memory_and_by_speed():
+    assert counts(spread([gpu(0, 24 * GIB), gpu(1, 8 * GIB)], model(), terms())) == [36, 12]
+    slow = dataclasses.replace(FAST, few=3 * FAST.few)
+    assert counts(spread([gpu(0, 24 * GIB, slow), gpu(1, 24 * GIB)], model(), terms())) == [12, 36]
+
+
+def test_a_slow_device_takes_what_a_fast_one_has_no_room_for():
+    slow = dataclasses.replace(FAST, few=100 * FAST.few)
+    result = spread([gpu(0, 8 * GIB, slow), gpu(1, 2 * GIB)], model(layer_bytes=100 * MIB), terms())
+    assert counts(result) == [35, 13]
+
+
+def test_auto_takes_only_the_parts_that_win():
+    def parts(speed, **changes):
+        result = spread([gpu(0, 8 * GIB, speed)], model(), terms(only_wins=True, **changes))
+        return {part.name: sizes for share in result.shares for part, sizes in share.parts.items()}
+
+    assert set(parts(FAST).values()) == {Sizes.ALL}
+    far = parts(dataclasses.replace(FAST, round_trip_seconds=1e-3))
+    assert (far["HEAD"], far["ATTENTION"], far["EXPERTS"]) == (Sizes.ALL, Sizes.MANY, Sizes.MANY)
+    slow = dataclasses.replace(FAST, few=FAST.cpu_few, many=FAST.cpu_many)
+    assert parts(slow) == {}
+    assert parts(slow, on_demand=True) == {"EXPERTS": Sizes.ALL}
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(
+    sizes=st.lists(
+        st.tuples(st.integers(0, 12_000), st.sampled_from(["discrete", "integrated"])),
+        min_size=1,
+        max_size=3,
+    ),
+    cache=st.none() | st.integers(0, 20_000),
+    host=st.integers(0, 6000),
+    layer=st.integers(1, 400),
+)
+def test_no_bound_is_passed(sizes, cache, host, layer):
+    gpus = [gpu(number, size * MIB, kind=kind) for number, (size, kind) in enumerate(sizes)]
+    bounds = terms(cache_bytes=cache and cache * MIB, host_bytes=host * MIB)
+    result = spread(gpus, model(12, layer * MIB), bounds)
+    assert result.host_bytes <= bounds.host_bytes
+    assert all(share.device_bytes <= share.device.free_bytes for share in result.shares)
+    assert cache is None or sum(share.cache_bytes for share in result.shares) <= cache * MIB
+    layers = [layer for share in result.shares for layer in share.layers]
+    assert layers == list(range(len(layers)))
+    assert len(layers) == 12 or result.notes
+
+
+class Cache:
+    def __init__(self, *, fills_ahead=False):
+        pool = Pool(slot_bytes=MIB, slots=16, keys=range(8, 72))
+        self.admission = Admission([pool], key_count=72, uses_per_token=4, fills_ahead=fills_ahead)
+        self.tokens, self.held = np.zeros(72, np.uint64), np.zeros(72, bool)
+        self.uploads = 0
+
+    def run(self, keys, tokens):
+        rng = np.random.default_rng(0)
+        for _ in range(tokens):
+            self.tokens[rng.choice(keys, 4, replace=False)] += 1
+            self.admission.count(self.tokens)
+            moves = self.admission.choose(self.held, [16])
+            self.held[moves.evicted], self.held[moves.admitted] = False, True
+            self.uploads += len(moves.admitted)
+            assert self.held.sum() <= 16
+        return set(np.flatnonzero(self.held))
+
+
+def test_admission_follows_a_change_of_topic():
+    cache = Cache()
+    assert cache.run(range(20), 300) == set(range(8, 20))
+    assert cache.run(range(50, 66), 600) == set(range(50, 66))
+    assert len(Cache(fills_ahead=True).run(range(8, 12), 1)) == 16
+
+
+def test_even_use_moves_few_experts():
+    cache = Cache()
+    cache.run(range(8, 72), 2000)
+    assert cache.uploads < 2000 * 4 / 100
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("is_built", lambda: False, "libvulkan-dev and glslc"),
+        ("LOADER", "no-loader.so", "install the Vulkan"),
+    ],
+)
+async def test_without_vulkan_only_asking_for_it_is_an_error(
+    folder, monkeypatch, name, value, cause
+):
+    monkeypatch.setattr(devices, name, value)
+    with pytest.raises(moe_sdk.BackendError, match=cause):
+        await moe_sdk.inspect(folder, backend="vulkan")
+    async with moe_sdk.load(folder, backend="auto") as model:
+        assert model.plan.backend == "cpu"
+        assert cause in str(model.plan)
+        assert (await model.logits([1])).shape == (1, model.plan.vocabulary_size)
+    if name == "is_built":
+        assert cause in str(await moe_sdk.inspect(folder))
