@@ -70,7 +70,7 @@ async def test_drafts_are_verified_and_taken_back(kind):
         expected = await continuation(model, PROMPT, 40, GREEDY)
         guess = [token if at % 6 else 5 for at, token in enumerate(expected, 1)]
         session = cold(raw_session(model, PROMPT, GREEDY))
-        reply = await reply_of(session, 40, drafter=PredictionDrafter(guess), max_draft=4)
+        reply = await reply_of(session, 40, drafter=PredictionDrafter(guess), draft_length=4)
         await assert_as_on_cpu(kind, session, reply)
         assert 0 < session.stats().accepted_tokens < session.stats().drafted_tokens
         assert model.stats().expert_hits == 0
