@@ -48,8 +48,10 @@ AttentionProgram::AttentionProgram(Inventory& inventory, Sublayer& sublayer,
   key_ = weights.add(recipe_.key);
   value_ = weights.add(recipe_.value);
   output_ = weights.add(recipe_.output);
-  query_norm_ = weights.add(recipe_.query_norm, (recipe_.norms_span_heads ? shape_.heads : 1) * size);
-  key_norm_ = weights.add(recipe_.key_norm, (recipe_.norms_span_heads ? shape_.kv_heads : 1) * size);
+  query_norm_ =
+      weights.add(recipe_.query_norm, (recipe_.norms_span_heads ? shape_.heads : 1) * size);
+  key_norm_ =
+      weights.add(recipe_.key_norm, (recipe_.norms_span_heads ? shape_.kv_heads : 1) * size);
 
   angles_ = layout_.port(most_rows_, Layout::row_bytes(recipe_.rope.width()));
   cells_ = layout_.port(most_rows_, sizeof(Word));

@@ -42,7 +42,8 @@ VkPipeline Device::compile(const Kernel& kernel) const {
   check(api().CreateShaderModule(handle_, &source, nullptr, &stage.module), "read a shader");
 
   const VkSpecializationMapEntry entries[] = {{0, 0, 4}, {1, 4, 4}, {2, 8, 4}};
-  const VkSpecializationInfo constants{3, entries, sizeof kernel.constants, kernel.constants.data()};
+  const VkSpecializationInfo constants{3, entries, sizeof kernel.constants,
+                                       kernel.constants.data()};
   stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
   stage.pName = "main";
   stage.pSpecializationInfo = &constants;
@@ -51,7 +52,8 @@ VkPipeline Device::compile(const Kernel& kernel) const {
   description.stage = stage;
   description.layout = layout_;
   VkPipeline made{};
-  const VkResult result = api().CreateComputePipelines(handle_, {}, 1, &description, nullptr, &made);
+  const VkResult result =
+      api().CreateComputePipelines(handle_, {}, 1, &description, nullptr, &made);
   api().DestroyShaderModule(handle_, stage.module, nullptr);
   check(result, "compile a shader");
   return made;

@@ -46,7 +46,7 @@ Instance::Instance(const char* loader) {
   check(create(&description, nullptr, &handle_), "start");
 
   bool complete = true;
-#define MOE_FIND(name)                                                     \
+#define MOE_FIND(name)                                                   \
   api_.name = reinterpret_cast<PFN_vk##name>(find(handle_, "vk" #name)); \
   complete = complete && api_.name != nullptr;
   MOE_VULKAN_FUNCTIONS(MOE_FIND)

@@ -42,10 +42,9 @@ class MixerProgram::Translator final : public Projector {
 
   void normalise(const Norm& norm, const Activations& values, int width) override {
     add_barrier();
-    half_.commands.emplace_back([own = inventory_.weights.add(norm, width),
-                                 area = write(values.floats), width](const Recorder& recorder) {
-      vulkan::normalise(recorder, own, area, width);
-    });
+    half_.commands.emplace_back(
+        [own = inventory_.weights.add(norm, width), area = write(values.floats),
+         width](const Recorder& recorder) { vulkan::normalise(recorder, own, area, width); });
   }
 
   bool any(FunctionRef<bool(const Place&)> /*test*/) override { return true; }
@@ -71,8 +70,9 @@ class MixerProgram::Translator final : public Projector {
     unsettled_.clear();
   }
   void add_product(DeviceLinear linear, Area source, Area target, Steps steps) {
-    half_.commands.emplace_back(
-        [=](const Recorder& recorder) { vulkan::project(recorder, linear, source, target, steps); });
+    half_.commands.emplace_back([=](const Recorder& recorder) {
+      vulkan::project(recorder, linear, source, target, steps);
+    });
   }
   void cross_with(const std::vector<const Rows*>& list) const {
     for (const Rows* rows : list) {
@@ -116,7 +116,8 @@ void MixerProgram::record(Station& station) {
     for (const Crossing& crossing : entering_.crossings) recorder.fetch(crossing.port);
   });
   leaving_.script.record(station, most_rows_, sizes_, [&](const Recorder& recorder) {
-    for (const Crossing& crossing : leaving_.crossings) recorder.send(crossing.port, recorder.rows());
+    for (const Crossing& crossing : leaving_.crossings)
+      recorder.send(crossing.port, recorder.rows());
     recorder.barrier();
     for (const auto& command : leaving_.commands) command(recorder);
     ends_.record_exit(recorder);

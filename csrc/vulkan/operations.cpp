@@ -32,14 +32,15 @@ void project(const Recorder& recorder, const DeviceLinear& linear, const Area& i
     ProductArguments arguments{};
     arguments.count = recorder.row_count();
     arguments.weights = piece.spot.address();
-    if (linear.bias != nullptr) arguments.bias = address_of(linear.bias) + first_row * sizeof(float);
+    if (linear.bias != nullptr)
+      arguments.bias = address_of(linear.bias) + first_row * sizeof(float);
     arguments.input_step = steps.input;
     arguments.output_step = steps.output;
-    multiplier.dispatch(recorder, linear.weight->coding,
-                        input.from_column(piece.first_matrix * steps.input),
-                        output.from_column(piece.first_matrix * steps.output + first_row), arguments,
-                        {static_cast<Word>(piece.groups), parts_of(recorder.rows(), multiplier.tokens),
-                         static_cast<Word>(piece.matrices)});
+    multiplier.dispatch(
+        recorder, linear.weight->coding, input.from_column(piece.first_matrix * steps.input),
+        output.from_column(piece.first_matrix * steps.output + first_row), arguments,
+        {static_cast<Word>(piece.groups), parts_of(recorder.rows(), multiplier.tokens),
+         static_cast<Word>(piece.matrices)});
   }
 }
 

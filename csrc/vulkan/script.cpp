@@ -25,7 +25,8 @@ void Recorder::dispatch(const Kernel& kernel, const void* arguments, Word bytes,
   }
   const Api& api = device.api();
   api.CmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, device.pipeline(kernel));
-  api.CmdPushConstants(commands_, device.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, bytes, arguments);
+  api.CmdPushConstants(commands_, device.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, bytes,
+                       arguments);
   api.CmdDispatch(commands_, grid.x, grid.y, grid.z);
 }
 

@@ -33,7 +33,9 @@ constexpr Word kMergeCode[] =
 }  // namespace
 
 std::span<const Word> code_of(Shader shader) {
-  static constexpr std::span<const Word> kCodes[] = {kProductFewCode, kProductManyCode, kNormaliseCode, kGateCode, kCombineCode, kRotateCode, kAttendCode, kMergeCode};
+  static constexpr std::span<const Word> kCodes[] = {
+      kProductFewCode, kProductManyCode, kNormaliseCode, kGateCode,
+      kCombineCode,    kRotateCode,      kAttendCode,    kMergeCode};
   return kCodes[static_cast<int>(shader)];
 }
 

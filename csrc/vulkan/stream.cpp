@@ -36,7 +36,8 @@ Stream::Stream(Device& device, Traffic& traffic)
   pool_.create(device.api().CreateCommandPool, pool, "make a command pool");
   auto type = blank<VkSemaphoreTypeCreateInfo>(VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO);
   type.semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE;
-  const auto timeline = blank<VkSemaphoreCreateInfo>(VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type);
+  const auto timeline =
+      blank<VkSemaphoreCreateInfo>(VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type);
   progress_.create(device.api().CreateSemaphore, timeline, "make a semaphore");
   gate_.create(device.api().CreateSemaphore, timeline, "make a semaphore");
 }
@@ -75,9 +76,20 @@ void Stream::submit(VkCommandBuffer first, VkCommandBuffer gated) {
   const Word count = gated != nullptr ? 2 : 1;
   for (Word index = 0; index < count; ++index) {
     values[index] = {VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
-                     nullptr, index, &numbers[index], 1, &numbers[index]};
-    batches[index] = {VK_STRUCTURE_TYPE_SUBMIT_INFO, &values[index], index, &gate_.get(), &stages,
-                      1, &commands[index], 1, &progress_.get()};
+                     nullptr,
+                     index,
+                     &numbers[index],
+                     1,
+                     &numbers[index]};
+    batches[index] = {VK_STRUCTURE_TYPE_SUBMIT_INFO,
+                      &values[index],
+                      index,
+                      &gate_.get(),
+                      &stages,
+                      1,
+                      &commands[index],
+                      1,
+                      &progress_.get()};
   }
   device_.submit({batches, count});
   submitted_ += count;

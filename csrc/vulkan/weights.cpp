@@ -120,7 +120,8 @@ void Weights::upload(Device& device, Uploader& uploader, FunctionRef<void()> on_
       on_piece();
       for (int index = 0; index < piece.matrices; ++index) {
         uploader.write(piece.spot + stack.coding.group_bytes * piece.groups * index,
-                       *stack.matrices[piece.first_matrix + index], piece.first_group, piece.groups);
+                       *stack.matrices[piece.first_matrix + index], piece.first_group,
+                       piece.groups);
       }
     }
   }

@@ -28,7 +28,9 @@ shared uint page_starts[kChunk / 32];
 Task task;
 uint thread;
 
-uint token_of(uint q) { return (task.first_query + min(q, task.queries - 1)) / attention.group_size; }
+uint token_of(uint q) {
+  return (task.first_query + min(q, task.queries - 1)) / attention.group_size;
+}
 uint head_of(uint q) {
   const uint member = (task.first_query + min(q, task.queries - 1)) % attention.group_size;
   return gl_WorkGroupID.y * attention.group_size + member;

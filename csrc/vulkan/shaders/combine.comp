@@ -10,7 +10,10 @@ void main() {
   const uint i = gl_GlobalInvocationID.x;
   if (i >= mixture.width) return;
   EACH_ROW(row, mixture.count) {
-    float sum = is_given(mixture.shared_outputs) ? Floats(mixture.shared_outputs).at[row * mixture.stride + i] : 0;
+    float sum = 0;
+    if (is_given(mixture.shared_outputs)) {
+      sum = Floats(mixture.shared_outputs).at[row * mixture.stride + i];
+    }
     if (is_given(mixture.shared_gates)) {
       sum *= sigmoid(Floats(mixture.shared_gates).at[row * mixture.gate_stride]);
     }

@@ -20,7 +20,9 @@ uvec4 byte_bits(uint word, uint first, uint count) { return spread(word, first, 
 vec4 signed_bytes(uint word) { return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24); }
 
 // The common layout of 32 four-bit codes in 16 bytes: low nibbles first, then high ones.
-uvec4 nibbles(uint offset, uint quad) { return byte_bits(u32(offset + quad % 4 * 4), quad / 4 * 4, 4); }
+uvec4 nibbles(uint offset, uint quad) {
+  return byte_bits(u32(offset + quad % 4 * 4), quad / 4 * 4, 4);
+}
 
 // A decoder leaves a run of 32 weights here.
 vec4 run[8];

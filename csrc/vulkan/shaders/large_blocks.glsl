@@ -1,7 +1,9 @@
 // Decoders of the formats with blocks of 256 weights. Each gets the offset of a block and the
 // number of one of its eight runs. kernels/formats describes the fields.
 
-uint byte_of(uint offset, uint index) { return bits(u32(offset + index / 4 * 4), index % 4 * 8, 8); }
+uint byte_of(uint offset, uint index) {
+  return bits(u32(offset + index / 4 * 4), index % 4 * 8, 8);
+}
 
 // The low two bits of Q2_K and Q3_K.
 uvec4 crumbs(uint offset, uint index, uint quad) {
@@ -47,7 +49,8 @@ void decode_q6_k(uint block, uint index) {
   EACH_QUAD {
     const int scale = int(byte_of(block + 192, 2 * index + quad / 4) << 24) >> 24;
     const uint low = u32(block + index / 4 * 64 + index % 2 * 32 + 4 * quad);
-    const uvec4 codes = byte_bits(low, index % 4 / 2 * 4, 4) | crumbs(block + 128, index, quad) << 4;
+    const uvec4 high = crumbs(block + 128, index, quad);
+    const uvec4 codes = byte_bits(low, index % 4 / 2 * 4, 4) | high << 4;
     run[quad] = (vec4(codes) - 32) * (factor * scale);
   }
 }
