@@ -27,8 +27,14 @@ from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.pressure import Pressure
 from moe_sdk._engine.residency import Residency
 from moe_sdk._engine.scheduler import Scheduler
-from moe_sdk._errors import ClosedError, MemoryBudgetError, ModelFileError, UnsupportedModelError
-from moe_sdk._load_options import IoMode, LoadOptions
+from moe_sdk._errors import (
+    BackendError,
+    ClosedError,
+    MemoryBudgetError,
+    ModelFileError,
+    UnsupportedModelError,
+)
+from moe_sdk._load_options import LoadOptions
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._saved.identity import Identity, identify, weights_digest
 from moe_sdk._sidecar.reader import Sidecar, open_sidecar
@@ -232,14 +238,21 @@ def _admission(planned: _Planned) -> Admission | None:
     )
 
 
-def _as_loaded(plan: Plan, io: IoMode, device_error: str | None) -> Plan:
-    plan = dataclasses.replace(plan, io=io)
-    if device_error is None:
-        return plan
-    return dataclasses.replace(plan, backend="cpu", devices=(), device_notes=(device_error,))
-
-
 async def load_model(
+    host: Host, options: LoadOptions, on_progress: ProgressCallback | None
+) -> LoadedModel:
+    try:
+        return await _load(host, options, on_progress)
+    except BackendError as error:
+        if not host.devices.only_wins:
+            raise
+        none = Devices("cpu", None)
+        none.notes.append(str(error))
+    # From the start, so that the plan gives the host what the devices would have taken.
+    return await _load(dataclasses.replace(host, devices=none), options, on_progress)
+
+
+async def _load(
     host: Host, options: LoadOptions, on_progress: ProgressCallback | None
 ) -> LoadedModel:
     core, pressure = host.core, host.pressure
@@ -248,16 +261,18 @@ async def load_model(
         native, plan = planned.native, planned.plan
         if not plan.fits:
             raise _refuse(planned, options)
+        if host.devices.required and not plan.devices:
+            raise BackendError(
+                f"no Vulkan device can take this model ({'; '.join(plan.device_notes)}); "
+                "backend='auto' uses the CPU in that case"
+            )
         if planned.compiled.sidecar is not None:
             await planned.compiled.sidecar.verify(on_progress)
         may_borrow = options.expert_cache is None
         io = await native.load(
             plan, planned.placement, planned.spread, on_progress, may_borrow=may_borrow
         )
-        plan = _as_loaded(plan, io, native.statistics()["device_error"])
-        if not plan.devices:
-            planned = dataclasses.replace(planned, spread=Spread())
-            host.devices.reserve(native, planned.spread)
+        plan = dataclasses.replace(plan, io=io)
         identity = await anyio.to_thread.run_sync(
             _identify, planned.compiled, plan, abandon_on_cancel=True
         )

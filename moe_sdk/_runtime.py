@@ -111,6 +111,7 @@ class Runtime:
                 for model in list(self._models):
                     model.close()
                 await self._open_core().flush()
+                await self._devices.close(self._open_core())
         finally:
             self._events_scope.cancel()
             # The task group is not shown the body's exception, so it cannot wrap it in a group,

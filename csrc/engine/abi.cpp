@@ -151,6 +151,10 @@ moe_status moe_engine_probe_device(moe_engine* engine, int32_t device, moe_devic
   });
 }
 
+void moe_engine_close_devices(moe_engine* engine) {
+  engine->engine->dispose(std::move(engine->engine->driver()));
+}
+
 moe_status moe_model_create(moe_engine* engine, const moe_model_options* options, moe_model** model,
                             moe_message* error) {
   return guarded(*error, [&] {

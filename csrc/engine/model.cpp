@@ -101,7 +101,7 @@ void Model::load(const moe_placement& placement, uint64_t ticket) {
     try {
       take_memory(placement);
       read_weights(placement, ticket);
-      if (!shares_.empty()) use_devices(placement.devices_are_optional != 0);
+      if (!shares_.empty()) use_devices();
       loaded_ = true;
     } catch (...) {
       failure = std::current_exception();
@@ -141,14 +141,9 @@ void Model::read_weights(const moe_placement& placement, uint64_t ticket) {
   for (ModelFile& file : files_) file.close();
 }
 
-void Model::use_devices(bool optional) {
+void Model::use_devices() {
   const auto carry_on = [&] { require(!abandoned_, "the load was abandoned"); };
-  try {
-    backend_ = driver_->place({network_, experts_, shares_, expert_pools_, carry_on});
-  } catch (const Error& error) {
-    if (!optional || error.status() != MOE_BACKEND_FAILED) throw;
-    set_message(device_error_, error.what());
-  }
+  backend_ = driver_->place({network_, experts_, shares_, expert_pools_, carry_on});
 }
 
 void Model::admit(std::span<const int> evicted, std::span<const int> admitted, uint64_t ticket) {
@@ -193,7 +188,6 @@ moe_statistics Model::statistics() const {
   statistics.bytes_read = weights_.table_bytes_fetched();
   for (const ModelFile& file : files_) statistics.bytes_read += file.bytes_fetched();
   experts_.store->report(statistics);
-  statistics.device_error = device_error_;
   if (backend_) backend_->report(statistics);
   return statistics;
 }

@@ -50,7 +50,7 @@ class Model {
   size_t take_scratch(uint8_t* base);
   void take_memory(const moe_placement& placement);
   void read_weights(const moe_placement& placement, uint64_t ticket);
-  void use_devices(bool optional);
+  void use_devices();
 
   int threads_;
   std::shared_ptr<Budget> budget_;
@@ -68,7 +68,6 @@ class Model {
   std::vector<moe_device_share> shares_;
   std::vector<moe_expert_pool> expert_pools_;
   std::unique_ptr<vulkan::Backend> backend_;
-  moe_message device_error_{};  // of the load
 
   std::thread loader_;
   std::atomic<bool> abandoned_{false};

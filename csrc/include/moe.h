@@ -113,6 +113,8 @@ moe_status moe_engine_open_device(moe_engine* engine, int32_t index, uint64_t ti
 /* Times an open device. `speed` must outlive the ticket. */
 moe_status moe_engine_probe_device(moe_engine* engine, int32_t device, moe_device_speed* speed,
                                    uint64_t ticket, moe_message* error);
+/* Has the engine thread close the devices, once no model uses them. No finding may be under way. */
+void moe_engine_close_devices(moe_engine* engine);
 
 /* Model: create, add the layers in order, measure, load. Only loading takes memory. */
 
@@ -156,7 +158,6 @@ typedef struct {
   int32_t share_count;
   const moe_expert_pool* pools;
   int32_t pool_count;
-  int32_t devices_are_optional; /* if they fail, the load goes on without them */
 } moe_placement;
 
 typedef struct {

@@ -20,6 +20,7 @@ typedef struct {
   char name[256];
   char lacks[64]; /* empty if the device can be used */
   moe_device_kind kind;
+  uint64_t card; /* the same for one GPU under two drivers */
   uint64_t free_bytes;
   uint64_t largest_buffer_bytes;
 } moe_device_info;

@@ -28,7 +28,7 @@ using Word = uint32_t;
   X(CreateSemaphore) X(DestroySemaphore) X(SignalSemaphore) X(WaitSemaphores) \
   X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) \
   X(BeginCommandBuffer) X(EndCommandBuffer) X(CmdPipelineBarrier) X(CmdCopyBuffer) \
-  X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch)
+  X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch) X(CmdFillBuffer)
 // clang-format on
 
 struct Api {

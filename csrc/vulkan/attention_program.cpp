@@ -16,6 +16,17 @@ Word most_tasks(const PagedCache::Shape& shape, int rows) {
   return rows * parts_of(shape.heads / shape.kv_heads, kTaskQueries);
 }
 
+// Drivers reset a device whose work takes seconds, so the CPU attends where that might be so.
+bool ends_in_time(const PagedCache::Shape& shape, const Batch& batch, moe_device_kind kind) {
+  double pairs = 0;
+  for (const Segment& segment : batch.segments) {
+    const int length = segment.first_position + segment.rows;
+    pairs += 1.0 * segment.rows * (shape.window > 0 ? std::min(shape.window, length) : length);
+  }
+  const double operations = 4 * pairs * shape.heads * shape.head_size;
+  return operations <= (kind == MOE_DEVICE_DISCRETE ? 1e12 : 1e11);
+}
+
 Word kv_type_of(std::string_view name) {
   return name == "f32" ? kKvFloat32 : name == "f16" ? kKvFloat16 : kKvBfloat16;
 }
@@ -199,8 +210,10 @@ void AttentionProgram::put_tasks(const Batch& batch) const {
 
 bool AttentionProgram::run(const Compute& compute, const Batch& batch, const Workspace& workspace) {
   const int rows = batch.rows();
+  const moe_device_kind kind = station_->stream().device().hardware().info.kind;
+  const bool wanted = covers(sizes_, rows) && ends_in_time(shape_, batch, kind);
   bool fits = false;
-  station_->attempt([&] { fits = mirror_.prepare(batch, layer_, covers(sizes_, rows)); });
+  station_->attempt([&] { fits = mirror_.prepare(batch, layer_, wanted); });
   if (!fits) return projections_only_.run(compute, batch, workspace);
 
   return station_->begin({static_cast<Word>(rows)}, [&] {

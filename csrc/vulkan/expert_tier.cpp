@@ -71,15 +71,25 @@ void ExpertTier::fill(Pool& pool, Device& device) {
   const size_t slot_bytes = pool.plan.slot_bytes;
   const size_t wanted = std::exchange(pool.plan.slots, 0);
   pool.free_slots.reserve(wanted);
-  for (size_t count = device.largest_buffer_bytes() / slot_bytes;;) {
-    count = std::min(count, wanted - pool.free_slots.size());
-    if (count == 0) break;
+  const auto allocate = [&](size_t count) {
     try {
       pool.buffers.emplace_back(device, count * slot_bytes, Buffer::Side::kDevice);
+      return true;
     } catch (const DeviceError& error) {
       if (!error.out_of_memory()) throw;
+      return false;
+    }
+  };
+  for (bool refused = false; !refused && pool.free_slots.size() < wanted;) {
+    size_t count =
+        std::min(device.largest_buffer_bytes() / slot_bytes, wanted - pool.free_slots.size());
+    for (; count > 0 && !allocate(count); count /= 2) refused = true;
+    if (count == 0) break;
+    // The driver needs room of its own, so of the last that fits, it keeps half.
+    if (refused) {
+      pool.buffers.pop_back();
       count /= 2;
-      continue;
+      if (count == 0 || !allocate(count)) break;
     }
     for (size_t slot = 0; slot < count; ++slot) {
       pool.free_slots.push_back({&pool.buffers.back(), slot * slot_bytes});

@@ -136,11 +136,15 @@ void Instance::measure_memory(Hardware& hardware) const {
     hardware.info.free_bytes = std::max(hardware.info.free_bytes, unused);
   }
 
+  auto ids = blank<VkPhysicalDeviceIDProperties>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_ID_PROPERTIES);
   auto sizes = blank<VkPhysicalDeviceMaintenance3Properties>(
-      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES);
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES, &ids);
   auto properties =
       blank<VkPhysicalDeviceProperties2>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &sizes);
   api_.GetPhysicalDeviceProperties2(hardware.handle, &properties);
+  for (const uint8_t byte : ids.deviceUUID) {
+    hardware.info.card = (hardware.info.card ^ byte) * 0x100000001B3;  // FNV's prime
+  }
   const auto largest = std::min<uint64_t>(
       {sizes.maxMemoryAllocationSize, hardware.limits.maxStorageBufferRange, kLargestBuffer});
   hardware.info.largest_buffer_bytes = largest / aligned(1) * aligned(1);

@@ -34,6 +34,7 @@ struct Counts {
   Word rows;
   Word slots = 0;
   Word tasks = 0;  // of attention, or a mixture's tiles
+  Word done = 0;   // set by a script's last command
 };
 
 class Layout {

@@ -38,7 +38,13 @@ void Script::record(Station& station, int most_rows, int sizes,
     VkCommandBuffer& commands = recordings_.emplace_back();
     if (!covers(sizes, power)) continue;
     commands = stream.allocate();
-    stream.record(commands, [&] { write({station, commands, std::min(power, most_rows)}); });
+    stream.record(commands, [&] {
+      write({station, commands, std::min(power, most_rows)});
+      stream.barrier(commands);
+      stream.device().api().CmdFillBuffer(commands, station.pinned().handle(),
+                                          Layout::kCounts.pinned_offset + offsetof(Counts, done),
+                                          sizeof(Word), 1);
+    });
   }
 }
 

@@ -1,5 +1,7 @@
 #include "vulkan/station.h"
 
+#include <utility>
+
 namespace moe::vulkan {
 
 void Counters::fail(const char* cause) noexcept {
@@ -56,6 +58,10 @@ bool Station::begin(const Counts& counts, FunctionRef<void()> body) {
 void Station::wait(const Compute& compute) {
   compute.pool.rest();
   stream_.wait();
+  // Vulkan lets a wait succeed on a lost device, whose results are then stale.
+  if (std::exchange(items<Counts>(Layout::kCounts)->done, 0) == 0) {
+    check(VK_ERROR_DEVICE_LOST, "finish its work");
+  }
 }
 
 Rows Station::rows(const Port& port) const {

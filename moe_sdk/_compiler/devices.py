@@ -45,6 +45,8 @@ class Device:
     """Among those that the system has."""
     name: str
     kind: DeviceKind
+    card: int
+    """The same for one GPU under two drivers."""
     free_bytes: int
     largest_buffer_bytes: int
     speed: Speed | None = None
@@ -133,8 +135,6 @@ class Spread:
     shares: Sequence[Share] = ()
     notes: Sequence[str] = ()
     """What stays on the CPU, and why."""
-    optional: bool = False
-    """Whether the load goes on if the devices fail."""
 
     @property
     def host_bytes(self) -> int:

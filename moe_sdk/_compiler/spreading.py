@@ -23,8 +23,6 @@ from moe_sdk._compiler.devices import (
 )
 
 _PAGE_TOKENS = 32
-# The rest is for the driver and the desktop.
-_SHARE_OF_FREE_MEMORY = 0.9
 # Codebooks, and the padding of weights that are cut into pieces.
 _SLACK_BYTES = 64 << 10
 _SHARE_FOR_DENSE = 7 / 8
@@ -101,6 +99,8 @@ def _offer(device: Device, room_bytes: int, needs: ModelNeeds, terms: Terms) -> 
         if mixtures and (device.shares_memory or not terms.on_demand):
             half_bytes = statistics.fmean(layer.slot_bytes for layer in mixtures) / 2
             experts = _wins(device, half_bytes * terms.top_k, half_bytes * mixtures[0].experts, 1)
+            if terms.on_demand:  # the host drops what a device holds, so every step must use it
+                experts = Sizes.ALL if Sizes.FEW in experts else _NONE
     return _Offer(
         device=device,
         room_bytes=room_bytes,
@@ -119,7 +119,7 @@ def _offers(
 ) -> Iterator[_Offer]:
     host_bytes = terms.host_bytes // len(devices) - _pinned_bytes(needs)
     for device in devices:
-        room_bytes = int(device.free_bytes * _SHARE_OF_FREE_MEMORY)
+        room_bytes = device.free_bytes
         room_bytes = min(room_bytes, host_bytes) if device.shares_memory else room_bytes
         room_bytes -= needs.scratch_bytes + _SLACK_BYTES
         offer = _offer(device, room_bytes, needs, terms)
@@ -267,7 +267,9 @@ def _left_behind(needs: ModelNeeds, shares: Sequence[Share]) -> Iterator[str]:
         each.parts & (Part.PROJECTIONS | Part.ATTENTION) == Part.PROJECTIONS
         for each in needs.layers
     ):
-        yield "latent, sparse and recurrent mixers keep their state, and mix, on the CPU"
+        yield "latent, sparse, recurrent and very wide mixers keep their state, and mix, on the CPU"
+    if needs.head.parts and not any(share.head for share in shares):
+        yield "the head stays on the CPU: no device has the room for it, or the speed"
 
 
 def spread(devices: Sequence[Device], needs: ModelNeeds, terms: Terms) -> Spread:
@@ -285,4 +287,4 @@ def spread(devices: Sequence[Device], needs: ModelNeeds, terms: Terms) -> Spread
     notes += [f"{each.device} is not used: it got no part" for each in shares if not each.parts]
     notes += _left_behind(needs, shares) if shares else ()
     used = [share for share in shares if share.parts]
-    return Spread(shares=used, notes=notes, optional=terms.only_wins)
+    return Spread(shares=used, notes=notes)

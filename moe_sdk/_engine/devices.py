@@ -1,5 +1,6 @@
 """Finds and opens a Runtime's Vulkan devices, and knows what its models have taken of them."""
 
+import contextlib
 import dataclasses
 import itertools
 import sys
@@ -20,6 +21,8 @@ NOT_BUILT = (
     "this build has no Vulkan backend; install the Vulkan headers and glslc (on Debian, "
     "libvulkan-dev and glslc), and then build moe-sdk again"
 )
+# The rest is for the driver and the desktop.
+_SHARE_OF_FREE_MEMORY = 0.9
 _KINDS: dict[int, DeviceKind] = {
     lib.MOE_DEVICE_DISCRETE: "discrete",
     lib.MOE_DEVICE_INTEGRATED: "integrated",
@@ -52,6 +55,7 @@ def _found(core: Core) -> Iterator[tuple[Device, str]]:
 class Devices:
     def __init__(self, backend: Backend, cache_bytes: int | None) -> None:
         self.only_wins = backend == "auto"
+        self.required = backend == "vulkan"
         self.notes: list[str] = [] if is_built() else [NOT_BUILT]
         self._backend = backend
         self._cache_bytes = cache_bytes
@@ -62,16 +66,31 @@ class Devices:
         """With "auto", what cannot be used becomes a note."""
         if self._backend == "cpu" or (self.only_wins and not is_built()):
             return
-        try:
+        chosen: list[Device] = []
+        with self._noting_failure():
             chosen = self._choose(await self._find(core), indices)
-            for number, device in enumerate(chosen):
+        numbers = itertools.count()
+        for device in chosen:
+            with self._noting_failure():
                 await _ask(core, lib.moe_engine_open_device, device.index)
+                number = next(numbers)
                 speed = await self._probe(core, number) if self.only_wins or chosen[1:] else None
                 self._open.append(dataclasses.replace(device, number=number, speed=speed))
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except BackendError as error:
             if not self.only_wins:
                 raise
             self.notes.append(str(error))
+
+    async def close(self, core: Core) -> None:
+        """Off the event loop, since drivers take their time. The engine must have been flushed."""
+        if self._backend != "cpu" and core.is_open:
+            lib.moe_engine_close_devices(core.handle)
+            await core.flush()
 
     async def _find(self, core: Core) -> list[tuple[Device, str]]:
         if not is_built():
@@ -107,7 +126,8 @@ class Devices:
                 key=list(_KINDS.values()).index,
                 default=None,
             )
-            indices = [index for index, device in usable.items() if device.kind == kind]
+            cards = {each.card: each for each in reversed(usable.values()) if each.kind == kind}
+            indices = sorted(each.index for each in cards.values())
             indices = indices if kind == "discrete" else indices[:1]
         if not indices:
             raise BackendError(f"no Vulkan device can be used ({listing})")
@@ -130,9 +150,9 @@ class Devices:
         shares = self._shares()
 
         def free_bytes(device: Device) -> int:
-            twins = sum(other.index == device.index for other in self._open)
+            twins = sum(other.card == device.card for other in self._open)
             taken = sum(each.device_bytes for each in shares if each.device.number == device.number)
-            return device.free_bytes // twins - taken
+            return int(device.free_bytes * _SHARE_OF_FREE_MEMORY) // twins - taken
 
         return [dataclasses.replace(each, free_bytes=free_bytes(each)) for each in self._open]
 

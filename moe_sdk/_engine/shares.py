@@ -51,5 +51,4 @@ def placement_fields(spread: Spread) -> dict[str, Any]:
         "share_count": len(shares),
         "pools": ffi.new("moe_expert_pool[]", pools),
         "pool_count": len(pools),
-        "devices_are_optional": spread.optional,
     }

@@ -51,7 +51,9 @@ def model(layers=48, layer_bytes=20 * MIB, slot_bytes=2 * MIB):
 
 def gpu(number, free_bytes, speed=FAST, kind="discrete"):
     sizes = {"free_bytes": free_bytes, "largest_buffer_bytes": GIB}
-    return Device(number=number, index=number, name="GPU", kind=kind, speed=speed, **sizes)
+    return Device(
+        number=number, index=number, card=number, name="GPU", kind=kind, speed=speed, **sizes
+    )
 
 
 def terms(**changes):
@@ -95,6 +97,19 @@ def test_auto_takes_only_the_parts_that_win():
     slow = dataclasses.replace(FAST, few=FAST.cpu_few, many=FAST.cpu_many)
     assert parts(slow) == {}
     assert parts(slow, on_demand=True) == {"EXPERTS": Sizes.ALL}
+
+
+def test_shared_memory_caches_experts_from_disk_only_if_decoding_gains():
+    device = gpu(0, 8 * GIB, dataclasses.replace(FAST, round_trip_seconds=1e-3), "integrated")
+    for on_demand, sizes in ((False, Sizes.MANY), (True, 0)):
+        (share,) = spread([device], model(), terms(only_wins=True, on_demand=on_demand)).shares
+        assert share.experts == sizes
+
+
+def test_one_card_under_two_drivers_is_one_device():
+    first, second = gpu(0, GIB), gpu(2, GIB)
+    found = [(each, "") for each in (first, dataclasses.replace(first, index=1), second)]
+    assert devices.Devices("vulkan", None)._choose(found, None) == [first, second]
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
+import moe_sdk
 from tests.support import tiny
 from tests.support.measures import mean_divergence
-from tests.support.sessions import logits_of
 from tests.support.sidecars import pack
 
 pytestmark = pytest.mark.anyio
@@ -28,7 +28,9 @@ async def divergence(source, reference, folder, **options):
     text = Path(__file__).with_name("passage.txt").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(folder).encode(text)[:POSITIONS]
     assert len(ids) == POSITIONS
-    expected, logits = tiny.logits(reference, ids), await logits_of(source, ids, **options)
+    async with moe_sdk.load(source, **options) as model:
+        expected, logits = tiny.logits(reference, ids), await model.logits(ids)
+        assert model.stats().device_error is None
     nats = mean_divergence(expected, logits)
     same = (expected.argmax(-1) == logits.argmax(-1)).mean()
     sys.stdout.write(f"\n{source.name}: mean KL {nats:.2g}, same top token {same:.1%}\n")

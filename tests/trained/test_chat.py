@@ -34,6 +34,7 @@ async def check_prompts_and_an_answer(source, folder, chats, **options):
             assert session.tokens == expected["input_ids"]
         session = model.session(sampling=GREEDY)
         reply = await session.generate("What is the capital of France?", max_tokens=200)
+        assert model.stats().device_error is None
     assert "Paris" in reply.text
     assert reply.finish_reason == "stop"
 

@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 _WISHES = (
     *("type", "heap_bytes", "buffer_bytes", "no_addresses", "wait_milliseconds"),
     *("device_bytes", "largest_pinned", "loss_at_wait", "refusal_at_submission"),
+    "silent_loss_at_submission",
 )
 
 

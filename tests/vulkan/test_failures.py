@@ -35,7 +35,8 @@ def hybrid(tmp_path_factory):
 @pytest.mark.parametrize(
     ("failure", "at", "cause"),
     [("loss_at_wait", 22 + at, "was lost") for at in (1, 2, 3, 4, 11)]
-    + [("refusal_at_submission", 18 + at, "out of memory") for at in (1, 2, 3)],
+    + [("refusal_at_submission", 18 + at, "out of memory") for at in (1, 2, 3)]
+    + [("silent_loss_at_submission", 18 + at, "was lost") for at in (1, 2, 3)],
 )
 async def test_a_reply_goes_on_on_the_cpu(hybrid, driver, failure, at, cause):
     async with moe_sdk.load(hybrid, backend="vulkan", kv_dtype="f32") as model:
@@ -80,6 +81,7 @@ async def test_a_load_that_the_device_has_no_memory_for(folder, driver, monkeypa
     async with moe_sdk.load(folder, backend="auto") as model:
         assert (model.plan.backend, model.plan.devices) == ("cpu", ())
         assert "out of memory" in str(model.plan)
+        assert model.stats().resident_bytes < 8 << 20  # nothing is charged for pinned memory
         assert same_bits(await model.logits(PROMPT), await logits_of(folder, PROMPT))
 
 

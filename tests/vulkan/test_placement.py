@@ -65,18 +65,15 @@ async def test_layers_that_do_not_fit_stay_on_the_cpu(tmp_path, driver):
         )
 
 
-async def test_a_tight_budget_never_fails_for_a_device(folder):
+async def test_a_device_takes_only_what_the_budget_can_spare(folder):
     least = (await moe_sdk.inspect(folder, context_length=100)).least_budget_bytes
-    backends = []
-    for memory in (least, least + (18 << 20), least + (22 << 20), least + (40 << 20)):
-        async with moe_sdk.load(
-            folder, backend="vulkan", memory=memory, context_length=100
-        ) as model:
+    options = {"backend": "vulkan", "context_length": 100}
+    with pytest.raises(moe_sdk.BackendError, match="the memory budget has no room to feed it"):
+        await logits_of(folder, IDS, memory=least, **options)
+    for memory in (least + (24 << 20), least + (40 << 20)):
+        async with moe_sdk.load(folder, memory=memory, **options) as model:
             await model.logits(IDS)
             assert model.stats().resident_bytes <= memory
-            assert model.plan.devices or "is not used" in str(model.plan)
-            backends.append(model.plan.backend)
-    assert (backends[0], backends[-1]) == ("cpu", "vulkan")
 
 
 async def test_models_share_the_cache_and_give_it_back(folder):

@@ -12,6 +12,7 @@
 #include <mutex>
 #include <string_view>
 #include <thread>
+#include <vector>
 
 using Figure = std::atomic<int64_t>;
 
@@ -20,6 +21,7 @@ extern "C" {
 Figure complaints, submissions, recordings, objects, device_bytes, pinned_bytes, largest_allocation;
 Figure wish_type, wish_heap_bytes, wish_buffer_bytes, wish_no_addresses, wish_wait_milliseconds;
 Figure wish_device_bytes, wish_largest_pinned, wish_loss_at_wait, wish_refusal_at_submission;
+Figure wish_silent_loss_at_submission;
 }
 
 namespace {
@@ -144,7 +146,9 @@ VkResult BeginCommandBuffer(VkCommandBuffer commands, const VkCommandBufferBegin
 VkResult QueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo* batches, VkFence fence) {
   if (is_now(wish_refusal_at_submission)) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   ++submissions;
-  return REAL(vkQueueSubmit)(queue, count, batches, fence);
+  std::vector<VkSubmitInfo> passed(batches, batches + count);
+  if (is_now(wish_silent_loss_at_submission)) passed.back().commandBufferCount = 0;
+  return REAL(vkQueueSubmit)(queue, count, passed.data(), fence);
 }
 
 VkResult WaitSemaphores(VkDevice device, const VkSemaphoreWaitInfo* info, uint64_t timeout) {
