@@ -204,6 +204,13 @@ moe_status moe_model_compact(moe_model* model, uint64_t ticket, moe_message* err
   });
 }
 
+moe_status moe_model_charge(moe_model* model, uint64_t bytes, uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    post_once(*model->engine, ticket,
+              [own = model->model, bytes](const moe::Compute&) { own->charge_for_host(bytes); });
+  });
+}
+
 void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t key_count) {
   const auto counts = model->model->expert_tokens();
   std::copy_n(counts.begin(), std::min<size_t>(counts.size(), std::max(key_count, 0)), tokens);

@@ -29,8 +29,10 @@ bool Drafting::draw(const Compute& compute, int row, float* logits) {
   if (request_.logits != nullptr) {
     std::copy_n(logits, vocabulary, request_.logits + drawn * vocabulary);
   }
-  const int32_t token =
-      model_->samplers().front().draw(compute.kernels, logits, sampling_, history_).chosen.token;
+  const int32_t token = model_->samplers()
+                            .front()
+                            .draw(compute.kernels, logits, sampling_, history_, {})
+                            .chosen.token;
   if (token < 0) return false;
   history_.push_back(token);
   engine_.events()->post({.ticket = ticket_, .kind = MOE_EVENT_DRAFTED, .draw = {{token, chance}}});

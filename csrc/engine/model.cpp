@@ -146,6 +146,12 @@ void Model::use_devices() {
   backend_ = driver_->place({network_, experts_, shares_, expert_pools_, carry_on});
 }
 
+void Model::charge_for_host(uint64_t bytes) {
+  if (host_charge_) return;
+  host_charge_.emplace(budget_, bytes, "grammar tables");
+  charged_bytes_ += bytes;
+}
+
 void Model::admit(std::span<const int> evicted, std::span<const int> admitted, uint64_t ticket) {
   const auto on_done = [events = events_, ticket](const std::exception_ptr& failure) {
     events->finish(ticket, failure);

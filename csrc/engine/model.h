@@ -36,6 +36,7 @@ class Model {
   const std::shared_ptr<StatePools>& pools() const { return pools_; }
   // Whether a step has the residual for passes that may pause.
   std::atomic<bool>& has_long_step() { return has_long_step_; }
+  void charge_for_host(uint64_t bytes);
   void count_step() { ++steps_; }
   void warm(std::span<const int> keys, uint32_t request, uint64_t ticket);
   void admit(std::span<const int> evicted, std::span<const int> admitted, uint64_t ticket);
@@ -56,7 +57,8 @@ class Model {
   std::shared_ptr<Budget> budget_;
   std::shared_ptr<Events> events_;
   std::optional<Charge> charge_;
-  uint64_t charged_bytes_ = 0;
+  std::optional<Charge> host_charge_;
+  std::atomic<uint64_t> charged_bytes_{0};
   ModelFiles files_;
   WeightSet weights_;
   Experts experts_;

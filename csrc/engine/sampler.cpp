@@ -24,6 +24,17 @@ uint64_t hash(uint64_t key, uint64_t index) {
 // Strictly between 0 and 1.
 double uniform(uint64_t bits) { return (static_cast<double>(bits >> 12) + 0.5) * 0x1p-52; }
 
+void rule_out(std::span<const uint32_t> mask, std::span<float> scores) {
+  for (size_t first = 0; first < scores.size(); first += 32) {
+    const std::span<float> run = scores.subspan(first, std::min<size_t>(32, scores.size() - first));
+    const uint32_t word = mask[first / 32];
+    if (word == UINT32_MAX) continue;
+    for (size_t bit = 0; bit < run.size(); ++bit) {
+      run[bit] = (word >> bit & 1) != 0 ? run[bit] : -INFINITY;
+    }
+  }
+}
+
 }  // namespace
 
 Sampling::Sampling(const moe_sampling& description, int vocabulary_size)
@@ -142,7 +153,7 @@ bool all_finite(const float* values, int count) {
 }
 
 Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const Sampling& sampling,
-                   std::span<const int32_t> history) const {
+                   std::span<const int32_t> history, std::span<const uint32_t> mask) const {
   const int vocabulary = sampling.token_limit;
   std::copy_n(logits, vocabulary, scores_);
   std::fill(scores_ + vocabulary, scores_ + kernels::padded(vocabulary), -INFINITY);
@@ -158,6 +169,7 @@ Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const S
     }
   }
 
+  if (!mask.empty()) rule_out(mask, {scores_, static_cast<size_t>(vocabulary)});
   penalise(sampling, history);
   const float largest = kernels.maximum(scores_, vocabulary);
   if (largest == -INFINITY) return result;

@@ -23,6 +23,8 @@ struct Sampling : moe_sampling {
     return std::find(stop_list.begin(), stop_list.end(), token) != stop_list.end();
   }
 
+  size_t mask_words() const { return (static_cast<size_t>(token_limit) + 31) / 32; }
+
   std::vector<moe_bias> bias_list;
   std::vector<int32_t> stop_list;
 };
@@ -33,10 +35,10 @@ class Sampler {
  public:
   void take_scratch(Arena& arena, int vocabulary_size);
 
-  // `logits` must be finite, and `history` is every token before the one to draw. The token is -1
-  // if the biases have ruled out every candidate.
+  // `logits` must be finite, and `history` is every token before the one to draw. `mask` is empty,
+  // or has a bit for each token. The token is -1 if it and the biases rule out every candidate.
   Draw draw(const kernels::Kernels& kernels, const float* logits, const Sampling& sampling,
-            std::span<const int32_t> history) const;
+            std::span<const int32_t> history, std::span<const uint32_t> mask) const;
 
  private:
   struct Candidate {

@@ -54,6 +54,9 @@ void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence)
   }
   if (description.sampling != nullptr) {
     entry.sampling.emplace(*description.sampling, network.vocabulary_size());
+    if (const uint32_t* masks = description.masks; masks != nullptr) {
+      entry.masks.assign(masks, masks + (drafts + 1) * entry.sampling->mask_words());
+    }
   }
   controls_->length_limits.at(entries_.size()) = description.length_limit;
   entries_.push_back(std::move(entry));
@@ -136,9 +139,11 @@ void Step::read_row(const Compute& compute, const Sampler& sampler, int row, con
   if (entry.logit_rows > 0) {
     std::copy_n(logits, vocabulary, entry.logits + static_cast<size_t>(offset) * vocabulary);
   }
-  if (entry.sampling && offset >= segment.rows - 1 - entry.drafts) {
+  if (const int draw = offset - (segment.rows - 1 - entry.drafts); entry.sampling && draw >= 0) {
+    const size_t words = entry.masks.empty() ? 0 : entry.sampling->mask_words();
+    const auto mask = std::span(entry.masks).subspan(draw * words, words);
     const auto history = entry.sequence->tokens().first(segment.first_position + offset + 1);
-    outcome.draw = sampler.draw(compute.kernels, logits, *entry.sampling, history);
+    outcome.draw = sampler.draw(compute.kernels, logits, *entry.sampling, history, mask);
   }
 }
 
@@ -207,14 +212,14 @@ void Step::commit(const Segment& segment) {
     return;
   }
   if (entry.sampling && draw.chosen.token < 0) {
-    fail(index, MOE_BAD_ARGUMENT, "logit_bias rules out every token");
+    fail(index, MOE_BAD_ARGUMENT, "logit_bias rules out every token that may come next");
     return;
   }
   entry.sequence->commit();
   entry.first_position = entry.sequence->length();
   end(index);
   entry.logit_rows = entry.drafts = 0;
-  if (entry.sampling && !entry.sampling->stops_at(draw.chosen.token)) {
+  if (entry.sampling && entry.masks.empty() && !entry.sampling->stops_at(draw.chosen.token)) {
     entry.tokens.push_back(draw.chosen.token);
   }
   for (const Outcome& outcome : outcomes.first(count)) {

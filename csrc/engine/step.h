@@ -50,6 +50,7 @@ class Step final : private Supervisor {
     Landmarks landmarks;
     int drafts;
     std::vector<Outcome> outcomes;
+    std::vector<uint32_t> masks{};
     bool dropped = false;  // from this pass, though its limit may have risen again since
     bool holds_sequence = false;
   };

@@ -203,6 +203,9 @@ void moe_model_statistics(const moe_model* model, moe_statistics* statistics);
 uint64_t moe_model_used_state_bytes(const moe_model* model);
 /* Gives the budget what it can of the rest. */
 moe_status moe_model_compact(moe_model* model, uint64_t ticket, moe_message* error);
+/* Takes bytes from the budget until the model is released, for what the caller keeps beside it.
+ * Only the first call that succeeds does. */
+moe_status moe_model_charge(moe_model* model, uint64_t bytes, uint64_t ticket, moe_message* error);
 /* Gives, for each key, how many tokens have gone to that Expert. */
 void moe_model_expert_tokens(const moe_model* model, uint64_t* tokens, int32_t key_count);
 /* Reads Experts into the cache, in order, until only those of this `request` (not 0) or a higher
@@ -283,6 +286,9 @@ typedef struct {
   /* 0, or all of the tokens but the first. Each stands if it is what would have been drawn. They do
    * not count against `length_limit`. */
   int32_t draft_count;
+  /* NULL, or the tokens that may be drawn: a row for each draft and one more, of `token_limit` bits
+   * rounded up to words. The entry then makes one pass. */
+  const uint32_t* masks;
 } moe_entry;
 
 typedef enum {
