@@ -1,0 +1,1 @@
+"""moe-sdk in other frameworks. Each module needs the extra of its name."""
