@@ -1,0 +1,75 @@
+"""`moe-sdk serve`: a model behind OpenAI's HTTP API."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+import typer
+
+import moe_sdk
+from moe_sdk._cli import common
+from moe_sdk._cli.bars import errors
+
+
+def _limit(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Limits")
+
+
+def _name_of(source: str) -> str:
+    """Clients are not told where files are kept."""
+    path = Path(source).expanduser()
+    return path.absolute().name.removesuffix(".gguf") if path.exists() else source
+
+
+@common.with_model_options
+def serve(
+    model: common.ModelOptions,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="MOE_SDK_API_KEY", help="The key that clients must send.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="What the model is listed as.")] = None,
+    max_body_size: Annotated[str, _limit("Of one request.")] = "8MiB",
+    max_running: Annotated[int, _limit("Requests that generate at once.")] = 16,
+    max_queued: Annotated[int, _limit("Requests that may wait; more get a 429.")] = 64,
+    store_size: Annotated[str, _limit("Of responses kept for previous_response_id.")] = "64MiB",
+) -> None:
+    """Serve OpenAI's Chat Completions and Responses APIs."""
+    try:
+        from moe_sdk.integrations.server import _standalone, create_app
+    except ModuleNotFoundError as error:
+        errors.print(f"error: serving needs {error.name}: pip install 'moe-sdk[server]'")
+        raise typer.Exit(1) from None
+
+    # The options and the port are tried first, since a load can take minutes.
+    loaded: moe_sdk.Model | None = None
+    app = create_app(
+        lambda: loaded,
+        name=_name_of(model.model) if name is None else name,
+        api_key=api_key,
+        max_body_size=max_body_size,
+        max_running=max_running,
+        max_queued=max_queued,
+        store_size=store_size,
+    )
+    try:
+        listener = _standalone.listen(host, port)
+    except OSError as error:
+        errors.print(f"error: cannot listen on {host}, port {port}: {error.strerror}")
+        raise typer.Exit(1) from None
+    address, port = listener.getsockname()[:2]
+    if api_key is None:
+        app = _standalone.without_foreign_pages(app)
+        if not _standalone.is_loopback(address):
+            errors.print("warning: without --api-key, anyone who can reach this port may use it")
+
+    async def run() -> None:
+        nonlocal loaded
+        async with common.load_with_progress(model) as (loaded,):
+            shown = f"[{address}]" if ":" in address else address
+            errors.print(f"Serving at http://{shown}:{port}/v1 (Ctrl-C stops it)")
+            await _standalone.Server(app, loaded.aclose).serve([listener])
+
+    with listener:
+        anyio.run(run)

@@ -1,0 +1,51 @@
+"""A model behind OpenAI's HTTP API, as an ASGI app. It needs the extra `server`."""
+
+from collections.abc import Callable
+
+try:
+    from starlette.types import ASGIApp
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "the server needs an extra: pip install 'moe-sdk[server]'", name=error.name
+    ) from error
+
+from moe_sdk import Model
+from moe_sdk.integrations.server import _settings
+from moe_sdk.integrations.server._app import Service
+from moe_sdk.integrations.server._local import LocalBackend
+
+__all__ = ["create_app"]
+
+
+def create_app(
+    model: Model | Callable[[], Model | None],
+    *,
+    name: str = "local",
+    api_key: str | None = None,
+    max_body_size: int | str = _settings.MAX_BODY_SIZE,
+    max_running: int = _settings.MAX_RUNNING,
+    max_queued: int = _settings.MAX_QUEUED,
+    store_size: int | str = _settings.STORE_SIZE,
+) -> ASGIApp:
+    """An app with `/v1/chat/completions`, `/v1/responses` and `/v1/models`.
+
+    It must run on the event loop of the model's Runtime. For a model that is loaded later, pass
+    a function that returns it; while that returns None, requests get a 503.
+
+    `name` is what the model is listed as. `max_running` requests generate at once, `max_queued`
+    more wait, and the rest get a 429. `store_size` bounds the responses that are kept for
+    `previous_response_id`. Sizes are bytes, or text such as "8MiB".
+    """
+    if not isinstance(model, Model) and not callable(model):
+        raise TypeError(
+            f"model must be a Model or a function that returns one, not {type(model).__name__}"
+        )
+    settings = _settings.checked(
+        name=name,
+        api_key=api_key,
+        max_body_size=max_body_size,
+        max_running=max_running,
+        max_queued=max_queued,
+        store_size=store_size,
+    )
+    return Service(LocalBackend(model), settings).app()

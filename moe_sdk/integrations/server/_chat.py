@@ -1,0 +1,191 @@
+"""The Chat Completions API: its request as an order, and pieces as its chunks."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from moe_sdk.integrations.server import _parameters
+from moe_sdk.integrations.server._errors import invalid
+from moe_sdk.integrations.server._fields import Fields
+from moe_sdk.integrations.server._generation import Call, Finish, Json, Order, Piece, Usage
+
+_MOST_CHOICES = 16
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def _nested(fields: Fields, kind: str) -> Fields:
+    return fields.child(kind, required=True)
+
+
+def _assistant_fields(given: Fields) -> Json:
+    given.refuse("audio", "the model takes only text")
+    given.refuse("function_call", "use tool_calls")
+    fields: Json = {}
+    if reasoning := given.get("reasoning_content", str) or given.get("reasoning", str):
+        fields["reasoning_content"] = reasoning
+    for call in given.children("tool_calls"):
+        call.choice("type", ["function"])
+        made = _parameters.tool_call(call.need("id", str), _nested(call, "function"))
+        fields.setdefault("tool_calls", []).append(made)
+    return fields
+
+
+def _message(given: Fields) -> Json:
+    """Other keys are let through, since clients send back what they added to a reply."""
+    role = given.choice("role", _ROLES, required=True)
+    message: Json = {"role": role, "content": given.text("content", ["text", "refusal"])}
+    if role == "assistant":
+        message["content"] = message["content"] or given.get("refusal", str)
+        message |= _assistant_fields(given)
+    elif message["content"] is None:
+        raise given.missing("content")
+    if role == "tool":
+        message["tool_call_id"] = given.need("tool_call_id", str)
+    if name := given.get("name", str):
+        message["name"] = name
+    return message
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ChatRequest:
+    order: Order
+    stream: bool
+    include_usage: bool
+
+
+def read(body: Fields) -> ChatRequest:
+    body.refuse("functions", "use tools")
+    body.refuse("function_call", "use tool_choice")
+    body.refuse("audio", "the model writes only text")
+    body.refuse("web_search_options", "there are no hosted tools")
+    body.refuse("store", "only the Responses API keeps replies")
+    body.allow("verbosity")
+    if body.get("modalities", list) not in (None, ["text"]):
+        raise invalid("modalities", 'must be ["text"]', "unsupported_value")
+
+    top_logprobs = body.integer("top_logprobs", 0, _parameters.MOST_TOP_LOGPROBS)
+    logprobs = body.get("logprobs", bool)
+    if top_logprobs and not logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    limits = [body.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
+    messages = [_message(message) for message in body.children("messages")]
+    order = Order(
+        messages=_parameters.checked_messages("messages", messages),
+        messages_param="messages",
+        response_format=_parameters.response_format(body.child("response_format"), _nested),
+        reasoning=body.choice("reasoning_effort", _parameters.EFFORTS),
+        max_tokens=min(filter(None, limits), default=None),
+        logprobs=(top_logprobs or 0) if logprobs else None,
+        choices=body.integer("n", 1, _MOST_CHOICES) or 1,
+        prediction=body.child("prediction").text("content", ["text"]),
+        **_parameters.shared(body, _nested),
+    )
+    request = ChatRequest(
+        order=order,
+        stream=bool(body.get("stream", bool)),
+        include_usage=bool(body.child("stream_options").get("include_usage", bool)),
+    )
+    body.finish()
+    return request
+
+
+def _tool_call(call: Call) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+@dataclass(slots=True)
+class _Reply:
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def message(self) -> Json:
+        content = "".join(self.text) or (None if self.calls else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning := "".join(self.reasoning):
+            message["reasoning_content"] = reasoning
+        if self.calls:
+            message["tool_calls"] = [_tool_call(call) for call in self.calls]
+        return message
+
+
+class ChatWriter:
+    def __init__(self, request: ChatRequest, model_name: str) -> None:
+        self._request = request
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(16)}",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._replies = [_Reply() for _ in range(request.order.choices)]
+        self._usage: Json = {}
+
+    def _logprobs(self, entries: list[Json]) -> Json | None:
+        wanted = self._request.order.logprobs is not None
+        return {"content": entries, "refusal": None} if wanted else None
+
+    def _chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
+        chunk = self._head | {"object": "chat.completion.chunk", "choices": choices}
+        return chunk | {"usage": usage} if self._request.include_usage else chunk
+
+    def _delta(
+        self, index: int, delta: Json, logprobs: Json | None = None, finish: Finish | None = None
+    ) -> Json:
+        return self._chunk(
+            [{"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}]
+        )
+
+    def start(self) -> list[Json]:
+        opening = {"role": "assistant", "content": ""}
+        return [self._delta(index, opening) for index in range(len(self._replies))]
+
+    def add(self, piece: Piece) -> list[Json]:
+        reply, chunks = self._replies[piece.choice], []
+        if piece.reasoning:
+            reply.reasoning.append(piece.reasoning)
+            chunks.append(self._delta(piece.choice, {"reasoning_content": piece.reasoning}))
+        if piece.text:
+            reply.text.append(piece.text)
+            reply.logprobs += piece.logprobs
+            logprobs = self._logprobs(piece.logprobs)
+            chunks.append(self._delta(piece.choice, {"content": piece.text}, logprobs))
+        for call in piece.calls:
+            numbered = _tool_call(call) | {"index": len(reply.calls)}
+            reply.calls.append(call)
+            chunks.append(self._delta(piece.choice, {"tool_calls": [numbered]}))
+        if piece.finish:
+            reply.finish = piece.finish
+            chunks.append(self._delta(piece.choice, {}, finish=piece.finish))
+        return chunks
+
+    def finish(self, usage: Usage) -> list[Json]:
+        self._usage = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.generated_tokens,
+            "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": usage.reasoning_tokens,
+                "accepted_prediction_tokens": usage.accepted_tokens,
+                "rejected_prediction_tokens": usage.drafted_tokens - usage.accepted_tokens,
+            },
+        }
+        return [self._chunk([], self._usage)] if self._request.include_usage else []
+
+    def fail(self, error: Json) -> list[Json]:
+        return [{"error": error}]
+
+    def whole(self) -> Json:
+        choices = [
+            {
+                "index": index,
+                "message": reply.message(),
+                "logprobs": self._logprobs(reply.logprobs),
+                "finish_reason": reply.finish,
+            }
+            for index, reply in enumerate(self._replies)
+        ]
+        return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage}

@@ -1,0 +1,92 @@
+"""What both of OpenAI's APIs come down to: an order, and the pieces of its replies.
+
+All of it can be pickled, so that the model may be in another process than the app.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
+
+from moe_sdk import Sampling
+
+Json: TypeAlias = dict[str, Any]
+Finish: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Order:
+    messages: list[Json]
+    messages_param: str
+    """What the request called them, for errors."""
+    tools: list[Json]
+    tool_choice: str | Json | None
+    parallel_tool_calls: bool
+    response_format: Json | None
+    reasoning: Any
+    max_reasoning_tokens: int | None
+    max_tokens: int | None
+    sampling: Sampling
+    stop: list[str]
+    logprobs: int | None
+    choices: int = 1
+    prediction: str | None = None
+    cache_key: str | None
+    user: str | None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Accepted:
+    """The prompt and the schemas are sound, so a stream can begin."""
+
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Call:
+    id: str = field(compare=False)
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Piece:
+    """The next part of one choice's reply. The last has `finish`."""
+
+    choice: int
+    reasoning: str
+    text: str
+    calls: tuple[Call, ...]
+    logprobs: list[Json] = field(compare=False)
+    finish: Finish | None
+
+
+@dataclass(kw_only=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    reasoning_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+Emit: TypeAlias = Callable[[Accepted | Piece], Awaitable[None]]
+
+
+class Backend(Protocol):
+    async def generate(self, order: Order, emit: Emit) -> Usage:
+        """Emits one `Accepted`, then pieces, or raises ApiError. Cancelled, it drops the work."""
+
+
+class Writer(Protocol):
+    """One API's way of telling a generation. It gives events to stream, and keeps the whole."""
+
+    def start(self) -> list[Json]: ...
+
+    def add(self, piece: Piece) -> list[Json]: ...
+
+    def finish(self, usage: Usage) -> list[Json]: ...
+
+    def fail(self, error: Json) -> list[Json]: ...
+
+    def whole(self) -> Json: ...

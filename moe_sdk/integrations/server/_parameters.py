@@ -1,0 +1,154 @@
+"""The parameters that Chat Completions and Responses have in common."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from moe_sdk import Sampling
+from moe_sdk.integrations.server._errors import invalid
+from moe_sdk.integrations.server._fields import Fields
+from moe_sdk.integrations.server._generation import Json
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+MOST_TOP_LOGPROBS = 20
+
+# A session copies each of these on the event loop.
+_MOST_MESSAGES = 8192
+_MOST_TOOLS = 512
+_MOST_STOPS = 64
+_MOST_BIASES = 4096
+_MOST_BIAS = 100
+
+Unwrap = Callable[[Fields, str], Fields]
+"""Chat Completions nests a value under the name of its type, where Responses keeps it flat."""
+
+
+def _check_length(param: str, length: int, most: int) -> None:
+    if length > most:
+        problem = f"has {length} items, and may have {most}"
+        raise invalid(param, problem, "array_above_max_length")
+
+
+def checked_messages(param: str, messages: list[Json]) -> list[Json]:
+    if not messages:
+        raise invalid(param, "must have at least one message", "missing_required_parameter")
+    _check_length(param, len(messages), _MOST_MESSAGES)
+    return messages
+
+
+def tool_call(call_id: str, function: Fields) -> Json:
+    called = {"name": function.need("name", str), "arguments": function.need("arguments", str)}
+    return {"id": call_id, "type": "function", "function": called}
+
+
+def _logit_bias(body: Fields) -> dict[int, float] | None:
+    given = body.child("logit_bias")
+    _check_length("logit_bias", len(given.values), _MOST_BIASES)
+    biases = {}
+    for token in given.values:
+        if not (token.isdecimal() and len(token) < 10):
+            raise invalid("logit_bias", f"must have token ids as keys, not {token[:80]!r}")
+        bias = given.number(token, -_MOST_BIAS, _MOST_BIAS) or 0
+        biases[int(token)] = -math.inf if bias == -_MOST_BIAS else bias
+    return biases or None
+
+
+def _sampling(body: Fields) -> Sampling:
+    top_p = body.number("top_p", 0, 1)
+    return Sampling(
+        temperature=body.number("temperature", 0, 2),
+        top_p=None if top_p is None else max(top_p, 1e-9),  # 0 keeps the best token
+        top_k=body.integer("top_k", 0),
+        min_p=body.number("min_p", 0, 1),
+        seed=body.integer("seed", -(2**63), 2**64 - 1),
+        repetition_penalty=body.number("repetition_penalty", 0.01, 100),
+        presence_penalty=body.number("presence_penalty", -2, 2),
+        frequency_penalty=body.number("frequency_penalty", -2, 2),
+        logit_bias=_logit_bias(body),
+    )
+
+
+def _stop(body: Fields) -> list[str]:
+    given = body.raw("stop")
+    stops = [] if given is None else given if isinstance(given, list) else [given]
+    _check_length("stop", len(stops), _MOST_STOPS)
+    if not all(isinstance(stop, str) and stop for stop in stops):
+        raise invalid("stop", "must be a string or an array of strings, none of them empty")
+    return stops
+
+
+def _function(tool: Fields, unwrap: Unwrap) -> Fields:
+    tool.choice("type", ["function"], required=True)
+    return unwrap(tool, "function")
+
+
+def _tools(body: Fields, unwrap: Unwrap) -> dict[str, Json]:
+    _check_length("tools", len(body.get("tools", list) or ()), _MOST_TOOLS)
+    tools: dict[str, Json] = {}
+    for tool in body.children("tools"):
+        given = _function(tool, unwrap)
+        function: Json = {"name": given.need("name", str)}
+        if function["name"] in tools:
+            raise invalid(given.param("name"), "is the name of an earlier tool")
+        if (description := given.get("description", str)) is not None:
+            function["description"] = description
+        function["parameters"] = given.get("parameters", dict) or {
+            "type": "object",
+            "properties": {},
+        }
+        given.allow("strict", "output_schema")
+        given.finish()
+        tools[function["name"]] = {"type": "function", "function": function}
+    return tools
+
+
+def _tools_and_choice(body: Fields, unwrap: Unwrap) -> tuple[list[Json], str | Json | None]:
+    tools = _tools(body, unwrap)
+
+    def named(reference: Fields) -> str:
+        function = _function(reference, unwrap)
+        if (name := function.need("name", str)) not in tools:
+            raise invalid(function.param("name"), f"is {name[:80]!r}, which is not in tools")
+        return name
+
+    choice: str | Json | None
+    if isinstance(body.raw("tool_choice"), dict):
+        given = body.child("tool_choice")
+        if given.choice("type", ["function", "allowed_tools"], required=True) == "function":
+            choice = {"type": "function", "function": {"name": named(given)}}
+        else:
+            allowed = unwrap(given, "allowed_tools")
+            choice = allowed.choice("mode", ["auto", "required"])
+            tools = {name: tools[name] for name in map(named, allowed.children("tools"))}
+    else:
+        choice = body.choice("tool_choice", ["auto", "none", "required"])
+    if choice == "required" and not tools:
+        raise invalid("tool_choice", "is 'required', and there are no tools")
+    return list(tools.values()), choice if tools else None
+
+
+def response_format(given: Fields, unwrap: Unwrap) -> Json | None:
+    kinds = ["text", "json_object", "json_schema"]
+    kind = given.choice("type", kinds, required=bool(given.values))
+    if kind == "json_schema":
+        return {"type": kind, kind: {"schema": unwrap(given, kind).need("schema", dict)}}
+    return {"type": kind} if kind == "json_object" else None
+
+
+def shared(body: Fields, unwrap: Unwrap) -> dict[str, Any]:
+    """Fields of Order."""
+    body.get("model", str)  # there is one model, whatever a client calls it
+    body.get("metadata", dict)
+    body.allow("service_tier", "safety_identifier")
+    body.allow("prompt_cache_retention", "prompt_cache_options")
+    tools, tool_choice = _tools_and_choice(body, unwrap)
+    return {
+        "tools": tools,
+        "tool_choice": tool_choice,
+        "parallel_tool_calls": body.get("parallel_tool_calls", bool) is not False,
+        "max_reasoning_tokens": body.integer("max_reasoning_tokens", 0),
+        "sampling": _sampling(body),
+        "stop": _stop(body),
+        "cache_key": body.get("prompt_cache_key", str),
+        "user": body.get("user", str),
+    }

@@ -1,0 +1,76 @@
+"""The app on uvicorn, in a process of its own."""
+
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
+
+import anyio
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from moe_sdk.integrations.server._errors import ApiError
+from moe_sdk.integrations.server._http import error_response
+
+_FAREWELL_SECONDS = 1
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    listener = socket.create_server(address, family=family)
+    # Connections inherit it. asyncio sets it only on sockets that it made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _is_local_origin(origin: str) -> bool:
+    try:
+        return is_loopback(urlsplit(origin).hostname or "")
+    except ValueError:
+        return False
+
+
+def without_foreign_pages(app: ASGIApp) -> ASGIApp:
+    """A page whose own name is made to resolve to this machine may send JSON, but its browser
+    still says where the page is from."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        origin = Headers(scope=scope).get("origin")
+        if origin is None or _is_local_origin(origin):
+            await app(scope, receive, send)
+        else:
+            message = "web pages of other hosts may use this server only if it has an API key"
+            await error_response(ApiError(403, message, "forbidden_origin"))(scope, receive, send)
+
+    return guarded
+
+
+class Server(uvicorn.Server):
+    """Stops promptly: `end_work` makes the requests fail, and none is waited for."""
+
+    def __init__(self, app: ASGIApp, end_work: Callable[[], Awaitable[None]]) -> None:
+        config = uvicorn.Config(
+            app, interface="asgi3", lifespan="off", ws="none", log_level="warning"
+        )
+        super().__init__(config)
+        self._end_work = end_work
+
+    async def _drop_connections(self) -> None:
+        await anyio.sleep(_FAREWELL_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._end_work()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._drop_connections)
+            await super().shutdown(sockets)
+            tasks.cancel_scope.cancel()
