@@ -1,7 +1,7 @@
 """Run mixture-of-experts language models from async Python.
 
-These names, and those of `moe_sdk.drafting` and `moe_sdk.ir`, are the public API.
-Everything else is private.
+These names, and those of `moe_sdk.drafting`, `moe_sdk.ir` and `moe_sdk.integrations`, are the
+public API. Everything else is private.
 """
 
 from moe_sdk import drafting as drafting
@@ -23,7 +23,7 @@ from moe_sdk._experts import Experts
 from moe_sdk._hardware import Hardware
 from moe_sdk._model import Model, ModelStats
 from moe_sdk._progress import Progress
-from moe_sdk._reply import Reply, Token
+from moe_sdk._reply import Reply, Token, ToolCall
 from moe_sdk._runtime import Runtime, inspect, load
 from moe_sdk._sampling import Sampling
 from moe_sdk._session import Session, SessionStats
@@ -57,6 +57,7 @@ __all__ = [
     "Stream",
     "Token",
     "Tokenizer",
+    "ToolCall",
     "UnsupportedModelError",
     "Verification",
     "inspect",

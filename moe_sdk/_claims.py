@@ -18,6 +18,9 @@ class Claim:
 
     ended: bool = False
     taken_over: bool = False
+    prompt_edit: int | None = None
+    """Which of the session's edits is the stream's own prompt, until that is accepted."""
+    is_prepared: bool = False
 
 
 @dataclass(eq=False, frozen=True, slots=True)

@@ -7,12 +7,13 @@ or repeat one. Tokens that ran ahead wait in the job for a resume that still wan
 from dataclasses import replace
 
 import anyio.lowlevel
-import anyio.to_thread
 
 from moe_sdk._claims import Check, Claim, Claims
 from moe_sdk._engine.job import Job, Tenant
 from moe_sdk._engine.step import MOST_DRAFT_TOKENS
 from moe_sdk._errors import ClosedError, MoeError
+from moe_sdk._guidance.formats import check_choice
+from moe_sdk._guidance.guide import make_guide
 from moe_sdk._history import History
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._progress import ProgressCallback
@@ -87,6 +88,7 @@ class Driver:
         self.check_open()
         if not claim.ended:
             with self._claims.waiting(claim, self.work.pause) as check:
+                await self._compile(claim, check)
                 await self._accept_edits(claim, check)
             self.check_open()
 
@@ -110,10 +112,11 @@ class Driver:
             await self.rounds.report()
             check()
             reply = self.history.reply
+            await self._compile(claim, check)
             if self.history.edit_count:
                 await self._accept_edits(claim, check)
             if reply.finish_reason is None:
-                job = self.work.job_for(reply.rules())
+                job = await self._drawing_job(check)
                 if reply.options.drafter is not None:
                     await self._draft(job, check)
                 self._allow(job, for_next_token=True)
@@ -147,9 +150,10 @@ class Driver:
         tokens: list[Token] = []
         with self._claims.waiting(claim, self.work.pause) as check:
             reply = self.history.reply
+            await self._compile(claim, check)
             await self._accept_edits(claim, check)
             if reply.finish_reason is None:
-                job = self.work.job_for(reply.rules())
+                job = await self._drawing_job(check)
                 count = await self.work.draw_against(job, ids[: self.work.room()], check)
                 self.rounds.forget()
                 for index, draw in enumerate(job.draws.copy()):
@@ -162,6 +166,35 @@ class Driver:
         self.check_open()
         accepted = sum(token.drafted for token in tokens)
         return Verification(proposed=ids, accepted=accepted, tokens=tuple(tokens))
+
+    async def _compile(self, claim: Claim, check: Check) -> None:
+        """Before the edits are accepted, so that a bad format takes its prompt with it."""
+        reply = self.history.reply
+        if claim.is_prepared or reply.finished:
+            return
+        try:
+            check_choice(reply.options.tool_choice, reply.tools)
+            if (limits := reply.limits()) is not None and limits.needs_grammar:
+                await self.model.grammars.matcher(limits.wanted, is_chat=reply.starts_message)
+        except (MoeError, ValueError):
+            check()
+            claim.ended = True
+            if not reply.has_draws:
+                reply.set_options({"response_format": None, "tool_choice": None})
+            if claim.prompt_edit is not None:
+                self.history.keep_edits(claim.prompt_edit)
+            raise
+        check()
+        claim.is_prepared = True
+
+    async def _drawing_job(self, check: Check) -> Job:
+        model, reply, guide = self.model, self.history.reply, None
+        rules = reply.rules()
+        if not self.work.has_job_for(rules) and (limits := reply.limits()) is not None:
+            tokens = self.history.tokens[reply.first_position :]
+            guide = await make_guide(model.assets, model.grammars, limits, reply.opening, tokens)
+            check()
+        return self.work.job_for(rules, guide)
 
     async def _accept_edits(self, claim: Claim, check: Check) -> None:
         if not self.history.edit_count:

@@ -12,9 +12,11 @@ from typing import Self
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._engine.sequence import shared_length
-from moe_sdk._reply import Reply, ReplyRecord
+from moe_sdk._record import ReplyRecord
+from moe_sdk._reply import Reply
 from moe_sdk._text.assets import TextAssets
-from moe_sdk._text.messages import Message
+from moe_sdk._text.messages import Message, is_system
+from moe_sdk._text.settings import ChatSettings
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,10 +48,9 @@ class Prompt:
     is_chat: bool
     messages: list[Message]
     reply: ReplyRecord
-    reply_text: str
-    """All that the reply says so far."""
-    added_text: str = ""
-    """The part of that which the edits wrote."""
+    settings: ChatSettings
+    added_text: str | None = None
+    """What the edits wrote in that reply."""
     start: "TokenArray | None" = None
     """None if the tokens start with the rendered messages."""
     pieces: "list[str | TokenArray]" = field(default_factory=list)
@@ -59,14 +60,16 @@ class Prompt:
         return self.start is not None and not any(isinstance(each, str) for each in self.pieces)
 
     def all_messages(self) -> list[Message]:
-        if self.is_chat and (self.reply_text or self.reply.ends_with_draw):
-            return [*self.messages, {"role": "assistant", "content": self.reply_text}]
-        return self.messages
+        message = self.reply.message(self.added_text) if self.is_chat else None
+        return self.messages if message is None else [*self.messages, message]
+
+    def _rendered(self, messages: list[Message]) -> TokenArray:
+        return self.assets.require_template().encode(messages, self.settings, self.now)
 
     def tokenize(self, *, find_preamble: bool = False) -> Tokenized:
         preamble_length = None
         if self.start is None:
-            tokens = self.assets.require_template().encode(self.messages, self.now)
+            tokens = self._rendered(self.messages)
             preamble_length = self._system_length(tokens) if find_preamble else None
         else:
             tokens = self.start[:]
@@ -85,13 +88,13 @@ class Prompt:
         """How many of the tokens are the same whatever the user says first."""
         other = [*system_messages(self.messages), {"role": "user", "content": "\x01"}]
         try:
-            return shared_length(tokens, self.assets.require_template().encode(other, self.now))
+            return shared_length(tokens, self._rendered(other))
         except ValueError:
             return 0
 
 
 def system_messages(messages: list[Message]) -> list[Message]:
-    return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    return list(takewhile(is_system, messages))
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -104,6 +107,8 @@ class History:
     accepted_messages: list[Message] = field(default_factory=list)
     """Those before that reply."""
     tokens: TokenArray = field(default_factory=lambda: array("i"))
+    settings: ChatSettings = field(default_factory=ChatSettings)
+    """For the next prompt that is rendered."""
     preamble_length: int = 0
     edits: list[Edit] = field(default_factory=list)
     now: datetime = field(default_factory=datetime.now)
@@ -158,8 +163,24 @@ class History:
             raise ValueError("this is a raw session: extend it with append(), or open another")
         self.assets.require_template()
 
+    def _new_reply(self, *, is_chat: bool) -> ReplyRecord:
+        tools = self.settings.tools if is_chat else ()
+        return ReplyRecord(assets=self.assets, starts_message=is_chat, tools=tools)
+
+    def configure(self, settings: ChatSettings) -> None:
+        """A reply that has begun keeps the prompt that it has."""
+        if settings == self.settings:
+            return
+        self.settings, accepted = settings, self.accepted_reply
+        if self.accepted_as_chat and not accepted.parts and not self.edits:
+            self.add_messages([], replace=False)
+            self.reply.options, self.reply.tokens_left = accepted.options, accepted.tokens_left
+        for edit in self.edits:
+            if edit.reply is not None and edit.is_chat:
+                edit.reply.set_tools(settings.tools)
+
     def add_messages(self, messages: list[Message], *, replace: bool) -> None:
-        reply = ReplyRecord(assets=self.assets, starts_message=True)
+        reply = self._new_reply(is_chat=True)
         self.edits.append(
             Edit(is_chat=True, reply=reply, messages=messages, replaces_messages=replace)
         )
@@ -167,7 +188,7 @@ class History:
     def append(self, piece: "str | TokenArray") -> None:
         is_chat = bool(self.is_chat)
         extends = is_chat and not self.reply.finished
-        reply = None if extends else ReplyRecord(assets=self.assets, starts_message=is_chat)
+        reply = None if extends else self._new_reply(is_chat=is_chat)
         self.edits.append(Edit(is_chat=is_chat, reply=reply, appended=piece))
 
     def _fold(self, edits: list[Edit]) -> Prompt:
@@ -177,20 +198,18 @@ class History:
             is_chat=bool(self.is_chat),
             messages=list(self.accepted_messages),
             reply=self.accepted_reply,
-            reply_text=self.accepted_reply.text,
+            settings=self.settings,
         )
         for edit in edits:
             if edit.reply is not None and edit.is_chat:
                 prompt.messages = [] if edit.replaces_messages else prompt.all_messages()
                 prompt.messages += edit.messages
-                prompt.reply_text, prompt.added_text, prompt.pieces = "", "", []
+                prompt.added_text, prompt.pieces = None, []
             prompt.reply = edit.reply or prompt.reply
             if (piece := edit.appended) is None:
                 continue
             if edit.is_chat:
-                text = self._text_of(piece)
-                prompt.reply_text += text if prompt.pieces else prompt.reply.visible.held + text
-                prompt.added_text += text
+                prompt.added_text = (prompt.added_text or "") + self._text_of(piece)
             prompt.pieces.append(piece)
         return prompt
 
@@ -215,9 +234,10 @@ class History:
         if prompt.reply is not self.accepted_reply:
             if self.accepted_reply.seed is not None:
                 self.earlier_reply = self.accepted_reply
-            prompt.reply.first_position = first_added = tokenized.reply_position
+            first_added = tokenized.reply_position
+            prompt.reply.begin(tokenized.tokens, first_added)
         if prompt.is_chat and prompt.pieces:
-            prompt.reply.extend(prompt.added_text, tokenized.tokens, first_added)
+            prompt.reply.extend(tokenized.tokens, first_added)
         self.accepted_as_chat, self.accepted_messages = prompt.is_chat, prompt.messages
         self.accepted_reply, self.tokens = prompt.reply, tokenized.tokens
         if tokenized.preamble_length is not None:

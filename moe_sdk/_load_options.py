@@ -31,6 +31,7 @@ class LoadOptions:
     expert_cache: int | str | None
     cache_policy: CachePolicy
     io: IoMode
+    structured_output: bool
     sidecar: Source | None
     draft_head: Source | None
     adapter: Adapter | None
@@ -47,6 +48,8 @@ class LoadOptions:
         _arguments.choice("experts", self.experts, get_args(ExpertMode))
         _arguments.choice("cache_policy", self.cache_policy, get_args(CachePolicy))
         _arguments.choice("io", self.io, get_args(IoMode))
+        if not isinstance(self.structured_output, bool):
+            raise TypeError("structured_output must be True or False")
         if self.expert_cache_bytes is not None and self.experts == "eager":
             raise ValueError("expert_cache cannot go with experts='eager', which holds them all")
         adapter = self.adapter

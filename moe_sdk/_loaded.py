@@ -34,6 +34,7 @@ from moe_sdk._errors import (
     ModelFileError,
     UnsupportedModelError,
 )
+from moe_sdk._guidance.grammars import Grammars, check_can_constrain, table_bytes
 from moe_sdk._load_options import LoadOptions
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._saved.identity import Identity, identify, weights_digest
@@ -59,6 +60,7 @@ class LoadedModel:
     scheduler: Scheduler
     residency: Residency
     assets: TextAssets
+    grammars: Grammars
     identity: Identity
     plan: Plan
     why_no_head: str
@@ -70,6 +72,7 @@ class LoadedModel:
         self.scheduler.close(error)
         self.residency.fail_all(error)
         self.native.close()
+        self.grammars.close()
         self.pressure.on_freed()
         self.pressure.settle()
 
@@ -159,12 +162,15 @@ async def _planned(
     program, assets = compiled.program, compiled.assets
     try:
         hardware = await anyio.to_thread.run_sync(_hardware.survey, instruction_sets())
+        if options.structured_output:
+            check_can_constrain(assets)
+        tokenizer_bytes = assets.tokenizer._memory_bytes if assets.tokenizer else 0
         wishes = Wishes(
             experts=options.experts,
             cache_bytes=options.expert_cache_bytes,
             context_length=options.context_length,
             longest_context=program.model.context_length,
-            host_bytes=assets.tokenizer._memory_bytes if assets.tokenizer else 0,
+            host_bytes=tokenizer_bytes + table_bytes(assets) * options.structured_output,
         )
         fitter = await make_fitter(program, native, wishes, host.devices)
         budget_bytes = await _free_bytes(core, host.pressure, fitter.on_host)
@@ -238,6 +244,18 @@ def _admission(planned: _Planned) -> Admission | None:
     )
 
 
+async def _charge_tables(native: NativeModel, pressure: Pressure, count: int) -> None:
+    while True:
+        try:
+            return await native.charge(count)
+        except MemoryBudgetError:
+            if not pressure.evict_unused():
+                raise MemoryBudgetError(
+                    f"the budget has no {format_size(count)} left for grammar tables; load the "
+                    "model with structured_output=True, which plans for them, or with more memory"
+                ) from None
+
+
 async def load_model(
     host: Host, options: LoadOptions, on_progress: ProgressCallback | None
 ) -> LoadedModel:
@@ -276,6 +294,10 @@ async def _load(
         identity = await anyio.to_thread.run_sync(
             _identify, planned.compiled, plan, abandon_on_cancel=True
         )
+        charge = functools.partial(_charge_tables, native, pressure)
+        grammars = Grammars(planned.compiled.assets, None if options.structured_output else charge)
+        if options.structured_output:
+            await grammars.tables()
         core.check_open()
 
     mixtures = planned.compiled.program.mixtures()
@@ -296,6 +318,7 @@ async def _load(
         ),
         residency=residency,
         assets=planned.compiled.assets,
+        grammars=grammars,
         identity=identity,
         plan=plan,
         why_no_head=planned.compiled.program.why_no_head,

@@ -18,7 +18,9 @@ from moe_sdk._loaded import LoadedModel
 from moe_sdk._sampling import Sampling, checked_sampling
 from moe_sdk._saved import transfer
 from moe_sdk._session import Session
+from moe_sdk._text.settings import Reasoning
 from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk._text.tools import ToolLike
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -85,13 +87,19 @@ class Model:
         return ModelStats(**self._loaded.native.statistics())
 
     def session(
-        self, *, system: str | None = None, sampling: Sampling | None = None, priority: int = 0
+        self,
+        *,
+        system: str | None = None,
+        tools: Iterable[ToolLike] | None = (),
+        sampling: Sampling | None = None,
+        reasoning: Reasoning = None,
+        priority: int = 0,
     ) -> Session:
         """A new session. It costs nothing until used, and shares steps and prefixes with others."""
         self._loaded.native.check_open()
         driver = Driver(self._loaded, History.empty(self._loaded.assets), Tenant())
         session = Session(driver, checked_sampling(sampling, self.plan.vocabulary_size))
-        session.priority = priority
+        session.tools, session.reasoning, session.priority = tools, reasoning, priority
         if system is not None:
             session.add("system", _arguments.text("system", system))
         return session

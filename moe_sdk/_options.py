@@ -1,13 +1,25 @@
 """The keywords of `Session.stream`, checked and turned into changes to a reply's options."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 from moe_sdk import _arguments
 from moe_sdk._engine.step import MOST_TOP_LOGPROBS
+from moe_sdk._guidance.formats import (
+    ResponseFormat,
+    ToolChoice,
+    check_choice,
+    checked_choice,
+    checked_format,
+)
+from moe_sdk._guidance.grammars import check_can_constrain
 from moe_sdk._loaded import LoadedModel
-from moe_sdk._sampling import checked_sampling
+from moe_sdk._progress import ProgressCallback
+from moe_sdk._sampling import Sampling, checked_sampling
+from moe_sdk._speculation.protocol import Drafter, Verification
+from moe_sdk._text.tools import Tool
 
 
 class Keep(enum.Enum):
@@ -20,6 +32,26 @@ class Keep(enum.Enum):
 
 
 KEEP: Final = Keep.KEEP
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ReplyOptions:
+    """The checked keywords of `Session.stream`, which a reply keeps through resumes."""
+
+    max_tokens: int | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_strings: tuple[str, ...] = ()
+    stop_tokens: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    tool_choice: ToolChoice | None = None
+    max_reasoning_tokens: int | None = None
+    drafter: Drafter | None = None
+    draft_length: int | None = None
+    """None for "auto"."""
+    on_verify: Callable[[Verification], object] | None = None
+    on_progress: ProgressCallback | None = None
 
 
 def _stops(model: LoadedModel, stop: object) -> dict[str, Any]:
@@ -64,6 +96,14 @@ def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
         changes["logprobs"] = 0 if logprobs else None
     elif logprobs is not None:
         changes["logprobs"] = _arguments.integer("logprobs", logprobs, 0, MOST_TOP_LOGPROBS)
+    if "response_format" in changes:
+        changes["response_format"] = checked_format(changes["response_format"])
+        if changes["response_format"] is not None:
+            check_can_constrain(model.assets)
+    if "tool_choice" in changes:
+        changes["tool_choice"] = checked_choice(changes["tool_choice"])
+    if (most := changes.get("max_reasoning_tokens")) is not None:
+        changes["max_reasoning_tokens"] = _arguments.integer("max_reasoning_tokens", most, 0)
     if (drafter := changes.get("drafter")) is not None:
         _check_drafter(model, drafter)
     if isinstance(length := changes.get("draft_length"), str):
@@ -74,3 +114,20 @@ def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
     _arguments.callback("on_verify", changes.get("on_verify"))
     _arguments.callback("on_progress", changes.get("on_progress"))
     return changes
+
+
+def check_changes(
+    options: ReplyOptions, changes: dict[str, Any], tools: Sequence[Tool], *, has_begun: bool
+) -> None:
+    """That they go with each other, and with a reply that has these options and tools."""
+    changed = replace(options, **changes)
+    for name in ("response_format", "tool_choice"):
+        if has_begun and getattr(changed, name) != getattr(options, name):
+            raise ValueError(
+                f"{name} cannot change within a reply; leave it out to resume, or rewind() to "
+                "the reply's start"
+            )
+    check_choice(changed.tool_choice, tools)
+    forces_call = changed.tool_choice is not None and changed.tool_choice.mode == "required"
+    if changed.ignore_eos and (forces_call or changed.response_format is not None):
+        raise ValueError("ignore_eos cannot go with a response_format or a forced call, which end")

@@ -15,6 +15,7 @@ def _wants_preamble(model: LoadedModel, history: History, prompt: Prompt) -> boo
     """Only a checkpoint needs it, and finding it costs a second rendering."""
     return bool(model.plan.checkpoint_tokens) and (
         not history.tokens
+        or prompt.reply.tools != history.accepted_reply.tools
         or system_messages(prompt.messages) != system_messages(history.accepted_messages)
     )
 

@@ -139,6 +139,7 @@ class Runtime:
         expert_cache: int | str | None = None,
         cache_policy: CachePolicy = "frequency",
         io: IoMode = "auto",
+        structured_output: bool = False,
         sidecar: Source | None = "auto",
         draft_head: Source | None = "auto",
         adapter: Adapter | None = None,
@@ -151,7 +152,8 @@ class Runtime:
         `expert_cache` or else whatever the budget leaves. `sidecar` names an encoding that
         `moe-sdk pack` wrote, or a file; "auto" takes the lossless one if it is there. `draft_head`
         is the source of a DFlash checkpoint, or "auto" for the model's own head if it has one.
-        `adapter` replaces the one that the checkpoint's architecture selects.
+        `adapter` replaces the one that the checkpoint's architecture selects. With
+        `structured_output`, grammar tables are planned for and built now, and not at first use.
 
         Cancelled, the load stops and gives its memory back.
         """
@@ -163,6 +165,7 @@ class Runtime:
             expert_cache=expert_cache,
             cache_policy=cache_policy,
             io=io,
+            structured_output=structured_output,
             sidecar=sidecar,
             draft_head=draft_head,
             adapter=adapter,
@@ -189,6 +192,7 @@ async def load(
     expert_cache: int | str | None = None,
     cache_policy: CachePolicy = "frequency",
     io: IoMode = "auto",
+    structured_output: bool = False,
     sidecar: Source | None = "auto",
     draft_head: Source | None = "auto",
     adapter: Adapter | None = None,
@@ -204,6 +208,7 @@ async def load(
             expert_cache=expert_cache,
             cache_policy=cache_policy,
             io=io,
+            structured_output=structured_output,
             sidecar=sidecar,
             draft_head=draft_head,
             adapter=adapter,
@@ -226,6 +231,7 @@ async def inspect(
     expert_cache: int | str | None = None,
     cache_policy: CachePolicy = "frequency",
     io: IoMode = "auto",
+    structured_output: bool = False,
     sidecar: Source | None = "auto",
     draft_head: Source | None = "auto",
     adapter: Adapter | None = None,
@@ -242,6 +248,7 @@ async def inspect(
         expert_cache=expert_cache,
         cache_policy=cache_policy,
         io=io,
+        structured_output=structured_output,
         sidecar=sidecar,
         draft_head=draft_head,
         adapter=adapter,

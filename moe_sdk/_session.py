@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from moe_sdk import _arguments
 from moe_sdk._claims import Claim
 from moe_sdk._driver import Driver
-from moe_sdk._options import KEEP, Keep, option_changes
+from moe_sdk._guidance.formats import ChoiceLike, FormatLike
+from moe_sdk._options import KEEP, Keep, ReplyOptions, check_changes, option_changes
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._reply import Reply
 from moe_sdk._sampling import Sampling
@@ -16,7 +17,10 @@ from moe_sdk._saved import transfer
 from moe_sdk._saved.record import Record
 from moe_sdk._speculation.protocol import Drafter, Verification
 from moe_sdk._stream import Stream
-from moe_sdk._text.messages import checked_message, copied
+from moe_sdk._text.json_values import copied_json
+from moe_sdk._text.messages import checked_message
+from moe_sdk._text.settings import ChatSettings, Reasoning, checked_reasoning
+from moe_sdk._text.tools import ToolLike, checked_tools
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -53,12 +57,39 @@ class Session:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the chat, with as much of the latest reply as was delivered."""
-        return [copied(message) for message in self._history.messages()]
+        return [copied_json("a message", message) for message in self._history.messages()]
 
     @property
     def reply(self) -> Reply | None:
         """The latest reply from its start, or None before the first."""
         return self._history.latest_reply()
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """As OpenAI's schemas. Assign those, or typed functions; the SDK never runs one.
+
+        Like `reasoning`, a change applies from the next reply that has not begun.
+        """
+        return [copied_json("a tool", tool.schema()) for tool in self._history.settings.tools]
+
+    @tools.setter
+    def tools(self, tools: Iterable[ToolLike] | None) -> None:
+        if checked := checked_tools(tools):
+            self._model.assets.check_takes_tools()
+        self._configure(replace(self._history.settings, tools=checked))
+
+    @property
+    def reasoning(self) -> Reasoning:
+        """False or True, an effort from "minimal" to "max", or None for the model's default."""
+        return self._history.settings.reasoning
+
+    @reasoning.setter
+    def reasoning(self, reasoning: Reasoning) -> None:
+        self._configure(replace(self._history.settings, reasoning=checked_reasoning(reasoning)))
+
+    def _configure(self, settings: ChatSettings) -> None:
+        self._driver.take_over()
+        self._history.configure(settings)
 
     @property
     def priority(self) -> int:
@@ -120,6 +151,9 @@ class Session:
         stop: str | Iterable[str | int] | Keep | None = KEEP,
         ignore_eos: bool | Keep | None = KEEP,
         logprobs: int | Keep | None = KEEP,
+        response_format: FormatLike | Keep | None = KEEP,
+        tool_choice: ChoiceLike | Keep | None = KEEP,
+        max_reasoning_tokens: int | Keep | None = KEEP,
         drafter: Drafter | Keep | None = KEEP,
         draft_length: int | Literal["auto"] | Keep | None = KEEP,
         on_verify: Callable[[Verification], object] | Keep | None = KEEP,
@@ -135,6 +169,10 @@ class Session:
         and are not shown. `logprobs` asks for each token's log-probability and for that many of
         the most likely tokens. `on_progress` follows the evaluation of the prompt.
 
+        The answer will match `response_format`: a JSON schema, a Pydantic model's class or a
+        regular expression. `tool_choice` is "auto", "none", "required", or the tool to call.
+        Neither can change within a reply. Reasoning is ended after `max_reasoning_tokens`.
+
         A `drafter` makes the same reply come sooner. `draft_length` is the most that it is asked
         for; by default that follows the measured gain. `on_verify` gets each `Verification`.
         """
@@ -145,22 +183,31 @@ class Session:
             stop=stop,
             ignore_eos=ignore_eos,
             logprobs=logprobs,
+            response_format=response_format,
+            tool_choice=tool_choice,
+            max_reasoning_tokens=max_reasoning_tokens,
             drafter=drafter,
             draft_length=draft_length,
             on_verify=on_verify,
             on_progress=on_progress,
         )
         self._driver.check_open()
-        if prompt is not None:
-            self.add("user", _arguments.text("prompt", prompt))
-        return Stream(self._driver, self._open_reply(changes))
+        if prompt is None:
+            return Stream(self._driver, self._open_reply(changes))
+        check_changes(ReplyOptions(), changes, self._history.settings.tools, has_begun=False)
+        self.add("user", _arguments.text("prompt", prompt))
+        claim = self._open_reply(changes)
+        claim.prompt_edit = self._history.edit_count - 1
+        return Stream(self._driver, claim)
 
     def _open_reply(self, changes: dict[str, Any]) -> Claim:
         self._driver.check_open()
         if not (self._history.tokens or self._history.edits):
             raise ValueError("the session is empty: give a prompt, or call add() or append() first")
+        if not (reply := self._history.reply).finished:
+            check_changes(reply.options, changes, reply.tools, has_begun=reply.has_draws)
         claim = self._driver.take_over()
-        self._history.reply.open(changes, self._sampling)
+        reply.open(changes, self._sampling)
         return claim
 
     async def generate(
@@ -172,6 +219,9 @@ class Session:
         stop: str | Iterable[str | int] | Keep | None = KEEP,
         ignore_eos: bool | Keep | None = KEEP,
         logprobs: int | Keep | None = KEEP,
+        response_format: FormatLike | Keep | None = KEEP,
+        tool_choice: ChoiceLike | Keep | None = KEEP,
+        max_reasoning_tokens: int | Keep | None = KEEP,
         drafter: Drafter | Keep | None = KEEP,
         draft_length: int | Literal["auto"] | Keep | None = KEEP,
         on_verify: Callable[[Verification], object] | Keep | None = KEEP,
@@ -185,6 +235,9 @@ class Session:
             stop=stop,
             ignore_eos=ignore_eos,
             logprobs=logprobs,
+            response_format=response_format,
+            tool_choice=tool_choice,
+            max_reasoning_tokens=max_reasoning_tokens,
             drafter=drafter,
             draft_length=draft_length,
             on_verify=on_verify,

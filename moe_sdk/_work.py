@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._claims import Check
-from moe_sdk._engine.job import DrawRules, Job, PromptMeter, Tenant
+from moe_sdk._engine.job import DrawRules, Guide, Job, PromptMeter, Tenant
 from moe_sdk._engine.sequence import shared_length
 from moe_sdk._engine.step import MOST_DRAFT_TOKENS
 from moe_sdk._history import History
@@ -77,11 +77,17 @@ class Work:
             rules=rules,
         )
 
-    def job_for(self, rules: DrawRules | None) -> Job:
+    def has_job_for(self, rules: DrawRules | None) -> bool:
+        job = self._job
+        return job is not None and job.rules == rules and not (rules is None and job.ended)
+
+    def job_for(self, rules: DrawRules | None, guide: Guide | None = None) -> Job:
+        """`guide` is for the job, if a new one is needed."""
         self._model.native.check_open()
-        if self._job is None or self._job.rules != rules or (rules is None and self._job.ended):
+        if self._job is None or not self.has_job_for(rules):
             self.drop_job()
             self._job = self._new_job(self._history.tokens[:], rules)
+            self._job.guide = guide
         return self._job
 
     async def wait_for(

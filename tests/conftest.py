@@ -6,9 +6,7 @@ import pytest
 import transformers
 
 import moe_sdk
-from moe_sdk._engine import step
-from moe_sdk._engine.job import Draw
-from tests.support import families, tiny
+from tests.support import chats, families, tiny
 
 transformers.logging.disable_progress_bar()
 
@@ -45,17 +43,25 @@ async def model(folder):
 @pytest.fixture
 def script(monkeypatch):
     """Makes every reply consist of the given tokens, and then of end tokens."""
+    return lambda tokens: chats.play(monkeypatch, [tokens])
 
-    def play(tokens):
-        def draw(event, rules):
-            if rules is None or event.chosen.token < 0:
-                return None
-            index = event.count - rules.reply_position
-            return Draw(tokens[index] if index < len(tokens) else tiny.END)
 
-        monkeypatch.setattr(step, "_draw", draw)
+@pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    """A tiny model that reasons between <think> tags, and calls tools in JSON."""
+    return chats.save_chat_model(tmp_path_factory.mktemp("agent"), "json")
 
-    return play
+
+@pytest.fixture
+async def agent_model(agent_folder):
+    async with moe_sdk.load(agent_folder, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def say(monkeypatch):
+    """Scripts the next replies of that model. The last repeats."""
+    return lambda *texts: chats.play(monkeypatch, [chats.script_tokens("json", t) for t in texts])
 
 
 def _from_peer(name):

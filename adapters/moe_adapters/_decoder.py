@@ -134,7 +134,7 @@ class Decoder:
         family: str,
         layers: Sequence[ir.Layer],
         *,
-        stop_tokens: Sequence[str] = (),
+        chat: ir.ChatFormat | None = None,
         skipped: Sequence[str] = (),
     ) -> ir.ModelIR:
         config, top = self.config, self.top
@@ -154,7 +154,7 @@ class Decoder:
             layers=layers,
             head_input=self.body.norm("norm", "output_norm"),
             head=head,
-            chat=ir.ChatFormat(stop_tokens=stop_tokens),
+            chat=chat or ir.ChatFormat(),
             skipped=[*_UNUSED, *drafts, *skipped],
         )
 

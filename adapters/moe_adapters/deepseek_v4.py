@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from moe_adapters._decoder import LARGEST_HEAD, Decoder
+from moe_adapters._dsml import CHAT
 from moe_adapters._experts import feed_forward, mixture, with_routing
 from moe_adapters._rope import RopeSettings, from_folder, read_rope, rope_section
 from moe_adapters._source import Source
@@ -230,7 +231,7 @@ class DeepseekV4:
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
         return replace(
-            decoder.model("DeepSeek-V4", layers, skipped=_SKIPPED),
+            decoder.model("DeepSeek-V4", layers, chat=CHAT, skipped=_SKIPPED),
             streams=top.count("hc_mult", "hyper_connection.count"),
             head_input=_head_input(body),
             draft_head=_draft_head(decoder, functools.partial(layer, len(kinds))),

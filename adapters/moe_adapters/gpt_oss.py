@@ -9,7 +9,11 @@ from moe_adapters._source import Source
 from moe_sdk import ir
 
 # Not <|end|>, which only closes one message of a reply.
-_STOP_TOKENS = ("<|return|>", "<|call|>", "<|endoftext|>")
+_CHAT = ir.ChatFormat(
+    stop_tokens=("<|return|>", "<|call|>", "<|endoftext|>"),
+    efforts=("low", "medium", "high"),
+    harmony=True,
+)
 
 
 def _transposed(linear: ir.Linear) -> ir.Linear:
@@ -64,4 +68,4 @@ class GptOss:
             return plain_layer(source, attention, _mixture(source.within("mlp.")))
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
-        return decoder.model("GPT-OSS", layers, stop_tokens=_STOP_TOKENS)
+        return decoder.model("GPT-OSS", layers, chat=_CHAT)

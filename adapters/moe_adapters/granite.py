@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from moe_adapters._chatml import JSON_CALLS
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import mixture
 from moe_adapters._source import Source
 from moe_adapters.llama import llama_rope
 from moe_sdk import ir
+
+_CALLS = (ir.JsonCalls(start="<|tool_call|>", other_starts=("<tool_call>",)), JSON_CALLS)
 
 
 class GraniteMoe:
@@ -31,7 +34,7 @@ class GraniteMoe:
         mislabelled = config.text("tokenizer.ggml.pre", "") == "refact"
         return replace(
             decoder.model("Granite MoE", [layer(source) for source in decoder.layers()]),
-            chat=ir.ChatFormat(gguf_pre_tokenizer="gpt-2" if mislabelled else None),
+            chat=ir.ChatFormat(gguf_pre_tokenizer="gpt-2" if mislabelled else None, calls=_CALLS),
             embedding_scale=top.number("embedding_multiplier", "embedding_scale", 1),
             logit_scale=1 / top.number("logits_scaling", "logit_scale", 1),
         )

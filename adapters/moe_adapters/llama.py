@@ -1,14 +1,16 @@
 """Dense Llama, which also covers SmolLM2 and others that keep its layout."""
 
+from dataclasses import replace
 from typing import Literal
 
+from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward
 from moe_adapters._rope import read_rope
 from moe_sdk import ir
 
 # A GGUF has room for one end token, while these models end turns in several ways.
-_STOP_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>")
+_CHAT = replace(CHATML, stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"))
 
 
 def llama_rope(decoder: Decoder) -> ir.Rope:
@@ -32,4 +34,4 @@ class Llama:
             )
             for layer in decoder.layers()
         ]
-        return decoder.model("Llama", layers, stop_tokens=_STOP_TOKENS)
+        return decoder.model("Llama", layers, chat=_CHAT)

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
+from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward, mixture, with_routing
 from moe_adapters._rope import read_rope
 from moe_adapters._source import Source
 from moe_sdk import ir
-
-STOP_TOKENS = ("<|im_end|>", "<|endoftext|>")
 
 
 class Qwen3Moe:
@@ -37,4 +36,4 @@ class Qwen3Moe:
             return plain_layer(source, attention, experts)
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
-        return decoder.model("Qwen3 MoE", layers, stop_tokens=STOP_TOKENS)
+        return decoder.model("Qwen3 MoE", layers, chat=CHATML)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Literal
 
+from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward, mixture
 from moe_adapters._rope import read_rope
 from moe_adapters._source import Source
-from moe_adapters.qwen3 import STOP_TOKENS
 from moe_sdk import ir
 
 # The vision tower, and the head that drafts tokens.
@@ -93,5 +93,5 @@ class Qwen35Moe:
                 after_norm=True,
             )
         layers = list(map(layer, recurrent, decoder.layers()))
-        model = decoder.model("Qwen3.5 MoE", layers, stop_tokens=STOP_TOKENS, skipped=SKIPPED)
+        model = decoder.model("Qwen3.5 MoE", layers, chat=CHATML, skipped=SKIPPED)
         return replace(model, draft_head=head)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Literal
 
 from moe_adapters import qwen3_5
+from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder
 from moe_adapters._source import Source, rows_of
-from moe_adapters.qwen3 import STOP_TOKENS
 from moe_sdk import ir
 
 _ATTENTION_TYPES = ("full_attention", "indexed_attention", "qwen_sparse_attention")
@@ -141,8 +141,9 @@ class Qwen4Exp:
             )
         layers = [layer(*each) for each in enumerate(decoder.layers())]
         last = decoder.body.within("hyper_connection_mixer.", "output_hc_")
+        chat = replace(CHATML, efforts=("low", "medium", "xhigh"))
         return replace(
-            decoder.model("Qwen3.8", layers, stop_tokens=STOP_TOKENS, skipped=qwen3_5.SKIPPED),
+            decoder.model("Qwen3.8", layers, chat=chat, skipped=qwen3_5.SKIPPED),
             streams=decoder.top.count("hc_count", "hyper_connection.count"),
             head_input=_streams(last, for_head=True),
             draft_head=head,

@@ -52,7 +52,7 @@ class Plan:
     """0 when eager. Unless its size was given, sequence state takes from it as sessions grow."""
     scratch_bytes: int
     tokenizer_bytes: int
-    """An estimate, since the tokenizer's library does not report its memory."""
+    """With the grammar tables if `structured_output` is set. It is an estimate."""
     state_bytes_per_token: int
     state_bytes_per_session: int
     """The most that a session needs besides, for windows and recurrent state."""

@@ -4,7 +4,9 @@ import itertools
 import time
 import weakref
 from collections import deque
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +30,20 @@ class DrawRules:
     token_limit: int
     top_logprobs: int | None
     stop_tokens: frozenset[int]
+    limits: object = None
+    """What a job's guide enforces. It is only compared."""
+
+
+class Guide(Protocol):
+    """Says which tokens a job may draw. It follows the job's tokens, those that ran ahead too."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def advance(self, tokens: Items[int]) -> None: ...
+
+    def masks(self, drafts: Items[int], deadline: float) -> list[bytearray]:
+        """One more than the drafts that are worth a try."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +93,9 @@ class Job:
     preamble_length: int = 0
     """How many of the tokens other sessions are likely to start with."""
     rules: DrawRules | None = None
+    guide: Guide | None = None
+    masks: list[bytearray] = field(default_factory=list)
+    """The guide's, for the next pass."""
     logits: NDArray[np.float32] | None = None
     """Filled with the rows of the last tokens."""
     optional: bool = False
@@ -143,6 +162,14 @@ class Job:
         """A reply's tokens count as a prompt's if they have to be evaluated a second time."""
         return max(self.prompt.length, len(self.tokens) - 1)
 
+    def work_out_masks(self, guide: Guide, deadline: float) -> None:
+        """Cuts the drafts to those that have masks."""
+        drafts = self.next_drafts
+        if drafts or len(self.masks) != 1:
+            self.masks = guide.masks(drafts, deadline)
+        if len(self.masks) <= len(drafts):
+            self.drafts = drafts[: len(self.masks) - 1]
+
     def set_limit(self, length_limit: int) -> None:
         if length_limit:
             if not self.is_active:
@@ -182,7 +209,10 @@ class Job:
         if draws and self.rules is not None:
             self.tokens.extend(draw.token for draw in draws)
             self.draws.extend(draws)
-            self.drafts = ()
+            self.drafts, self.masks = (), []
+            if self.guide is not None:
+                self.guide.advance([draw.token for draw in draws])
+                self.guide = None if self.guide.is_done else self.guide
             self.ended |= draws[-1].token in self.rules.stop_tokens
         else:
             self.ended |= length == len(self.tokens)

@@ -164,6 +164,14 @@ class NativeModel:
 
         self.start(lambda ticket: call(lib.moe_model_compact, self._handle, ticket), on_event)
 
+    async def charge(self, count: int) -> None:
+        """Takes bytes from the budget for as long as the model lives, unless it has done so."""
+        work = Ticket(lambda _: None)
+        self.start(
+            lambda ticket: call(lib.moe_model_charge, self._handle, count, ticket), work.on_event
+        )
+        await work.wait()
+
     def used_state_bytes(self) -> int:
         return lib.moe_model_used_state_bytes(self.handle)
 

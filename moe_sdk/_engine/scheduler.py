@@ -1,10 +1,11 @@
 """Keeps the engine busy with the jobs of one model, which share steps.
 
-While every job in the quick step only decodes, it repeats natively up to each job's length limit,
-so a busy event loop does not idle the engine. Nothing here is a task: it runs inside the calls that
-change a job and the events that the engine sends.
+While every job in the quick step only decodes, with no guide, it repeats natively up to each job's
+length limit, so a busy event loop does not idle the engine. Nothing here is a task: it runs inside
+the calls that change a job and the events that the engine sends.
 """
 
+import time
 import weakref
 from dataclasses import dataclass, field
 
@@ -22,13 +23,16 @@ from moe_sdk._errors import MemoryBudgetError, MoeError
 
 # Enough for a reader to take a draft's tokens, and too short for a slow drafter to matter.
 _TURNS_FOR_OTHER_DRAFTS = 48
+# Masks hold the event loop, so jobs that come after this long wait for the next step.
+_SECONDS_FOR_MASKS = 0.004
 
 
 @dataclass(slots=True)
 class _Choice:
     work: dict[Lane, dict[Job, int]] = field(default_factory=lambda: {"quick": {}, "long": {}})
     complete: bool = True
-    """No job that the quick step might take was left out of it."""
+    """No job that the quick step might take was left out of it, and none needs new masks."""
+    mask_deadline: float | None = None
 
 
 class Scheduler:
@@ -162,6 +166,8 @@ class Scheduler:
                 prompts_to_see -= 1
                 if followers.follows_one_of(job, leaders) or not self._place(job, room):
                     continue
+            if not self._guide(job, choice):
+                continue
             demand = job.pending, len(job.next_drafts)
             if lane := room.lane_for(*demand):
                 choice.work[lane][job] = room.take(lane, *demand)
@@ -169,6 +175,20 @@ class Scheduler:
             elif Room(long_tokens=0).lane_for(*demand):
                 choice.complete = False
         return choice
+
+    def _guide(self, job: Job, choice: _Choice) -> bool:
+        """Returns whether the job has the masks that it needs."""
+        if job.guide is None:
+            return True
+        choice.complete, now = False, time.perf_counter()
+        choice.mask_deadline = choice.mask_deadline or now + _SECONDS_FOR_MASKS
+        if now > choice.mask_deadline:
+            return False
+        try:
+            job.work_out_masks(job.guide, choice.mask_deadline)
+        except ValueError as error:
+            job.fail(error)
+        return job.runnable
 
     def _place(self, job: Job, room: Room) -> bool:
         # Again before each chunk, since another session may have evaluated more of it by now.

@@ -55,6 +55,8 @@ def _entry(job: Job, sequence: Sequence, count: int, keep: list[Any]) -> dict[st
     if job.rules is not None and end == len(job.tokens):
         keep.append(sampling_fields(job.rules))
         entry["sampling"] = ffi.new("moe_sampling *", keep[-1])
+        if job.masks:
+            entry["masks"] = ffi.from_buffer("uint32_t[]", b"".join(job.masks))
     if job.logits is not None:
         start = len(job.tokens) - len(job.logits)
         if len(rows := job.logits[max(first - start, 0) : max(end - start, 0)]):

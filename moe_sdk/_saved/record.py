@@ -14,15 +14,22 @@ import orjson
 
 from moe_sdk import _arguments
 from moe_sdk._arguments import TokenArray
+from moe_sdk._guidance.formats import ToolChoice
 from moe_sdk._history import Edit, History
 from moe_sdk._loaded import LoadedModel
-from moe_sdk._options import option_changes
-from moe_sdk._reply import FinishReason, Insert, ReplyOptions, ReplyRecord, Token
+from moe_sdk._options import ReplyOptions, option_changes
+from moe_sdk._record import Insert, ReplyRecord
+from moe_sdk._reply import FinishReason, Token, ToolCall
 from moe_sdk._sampling import Sampling, checked_sampling
+from moe_sdk._text.json_values import object_from_json
 from moe_sdk._text.messages import checked_message
+from moe_sdk._text.settings import ChatSettings, checked_reasoning
+from moe_sdk._text.tools import Tool, checked_tools
 from moe_sdk._text.visible import VisibleText
 
 _Json = dict[str, Any]
+# Not every file has these.
+_LATER_KEYWORDS = ("response_format", "tool_choice", "max_reasoning_tokens")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -43,18 +50,37 @@ def _sampling(sampling: Sampling) -> _Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def _call(call: ToolCall) -> _Json:
+    arguments = None if call.arguments is None else call._written
+    return {"id": call.id, "name": call.name, "arguments": arguments, "raw": call.raw}
+
+
 def _part(part: Token | Insert) -> _Json:
-    if isinstance(part, Insert):
-        span = (part.first_position, part.end_position)
-        return {"text": part.text, "span": span, "pending": part.pending.hex()}
-    fields = {
-        "logprob": _float(part.logprob),
-        "top_logprobs": [(id_, _float(logprob)) for id_, logprob in part.top_logprobs] or None,
-        "drafted": part.drafted or None,
-        "finish_reason": part.finish_reason,
+    fields: _Json = {
+        "text": part.text,
+        "reasoning": part.reasoning or None,
+        "tool_calls": [_call(call) for call in part.tool_calls] or None,
     }
-    given = {name: value for name, value in fields.items() if value is not None}
-    return {"text": part.text, "id": part.id, "position": part.position, **given}
+    if isinstance(part, Insert):
+        fields["span"] = (part.first_position, part.end_position)
+    else:
+        fields |= {
+            "id": part.id,
+            "position": part.position,
+            "logprob": _float(part.logprob),
+            "top_logprobs": [(id_, _float(logprob)) for id_, logprob in part.top_logprobs] or None,
+            "drafted": part.drafted or None,
+            "finish_reason": part.finish_reason,
+        }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _tools(tools: tuple[Tool, ...]) -> list[_Json]:
+    return [tool.schema() for tool in tools]
+
+
+def _choice(choice: ToolChoice | None) -> _Json | str | None:
+    return choice and (choice.mode if choice.name is None else {"name": choice.name})
 
 
 def _reply(reply: ReplyRecord | None) -> _Json | None:
@@ -66,7 +92,7 @@ def _reply(reply: ReplyRecord | None) -> _Json | None:
         "first_position": reply.first_position,
         "parts": [_part(part) for part in reply.parts],
         "held": visible.held,
-        "pending": visible.pending.hex(),
+        "pending": reply.reader.pending.hex(),
         "met_stop_string": visible.stopped,
         "finish_reason": reply.finish_reason,
         "seed": reply.seed,
@@ -76,6 +102,10 @@ def _reply(reply: ReplyRecord | None) -> _Json | None:
         "stop": [*options.stop_strings, *sorted(options.stop_tokens)],
         "ignore_eos": options.ignore_eos,
         "logprobs": options.logprobs,
+        "tools": _tools(reply.tools),
+        "response_format": options.response_format,
+        "tool_choice": _choice(options.tool_choice),
+        "max_reasoning_tokens": options.max_reasoning_tokens,
     }
 
 
@@ -96,6 +126,8 @@ def encode(record: Record) -> bytes:
         {
             "sampling": _sampling(record.sampling),
             "priority": record.priority,
+            "tools": _tools(history.settings.tools),
+            "reasoning": history.settings.reasoning,
             "now": history.now.isoformat(),
             "is_chat": history.accepted_as_chat,
             "messages": history.accepted_messages,
@@ -117,6 +149,12 @@ def _reason(value: object) -> FinishReason | None:
     return cast(FinishReason, _arguments.choice("finish_reason", value, get_args(FinishReason)))
 
 
+def _read_call(fields: _Json) -> ToolCall:
+    texts = {name: _arguments.text(name, fields[name]) for name in ("id", "name", "raw")}
+    written = fields["arguments"]
+    return ToolCall(arguments=None if written is None else object_from_json(written), **texts)
+
+
 class _Reader:
     """Checks values as if an application had given them."""
 
@@ -130,40 +168,51 @@ class _Reader:
         return checked_sampling(Sampling(**fields), self._vocabulary_size)
 
     def part(self, fields: _Json) -> Token | Insert:
-        text = _arguments.text("text", fields["text"])
+        said: _Json = {
+            "text": _arguments.text("text", fields["text"]),
+            "reasoning": _arguments.text("reasoning", fields.get("reasoning", "")),
+            "tool_calls": tuple(map(_read_call, fields.get("tool_calls", ()))),
+        }
         if "span" in fields:
             first, end = map(_count, fields["span"])
-            return Insert(text, first, end, bytes.fromhex(fields["pending"]))
+            return Insert(first_position=first, end_position=end, **said)
         return Token(
             id=_arguments.integer("id", fields["id"], 0, self._vocabulary_size - 1),
             position=_count(fields["position"]),
-            text=text,
             logprob=float(fields["logprob"]) if "logprob" in fields else None,
             top_logprobs=tuple(
                 (_count(id_), float(logprob)) for id_, logprob in fields.get("top_logprobs", ())
             ),
             drafted=bool(fields.get("drafted")),
             finish_reason=_reason(fields.get("finish_reason")),
+            **said,
         )
 
-    def reply(self, fields: _Json) -> ReplyRecord:
+    def reply(self, fields: _Json, tokens: "TokenArray | None" = None) -> ReplyRecord:
+        """With the session's tokens, it can go on."""
         keywords = {name: fields[name] for name in ("max_tokens", "stop", "ignore_eos", "logprobs")}
+        keywords |= {name: fields.get(name) for name in _LATER_KEYWORDS}
         keywords["sampling"] = self.sampling(fields["sampling"])
-        visible = VisibleText(
-            _arguments.text("held", fields["held"]), bytes.fromhex(fields["pending"])
-        )
-        visible.stopped = bool(fields["met_stop_string"])
-        return ReplyRecord(
+        reply = ReplyRecord(
             assets=self._model.assets,
             starts_message=bool(fields["starts_message"]),
             first_position=_arguments.integer("first_position", fields["first_position"], 0),
-            parts=[self.part(part) for part in fields["parts"]],
-            visible=visible,
+            tools=checked_tools(fields.get("tools")),
             finish_reason=_reason(fields["finish_reason"]),
             seed=Sampling(seed=fields["seed"]).seed,
             tokens_left=None if fields["tokens_left"] is None else _count(fields["tokens_left"]),
             options=ReplyOptions(**option_changes(self._model, **keywords)),
         )
+        parts = [self.part(part) for part in fields["parts"]]
+        if tokens is None:
+            reply.parts = parts
+        else:
+            reply.begin(tokens, reply.first_position)
+            reply.replay(parts, tokens)
+        held = _arguments.text("held", fields["held"])
+        reply.visible = VisibleText(held, stopped=bool(fields["met_stop_string"]))
+        reply.reader.pending = bytes.fromhex(fields["pending"])
+        return reply
 
     def edit(self, fields: _Json) -> Edit:
         piece = fields["appended"]
@@ -182,14 +231,19 @@ def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
     """Unsound content raises LookupError, TypeError or ValueError."""
     fields, reader = orjson.loads(content), _Reader(model)
     earlier = fields["earlier_reply"]
+    tokens = _arguments.token_ids("tokens", tokens, model.plan.vocabulary_size)
     history = History(
         assets=model.assets,
-        tokens=_arguments.token_ids("tokens", tokens, model.plan.vocabulary_size),
+        tokens=tokens,
+        settings=ChatSettings(
+            tools=checked_tools(fields.get("tools")),
+            reasoning=checked_reasoning(fields.get("reasoning")),
+        ),
         now=datetime.fromisoformat(fields["now"]),
         accepted_as_chat=None if fields["is_chat"] is None else bool(fields["is_chat"]),
         accepted_messages=[checked_message(message) for message in fields["messages"]],
         preamble_length=_arguments.integer("preamble_length", fields["preamble_length"], 0),
-        accepted_reply=reader.reply(fields["reply"]),
+        accepted_reply=reader.reply(fields["reply"], tokens),
         earlier_reply=None if earlier is None else reader.reply(earlier),
         edits=[reader.edit(edit) for edit in fields["edits"]],
     )

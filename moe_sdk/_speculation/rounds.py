@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable
 from moe_sdk._arguments import TokenArray
 from moe_sdk._engine.job import Draw
 from moe_sdk._engine.step import MOST_DRAFT_TOKENS
+from moe_sdk._options import ReplyOptions
 from moe_sdk._progress import report
-from moe_sdk._reply import ReplyOptions, Token
+from moe_sdk._reply import Token
 from moe_sdk._speculation.protocol import Drafter, Target, Verification, current_target
 from moe_sdk._speculation.tuner import Tuner
 

@@ -10,6 +10,8 @@ from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 from moe_sdk._sampling import DEFAULT_SAMPLING, Sampling
 from moe_sdk._text.gguf_tokenizer import tokenizer_spec
+from moe_sdk._text.markup import choose_markup, tags_of
+from moe_sdk._text.markup.protocol import Markup
 from moe_sdk._text.template import ChatTemplate
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk.ir import ModelIR
@@ -25,6 +27,8 @@ class TextAssets:
     place: Path
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
+    markup: Markup | None
+    """There with the template."""
     stop_tokens: frozenset[int]
     sampling: Sampling
     """With every field but the seed set."""
@@ -45,6 +49,14 @@ class TextAssets:
                 f"{self.place}: has no chat template; continue plain text with session.append()"
             )
         return self.template
+
+    def check_takes_tools(self) -> None:
+        self.require_template()
+        if self.markup is None or not self.markup.takes_tools:
+            raise UnsupportedModelError(
+                f"{self.place}: its chat template has no known way to call tools; use a model "
+                "that was trained for them, or response_format"
+            )
 
 
 @dataclass(kw_only=True, slots=True)
@@ -74,11 +86,16 @@ def _listed(value: object) -> Iterable[object]:
     return value if isinstance(value, list) else [value]
 
 
+def _tokenizer(file: Path, spec: dict[str, Any], model: ModelIR) -> Tokenizer:
+    chat = model.chat
+    return Tokenizer(file, spec, model.vocabulary_size, chat.control_tokens, tags_of(chat))
+
+
 def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
     folder = checkpoint.config_file.parent
     tokenizer = None
     if (file := folder / "tokenizer.json").exists():
-        tokenizer = Tokenizer(file, files.read_object(file), model.vocabulary_size)
+        tokenizer = _tokenizer(file, files.read_object(file), model)
 
     template_file = folder / "tokenizer_config.json"
     settings = files.read_object(folder / "special_tokens_map.json", optional=True)
@@ -123,7 +140,7 @@ def _from_gguf(checkpoint: Checkpoint, model: ModelIR) -> _Found:
     values = {name: metadata.get(f"general.sampling.{key}") for name, key in _GGUF_SAMPLING.items()}
     found = _Found(
         place=file,
-        tokenizer=None if spec is None else Tokenizer(file, spec, model.vocabulary_size),
+        tokenizer=None if spec is None else _tokenizer(file, spec, model),
         template_file=file,
         template=metadata.get("tokenizer.chat_template"),
         stop_ids=[metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")],
@@ -139,18 +156,21 @@ def _from_gguf(checkpoint: Checkpoint, model: ModelIR) -> _Found:
 
 def read_assets(checkpoint: Checkpoint, model: ModelIR) -> TextAssets:
     found = (_from_gguf if checkpoint.format == "gguf" else _from_folder)(checkpoint, model)
-    tokenizer, template = found.tokenizer, None
+    tokenizer, template, markup = found.tokenizer, None, None
     if tokenizer is not None:
         spellings = [*model.chat.stop_tokens, found.named_tokens.get("eos_token")]
         found.stop_ids += [tokenizer._id_of(spelling) for spelling in spellings if spelling]
-        if isinstance(found.template, str):
+        source = found.template if isinstance(found.template, str) else None
+        if source is not None or model.chat.renderer is not None:
+            markup = choose_markup(model.chat, tokenizer, source)
             template = ChatTemplate(
-                found.template_file, found.template, tokenizer, found.named_tokens
+                found.template_file, source, model.chat, markup, found.named_tokens
             )
     return TextAssets(
         place=found.place,
         tokenizer=tokenizer,
         template=template,
+        markup=markup,
         stop_tokens=frozenset(
             token
             for token in found.stop_ids

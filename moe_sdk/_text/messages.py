@@ -1,45 +1,99 @@
 """Chat messages, in OpenAI's shape."""
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
-
-import orjson
+import itertools
+from collections.abc import Sequence
+from typing import TypeAlias
 
 from moe_sdk import _arguments
+from moe_sdk._text.json_values import Json, copied_json, object_from_json
 
-Message: TypeAlias = dict[str, Any]
+Message: TypeAlias = Json
 
-
-def copied(message: Message) -> Message:
-    copy: Message = orjson.loads(orjson.dumps(message))
-    return copy
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def _is_text_part(part: object) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
-def checked_message(message: object) -> Message:
+def _function(call: Json) -> Json:
+    function: Json = call.get("function", call)
+    return function
+
+
+def _is_call(call: object) -> bool:
+    return (
+        isinstance(call, dict)
+        and isinstance(call.get("id"), str | None)
+        and isinstance(function := _function(call), dict)
+        and isinstance(function.get("name"), str)
+        and isinstance(function.get("arguments"), str | dict | None)
+    )
+
+
+def checked_message(given: object) -> Message:
     """A copy that later changes by the caller cannot reach."""
-    if not isinstance(message, Mapping):
-        raise TypeError(f"a message must be a dict, not {type(message).__name__}")
+    if isinstance(given, dict) and isinstance(given.get("content"), str):
+        _arguments.text("a message's content", given["content"])
+    message = copied_json("a message", given)
     if not _arguments.text("a message's role", message.get("role")):
         raise ValueError("a message's role must not be empty")
     content = message.get("content")
-    if isinstance(content, list | tuple):
+    if isinstance(content, list):
         if not all(map(_is_text_part, content)):
             raise ValueError("only text parts are supported: {'type': 'text', 'text': ...}")
-    elif content is not None:
-        _arguments.text("a message's content", content)
-    try:
-        return copied(dict(message))
-    except orjson.JSONEncodeError as error:
-        raise TypeError(f"a message must hold only JSON values: {error}") from None
+    elif not isinstance(content, str | None):
+        raise TypeError(f"a message's content must be a string, not {type(content).__name__}")
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(map(_is_call, calls)):
+        raise ValueError(
+            "a message's tool_calls must be a list of {'id': ..., 'type': 'function', "
+            "'function': {'name': ..., 'arguments': ...}}"
+        )
+    if not isinstance(message.get("tool_call_id"), str | None):
+        raise TypeError("a message's tool_call_id must be a string")
+    return message
+
+
+def _with_parsed_arguments(call: Json) -> Json:
+    function = _function(call)
+    arguments = function.get("arguments")
+    parsed = object_from_json(arguments) if isinstance(arguments, str) else arguments
+    return call | {"function": {"name": function["name"], "arguments": parsed or {}}}
 
 
 def flattened(message: Message) -> Message:
-    """The message with its content as one string, which is what templates expect."""
+    """As templates expect it: one string of content, arguments as a dict, and no empty fields."""
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "".join(part["text"] for part in content)
-    return message | {"content": content}
+    flat = {key: value for key, value in message.items() if value is not None} | {
+        "content": content
+    }
+    reasonings = [flat.pop(key, None) for key in _REASONING_KEYS]
+    if reasoning := next((each for each in reasonings if each and isinstance(each, str)), None):
+        flat["reasoning_content"] = reasoning
+    if calls := flat.pop("tool_calls", None):
+        flat["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    return flat
+
+
+def is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Of flattened messages. It comes first."""
+    contents = [message["content"] for message in messages if is_system(message)]
+    first = [{"role": "system", "content": "\n\n".join(contents)}] if contents else []
+    return [*first, *itertools.filterfalse(is_system, messages)]
+
+
+def with_empty_replies(messages: Sequence[Message]) -> list[Message]:
+    """A reply that was cut before its first token leaves two user messages in a row."""
+    alternating = list(messages[:1])
+    for previous, message in itertools.pairwise(messages):
+        if previous["role"] == message["role"] == "user":
+            alternating.append({"role": "assistant", "content": ""})
+        alternating.append(message)
+    return alternating

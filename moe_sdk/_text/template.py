@@ -1,10 +1,9 @@
-"""Renders a chat with the checkpoint's Jinja template, as transformers does.
+"""Renders a chat with the checkpoint's Jinja template as transformers does, or with its adapter.
 
 A template is code from a download, so it runs in Jinja's sandbox.
 """
 
 import functools
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -19,8 +18,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._errors import ModelFileError
-from moe_sdk._text.messages import Message, flattened
-from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk._text.json_values import Json
+from moe_sdk._text.markup.protocol import Markup
+from moe_sdk._text.messages import Message, flattened, with_empty_replies, with_one_system_message
+from moe_sdk._text.settings import ChatSettings
+from moe_sdk.ir import ChatFormat
 
 
 class _GenerationBlocks(jinja2.ext.Extension):
@@ -37,22 +39,22 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _with_empty_replies(messages: Sequence[Message]) -> list[Message]:
-    alternating = list(messages[:1])
-    for previous, message in itertools.pairwise(messages):
-        if previous["role"] == message["role"] == "user":
-            alternating.append({"role": "assistant", "content": ""})
-        alternating.append(message)
-    return alternating
-
-
 class ChatTemplate:
     def __init__(
-        self, file: Path, source: str, tokenizer: Tokenizer, named_tokens: Mapping[str, str]
+        self,
+        file: Path,
+        source: str | None,
+        chat: ChatFormat,
+        markup: Markup,
+        named_tokens: Mapping[str, str],
     ) -> None:
+        """Without `source`, `chat` must have a renderer."""
         self._file = file
-        self._source = source
-        self._tokenizer = tokenizer
+        self._source = source or ""
+        self._renderer = None if source else chat.renderer
+        self._efforts = chat.efforts
+        self._markup = markup
+        self._tokenizer = markup.tokenizer
         self._named_tokens = named_tokens
 
     @functools.cached_property
@@ -79,27 +81,54 @@ class ChatTemplate:
             return {self._shielded(key): self._shielded(item) for key, item in value.items()}
         return value
 
-    def encode(self, messages: Sequence[Message], now: datetime) -> TokenArray:
+    def _prepared(self, message: Message) -> Message:
+        flat = flattened(message)
+        prepared: Message = self._shielded(flat)
+        if flat["role"] == "assistant":  # where templates look for a reply's own reasoning
+            prepared["content"] = self._tokenizer._shielded(flat["content"], markers=False)
+        if flat["role"] == "developer" and "developer" not in self._source:
+            prepared["role"] = "system"
+        return prepared
+
+    def encode(
+        self, messages: Sequence[Message], settings: ChatSettings, now: datetime
+    ) -> TokenArray:
         """The prompt that asks for the assistant's next message. Slow: call it off the loop."""
+        tools = [self._shielded(tool.schema()) for tool in settings.tools]
+        prepared, tools = self._markup.adapt(list(map(self._prepared, messages)), tools)
         try:
-            text = self._render(messages, now)
+            text = self._render(prepared, tools, settings, now)
         except ValueError:
-            # A reply that was cut before its first token leaves two user messages in a row.
-            text = self._render(_with_empty_replies(messages), now)
+            mended = with_empty_replies(with_one_system_message(prepared))
+            if mended == prepared:
+                raise
+            text = self._render(mended, tools, settings, now)
+        if settings.thinking is False:
+            text = self._markup.without_reasoning(text)
         return self._tokenizer._encode_markup(text)
 
-    def _render(self, messages: Sequence[Message], now: datetime) -> str:
-        template = self._template
+    def _render(
+        self, messages: list[Message], tools: list[Json], settings: ChatSettings, now: datetime
+    ) -> str:
+        thinking, effort = settings.thinking, settings.effort(self._efforts)
+        switches = {"enable_thinking": thinking, "reasoning_effort": effort}
         try:
-            return template.render(
+            if self._renderer is not None:
+                return self._renderer(
+                    messages=messages, tools=tools, thinking=thinking, effort=effort
+                )
+            return self._template.render(
                 self._named_tokens,
-                messages=[self._shielded(flattened(message)) for message in messages],
+                messages=messages,
                 add_generation_prompt=True,
-                tools=None,
+                tools=tools or None,
                 documents=None,
                 raise_exception=_raise_exception,
                 strftime_now=now.strftime,
+                **{name: value for name, value in switches.items() if value is not None},
             )
+        except ModelFileError:
+            raise
         except SecurityError as error:
             raise ModelFileError(f"{self._file}: the chat template is unsafe: {error}") from error
         except Exception as error:

@@ -2,13 +2,14 @@
 
 Plain text must never turn into control tokens. So the library is given each control token under
 an alias that no text will hold, and only a chat template's own markup is rewritten to aliases.
+Markers, such as `<think>`, are ordinary tokens everywhere but in messages, where they stay text.
 """
 
 import re
 import secrets
 import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_MARKER = re.compile(r"\W\S{3,}\W")  # and not a word or a space, which some add too
 _SPACE_MARK = "\u2581"
 _UNMERGEABLE = "\U0010fffd"  # for private use, so no vocabulary has a piece with it
 # An allowance for the library's tables and ours, above what either generation was seen to take.
@@ -66,12 +68,20 @@ def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
 class Tokenizer:
     """A model's tokenizer, for plain text. It adds nothing, and makes no control tokens."""
 
-    def __init__(self, file: Path, spec: dict[str, Any], vocabulary_size: int) -> None:
-        """`spec` is the content of a tokenizer.json."""
+    def __init__(
+        self,
+        file: Path,
+        spec: dict[str, Any],
+        vocabulary_size: int,
+        controls: Collection[str] = (),
+        tags: Collection[str] = (),
+    ) -> None:
+        """`spec` is the content of a tokenizer.json. Its added tokens among `controls` count as
+        special, and those within `tags` are the markers."""
         self._vocabulary_size = vocabulary_size
         try:
             self._read_decoder(file, spec)
-            self._build(spec)
+            self._build(spec, controls, tags)
         except UnsupportedModelError:
             raise
         except Exception as error:  # the library raises plain Exception
@@ -88,16 +98,30 @@ class Tokenizer:
         prepends = "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never"
         self._strips_first_space = "Strip" in steps or prepends
 
-    def _build(self, spec: dict[str, Any]) -> None:
+    def _build(
+        self, spec: dict[str, Any], controls: Collection[str], tags: Collection[str]
+    ) -> None:
         added = spec.get("added_tokens") or []
         self._added = {token["id"]: token["content"] for token in added}
-        self._control_ids = {token["content"]: token["id"] for token in added if token["special"]}
-        self._control_set = frozenset(self._control_ids.values())
+        control_ids = {
+            token["content"]: token["id"]
+            for token in added
+            if token["special"] or token["content"] in controls
+        }
+        marker_ids = {
+            content: token
+            for token, content in self._added.items()
+            if _MARKER.fullmatch(content) and any(content in tag for tag in tags)
+        }
+        self._markup_ids: dict[str, int] = marker_ids | control_ids
+        self._control_set = frozenset(control_ids.values())
         key = secrets.token_hex(8)
         self._aliases = {
-            content: f"\ue000{key}{token}\ue001" for content, token in self._control_ids.items()
+            content: f"\ue000{key}{token}\ue001" for content, token in self._markup_ids.items()
         }
-        self._control_pattern = _any_of(self._control_ids)
+        self._control_pattern = _any_of(control_ids)
+        self._marker_pattern = _any_of(marker_ids.keys() - control_ids.keys())
+        self._markup_pattern = _any_of(self._markup_ids)
         self._shield = f"\ue002{key}\ue003"
 
         renamed = [
@@ -133,7 +157,16 @@ class Tokenizer:
         text = b"".join(map(self._spelling, checked)).decode(errors="replace")
         return text.removeprefix(" ") if self._strips_first_space else text
 
+    def _aliased(self, pattern: re.Pattern[str], text: str) -> str:
+        return pattern.sub(lambda hit: self._aliases[hit[0]], text)
+
     def _encode(self, text: str) -> TokenArray:
+        has_markers = len(self._markup_ids) > len(self._control_set)
+        return self._encode_as_is(
+            self._aliased(self._marker_pattern, text) if has_markers else text
+        )
+
+    def _encode_as_is(self, text: str) -> TokenArray:
         # In 0.23 only the batch calls release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
         (encoding,) = encode([text], add_special_tokens=False)
@@ -142,23 +175,25 @@ class Tokenizer:
             raise ValueError(f"the text has token {ids.max()}, for which the model has no weights")
         return array("i", ids.tobytes())
 
-    def _encode_more(self, text: str) -> TokenArray:
+    def _encode_more(self, text: str, *, markers: bool = True) -> TokenArray:
         """For text that goes on from other text, without the space that SentencePiece adds."""
+        encode = self._encode if markers else self._encode_as_is
         if not self._strips_first_space:
-            return self._encode(text)
-        return self._encode(_UNMERGEABLE + text)[len(self._encode(_UNMERGEABLE)) :]
+            return encode(text)
+        return encode(_UNMERGEABLE + text)[len(encode(_UNMERGEABLE)) :]
 
-    def _shielded(self, text: str) -> str:
+    def _shielded(self, text: str, *, markers: bool = True) -> str:
         """Breaks up control strings, so that `_encode_markup` takes them for plain text."""
-        return self._control_pattern.sub(lambda hit: self._shield.join(hit[0]), text)
+        pattern = self._markup_pattern if markers else self._control_pattern
+        return pattern.sub(lambda hit: self._shield.join(hit[0]), text)
 
     def _encode_markup(self, text: str) -> TokenArray:
-        aliased = self._control_pattern.sub(lambda hit: self._aliases[hit[0]], text)
-        return self._encode(aliased.replace(self._shield, ""))
+        aliased = self._aliased(self._markup_pattern, text)
+        return self._encode_as_is(aliased.replace(self._shield, ""))
 
     def _id_of(self, spelling: str) -> int | None:
-        if spelling in self._control_ids:
-            return int(self._control_ids[spelling])
+        if spelling in self._markup_ids:
+            return self._markup_ids[spelling]
         found = self._library.token_to_id(spelling)
         return None if found is None else int(self._true_ids[found])
 

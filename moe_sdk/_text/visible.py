@@ -1,33 +1,20 @@
-"""Turns a reply's bytes into text that is safe to show as it arrives."""
+"""Holds back what may turn out to begin a stop string."""
 
-import codecs
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 
+@dataclass(slots=True)
 class VisibleText:
-    """Releases only whole characters, and nothing that may turn out to begin a stop string.
+    """What is released does not depend on how the text was split."""
 
-    What is released does not depend on how the bytes were split into tokens.
-    """
+    held: str = ""
+    stopped: bool = False
 
-    def __init__(self, held: str = "", pending: bytes = b"") -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._decoder.decode(pending)
-        self.held = held
-        self.stopped = False
-
-    @property
-    def pending(self) -> bytes:
-        """The start of a character that is not yet whole."""
-        return self._decoder.getstate()[0]
-
-    def copy(self) -> "VisibleText":
-        twin = VisibleText(self.held, self.pending)
-        twin.stopped = self.stopped
-        return twin
-
-    def feed(self, data: bytes, stops: Sequence[str]) -> str:
-        text = self.held + self._decoder.decode(data)
+    def feed(self, more: str, stops: Sequence[str]) -> str:
+        if self.stopped:
+            return ""
+        text = self.held + more
         # The stop string that ends first wins, and of those that end together, the longest.
         hits = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
         if hits:
@@ -47,7 +34,6 @@ class VisibleText:
         return text[:safe]
 
     def flush(self) -> str:
-        """Releases a near miss. Half a character is dropped, since nothing can complete it."""
-        self._decoder.reset()
+        """Releases a near miss."""
         held, self.held = self.held, ""
         return held

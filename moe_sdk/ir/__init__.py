@@ -1,6 +1,7 @@
 """The contract between the SDK and the adapters that describe model families to it."""
 
 from moe_sdk.ir._adapter import Adapter, Config, HeadAdapter
+from moe_sdk.ir._chat import ChatFormat, JsonCalls, Renderer, TaggedCalls, Thinking
 from moe_sdk.ir._feed_forwards import Activation, FeedForward, Mixture
 from moe_sdk.ir._heads import BlockHead, DraftHead, Markov, MtpHead
 from moe_sdk.ir._layers import Input, Layer, Mixer
@@ -13,7 +14,7 @@ from moe_sdk.ir._mixers import (
     Indexer,
     LatentAttention,
 )
-from moe_sdk.ir._model import ChatFormat, ModelIR
+from moe_sdk.ir._model import ModelIR
 from moe_sdk.ir._streams import GatedStreams, NgramEmbedding, SinkhornStreams
 from moe_sdk.ir._weights import Convolution, Linear, Norm, Rope, Weight
 
@@ -35,6 +36,7 @@ __all__ = [
     "HeadAdapter",
     "Indexer",
     "Input",
+    "JsonCalls",
     "LatentAttention",
     "Layer",
     "Linear",
@@ -45,7 +47,10 @@ __all__ = [
     "MtpHead",
     "NgramEmbedding",
     "Norm",
+    "Renderer",
     "Rope",
     "SinkhornStreams",
+    "TaggedCalls",
+    "Thinking",
     "Weight",
 ]

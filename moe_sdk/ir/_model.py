@@ -1,21 +1,12 @@
 """A whole model, as layers of blocks and not as tensor operations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from moe_sdk.ir._chat import ChatFormat
 from moe_sdk.ir._heads import DraftHead
 from moe_sdk.ir._layers import Input, Layer, Sizes, input_shapes
 from moe_sdk.ir._weights import Shapes, Weight
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class ChatFormat:
-    """What a family needs beyond its checkpoint's own tokenizer and chat template."""
-
-    stop_tokens: Sequence[str] = ()
-    """More tokens that end a reply; those that the vocabulary lacks are ignored."""
-    gguf_pre_tokenizer: str | None = None
-    """Replaces `tokenizer.ggml.pre`, for a family that the converter mislabels."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,7 +23,7 @@ class ModelIR:
     streams: int = 1
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
-    chat: ChatFormat = ChatFormat()
+    chat: ChatFormat = field(default_factory=ChatFormat)
     skipped: Sequence[str] = ()
     """Shell-style patterns for the tensors left unread on purpose. Any other is an error."""
     draft_head: DraftHead | None = None

@@ -136,7 +136,7 @@ async def test_a_weight_that_is_not_finite_is_an_error_for_its_session_alone(spa
     ],
 )
 async def test_a_wrong_option_is_named(folder, options, error):
-    with pytest.raises(error, match=next(iter(options))):
+    with pytest.raises(error, match=list(options)[-1]):
         await moe_sdk.load(folder, **options).__aenter__()
 
 

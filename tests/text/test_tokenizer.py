@@ -161,15 +161,14 @@ words = st.text("abé😀", min_size=1, max_size=4)
 
 
 @settings(database=None, max_examples=500)
-@given(st.text("abé😀", max_size=12), st.lists(words, max_size=3), st.sets(st.integers(0, 48)))
+@given(st.text("abé😀", max_size=12), st.lists(words, max_size=3), st.sets(st.integers(0, 12)))
 def test_visible_text_does_not_depend_on_where_tokens_end(text, stops, cuts):
     end = next((n for n in range(len(text) + 1) if text[:n].endswith(tuple(stops))), None)
     expected = text
     if end is not None:
         expected = text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
 
-    visible, shown, data = VisibleText(), "", text.encode()
+    visible, shown = VisibleText(), ""
     for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
-        if not visible.stopped:
-            shown += visible.feed(data[start:stop], stops)
+        shown += visible.feed(text[start:stop], stops)
     assert shown + visible.flush() == expected

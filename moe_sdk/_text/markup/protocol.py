@@ -1,0 +1,126 @@
+"""What every markup offers, and what its parser gives."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from moe_sdk._text.json_values import Json
+from moe_sdk._text.markup.lark import Lark
+from moe_sdk._text.messages import Message
+from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk._text.tools import Tool
+
+
+class Opening(enum.Enum):
+    """Where a prompt leaves the reasoning of its reply."""
+
+    FREE = enum.auto()
+    OPEN = enum.auto()
+    CLOSED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    arguments: Json | None
+    raw: str
+
+
+@dataclass(slots=True)
+class Parsed:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Wanted:
+    """What a reply may be, after its reasoning."""
+
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    """Those that it may call."""
+    answer: str | None = None
+    """The Lark expression that an answer must match."""
+    must_call: bool = False
+    one_call: bool = False
+    forbids_calls: bool = False
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.must_call or self.answer is not None
+
+
+class Parser(Protocol):
+    """What it gives does not depend on how the text is split. `copy.copy` forks it."""
+
+    @property
+    def is_reasoning(self) -> bool: ...
+
+    def feed(self, text: str, wanted: Wanted, out: Parsed) -> None: ...
+
+    def mark(self, spelling: str, wanted: Wanted, out: Parsed) -> None:
+        """Takes one of the markup's `marks`."""
+
+    def finish(self, wanted: Wanted, out: Parsed) -> None: ...
+
+
+class Markup(Protocol):
+    tokenizer: Tokenizer
+    marks: Mapping[int, str]
+    """The tokens that count as themselves, and not as the text that spells them."""
+    takes_tools: bool
+    call_token: int | None
+    """To forbid it is to forbid calls."""
+    forbids_by_grammar: bool
+    """Whether that takes a grammar instead."""
+    closing: tuple[int, ...]
+    """The tokens that end reasoning by force; none if there is no reasoning."""
+    reopening: int | None
+    """The token that would begin it again after them."""
+
+    def adapt(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
+        """From flattened messages and OpenAI's tools to what the template takes."""
+
+    def without_reasoning(self, prompt: str) -> str:
+        """For a template that has no switch of its own."""
+
+    def opening(self, prompt_end: Sequence[int]) -> Opening: ...
+
+    def priming(self, opening: Opening) -> list[int]:
+        """The tokens that bring a grammar from its start to where the prompt ends."""
+
+    def parser(self, opening: Opening) -> Parser: ...
+
+    def grammar(self, lark: Lark, wanted: Wanted) -> str:
+        """The expression of a whole reply."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """How far the search for a call's end has come."""
+
+    position: int = 0
+    depth: int = 0
+    in_string: bool = False
+
+
+class CallForm(Protocol):
+    """One way to write calls between tags."""
+
+    starts: tuple[str, ...]
+    end: str
+    heads: tuple[str, ...]
+    """How a call begins after a start, without whitespace."""
+
+    def is_in(self, template: str) -> bool: ...
+
+    def find_end(self, body: str, scan: Scan) -> int | Scan:
+        """The length of the call that `body` begins with, or else where to go on from."""
+
+    def read(self, raw: str, tools: Mapping[str, Tool]) -> list[Call]: ...
+
+    def write(self, functions: Sequence[Json]) -> str:
+        """For a template that leaves calls out."""
+
+    def grammar(self, lark: Lark, wanted: Wanted) -> str: ...

@@ -1,0 +1,87 @@
+"""The markup of families that put reasoning and calls between tags, or have neither."""
+
+from collections.abc import Mapping, Sequence
+
+from moe_sdk._text.json_values import Json
+from moe_sdk._text.markup.lark import Lark, either
+from moe_sdk._text.markup.prose import Prose
+from moe_sdk._text.markup.protocol import CallForm, Opening, Wanted
+from moe_sdk._text.markup.tag_parser import TagParser
+from moe_sdk._text.messages import Message
+from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk.ir import Thinking
+
+# A prompt has only newlines after its last tag.
+_TOKENS_TO_LAST_TAG = 3
+
+
+class TagMarkup:
+    forbids_by_grammar = False
+    reopening: int | None = None
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        thinking: Thinking | None,
+        form: CallForm | None,
+        *,
+        writes_calls: bool,
+    ) -> None:
+        """With `writes_calls`, a message's calls become part of its content."""
+        self.tokenizer = tokenizer
+        self.takes_tools = form is not None
+        self._thinking, self._form, self._writes_calls = thinking, form, writes_calls
+        ids, pattern = tokenizer._markup_ids, tokenizer._markup_pattern
+        self._think_tokens = [ids[thinking.start], ids[thinking.end]] if thinking else []
+        self.closing = tuple(self._think_tokens[1:])
+        call_tokens = (
+            [ids[hit] for hit in pattern.findall(form.starts[0] + form.end)] if form else []
+        )
+        self.call_token = next(iter(call_tokens), None)
+        # The others are read as the text that they spell.
+        marked = [*self._think_tokens, *tokenizer._control_set.intersection(call_tokens)]
+        self.marks: Mapping[int, str] = {token: tokenizer._added[token] for token in marked}
+
+    def _with_calls_written(self, message: Message) -> Message:
+        if self._form is None or "tool_calls" not in message:
+            return message
+        calls = self._form.write([call["function"] for call in message["tool_calls"]])
+        return message | {"content": message["content"] + calls}
+
+    def adapt(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
+        if self._writes_calls:
+            messages = list(map(self._with_calls_written, messages))
+        return messages, tools
+
+    def without_reasoning(self, prompt: str) -> str:
+        thinking = self._thinking
+        if thinking is None or not prompt.rstrip("\n").endswith(thinking.start):
+            return prompt
+        return prompt.rstrip("\n") + thinking.gap + thinking.end + thinking.gap
+
+    def opening(self, prompt_end: Sequence[int]) -> Opening:
+        tags = [token for token in prompt_end[-_TOKENS_TO_LAST_TAG:] if token in self._think_tokens]
+        if not tags:
+            return Opening.FREE
+        return Opening.CLOSED if tags[-1] in self.closing else Opening.OPEN
+
+    def priming(self, opening: Opening) -> list[int]:
+        if opening is Opening.CLOSED and self._thinking is not None:
+            return [*self._think_tokens, *self.tokenizer._encode_more(self._thinking.gap)]
+        return self._think_tokens[:1] if opening is Opening.OPEN else []
+
+    def parser(self, opening: Opening) -> TagParser:
+        is_open = opening is Opening.OPEN
+        prose = Prose.trimmed() if is_open else Prose()
+        return TagParser(self._thinking, self._form, is_open, opening is Opening.FREE, prose)
+
+    def grammar(self, lark: Lark, wanted: Wanted) -> str:
+        ends = []
+        if wanted.answer is not None and not wanted.must_call:
+            ends.append(lark.rule(wanted.answer))
+        if wanted.tools and self._form is not None:
+            ends.append(self._form.grammar(lark, wanted))
+        if (thinking := self._thinking) is None:
+            return either(ends)
+        start, end = lark.literal(thinking.start), lark.literal(thinking.end + thinking.gap)
+        return f"({start} {lark.tokens_but(self.closing)} {end})? {either(ends)}"

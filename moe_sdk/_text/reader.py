@@ -1,0 +1,73 @@
+"""Turns a reply's tokens into whole characters, and those into answer, reasoning and calls."""
+
+import codecs
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from moe_sdk._text.assets import TextAssets
+from moe_sdk._text.markup.protocol import Opening, Parsed, Parser, Wanted
+from moe_sdk._text.tokenizer import Tokenizer
+
+
+@dataclass(kw_only=True, slots=True)
+class Reader:
+    tokenizer: Tokenizer | None
+    parser: Parser | None = None
+    """None for raw text, which is all answer."""
+    marks: Mapping[int, str] = field(default_factory=dict)
+    strips_space: bool = False
+    pending: bytes = b""
+    """The start of a character that is not yet whole."""
+
+    @classmethod
+    def of(cls, assets: TextAssets, opening: Opening | None) -> Self:
+        """`opening` is None for raw text."""
+        if opening is None or assets.markup is None:
+            return cls(tokenizer=assets.tokenizer)
+        return cls(
+            tokenizer=assets.tokenizer,
+            parser=assets.markup.parser(opening),
+            marks=assets.markup.marks,
+            strips_space=assets.markup.tokenizer._strips_first_space,
+        )
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.parser is not None and self.parser.is_reasoning
+
+    def copy(self) -> Self:
+        return replace(self, parser=copy.copy(self.parser))
+
+    def _read_bytes(self, data: bytes, wanted: Wanted, out: Parsed) -> None:
+        if self.strips_space:
+            data, self.strips_space = data.removeprefix(b" "), False
+        data = self.pending + data
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self.pending = data[used:]
+        if self.parser is None:
+            out.text += text
+        else:
+            self.parser.feed(text, wanted, out)
+
+    def read(self, tokens: Iterable[int], wanted: Wanted) -> Parsed:
+        out = Parsed()
+        if self.tokenizer is None:
+            return out
+        run = bytearray()
+        for token in tokens:
+            if token in self.marks and self.parser is not None:
+                self._read_bytes(bytes(run), wanted, out)
+                run, self.pending = bytearray(), b""
+                self.parser.mark(self.marks[token], wanted, out)
+            else:
+                run += self.tokenizer._visible_bytes(token)
+        self._read_bytes(bytes(run), wanted, out)
+        return out
+
+    def finish(self, wanted: Wanted, out: Parsed) -> None:
+        """Half a character is dropped, since nothing can complete it."""
+        self.pending = b""
+        if self.parser is not None:
+            self.parser.finish(wanted, out)
