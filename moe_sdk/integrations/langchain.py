@@ -1,0 +1,243 @@
+"""A chat model for LangChain: `ChatMoe("ibm-granite/granite-3.1-1b-a400m-instruct")`."""
+
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+try:
+    from langchain_core import exceptions
+except ModuleNotFoundError as error:
+    raise ImportError('this needs LangChain: run `pip install "moe-sdk[langchain]"`') from error
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
+from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
+from langchain_core.runnables import Runnable
+from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation
+
+import moe_sdk
+from moe_sdk.integrations import _langchain_output as output
+from moe_sdk.integrations._background import LOAD_KEYWORDS
+from moe_sdk.integrations._completion import Completion, Request, with_instructions
+from moe_sdk.integrations._hosts import Host, ModelOrSource
+from moe_sdk.integrations._langchain_messages import PROVIDER, Chunker, chat_message
+
+__all__ = ["ChatMoe"]
+
+_SAMPLING = tuple(field.name for field in dataclasses.fields(moe_sdk.Sampling))
+_SETTINGS = (*_SAMPLING, "max_tokens", "stop", "reasoning", "max_reasoning_tokens")
+_CALL_KEYWORDS = {*_SETTINGS, "tools", "tool_choice", "parallel_tool_calls", "response_format"}
+# LangChain's own, which it hands on to the model on some paths.
+_PASSED_ON = {"stream", "ls_structured_output_format", "structured_output_format"}
+
+
+class _ContextOverflowError(moe_sdk.ContextOverflowError, exceptions.ContextOverflowError):
+    """LangChain's middleware shortens the history when it meets the second."""
+
+
+class ChatMoe(BaseChatModel):
+    """A local chat model.
+
+    `model` is a loaded `moe_sdk.Model`, given on its own event loop. Or it is a source, which is
+    loaded with the keywords of `moe_sdk.load` at the first call, on a thread of its own. Each
+    setting can also be given to a call or to `bind`. Cancelling a call drops its work.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: SkipValidation[Any]
+    load_options: dict[str, Any] = Field(default_factory=dict)
+    """The keywords of `moe_sdk.load` that were given."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    max_tokens: int | None = None
+    stop: list[str] | str | None = None
+    reasoning: bool | str | None = None
+    max_reasoning_tokens: int | None = None
+    streaming: bool | None = None
+    """True makes `invoke` report each token to the callbacks."""
+
+    _host: Host = PrivateAttr()
+    _instance: str = PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
+
+    def __init__(self, model: ModelOrSource, **keywords: Any) -> None:
+        options = dict(keywords.pop("load_options", {}))
+        options |= {name: keywords.pop(name) for name in LOAD_KEYWORDS & keywords.keys()}
+        super().__init__(**{"model": model, "load_options": options, **keywords})
+        _sampling(self._settings())  # for its errors
+        self._host = Host(model, options)
+
+    @property
+    def model_name(self) -> str:
+        return self._host.name
+
+    @property
+    def _llm_type(self) -> str:
+        return PROVIDER
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        """The key of LangChain's cache."""
+        options = {key: value for key, value in self.load_options.items() if key != "on_progress"}
+        if isinstance(self.model, moe_sdk.Model):
+            options["instance"] = self._instance  # its name is only its family's
+        return {"model_name": self.model_name, **options, **self._settings()}
+
+    def _resolve_model_profile(self) -> ModelProfile:
+        return ModelProfile(text_inputs=True, text_outputs=True, structured_output=True)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name in _SETTINGS if (value := getattr(self, name)) is not None}
+
+    def _request(
+        self, messages: list[BaseMessage], stop: list[str] | None, keywords: Mapping[str, Any]
+    ) -> Request:
+        if unknown := sorted(keywords.keys() - _CALL_KEYWORDS - _PASSED_ON):
+            raise TypeError(f"unknown keywords {unknown}; a call takes {sorted(_CALL_KEYWORDS)}")
+        given = {**self._settings(), **keywords}
+        response_format = given.get("response_format")
+        chat = [chat_message(message) for message in messages]
+        return Request(
+            messages=with_instructions(chat, output.instructions(response_format)),
+            tools=given.get("tools") or (),
+            reasoning=given.get("reasoning"),
+            parallel_tool_calls=given.get("parallel_tool_calls") is not False,
+            options={
+                "max_tokens": given.get("max_tokens"),
+                "max_reasoning_tokens": given.get("max_reasoning_tokens"),
+                "stop": given.get("stop") if stop is None else stop,
+                "sampling": _sampling(given),
+                "tool_choice": given.get("tool_choice"),
+                "response_format": response_format,
+            },
+        )
+
+    @contextlib.contextmanager
+    def _completing(self, request: Request) -> Iterator[Completion]:
+        try:
+            with Completion(self._host, request) as completion:
+                yield completion
+        except moe_sdk.ContextOverflowError as error:
+            raise _ContextOverflowError(str(error)) from error
+
+    # LangChain reports the chunks of these two to the callbacks by itself.
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        with self._completing(self._request(messages, stop, kwargs)) as completion:
+            chunker = Chunker(completion, self.model_name, as_blocks=self.output_version == "v1")
+            yield from filter(None, map(chunker.chunk, completion))
+        yield chunker.last()
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        with self._completing(self._request(messages, stop, kwargs)) as completion:
+            chunker = Chunker(completion, self.model_name, as_blocks=self.output_version == "v1")
+            async for token in completion:
+                if chunk := chunker.chunk(token):
+                    yield chunk
+        yield chunker.last()
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        return generate_from_stream(self._stream(messages, stop, **kwargs))
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        return await agenerate_from_stream(self._astream(messages, stop, **kwargs))
+
+    def bind_tools(
+        self,
+        tools: Sequence[dict[str, Any] | type | Callable[..., Any] | BaseTool],
+        *,
+        tool_choice: dict[str, Any] | str | bool | None = None,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """`tool_choice` is "auto", "none", a tool's name, or "any", "required" or True for some
+        tool. A forced call always follows its schema, and `strict` changes nothing."""
+        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        if others := [each.get("type") for each in schemas if each.get("type") != "function"]:
+            raise ValueError(f"only function tools can be bound, not a provider's own: {others}")
+        if tool_choice is True or tool_choice == "any":
+            tool_choice = "required"
+        if tool_choice:
+            kwargs["tool_choice"] = tool_choice
+        return self.bind(tools=schemas, **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: dict[str, Any] | type | None = None,
+        *,
+        method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
+        include_raw: bool = False,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, dict[str, Any] | BaseModel]:
+        """Gives an instance of a Pydantic class, and else a dict. The first two methods always
+        enforce the schema, and `strict` changes nothing; "json_mode" enforces only JSON."""
+        if kwargs:
+            raise TypeError(f"unknown keywords {sorted(kwargs)}")
+        if method not in ("json_schema", "function_calling", "json_mode"):
+            raise ValueError(
+                f"method must be 'json_schema', 'function_calling' or 'json_mode', not {method!r}"
+            )
+        response_format: dict[str, Any] = {"type": "json_object"}
+        if method != "json_mode":
+            if schema is None:
+                raise ValueError(f"method={method!r} needs a schema")
+            if method == "function_calling":
+                return super().with_structured_output(schema, include_raw=include_raw)
+            response_format = output.response_format(schema)
+        model = self.bind(
+            response_format=response_format,
+            ls_structured_output_format={"kwargs": {"method": method}, "schema": schema},
+        )
+        return output.parsed(model, schema, include_raw=include_raw)
+
+    def close(self) -> None:
+        """Refuses further calls, and frees a model that was loaded from a source unless another
+        object shares it. A `moe_sdk.Model` that was passed in stays open."""
+        self._host.close()
+
+    async def aclose(self) -> None:
+        """`close`, without blocking the event loop. Cancelled, it still closes."""
+        await self._host.aclose()
+
+
+def _sampling(settings: Mapping[str, Any]) -> moe_sdk.Sampling:
+    return moe_sdk.Sampling(**{name: settings.get(name) for name in _SAMPLING})

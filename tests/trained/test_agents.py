@@ -1,0 +1,50 @@
+"""The default model as an agent, through each framework."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+import moe_sdk
+
+pytestmark = [pytest.mark.granite, pytest.mark.anyio]
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+QUESTION = "What is the temperature in Lisbon?"
+
+
+@pytest.fixture
+async def model(granite):
+    async with moe_sdk.load(granite, memory="4GiB") as loaded:
+        yield loaded
+
+
+async def test_a_pydantic_ai_agent_calls_a_tool_and_returns_a_validated_object(model):
+    pydantic_ai = pytest.importorskip("pydantic_ai")
+    example = runpy.run_path(EXAMPLES / "pydantic_ai_agent.py")
+    local = example["MoeModel"](model, settings={"temperature": 0, "max_tokens": 200})
+    agent = pydantic_ai.Agent(
+        local, tools=[example["get_temperature"]], output_type=example["Report"]
+    )
+    result = await agent.run(QUESTION)
+
+    assert result.output == example["Report"](city="Lisbon", celsius=19)
+    first = result.all_messages()[1]
+    (call,) = first.tool_calls
+    assert (call.tool_name, call.args_as_dict()) == ("get_temperature", {"city": "Lisbon"})
+    assert result.response.usage.cache_read_tokens >= first.usage.input_tokens
+
+
+async def test_langchain_calls_a_tool_and_answers_from_its_result(model):
+    pytest.importorskip("langchain_core")
+    example = runpy.run_path(EXAMPLES / "langchain_agent.py")
+    tool = example["get_temperature"]
+    chat = example["ChatMoe"](model, temperature=0, max_tokens=200).bind_tools([tool])
+
+    first = await chat.ainvoke(QUESTION)
+    (call,) = first.tool_calls
+    assert (call["name"], call["args"]) == ("get_temperature", {"city": "Lisbon"})
+    second = await chat.ainvoke([QUESTION, first, tool.invoke(call)])
+    assert "19" in second.text
+    cached = second.usage_metadata["input_token_details"]["cache_read"]
+    assert cached >= first.usage_metadata["input_tokens"]
