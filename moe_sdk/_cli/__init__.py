@@ -6,9 +6,11 @@ import typer
 
 from moe_sdk import MoeError
 from moe_sdk._cli.bench import bench
+from moe_sdk._cli.chat.command import chat
 from moe_sdk._cli.inspect import inspect
 from moe_sdk._cli.pack import pack
 from moe_sdk._cli.run import run
+from moe_sdk._cli.serve import serve
 
 app = typer.Typer(
     help="Run mixture-of-experts language models on a desktop.",
@@ -17,6 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(run)
+app.command()(chat)
+app.command()(serve)
 app.command()(inspect)
 app.command()(pack)
 app.command()(bench)

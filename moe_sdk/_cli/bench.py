@@ -1,101 +1,62 @@
-"""`moe-sdk bench`: prefill and decode speed, measured through the public API."""
+"""`moe-sdk bench`: reports the speed, or finds the settings that give the most."""
 
 import dataclasses
-import random
-import statistics
 import sys
-import time
-from collections import Counter
-from typing import Annotated, Any
+from typing import Annotated
 
 import anyio
 import orjson
 import typer
 
-import moe_sdk
-from moe_sdk._cli import common
-
-_LOOKUPS = ("device_hits", "expert_hits", "expert_misses")
+from moe_sdk._cli import common, speed, tuning
+from moe_sdk._cli.config import Config
 
 
-class _Bench:
-    """Each prompt is new random tokens, so that no state is reused."""
+def _tune(model: common.ModelOptions, work: speed.Workload, free: list[str], as_json: bool) -> None:
+    if not (work.prefill or work.decode):
+        raise typer.BadParameter("--tune needs --prefill or --decode above 0")
+    if not free:
+        raise typer.BadParameter("--threads and --io leave nothing for --tune to choose")
+    config = Config.read(model.config, missing_ok=True)
 
-    def __init__(self, model: moe_sdk.Model, depth: int) -> None:
-        self._model = model
-        self._depth = depth
-        self._random = random.Random()
-        self._counts: Counter[str] = Counter()
+    def show(trial: tuning.Trial) -> None:
+        if not as_json:
+            sys.stdout.write(f"{trial}\n")
+            sys.stdout.flush()
 
-    def _tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(self._model.plan.vocabulary_size), k=count)
-
-    async def _rate(self, prompt_tokens: int, new_tokens: int, counted: int) -> float:
-        session = self._model.session(sampling=moe_sdk.Sampling(seed=self._random.getrandbits(32)))
-        session.append(self._tokens(self._depth))
-        await session.prefill()
-        session.append(self._tokens(prompt_tokens))
-        before, started = self._model.stats(), time.perf_counter()
-        await session.generate(max_tokens=new_tokens, ignore_eos=True)
-        seconds = time.perf_counter() - started
-        after = self._model.stats()
-        session.close()
-        self._counts["tokens"] += counted
-        for name in ("device_submissions", *_LOOKUPS):
-            self._counts[name] += getattr(after, name) - getattr(before, name)
-        return counted / seconds
-
-    def device_figures(self) -> dict[str, float]:
-        """Over all runs so far. There are none if the model uses no device."""
-        counts = self._counts
-        if not self._model.plan.devices:
-            return {}
-        return {
-            "submissions_per_token": counts["device_submissions"] / counts["tokens"],
-            "device_hit_rate": counts["device_hits"] / max(1, sum(counts[n] for n in _LOOKUPS)),
-        }
-
-    async def prefill(self, tokens: int) -> float:
-        """Up to the first token of the reply."""
-        return await self._rate(tokens, 1, tokens)
-
-    async def decode(self, tokens: int) -> float:
-        """Sampling, detokenizing and delivery included."""
-        return await self._rate(1, tokens, tokens)
+    trials, best = anyio.run(tuning.search, model, work, free, show)
+    if not best:
+        raise ValueError("there is nothing to tune: --threads is given, and all Experts fit")
+    config.store(model.model, best)
+    if as_json:
+        report = {"model": model.model, "config": str(config.path), "best": best, "trials": trials}
+        sys.stdout.write(orjson.dumps(report).decode() + "\n")
+    else:
+        chosen = " and ".join(f"{name} = {value}" for name, value in best.items())
+        sys.stdout.write(f"\nWrote {chosen} for this model to {config.path}\n")
 
 
 @common.with_model_options
 def bench(
+    context: typer.Context,
     model: common.ModelOptions,
     prefill: Annotated[int, typer.Option(min=0, help="Prompt tokens; 0 skips the test.")] = 512,
     decode: Annotated[int, typer.Option(min=0, help="Generated tokens; 0 skips the test.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens already in the context.")] = 0,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each test.")] = 5,
+    tune: Annotated[
+        bool,
+        typer.Option("--tune", help="Write the fastest threads and I/O mode to the config file."),
+    ] = False,
     as_json: common.Json = False,
 ) -> None:
     """Measure tokens per second, as the median of several runs."""
-
-    async def measure() -> tuple[moe_sdk.Plan, dict[str, dict[str, Any]]]:
-        length = model.context_length or depth + max(prefill, decode) + 2
-        options = dataclasses.replace(model, context_length=length)
-        async with common.load_with_progress(options) as (loaded,):
-            results = {}
-            for name, tokens in (("prefill", prefill), ("decode", decode)):
-                if tokens:
-                    await getattr(_Bench(loaded, 0), name)(min(tokens, 512))  # to warm up
-                    test = _Bench(loaded, depth)
-                    runs = [await getattr(test, name)(tokens) for _ in range(repeats)]
-                    results[name] = {
-                        "tokens": tokens,
-                        "tokens_per_second": statistics.median(runs),
-                        "runs": runs,
-                        **test.device_figures(),
-                    }
-            if (error := loaded.stats().device_error) and loaded.plan.devices:
-                raise moe_sdk.BackendError(f"a device failed during the runs: {error}")
-            return loaded.plan, results
-
-    plan, results = anyio.run(measure)
+    work = speed.Workload(prefill=prefill, decode=decode, depth=depth, repeats=repeats)
+    if tune:
+        free = [name for name in ("threads", "io") if not common.is_given(context, name)]
+        _tune(model, work, free, as_json)
+        return
+    plan, results = anyio.run(speed.measure, model, work)
     if as_json:
         report = {"model": model.model, "plan": dataclasses.asdict(plan), "depth": depth} | results
         sys.stdout.write(orjson.dumps(report).decode() + "\n")

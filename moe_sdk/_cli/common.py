@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 import inspect
-import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
@@ -12,7 +11,9 @@ from typing import Annotated, Any
 import typer
 
 import moe_sdk
+from moe_sdk._cli import settings
 from moe_sdk._cli.bars import Bars
+from moe_sdk._cli.config import Config
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -26,6 +27,14 @@ Source = Annotated[
     str, typer.Option("--model", "-m", help="A folder, a .gguf file, or owner/repo[:QUANTIZATION].")
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: the usable cores.")]
+ConfigFile = Annotated[
+    str | None,
+    typer.Option(
+        envvar="MOE_SDK_CONFIG",
+        metavar="FILE",
+        help="Defaults for these options. Default: ~/.config/moe-sdk/config.toml.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -33,17 +42,12 @@ def _option(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Loading")
 
 
-def _indices(text: str) -> list[int]:
-    if not re.fullmatch(r"\s*[0-9]+(\s*,\s*[0-9]+)*\s*", text):
-        raise ValueError(f"--devices must be indices such as 0,1, not {text!r}")
-    return [int(index) for index in text.split(",")]
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     """The keywords of `moe_sdk.load`, as options."""
 
     model: Source = DEFAULT_MODEL
+    config: ConfigFile = None
     threads: Threads = None
     memory: Annotated[str | None, _option("A budget such as 12GiB. Default: what is free.")] = None
     backend: Annotated[Backend, _option("auto uses a GPU where it is faster.")] = Backend.cpu
@@ -65,34 +69,66 @@ class ModelOptions:
         given = {
             name: value.value if isinstance(value, enum.Enum) else value
             for name, value in vars(self).items()
-            if name != "model"
+            if name not in ("model", "config")
         }
-        given["devices"] = None if self.devices is None else _indices(self.devices)
+        if self.devices is not None:
+            given["devices"] = settings.device_indices("--devices", self.devices)
         return given | {name: None for name in ("sidecar", "draft_head") if given[name] == "none"}
 
 
+def is_given(context: typer.Context, name: str) -> bool:
+    """Whether the user typed the option, even with its default value."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
+def _configured(context: typer.Context, values: dict[str, Any]) -> settings.Settings:
+    given = {name: value for name, value in values.items() if is_given(context, name)}
+    # Tuning makes the file that it is given.
+    config = Config.read(values["config"], missing_ok=values.get("tune", False))
+    source = (config.general | given).get("model", DEFAULT_MODEL)
+    return settings.layered(config.settings_of(source), given)
+
+
+def _filled(group: Any, chosen: settings.Settings) -> object:
+    fields = {}
+    for field in dataclasses.fields(group):
+        default: Any = field.default
+        value = chosen.get(field.name, default)
+        fields[field.name] = type(default)(value) if isinstance(default, enum.Enum) else value
+    return group(**fields)
+
+
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of ModelOptions in place of the command's parameter `model`."""
+    """Shows typer the fields of ModelOptions, and of any other dataclass that the command takes,
+    in place of those parameters. Fields whose flags are left out come from the config file."""
     own = inspect.signature(command).parameters
-    shared = inspect.signature(ModelOptions).parameters
+    plain = [name for name in own if not dataclasses.is_dataclass(own[name].annotation)]
+    groups = {name: own[name].annotation for name in own if name not in plain}
 
     @functools.wraps(command)
     def expanded(**values: Any) -> None:
-        model = ModelOptions(**{name: values.pop(name) for name in shared})
-        command(model=model, **values)
+        chosen = _configured(values["context"], values)
+        filled = {name: _filled(group, chosen) for name, group in groups.items()}
+        command(**filled, **{name: values[name] for name in plain})
 
-    parameters = [*(each for name, each in own.items() if name != "model"), *shared.values()]
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = {"context": inspect.Parameter("context", keyword, annotation=typer.Context)}
+    parameters |= {name: own[name].replace(kind=keyword) for name in plain}
+    for group in groups.values():
+        parameters |= inspect.signature(group).parameters
+    expanded.__signature__ = inspect.Signature([*parameters.values()])  # type: ignore[attr-defined]
+    expanded.__annotations__ = {name: each.annotation for name, each in parameters.items()}
     return expanded
 
 
 @asynccontextmanager
 async def load_with_progress(
-    options: ModelOptions, *others: str
+    options: ModelOptions, *others: str, structured_output: bool = False
 ) -> AsyncIterator[list[moe_sdk.Model]]:
     """The model, and then the others. They are loaded first, so that it gets what they leave."""
     keywords = options.keywords()
+    keywords["structured_output"] = structured_output
     names = inspect.signature(moe_sdk.Runtime).parameters
     runtime_keywords = {name: keywords.pop(name) for name in names}
     async with moe_sdk.Runtime(**runtime_keywords) as runtime:

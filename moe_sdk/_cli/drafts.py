@@ -17,7 +17,7 @@ def _read(name: str) -> str:
 
 class DraftChoice:
     def __init__(self, name: str | None) -> None:
-        self._name = name
+        self._name = name = None if name == "none" else name
         self._text = _read(name[5:]) if name and name.startswith("text:") else None
         is_model = self._text is None and name not in ("ngram", "head")
         self.models = [name] if is_model and name is not None else []

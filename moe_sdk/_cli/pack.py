@@ -15,6 +15,7 @@ from moe_sdk._checkpoints import files, hub
 from moe_sdk._checkpoints.source import open_checkpoint
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import Bars, errors
+from moe_sdk._cli.config import Config
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import bind
 from moe_sdk._sidecar.layout import default_path
@@ -28,6 +29,7 @@ class Encoding(enum.StrEnum):
 
 
 def pack(
+    context: typer.Context,
     model: common.Source = common.DEFAULT_MODEL,
     experts: Annotated[
         Encoding, typer.Option(case_sensitive=False, help="Keep the Experts' bytes, or round them.")
@@ -35,10 +37,13 @@ def pack(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: in moe-sdk/, beside the model.")
     ] = None,
+    config: common.ConfigFile = None,
     threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
     """Write a sidecar in which each Expert is contiguous and aligned."""
+    if not common.is_given(context, "model"):
+        model = Config.read(config).general.get("model", model)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the partial file is removed
     with Bars(sidecar_label="Packing Experts") as bars:
         checkpoint = open_checkpoint(anyio.run(hub.locate, model, bars.show).path)

@@ -1,18 +1,34 @@
 """`moe-sdk run`: one prompt, one streamed reply."""
 
 import dataclasses
+import json
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import orjson
 import typer
 
 import moe_sdk
+from moe_sdk._checkpoints.files import expanded
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import errors
 from moe_sdk._cli.drafts import DraftChoice
+from moe_sdk._cli.generation import GenerationOptions, session_reasoning
+from moe_sdk._cli.output import PlainOutput, tolerate_any_text
+
+
+def _read_schema(name: str) -> dict[str, Any]:
+    try:
+        schema = json.loads(expanded(name).read_bytes())
+    except OSError as error:
+        raise ValueError(f"{name}: cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name}: is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f'{name}: must hold a JSON schema, such as {{"type": "object"}}')
+    return schema
 
 
 def _cache_summary(model: moe_sdk.Model) -> str:
@@ -32,26 +48,29 @@ async def _stream_reply(
     model: moe_sdk.Model,
     session: moe_sdk.Session,
     stream: moe_sdk.Stream,
+    options: GenerationOptions,
     *,
     as_json: bool,
     drafts: bool,
 ) -> None:
+    output = PlainOutput(exact=not sys.stdout.isatty())
     started = time.perf_counter()
     times = []
     async for token in stream:
         times.append(time.perf_counter())
-        if not as_json:
-            sys.stdout.write(token.text)
-            sys.stdout.flush()
+        if options.stream and not as_json:
+            output.write("" if options.hide_reasoning else token.reasoning, token.text)
 
     reply, stats = session.reply, session.stats()
     if reply is None or not times:
         return
     prefill_rate = stats.evaluated_tokens / (times[0] - started)
     decode_rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+    reasoning = "" if options.hide_reasoning else reply.reasoning
     if as_json:
         result = {
             "text": reply.text,
+            "reasoning": reasoning,
             "finish_reason": reply.finish_reason,
             "seed": reply.seed,
             "tokens": [token.id for token in reply.tokens],
@@ -62,8 +81,9 @@ async def _stream_reply(
             "model_stats": dataclasses.asdict(model.stats()),
         }
         sys.stdout.write(orjson.dumps(result).decode())
-    sys.stdout.write("\n")
-    sys.stdout.flush()
+    elif not options.stream:
+        output.write(reasoning, reply.text)
+    output.end()
     speed = "" if decode_rate is None else f" at {decode_rate:.1f}/s"
     errors.print(
         f"{stats.evaluated_tokens} prompt tokens at {prefill_rate:.0f}/s, {len(times)} generated"
@@ -77,58 +97,40 @@ async def _stream_reply(
 def run(
     prompt: Annotated[str, typer.Argument(help="The user's message, or - to read it from stdin.")],
     model: common.ModelOptions,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    options: GenerationOptions,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, with no template.")
     ] = False,
-    max_tokens: int | None = None,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-    repetition_penalty: float | None = None,
-    presence_penalty: float | None = None,
-    frequency_penalty: float | None = None,
-    seed: int | None = None,
-    stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
-    draft: Annotated[
-        str | None, typer.Option(help="ngram, head, text:FILE for an expected reply, or a model.")
+    json_schema: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The answer will match this JSON schema.")
     ] = None,
-    draft_length: Annotated[
-        int | None, typer.Option(min=0, help="Default: follow the measured gain.")
-    ] = None,
+    regex: Annotated[str | None, typer.Option(help="The answer will match this.")] = None,
     as_json: common.Json = False,
 ) -> None:
     """Stream a reply to PROMPT."""
-    if raw and system is not None:
+    if raw and options.system is not None:
         raise typer.BadParameter("--raw uses no template, so it cannot take --system")
-    sampling = moe_sdk.Sampling(
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-    )
-    choice = DraftChoice(draft)
+    if json_schema is not None and regex is not None:
+        raise typer.BadParameter("give --json-schema or --regex, not both")
+    response_format = regex if json_schema is None else _read_schema(json_schema)
+    keywords = options.stream_keywords()
+    choice = DraftChoice(options.draft)
     text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
+    tolerate_any_text()
 
     async def answer() -> None:
-        async with common.load_with_progress(model, *choice.models) as (loaded, *others):
-            session = loaded.session(system=system, sampling=sampling)
+        async with common.load_with_progress(
+            model, *choice.models, structured_output=response_format is not None
+        ) as (loaded, *others):
+            reasoning = session_reasoning(options.reasoning)
+            session = loaded.session(system=options.system, reasoning=reasoning)
             if raw:
                 session.append(text)
+            drafter = await choice.drafter(loaded, others)
             stream = session.stream(
-                None if raw else text,
-                max_tokens=max_tokens,
-                stop=stop,
-                drafter=await choice.drafter(loaded, others),
-                draft_length=draft_length,
+                None if raw else text, response_format=response_format, drafter=drafter, **keywords
             )
-            await _stream_reply(loaded, session, stream, as_json=as_json, drafts=draft is not None)
+            drafts = drafter is not None
+            await _stream_reply(loaded, session, stream, options, as_json=as_json, drafts=drafts)
 
     anyio.run(answer)

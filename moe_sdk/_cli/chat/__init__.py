@@ -1,0 +1,1 @@
+"""`moe-sdk chat`: a conversation in the terminal."""

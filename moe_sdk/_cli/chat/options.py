@@ -1,0 +1,15 @@
+"""The options of a chat. Its commands change some of them as it goes."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from moe_sdk._cli.generation import GenerationOptions
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatOptions(GenerationOptions):
+    metrics: Annotated[
+        bool, typer.Option(help="A live line of speed, Expert cache hits and disk reads.")
+    ] = False

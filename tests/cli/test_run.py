@@ -1,0 +1,70 @@
+import json
+import re
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+
+THOUGHTFUL = "<think>\nhm\x1b[2J\n</think>\n\nIt is 4."
+
+
+@pytest.fixture
+def run(command, agent_folder):
+    return lambda *flags: command("run", "-m", agent_folder, "--threads", 1, *flags, "2 + 2?")
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-stream",)])
+def test_reasoning_goes_to_stderr_with_no_control_characters(run, say, flags):
+    say(THOUGHTFUL)
+    done = run(*flags)
+    assert (done.status, done.out) == (0, "It is 4.\n")
+    assert "hm␛[2J\n" in done.err
+
+
+def test_reasoning_is_in_the_json_unless_it_is_hidden(run, say):
+    say(THOUGHTFUL)
+    assert json.loads(run("--json").out)["reasoning"] == "hm\x1b[2J"
+    assert json.loads(run("--json", "--hide-reasoning").out)["reasoning"] == ""
+    assert "hm␛" not in run("--hide-reasoning").err
+
+
+def test_switching_reasoning_off_changes_the_prompt(run, say):
+    say("4")
+    reports = [json.loads(run("--json", "--reasoning", level).out) for level in ("on", "off")]
+    assert reports[0]["stats"]["evaluated_tokens"] < reports[1]["stats"]["evaluated_tokens"]
+
+
+def test_the_answer_obeys_a_schema_or_a_pattern(run, tmp_path):
+    schema = {
+        "type": "object",
+        "properties": {"sum": {"enum": [3, 4, "größer"]}},
+        "required": ["sum"],
+        "additionalProperties": False,
+    }
+    (tmp_path / "s.json").write_text(json.dumps(schema, ensure_ascii=False), encoding="utf-8-sig")
+    flags = ("--reasoning", "off", "--seed", 1)
+    jsonschema.validate(json.loads(run(*flags, "--json-schema", tmp_path / "s.json").out), schema)
+    assert re.fullmatch(r"[a-c]{3}-\d\n", run(*flags, "--regex", "[a-c]{3}-[0-9]").out)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "s.json: cannot be read"),
+        ("{'type': 1}", "s.json: is not valid JSON"),
+        ('"a+"', "s.json: must hold a JSON schema"),
+        ('{"type": "nothing"}', "nothing"),
+    ],
+)
+def test_a_bad_schema_is_refused(run, tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "s.json").write_text(content)
+    done = run("--json-schema", tmp_path / "s.json")
+    assert (done.status, done.out, cause in done.err) == (2, "", True)
+
+
+@pytest.mark.slow
+def test_other_commands_do_not_import_what_only_chat_and_tuning_need():
+    program = "import sys, moe_sdk._cli; assert not {'prompt_toolkit', 'tomlkit'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", program], check=True)
