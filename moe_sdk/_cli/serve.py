@@ -66,7 +66,7 @@ def serve(
 
     async def run() -> None:
         nonlocal loaded
-        async with common.load_with_progress(model) as (loaded,):
+        async with common.load_with_progress(model, structured_output=True) as (loaded,):
             shown = f"[{address}]" if ":" in address else address
             errors.print(f"Serving at http://{shown}:{port}/v1 (Ctrl-C stops it)")
             await _standalone.Server(app, loaded.aclose).serve([listener])

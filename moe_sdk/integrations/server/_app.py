@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import anyio
@@ -27,7 +27,7 @@ _MOST_BYTES_READ_ON_THE_LOOP = 32 << 10
 _UNEXPECTED = ApiError(500, "the server failed; its log has the cause", "server_error")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Exchange:
     order: Order
     writer: Writer
@@ -133,6 +133,7 @@ class Service:
                 exchange = read(body)
             else:
                 exchange = await anyio.to_thread.run_sync(read, body, limiter=self._parsers)
+            exchange.order = replace(exchange.order, body_bytes=len(body))
             async with self._turns:
                 if exchange.stream:
                     await self._stream(exchange, _http.EventStream(send))

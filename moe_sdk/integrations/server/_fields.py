@@ -7,12 +7,15 @@ hold for the whole of a large body.
 import json
 import math
 from collections.abc import Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from moe_sdk.integrations.server._errors import ApiError, invalid, unsupported
 from moe_sdk.integrations.server._generation import Json
 
 T = TypeVar("T")
+
+# The parser has no hook for arrays, and millions of them would hold the GIL for a second.
+_MOST_BRACKETS = 200_000
 
 _KINDS: dict[type, str] = {
     str: "a string",
@@ -31,6 +34,8 @@ def _finite(text: str) -> float:
 
 
 def parse(body: bytes) -> "Fields":
+    if body.count(b"[") > _MOST_BRACKETS:
+        raise ApiError(413, f"the body has more than {_MOST_BRACKETS} '['", "request_too_large")
     try:
         # The hooks are where the parser lets other threads run.
         value = json.loads(
@@ -67,7 +72,7 @@ class Fields:
     def get(self, name: str, kind: type[T]) -> T | None:
         value = self.raw(name)
         if value is None or type(value) is kind or (kind is float and type(value) is int):
-            return value
+            return cast("T | None", value)
         raise invalid(self.param(name), f"must be {_KINDS[kind]}", "invalid_type")
 
     def missing(self, name: str) -> ApiError:

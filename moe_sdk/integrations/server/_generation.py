@@ -32,6 +32,7 @@ class Order:
     prediction: str | None = None
     cache_key: str | None
     user: str | None
+    body_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -4,14 +4,15 @@ No session outlives its request: the model finds the prefix of a resent history 
 """
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
+import anyio
+
 import moe_sdk
 from moe_sdk.drafting import PredictionDrafter
-from moe_sdk.integrations.server._errors import ApiError, from_engine, invalid
+from moe_sdk.integrations.server._errors import ApiError, from_engine, invalid, unsupported
 from moe_sdk.integrations.server._generation import (
     Accepted,
     Call,
@@ -24,6 +25,7 @@ from moe_sdk.integrations.server._generation import (
 )
 from moe_sdk.integrations.server._tasks import task_group
 
+_LARGE_BODY_BYTES = 256 << 10
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -37,9 +39,7 @@ def _blaming(param: str | None) -> Iterator[None]:
 
 def _call(call: moe_sdk.ToolCall) -> Call:
     """An invalid call keeps its text, so that the client can tell the model what was wrong."""
-    valid = call.arguments is not None
-    arguments = json.dumps(call.arguments, ensure_ascii=False) if valid else call.raw
-    return Call(id=call.id, name=call.name, arguments=arguments)
+    return Call(id=call.id, **call._in_message()["function"])
 
 
 def _logprobs(
@@ -75,7 +75,10 @@ class _Choice:
         self.prompt_tokens = 0
         self.reasoning_tokens = 0
         with _blaming("tools" if order.tools else None):
-            self.session = model.session(tools=order.tools, reasoning=order.reasoning)
+            try:
+                self.session = model.session(tools=order.tools, reasoning=order.reasoning)
+            except moe_sdk.UnsupportedModelError as error:  # which says where the files are
+                raise unsupported("tools", "this model has no known way to call them") from error
 
     async def open(self, stack: AsyncExitStack, prediction: list[int]) -> None:
         order, sampling = self._order, self._order.sampling
@@ -144,27 +147,43 @@ def _usage(choices: list[_Choice]) -> Usage:
     )
 
 
+async def _open_choices(model: moe_sdk.Model, order: Order, stack: AsyncExitStack) -> list[_Choice]:
+    size = model.plan.vocabulary_size
+    if max(order.sampling.logit_bias or (), default=0) >= size:
+        raise invalid("logit_bias", f"must have token ids below {size}")
+    prediction = []
+    if order.prediction and model.tokenizer:
+        with _blaming("prediction"):
+            prediction = await model.tokenizer.encode(order.prediction)
+    choices = []
+    for index in range(order.choices):
+        choices.append(_Choice(model, order, index))
+        await choices[-1].open(stack, prediction[: model.plan.context_length])
+    return choices
+
+
 class LocalBackend:
     def __init__(self, model: moe_sdk.Model | Callable[[], moe_sdk.Model | None]) -> None:
         self._model = model
+        self._large_prompt = anyio.Lock()
 
-    async def generate(self, order: Order, emit: Emit) -> Usage:
+    async def _open(self, order: Order, stack: AsyncExitStack) -> list[_Choice]:
         model = self._model if isinstance(self._model, moe_sdk.Model) else self._model()
         if model is None:
             raise ApiError(503, "the model is not loaded yet", "model_unavailable")
-        size = model.plan.vocabulary_size
-        if max(order.sampling.logit_bias or (), default=0) >= size:
-            raise invalid("logit_bias", f"must have token ids below {size}")
+        if order.body_bytes < _LARGE_BODY_BYTES:
+            return await _open_choices(model, order, stack)
+        # Tokenizing can take 200 times a text's size in memory, so large ones take turns. A cancel
+        # would not stop the thread that does it, and so must not end the turn.
+        async with self._large_prompt:
+            with anyio.CancelScope(shield=True):
+                choices = await _open_choices(model, order, stack)
+        return choices
+
+    async def generate(self, order: Order, emit: Emit) -> Usage:
         try:
-            prediction = []
-            if order.prediction and model.tokenizer:
-                with _blaming("prediction"):
-                    prediction = await model.tokenizer.encode(order.prediction)
             async with AsyncExitStack() as stack:
-                choices = []
-                for index in range(order.choices):
-                    choices.append(_Choice(model, order, index))
-                    await choices[-1].open(stack, prediction[: model.plan.context_length])
+                choices = await self._open(order, stack)
                 await emit(Accepted())
                 async with task_group() as tasks:
                     for choice in choices:

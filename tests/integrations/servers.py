@@ -1,0 +1,86 @@
+"""A real uvicorn on loopback, in the test's own event loop, and clients for it."""
+
+import json
+from contextlib import asynccontextmanager
+
+import anyio
+import openai
+import pydantic
+import uvicorn
+
+import moe_sdk
+from moe_sdk.integrations.server import _standalone, create_app
+
+ADD = {
+    "name": "add",
+    "description": "Adds two numbers.",
+    "parameters": {
+        "type": "object",
+        "properties": {"a": {"enum": [1, 2, 3]}, "b": {"enum": [1, 2, 3]}},
+        "required": ["a", "b"],
+        "additionalProperties": False,
+    },
+}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Verdict(pydantic.BaseModel):
+    guilty: bool
+
+
+def call(a, b):
+    return f'<tool_call>\n{{"name": "add", "arguments": {{"a": {a}, "b": {b}}}}}\n</tool_call>'
+
+
+def thought(reasoning, rest):
+    return f"<think>\n{reasoning}\n</think>\n\n{rest}"
+
+
+def client_of(url, api_key="none"):
+    direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+    return openai.AsyncOpenAI(base_url=url, api_key=api_key, max_retries=0, http_client=direct)
+
+
+def strictly(kind, parsed):
+    """The client builds its objects unchecked, so this checks them against its own types."""
+    return pydantic.TypeAdapter(kind).validate_python(json.loads(parsed.to_json(warnings=False)))
+
+
+async def until(condition, seconds=30):
+    with anyio.fail_after(seconds):
+        while not condition():
+            await anyio.sleep(0.005)
+
+
+@asynccontextmanager
+async def hosting(app):
+    server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="on", log_config=None))
+    with _standalone.listen("127.0.0.1", 0) as listener:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(server.serve, [listener])
+            try:
+                await until(lambda: server.started)
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                server.should_exit = True
+
+
+@asynccontextmanager
+async def serving(model, **keywords):
+    async with (
+        hosting(create_app(model, **keywords)) as url,
+        client_of(f"{url}/v1", keywords.get("api_key", "none")) as client,
+    ):
+        yield client
+
+
+def recorded_prompts(monkeypatch):
+    """The messages that each session is given, as JSON."""
+    texts, set_messages = [], moe_sdk.Session.set_messages
+
+    def record(session, messages):
+        texts.append(json.dumps(messages, sort_keys=True))
+        set_messages(session, messages)
+
+    monkeypatch.setattr(moe_sdk.Session, "set_messages", record)
+    return texts
