@@ -1,0 +1,199 @@
+"""Two replicas on a local Ray cluster, as the example deploys them."""
+
+import dataclasses
+import os
+import runpy
+import socket
+import sys
+from pathlib import Path
+
+# Otherwise Ray looks for the address of its route to the internet, and listens there.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+import pytest
+
+pytest.importorskip("uvicorn")
+pytest.importorskip("openai")
+
+pytest.importorskip("ray.serve")
+
+import anyio
+import openai
+import ray
+from ray import serve
+
+import moe_sdk
+from moe_sdk.integrations.ray import _Relay, build_app
+from moe_sdk.integrations.server._errors import ApiError
+from moe_sdk.integrations.server._generation import Piece
+from tests.integrations.servers import HELLO, Verdict, client_of, until
+
+pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def url(agent_folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    run = serve.run
+    with pytest.MonkeyPatch.context() as patch:
+        # Even with the dashboard and usage statistics off, this process asks clouds' metadata
+        # servers where it is running.
+        patch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
+        patch.setenv("PYTHONPATH", os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "adapters")]))
+        patch.setattr(sys, "argv", ["ray_serve.py", str(agent_folder)])
+        patch.setattr(serve, "run", lambda app, blocking: run(app))
+        patch.delenv("MOE_SDK_API_KEY", raising=False)
+        try:
+            ray.init(
+                address="local",
+                num_cpus=2,
+                include_dashboard=False,
+                log_to_driver=False,
+                object_store_memory=100 << 20,
+            )
+            assert ray.util.get_node_ip_address() == "127.0.0.1"
+            serve.start(http_options={"host": "127.0.0.1", "port": port})
+            runpy.run_path(str(CHECKOUT / "examples/ray_serve.py"), run_name="__main__")
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            ray.shutdown()
+
+
+@pytest.fixture
+async def client(url):
+    async with client_of(url) as made:
+        yield made
+
+
+@pytest.fixture
+async def letters(agent_model):
+    """Keywords with which the random model writes letters, and never stops."""
+    bias = dict.fromkeys(await agent_model.tokenizer.encode("abcdefgh"), 50)
+    return {"model": "x", "logit_bias": bias, "reasoning_effort": "none"}
+
+
+def replica(response):
+    name = f"SERVE_REPLICA::default#Model#{response.headers['x-replica-id']}"
+    return ray.get_actor(name, namespace="serve")
+
+
+async def test_conversations_spread_over_the_replicas_and_each_stays_on_one(client, letters):
+    places = {}
+
+    async def converse(number):
+        messages, prompt_tokens = [{"role": "system", "content": "Be brief."}], 0
+        for turn in range(3):
+            messages.append({"role": "user", "content": f"Turn {turn} of conversation {number}"})
+            raw = await client.chat.completions.with_raw_response.create(
+                messages=messages, max_tokens=4, **letters
+            )
+            places.setdefault(number, set()).add(raw.headers["x-replica-id"])
+            completion = raw.parse()
+            # The template drops the empty reasoning that ended the last prompt.
+            assert completion.usage.prompt_tokens_details.cached_tokens >= prompt_tokens - 20
+            prompt_tokens = completion.usage.prompt_tokens
+            messages.append(completion.choices[0].message)
+
+    async with anyio.create_task_group() as tasks:
+        for number in range(16):  # as many as one replica takes before another helps out
+            tasks.start_soon(converse, number)
+    assert [len(each) for each in places.values()] == [1] * 16
+    assert len(set.union(*places.values())) == 2
+
+
+async def test_a_cache_key_decides_the_replica(client, letters):
+    places = set()
+    for number in range(10):
+        raw = await client.chat.completions.with_raw_response.create(
+            messages=[{"role": "user", "content": str(number)}],
+            prompt_cache_key="one",
+            max_tokens=1,
+            **letters,
+        )
+        places.add(raw.headers["x-replica-id"])
+    assert len(places) == 1
+
+
+async def test_schemas_and_errors_pass_through(client):
+    parsed = await client.responses.parse(
+        model="x",
+        input="Hello",
+        text_format=Verdict,
+        reasoning={"effort": "none"},
+        extra_body={"seed": 1},
+    )
+    assert isinstance(parsed.output_parsed, Verdict)
+    with pytest.raises(openai.BadRequestError) as caught:
+        await client.responses.create(model="x", input="x" * 9000, stream=True)
+    assert caught.value.code == "context_length_exceeded"
+
+
+async def test_a_client_that_leaves_stops_the_replica(client, letters):
+    letters["logit_bias"] = {next(iter(letters["logit_bias"])): 100}
+    stream = await client.chat.completions.create(messages=HELLO, stream=True, **letters)
+    letter = [await anext(stream) for _ in range(200)][-1].choices[0].delta.content
+    await stream.close()
+    actor = replica(stream.response)
+    await until(lambda: ray.get(actor.get_num_ongoing_requests.remote()) == 0, seconds=60)
+
+    # The reply's state is found as far as it got, which is not the end of the context.
+    reply = {"role": "assistant", "content": f"<think>\n\n</think>\n\n{letter * 7000}"}
+    probe = await client.chat.completions.create(messages=[*HELLO, reply], max_tokens=1, **letters)
+    assert 200 < probe.usage.prompt_tokens_details.cached_tokens < 7000
+
+
+async def test_a_killed_replica_loses_no_reply_and_no_stored_response(client, letters, agent_model):
+    stored = await client.responses.create(model="x", input="Hello", max_output_tokens=2)
+    stream = await client.chat.completions.create(
+        messages=HELLO, stream=True, seed=5, max_tokens=2000, **letters
+    )
+    chunks = [await anext(stream) for _ in range(3)]
+    actor = replica(stream.response)
+    assert ray.get(actor.get_num_ongoing_requests.remote()) == 1
+    ray.kill(actor)
+    chunks += [chunk async for chunk in stream]
+
+    sampling = moe_sdk.Sampling(seed=5, logit_bias=letters["logit_bias"])
+    session = agent_model.session(sampling=sampling, reasoning="none")
+    expected = await session.generate("Hello", max_tokens=2000)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
+
+    later = await client.responses.with_raw_response.create(
+        model="x", input="More", previous_response_id=stored.id, max_output_tokens=2
+    )
+    assert later.headers["x-replica-id"] != stream.response.headers["x-replica-id"]
+    assert later.parse().usage.input_tokens > stored.usage.input_tokens
+
+
+async def test_a_replica_that_writes_another_reply_does_not_take_over():
+    piece = Piece(choice=0, reasoning="", text="a", calls=(), logprobs=[], finish=None)
+    sent = []
+
+    async def emit(news):
+        sent.append(news)
+
+    class Attempt(list):
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            if not self:
+                raise StopAsyncIteration
+            return [self.pop(0)]
+
+    relay = _Relay(emit, choices=1)
+    await relay.follow(Attempt([piece]))
+    with pytest.raises(ApiError, match="could not continue"):
+        await relay.follow(Attempt([dataclasses.replace(piece, text="b"), piece]))
+    assert sent == [piece]
+
+
+def test_wrong_arguments_are_refused_before_anything_is_deployed(agent_folder):
+    with pytest.raises(ValueError, match="replicas"):
+        build_app(agent_folder, replicas=0)
+    with pytest.raises(TypeError, match="thraeds"):
+        build_app(agent_folder, load_options={"thraeds": 2})
