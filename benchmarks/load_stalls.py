@@ -6,11 +6,14 @@ python -m benchmarks.load_stalls [MODEL]
 import sys
 from collections.abc import Awaitable, Callable
 from importlib import metadata
+from typing import Any
 
 import anyio
 
 import moe_sdk
 from tests.support.stalls import longest_stall
+
+IN_JSON: dict[str, Any] = {"response_format": {"type": "object"}, "max_tokens": 64}
 
 
 async def show(name: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -30,6 +33,9 @@ async def main(source: str) -> None:
         if tokenizer is not None:
             await show("a million tokens of text", lambda: tokenizer.encode("12345678" * 125_000))
         await show("a reply", lambda: model.session().generate("Why is it dark?", max_tokens=64))
+        if tokenizer is not None:
+            for name in ("grammar tables", "a reply in JSON"):
+                await show(name, lambda: model.session().generate("A cat, as JSON", **IN_JSON))
         await show("close", model.aclose)
 
 

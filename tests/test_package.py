@@ -9,9 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import tiny
+from tests.support import chats, tiny
 
 CHECKOUT = Path(__file__).parents[1]
+# tests/integrations runs those that need an extra.
+EXAMPLES = [
+    example
+    for example in sorted(CHECKOUT.glob("examples/*.py"))
+    if "moe_sdk.integrations" not in example.read_text()
+]
 
 
 def python(*arguments, cwd=CHECKOUT):
@@ -28,7 +34,8 @@ def test_importing_works_inside_the_checkout_and_outside(tmp_path):
     program = (
         "import moe_sdk, pathlib, sys\n"
         "assert pathlib.Path(moe_sdk.__file__).with_name('py.typed').exists()\n"
-        "assert not {'torch', 'transformers', 'typer', 'huggingface_hub'} & set(sys.modules)"
+        "heavy = {'torch', 'transformers', 'typer', 'huggingface_hub', 'pydantic', 'llguidance'}\n"
+        "assert not heavy & set(sys.modules)"
     )
     for folder in (CHECKOUT, tmp_path):
         done = python("-c", program, cwd=folder)
@@ -48,10 +55,12 @@ def test_a_core_built_from_other_sources_explains_itself(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", sorted(CHECKOUT.glob("examples/*.py")), ids=lambda p: p.name)
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda p: p.name)
 def test_each_example_runs(example, folder, tmp_path):
     if "mixtral" in example.name:
         folder = tiny.save(tiny.mixtral(), tmp_path)
+    elif example.name == "tools.py":
+        folder = chats.save_chat_model(tmp_path, "json")
     done = python("-W", "error", example, folder, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, b"")
     assert done.stdout.strip()

@@ -71,29 +71,26 @@ void ExpertTier::fill(Pool& pool, Device& device) {
   const size_t slot_bytes = pool.plan.slot_bytes;
   const size_t wanted = std::exchange(pool.plan.slots, 0);
   pool.free_slots.reserve(wanted);
-  const auto allocate = [&](size_t count) {
+  for (size_t count = device.largest_buffer_bytes() / slot_bytes;;) {
+    count = std::min(count, wanted - pool.free_slots.size());
+    if (count == 0) break;
     try {
       pool.buffers.emplace_back(device, count * slot_bytes, Buffer::Side::kDevice);
-      return true;
     } catch (const DeviceError& error) {
       if (!error.out_of_memory()) throw;
-      return false;
-    }
-  };
-  for (bool refused = false; !refused && pool.free_slots.size() < wanted;) {
-    size_t count =
-        std::min(device.largest_buffer_bytes() / slot_bytes, wanted - pool.free_slots.size());
-    for (; count > 0 && !allocate(count); count /= 2) refused = true;
-    if (count == 0) break;
-    // The driver needs room of its own, so of the last that fits, it keeps half.
-    if (refused) {
-      pool.buffers.pop_back();
       count /= 2;
-      if (count == 0 || !allocate(count)) break;
+      continue;
     }
     for (size_t slot = 0; slot < count; ++slot) {
       pool.free_slots.push_back({&pool.buffers.back(), slot * slot_bytes});
     }
+  }
+  // A device that refused is full now, and its driver needs room too.
+  const size_t taken = pool.free_slots.size();
+  while (taken < wanted && pool.buffers.size() > 1 && pool.free_slots.size() > taken * 7 / 8) {
+    std::erase_if(pool.free_slots,
+                  [&](const auto& slot) { return slot.buffer == &pool.buffers.back(); });
+    pool.buffers.pop_back();
   }
   pool.plan.slots = static_cast<int32_t>(pool.free_slots.size());
 }

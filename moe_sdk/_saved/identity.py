@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor
 from moe_sdk._engine.native import CORE_FILE
-from moe_sdk.ir import Mixture, ModelIR
+from moe_sdk.ir import ChatFormat, Mixture, ModelIR
 
 _TENSORS_OF_A_KIND = 32
 _SAMPLES_OF_A_TENSOR = 8
@@ -50,6 +50,8 @@ def _settings(value: object) -> Iterator[str]:
     if dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             item = getattr(value, field.name)
+            if isinstance(item, ChatFormat):  # it makes the tokens, and not their state
+                continue
             if isinstance(value, Mixture) and field.name == "experts":
                 item = item[0]
             for part in item if field.name == "layers" else [item]:

@@ -80,7 +80,9 @@ def _tools(tools: tuple[Tool, ...]) -> list[_Json]:
 
 
 def _choice(choice: ToolChoice | None) -> _Json | str | None:
-    return choice and (choice.mode if choice.name is None else {"name": choice.name})
+    if choice is None:
+        return None
+    return choice.mode if choice.name is None else {"name": choice.name}
 
 
 def _reply(reply: ReplyRecord | None) -> _Json | None:

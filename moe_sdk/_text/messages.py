@@ -67,9 +67,8 @@ def flattened(message: Message) -> Message:
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "".join(part["text"] for part in content)
-    flat = {key: value for key, value in message.items() if value is not None} | {
-        "content": content
-    }
+    flat = {key: value for key, value in message.items() if value is not None}
+    flat["content"] = content
     reasonings = [flat.pop(key, None) for key in _REASONING_KEYS]
     if reasoning := next((each for each in reasonings if each and isinstance(each, str)), None):
         flat["reasoning_content"] = reasoning

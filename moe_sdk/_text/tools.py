@@ -39,7 +39,7 @@ def function_name(function: Callable[..., object]) -> str:
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def _described(function: Callable[..., object]) -> Json:
+def _described(function: Any) -> Json:
     # Here, since most programs never need them.
     import docstring_parser
     import pydantic

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.anyio
 
 LONGEST_STALL_SECONDS = 0.020
 MEGABYTE = "the thing in the north, 日本語 and more; " * 25_000
+FIELD = {"type": "array", "items": {"type": "string", "maxLength": 50}}
+LARGE_SCHEMA = {"properties": {f"field_{n}": FIELD | {"maxItems": n} for n in range(300)}}
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +39,7 @@ async def life_of_a_model(runtime, folder, file):
     held = {}
 
     async def load():
-        held["model"] = await runtime.load(folder)
+        held["model"] = await runtime.load(folder, structured_output=True)
 
     async def refuse_a_megabyte():
         with pytest.raises(moe_sdk.ContextOverflowError):
@@ -51,6 +53,9 @@ async def life_of_a_model(runtime, folder, file):
         "render": refuse_a_megabyte,
         "prefill": session.prefill,
         "decode": lambda: session.generate(max_tokens=50, ignore_eos=True, logprobs=5),
+        "schema": lambda: model.session().generate(
+            "Go", response_format=LARGE_SCHEMA, max_tokens=9
+        ),
         "save": lambda: session.save(file),
         "restore": lambda: model.restore(file),
         "logits": lambda: model.logits(tiny.random_ids(600)),

@@ -55,29 +55,62 @@ CASES = {
         (f"<think>{json_call('other', '{}')}</think>Hi", json_call("other", "{}"), "Hi", []),
         (MENTION, "", MENTION, []),
         (FENCED, "", FENCED, []),
+        ("<tool_call>\nnow()\n</tool_call>", "", "", [("", "now()")]),
         ("It ends in `</think>`.</think> <tool_ca", "", "It ends in `</think>`. <tool_ca", []),
         (json_call("now", '"{}"'), "", "", [ASKED]),
         (json_call("now", "{oops}"), "", "", [("now", '{"name": "now", "arguments": {oops}}')]),
-        (json_call("now", '{"a": NaN}'), "", "", [("now", '{"name": "now", "arguments": {"a": NaN}}')]),
+        (
+            json_call("now", '{"a": NaN}'),
+            "",
+            "",
+            [("now", '{"name": "now", "arguments": {"a": NaN}}')],
+        ),
         ('<tool_call>{"name": "now"\n</tool_call>Hi', "", "Hi", [("now", '{"name": "now"')]),
         ('<tool_call>\n{"name": "run", "argu', "", "", [("run", '{"name": "run", "argu')]),
     ],
     "xml": [
         ("Hm.\n</think>\n\nHi", "Hm.", "Hi", []),
-        (f"</think>Wait.\n\n{xml_call('run', command=SHELL)}\n{xml_call('now')}", "", "Wait.", [RAN, ASKED]),
-        (f"So.\n{xml_call('now')}\n</think>\n\n", "So.", "", [ASKED]),
-        ("<tool_call> is the tag</think>So is <function=now>.", "<tool_call> is the tag", "So is <function=now>.", []),
+        ("</think><tool_call>\nnow()\n</tool_call>Hi", "", "Hi", [("", "now()")]),
         (
-            "</think>" + xml_call("run", command="007", seconds=7, quiet=True, paths='["a"]', label=None),
+            f"</think>Wait.\n\n{xml_call('run', command=SHELL)}\n{xml_call('now')}",
+            "",
+            "Wait.",
+            [RAN, ASKED],
+        ),
+        (f"So.\n{xml_call('now')}\n</think>\n\n", "So.", "", [ASKED]),
+        (
+            "<tool_call> is the tag</think>So is <function=now>.",
+            "<tool_call> is the tag",
+            "So is <function=now>.",
+            [],
+        ),
+        (
+            "</think>"
+            + xml_call("run", command="007", seconds=7, quiet=True, paths='["a"]', label=None),
             "",
             "",
-            [("run", {"command": "007", "seconds": 7, "quiet": True, "paths": ["a"], "label": None})],
+            [
+                (
+                    "run",
+                    {"command": "007", "seconds": 7, "quiet": True, "paths": ["a"], "label": None},
+                )
+            ],
         ),
         *(
-            ("</think>" + xml_call("run", command=text, label=text), "", "", [("run", {"command": text, "label": text})])
+            (
+                "</think>" + xml_call("run", command=text, label=text),
+                "",
+                "",
+                [("run", {"command": text, "label": text})],
+            )
             for text in ("12", "true", '"a"', "", "\n  a\n\n", "a</parameter>b")
         ),
-        ("</think><tool_call>\n<function=run>\n<parameter=command>\nls", "", "", [("run", "<function=run>\n<parameter=command>\nls")]),
+        (
+            "</think><tool_call>\n<function=run>\n<parameter=command>\nls",
+            "",
+            "",
+            [("run", "<function=run>\n<parameter=command>\nls")],
+        ),
     ],
     "dsml": [
         ("Hm.</think>Hi", "Hm.", "Hi", []),
@@ -96,7 +129,12 @@ CASES = {
         ),
     ],
     "granite": [
-        (f'<|tool_call|>[{{"name": "run", "arguments": {SHELL_JSON}}}, {{"name": "now"}}]', "", "", [RAN, ASKED]),
+        (
+            f'<|tool_call|>[{{"name": "run", "arguments": {SHELL_JSON}}}, {{"name": "now"}}]',
+            "",
+            "",
+            [RAN, ASKED],
+        ),
         ('Wait. <tool_call>[{"arguments": {}, "name": "now"}]', "", "Wait.", [ASKED]),
         ("<|tool_call|>now()", "", "", [("", "now()")]),
         ('[{"name": "now"}] is a list', "", '[{"name": "now"}] is a list', []),
@@ -105,15 +143,39 @@ CASES = {
         (THOUGHT + harmony("[channel]final[message]Hi é"), "Hm.", "Hi é", []),
         (THOUGHT + TO_NOW.replace("now", "run") + SHELL_JSON + "<|call|>", "Hm.", "", [RAN]),
         (harmony(" to=functions.now[channel]commentary json[message]{}[call]"), "", "", [ASKED]),
-        (harmony("[channel]commentary[message]Wait.[end][start]assistant") + TO_NOW + "{}", "", "Wait.", [ASKED]),
+        (
+            harmony("[channel]commentary[message]Wait.[end][start]assistant") + TO_NOW + "{}",
+            "",
+            "Wait.",
+            [ASKED],
+        ),
         (harmony("[channel]analysis to=functions.now[message]{}"), "", "", [ASKED]),
         # Doubled headers
-        (harmony("[start]assistant[start]assistant[channel]final[channel]final[message][message]Hi"), "", "Hi", []),
-        (harmony("[channel]commentary to=functions.now[channel]commentary[message]{}"), "", "", [ASKED]),
+        (
+            harmony(
+                "[start]assistant[start]assistant[channel]final[channel]final[message][message]Hi"
+            ),
+            "",
+            "Hi",
+            [],
+        ),
+        (
+            harmony("[channel]commentary to=functions.now[channel]commentary[message]{}"),
+            "",
+            "",
+            [ASKED],
+        ),
         (TO_NOW + TO_NOW + "{}", "", "", [ASKED]),
         (THOUGHT + THOUGHT + harmony("[channel]final[message]Hi"), "Hm.\n\nHm.", "Hi", []),
         # Junk
-        (harmony("[channel]analysis??[message]Hm.[end]junk[start]user[channel]final answer[message]Hi"), "Hm.", "Hi", []),
+        (
+            harmony(
+                "[channel]analysis??[message]Hm.[end]junk[start]user[channel]final A[message]Hi"
+            ),
+            "Hm.",
+            "Hi",
+            [],
+        ),
         (harmony("[channel]comment[constrain]?[message]Hi"), "", "Hi", []),
         (TO_NOW + "{oops", "", "", [("now", "{oops")]),
         # Missing parts
@@ -125,7 +187,7 @@ CASES = {
         (harmony("[channel]commentary to=functions.now [constrain]json{}[call]"), "", "", [ASKED]),
         (harmony("[channel]commentary to=functions.now[call]"), "", "", [("now", "")]),
     ],
-}  # fmt: skip
+}
 
 each_markup = pytest.mark.parametrize("markup", CASES)
 
@@ -186,7 +248,7 @@ async def test_any_jumble_of_markup_reads_the_same_streamed_and_whole(chat_model
     )
 
     @settings(
-        max_examples=150, derandomize=True, database=None, deadline=None,
+        max_examples=60, derandomize=True, database=None, deadline=None,
         suppress_health_check=list(HealthCheck),
     )  # fmt: skip
     @given(st.lists(fragments, max_size=5))

@@ -83,7 +83,7 @@ def test_layers_go_by_memory_and_by_speed():
 def test_a_slow_device_takes_what_a_fast_one_has_no_room_for():
     slow = dataclasses.replace(FAST, few=100 * FAST.few)
     result = spread([gpu(0, 8 * GIB, slow), gpu(1, 2 * GIB)], model(layer_bytes=100 * MIB), terms())
-    assert counts(result) == [35, 13]
+    assert counts(result) == [33, 15]
 
 
 def test_auto_takes_only_the_parts_that_win():

@@ -303,3 +303,14 @@ async def test_stored_files_of_format_1_open_whole():
             assert (reply, session.priority) == (facts["reply"], facts["priority"])
             resumed = await session.generate()
             assert [ids_of(resumed), resumed.text] == facts["resumed"]
+
+
+async def test_a_stored_agent_of_format_1_opens_within_its_call():
+    expected = json.loads((FORMAT_1 / "agent.json").read_text(encoding="utf-8"))
+    async with moe_sdk.load(FORMAT_1 / "agent_model") as model:
+        session = await model.restore(FORMAT_1 / "agent.safetensors")
+        assert {name: getattr(session, name) for name in expected} == expected
+        assert (session.reasoning, len(session.reply.tool_calls)) == ("low", 1)
+        reply = await session.generate(max_tokens=120)
+        assert [call.name for call in reply.tool_calls[:2]] == ["now", "now"]
+        assert (reply.reasoning, reply.text) == ("So", "")

@@ -59,6 +59,26 @@ async def test_granite_on_a_vulkan_device(granite):
     await check_prompts_and_an_answer(granite, granite, [], backend="vulkan")
 
 
+@pytest.mark.granite
+async def test_granite_calls_a_tool_and_uses_its_result(granite):
+    def get_temperature(city: str) -> int:
+        """Gives a city's temperature now, in degrees Celsius."""
+
+    theirs = transformers.AutoTokenizer.from_pretrained(granite)
+    async with moe_sdk.load(granite) as model:
+        session = model.session(tools=[get_temperature], sampling=GREEDY)
+        session.add("user", "How warm is it in Lisbon?")
+        expected = theirs.apply_chat_template(
+            session.messages, session.tools, add_generation_prompt=True
+        )
+        await session.prefill()
+        assert session.tokens == expected["input_ids"]
+        (call,) = (await session.generate(max_tokens=100)).tool_calls
+        assert (call.name, call.arguments) == ("get_temperature", {"city": "Lisbon"})
+        session.add("tool", "19", tool_call_id=call.id)
+        assert "19" in (await session.generate(max_tokens=100)).text
+
+
 VOCABULARIES = "gpt-2 refact starcoder llama-bpe llama-spm qwen2 qwen35 deepseek-llm mpt"
 
 

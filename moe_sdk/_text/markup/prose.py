@@ -23,6 +23,10 @@ class Prose:
         """Within Markdown's code, where markup is only mentioned."""
         return self._fenced or self._line.count("`") % 2 == 1
 
+    @property
+    def is_at_line_start(self) -> bool:
+        return not self._line
+
     def after(self, text: str, *, holds_space: bool) -> tuple["Prose", str]:
         """What it becomes, and what it releases."""
         skipped = min(self.newlines_to_skip, len(text) - len(text.lstrip("\n")))

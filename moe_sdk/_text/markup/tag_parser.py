@@ -1,8 +1,8 @@
 """Reads a reply whose reasoning and calls are between tags.
 
-A start tag begins a call only if a call's first characters follow it and it is not quoted as code;
-otherwise it is a mention, and stays text. A call within reasoning may be only a plan, so it counts
-at the reply's end, and only if no other call was made.
+A start tag begins a call if it has a line to itself or a call's first characters follow it, unless
+it is quoted as code; otherwise it is a mention, and stays text. A call within reasoning may be only
+a plan, so it counts at the reply's end, and only if no other call was made.
 """
 
 import enum
@@ -80,7 +80,9 @@ class TagParser:
         if not self.is_reasoning:
             out.calls += calls
             self._has_called, self._planned = True, ()
-        elif all(call.name in wanted.tools and call.arguments is not None for call in calls):
+        elif calls and all(
+            call.name in wanted.tools and call.arguments is not None for call in calls
+        ):
             self._planned += tuple(call for call in calls if call not in self._planned)
         else:
             self._place = _Place.PROSE
@@ -99,7 +101,9 @@ class TagParser:
             return True
         if not tag:
             return False
-        begins = not self.prose.is_quoted and _begins(self._buffer[len(tag) :], form.heads)
+        rest = self._buffer[len(tag) :]
+        stands_alone = self.prose.is_at_line_start and rest.startswith("\n")
+        begins = not self.prose.is_quoted and (stands_alone or _begins(rest, form.heads))
         if begins:
             self._begin_call(self._take(len(tag)))
         elif begins is not None:

@@ -33,22 +33,24 @@ class TaggedForm:
         self._parameter = re.compile(parameter)
         # A closing tag that the next tag does not follow is part of the value.
         self._value_end = re.compile(rf"{value_end}\s*(?={parameter}|{function_end}|\Z)")
-        self._call_end = re.compile(
-            rf"(?:{value_end}|\A\s*{function})\s*(?:{function_end}|(?={end}))"
-            rf"|{function_end}(?=\s*{end})"
-        )
+        self._closings = re.compile(f"{function_end}|{end}")
 
     def is_in(self, template: str) -> bool:
         # A template may put a tag together from its tokens.
         return all(word in template for word in re.findall(r"\w+=?", self._head + self.starts[0]))
 
     def find_end(self, body: str, scan: Scan) -> int | Scan:
-        closings = (self._calls.function[1], self.end)
-        if any(body.find(tag, scan.position) >= 0 for tag in closings) and (
-            hit := self._call_end.search(body)
-        ):
-            return hit.end()
-        return Scan(max(0, len(body) - max(map(len, closings))))
+        """A closing tag counts only where a value has ended. A missing one is forgiven."""
+        value_end, function_end = self._calls.parameter[1].strip(), self._calls.function[1]
+        for hit in self._closings.finditer(body, scan.position):
+            before = body[: hit.start()].strip()
+            is_whole = before.endswith(value_end) or self._function.fullmatch(before)
+            if hit[0] == function_end:
+                if is_whole:
+                    return hit.end()
+            elif is_whole or before.endswith(function_end) or not self._function.match(before):
+                return hit.start()
+        return Scan(max(0, len(body) - max(len(function_end), len(self.end))))
 
     def _value(self, opening: re.Match[str], text: str, tool: Tool | None) -> object:
         calls = self._calls
