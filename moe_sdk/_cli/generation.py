@@ -20,31 +20,41 @@ def session_reasoning(level: Reasoning) -> Any:
     return {"auto": None, "on": True, "off": False}.get(level.value, level.value)
 
 
+def _reply(**settings: Any) -> Any:
+    return typer.Option(**settings, rich_help_panel="Replies")
+
+
+def _switch(flags: str, text: str) -> Any:
+    return typer.Option(flags, help=text, rich_help_panel="Display")
+
+
 def _sampling(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Sampling")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="The most in a reply.")] = None
-    stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None
+    system: Annotated[str | None, _reply(help="A system message.")] = None
+    max_tokens: Annotated[int | None, _reply(min=1, help="The most in a reply.")] = None
+    stop: Annotated[list[str] | None, _reply(help="A stop string; may be repeated.")] = None
     reasoning: Annotated[
-        Reasoning, typer.Option(metavar="LEVEL", help=f"One of {', '.join(Reasoning)}.")
+        Reasoning, _reply(metavar="LEVEL", help=f"One of {', '.join(Reasoning)}.")
     ] = Reasoning.auto
     max_reasoning_tokens: Annotated[
-        int | None, typer.Option(min=0, help="After this many, the model must answer.")
+        int | None, _reply(min=0, help="After this many, the model must answer.")
     ] = None
     hide_reasoning: Annotated[
-        bool, typer.Option("--hide-reasoning/--show-reasoning", help="Show only the answer.")
+        bool, _switch("--hide-reasoning/--show-reasoning", "Show only the answer.")
     ] = False
-    stream: Annotated[bool, typer.Option(help="Show a reply as it is written.")] = True
+    stream: Annotated[bool, _switch("--stream/--no-stream", "Show a reply as it is written.")] = (
+        True
+    )
     draft: Annotated[
         str | None,
-        typer.Option(help="ngram, head, text:FILE for an expected reply, a model, or none."),
+        _reply(help="ngram, head, text:FILE for an expected reply, a model, or none."),
     ] = None
     draft_length: Annotated[
-        int | None, typer.Option(min=0, help="Default: follow the measured gain.")
+        int | None, _reply(min=0, help="Default: follow the measured gain.")
     ] = None
     temperature: Annotated[float | None, _sampling("0 takes the most likely token.")] = None
     top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None

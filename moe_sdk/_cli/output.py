@@ -18,9 +18,9 @@ def harmless(text: str) -> str:
 
 
 def tolerate_any_text() -> None:
-    """A reply may not fit the terminal's encoding."""
+    """A reply may not fit the terminal's encoding. A pipe or a file gets UTF-8, and loses none."""
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
 
 
 class PlainOutput:

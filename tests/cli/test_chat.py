@@ -120,7 +120,7 @@ def test_an_interrupt_ends_a_piped_chat_and_loses_nothing(chat, say, saved, monk
 def test_metrics_count_hits_and_reads(chat, say):
     say("Twelve bytes")
     done = chat(["Hi"], "--metrics", "--experts", "on_demand")
-    assert re.search(r"13 tokens · [\d.]+ tokens/s · \d+% Expert hits · \d+ MB read at", done.err)
+    assert re.search(r"13 tokens · [\d.]+ tokens/s · \d+% Expert hits · [1-9]\d* MB read", done.err)
 
 
 def test_a_full_context_is_compacted_and_the_transcript_stays_whole(chat, say, saved, prompts):

@@ -147,6 +147,7 @@ def test_storing_keeps_a_link_and_the_line_ends(config_file, tmp_path):
 QUICK = ("--tune", "--prefill", 8, "--decode", 2, "--repeats", 1, "--json")
 
 
+@pytest.mark.slow
 def test_tuning_writes_what_later_commands_use(command, plan, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(folder.parent)
     config = ("--config", tmp_path / "new/config.toml")
@@ -175,11 +176,13 @@ def test_tuning_chooses_the_fastest_of_what_flags_leave_open(
         return found, {"decode": {"tokens": 2, "tokens_per_second": rate}}
 
     monkeypatch.setattr(speed, "measure", measure)
+    monkeypatch.setattr(tuning.gc, "collect", lambda: 0)
     monkeypatch.setattr(tuning, "thread_counts", lambda: [4, 2, 1])
     config_file.write_text("threads = 1\nio = 'mmap'\nexperts = 'on_demand'")
     assert json.loads(command("bench", "-m", folder, *QUICK, *flags).out)["best"] == best
 
 
+@pytest.mark.slow
 def test_tuning_measures_the_io_modes_of_a_model_read_on_demand(command, folder):
     done = command("bench", "-m", folder, *QUICK, "--experts", "on_demand", "--threads", 1)
     report = json.loads(done.out)

@@ -77,6 +77,7 @@ def test_the_stored_sample_opens(chat, say, saved, conversations):
     assert contents(saved("trip"))[-1] == "Start with the" + done.out.partition("\n")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("markup", ["xml", "harmony", "dsml"])
 def test_resuming_with_another_markup_keeps_the_text_or_says_so(
     chat, saved, conversations, tmp_path, markup

@@ -6,6 +6,8 @@ import sys
 import jsonschema
 import pytest
 
+from tests.support.commands import cli
+
 THOUGHTFUL = "<think>\nhm\x1b[2J\n</think>\n\nIt is 4."
 
 
@@ -62,6 +64,13 @@ def test_a_bad_schema_is_refused(run, tmp_path, content, cause):
         (tmp_path / "s.json").write_text(content)
     done = run("--json-schema", tmp_path / "s.json")
     assert (done.status, done.out, cause in done.err) == (2, "", True)
+
+
+@pytest.mark.slow
+def test_a_pipe_gets_utf_8_whatever_the_locale(agent_folder, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = cli("run", "-m", agent_folder, "--reasoning", "off", "--regex", "ü", "Hi")
+    assert done.stdout == "ü\n".encode()
 
 
 @pytest.mark.slow

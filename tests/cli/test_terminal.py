@@ -113,7 +113,7 @@ def test_a_chat_that_is_ended_from_outside_saves_its_reply(terminal, saved, conv
         terminal.hang_up()
     else:
         terminal.process.send_signal(number)
-        terminal.wait_for("first token in")
+        terminal.wait_for("first in")
     assert terminal.process.wait(60) == 128 + number
     assert saved("n")["messages"][1]["content"]
     assert (conversations / "n/state.safetensors").exists()

@@ -17,7 +17,10 @@ def chat(
     model: common.ModelOptions,
     options: ChatOptions,
     name: Annotated[
-        str | None, typer.Argument(help="A conversation to open or start, saved after each turn.")
+        str | None,
+        typer.Argument(
+            metavar="NAME", help="A conversation to open or start, saved after each turn."
+        ),
     ] = None,
     show_list: Annotated[bool, typer.Option("--list", help="List saved conversations.")] = False,
     delete: Annotated[

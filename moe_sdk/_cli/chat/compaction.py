@@ -9,8 +9,8 @@ import moe_sdk
 from moe_sdk._cli.chat.transcript import Message, Transcript
 
 _REQUEST = (
-    "Summarize our conversation so far in at most {} words. Keep the names, facts, numbers, "
-    "decisions and open tasks. Write only the summary."
+    "Summarize our conversation so far in at most {} words. Keep the details that matter, such as "
+    "names. Use only what was said, and add nothing. Write only the summary."
 )
 _MOST_SUMMARY_TOKENS = 1024
 _MOST_RESERVED_TOKENS = 8192

@@ -40,7 +40,7 @@ class Meter:
             return "Reading…"
         return f"Reading… {self._prefill.done:,} of {self._prefill.total:,} tokens"
 
-    def _line(self, tokens: int, since: float) -> str:
+    def _line(self, tokens: int, since: float, *, disk_rate: bool) -> str:
         now, before = self._model.stats(), self._before
         hits = now.expert_hits + now.device_hits - before.expert_hits - before.device_hits
         lookups = hits + now.expert_misses - before.expert_misses
@@ -51,13 +51,15 @@ class Meter:
         if lookups:
             parts.append(f"{hits / lookups:.0%} Expert hits")
         rate = f" at {megabytes / (time.perf_counter() - self._started):,.1f} MB/s"
-        parts.append(f"{megabytes:,.0f} MB read{rate if megabytes else ''}")
+        parts.append(f"{megabytes:,.0f} MB read{rate if megabytes and disk_rate else ''}")
         return " · ".join(parts)
 
     def live(self) -> str:
         """With the speed of the last few tokens."""
-        return self._line(len(self._recent), self._recent[0] if self._recent else 0)
+        return self._line(len(self._recent), self._recent[0] if self._recent else 0, disk_rate=True)
 
     def total(self) -> str:
-        first = f" · first token in {self._first_token_at - self._started:.1f} s"
-        return self._line(self.tokens, self._first_token_at) + first * bool(self.tokens)
+        first = f" · first in {self._first_token_at - self._started:.1f} s"
+        return self._line(self.tokens, self._first_token_at, disk_rate=False) + first * bool(
+            self.tokens
+        )

@@ -11,5 +11,5 @@ from moe_sdk._cli.generation import GenerationOptions
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChatOptions(GenerationOptions):
     metrics: Annotated[
-        bool, typer.Option(help="A live line of speed, Expert cache hits and disk reads.")
+        bool, typer.Option(help="Show speed, cache hits and disk reads.", rich_help_panel="Display")
     ] = False
