@@ -70,6 +70,7 @@ def bytes_per_token(plan: dict[str, Any], case: Case) -> float:
 def time_ours(case: Case, isa: str | None) -> dict[str, Any]:
     report: dict[str, Any] = output_of(
         *(sys.executable, "-m", "moe_sdk", "bench", "--json", "--repeats", 1, "--model", case.file),
+        *("--config", "/dev/null"),
         *("--prefill", case.prefill, "--decode", case.decode, "--depth", case.depth),
         *("--threads", case.threads, *(("--isa", isa) if isa else ())),
     )

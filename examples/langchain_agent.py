@@ -2,7 +2,7 @@
 
 python examples/langchain_agent.py [MODEL]
 
-It needs `pip install "moe-sdk[langchain]"`. Only the line with `ChatMoe` is particular to it.
+It needs `pip install ".[langchain]"`. Only the line with `ChatMoe` is particular to it.
 """
 
 import sys

@@ -2,7 +2,7 @@
 
 python examples/pydantic_ai_agent.py [MODEL]
 
-It needs `pip install "moe-sdk[pydantic-ai]"`. Only the line with `MoeModel` is particular to it.
+It needs `pip install ".[pydantic-ai]"`. Only the line with `MoeModel` is particular to it.
 """
 
 import sys

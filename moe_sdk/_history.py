@@ -63,14 +63,17 @@ class Prompt:
         message = self.reply.message(self.added_text) if self.is_chat else None
         return self.messages if message is None else [*self.messages, message]
 
-    def _rendered(self, messages: list[Message]) -> TokenArray:
-        return self.assets.require_template().encode(messages, self.settings, self.now)
+    def _rendered(self, messages: list[Message], context_length: int) -> TokenArray:
+        text = self.assets.require_template().render(messages, self.settings, self.now)
+        tokenizer = self.assets.require_tokenizer()
+        tokenizer._refuse_if_far_too_long(text, context_length)
+        return tokenizer._encode_markup(text)
 
-    def tokenize(self, *, find_preamble: bool = False) -> Tokenized:
+    def tokenize(self, context_length: int, *, find_preamble: bool = False) -> Tokenized:
         preamble_length = None
         if self.start is None:
-            tokens = self._rendered(self.messages)
-            preamble_length = self._system_length(tokens) if find_preamble else None
+            tokens = self._rendered(self.messages, context_length)
+            preamble_length = self._system_length(tokens, context_length) if find_preamble else None
         else:
             tokens = self.start[:]
         rendered = len(tokens)
@@ -78,17 +81,18 @@ class Prompt:
             starts_text = not tokens
             if isinstance(piece, str):
                 tokenizer = self.assets.require_tokenizer()
+                tokenizer._refuse_if_far_too_long(piece, context_length)
                 tokens += tokenizer._encode(piece) if starts_text else tokenizer._encode_more(piece)
             else:
                 tokens += piece
             preamble_length = len(tokens) if starts_text else preamble_length
         return Tokenized(tokens, rendered if self.is_chat else len(tokens), preamble_length)
 
-    def _system_length(self, tokens: TokenArray) -> int:
+    def _system_length(self, tokens: TokenArray, context_length: int) -> int:
         """How many of the tokens are the same whatever the user says first."""
         other = [*system_messages(self.messages), {"role": "user", "content": "\x01"}]
         try:
-            return shared_length(tokens, self._rendered(other))
+            return shared_length(tokens, self._rendered(other, context_length))
         except ValueError:
             return 0
 
@@ -209,6 +213,9 @@ class History:
             if (piece := edit.appended) is None:
                 continue
             if edit.is_chat:
+                begins = isinstance(piece, str) and not (prompt.pieces or prompt.reply.parts)
+                if begins and self.assets.markup is not None:
+                    prompt.pieces.append(array("i", self.assets.markup.answer_start))
                 prompt.added_text = (prompt.added_text or "") + self._text_of(piece)
             prompt.pieces.append(piece)
         return prompt

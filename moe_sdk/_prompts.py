@@ -23,20 +23,23 @@ def _wants_preamble(model: LoadedModel, history: History, prompt: Prompt) -> boo
 async def _tokenize(
     model: LoadedModel, history: History, prompt: Prompt, check: Check
 ) -> Tokenized:
+    context_length = model.plan.context_length
     try:
         if prompt.is_quick:
             await anyio.lowlevel.checkpoint()
-            tokenized = prompt.tokenize()
+            tokenized = prompt.tokenize(context_length)
         else:
             tokenize = partial(
-                prompt.tokenize, find_preamble=_wants_preamble(model, history, prompt)
+                prompt.tokenize,
+                context_length,
+                find_preamble=_wants_preamble(model, history, prompt),
             )
             tokenized = await anyio.to_thread.run_sync(tokenize, abandon_on_cancel=True)
     except (MoeError, ValueError):
         check()
         raise
     check()
-    tokens, context_length = tokenized.tokens, model.plan.context_length
+    tokens = tokenized.tokens
     if len(tokens) >= context_length:
         raise ContextOverflowError(
             f"the prompt has {len(tokens)} tokens, and a context of {context_length} must hold "

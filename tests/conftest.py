@@ -11,6 +11,15 @@ from tests.support import chats, families, tiny
 transformers.logging.disable_progress_bar()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _without_the_users_files(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("home")))
+        patch.delenv("MOE_SDK_CONFIG", raising=False)
+        yield
+
+
 @pytest.fixture
 def anyio_backend():
     """For tests of numerics and files. Those of tests/api run on trio too."""

@@ -39,7 +39,7 @@ def serve(
     try:
         from moe_sdk.integrations.server import _standalone, create_app
     except ModuleNotFoundError as error:
-        errors.print(f"error: serving needs {error.name}: pip install 'moe-sdk[server]'")
+        errors.print(f"error: serving needs {error.name}: install moe-sdk with its extra `server`")
         raise typer.Exit(1) from None
 
     # The options and the port are tried first, since a load can take minutes.

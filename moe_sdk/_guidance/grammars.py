@@ -1,6 +1,7 @@
 """A model's grammar tables, and the grammars that were compiled over them."""
 
 import collections
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -72,7 +73,7 @@ def error_of(matcher: "LLMatcher") -> str:
     """Without the library's listing of the grammar, which is ours and not the user's."""
     lines = matcher.get_error().partition("<state>")[0].splitlines()
     kept = (line.strip() for line in lines if "|" not in line[:8] and line.strip(" ^"))
-    return " ".join(kept)[:500]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(kept))[:500]
 
 
 @dataclass(frozen=True, slots=True)

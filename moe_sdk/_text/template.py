@@ -16,7 +16,6 @@ from jinja2.exceptions import SecurityError
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from moe_sdk._arguments import TokenArray
 from moe_sdk._errors import ModelFileError
 from moe_sdk._text.json_values import Json
 from moe_sdk._text.markup.protocol import Markup
@@ -90,10 +89,8 @@ class ChatTemplate:
             prepared["role"] = "system"
         return prepared
 
-    def encode(
-        self, messages: Sequence[Message], settings: ChatSettings, now: datetime
-    ) -> TokenArray:
-        """The prompt that asks for the assistant's next message. Slow: call it off the loop."""
+    def render(self, messages: Sequence[Message], settings: ChatSettings, now: datetime) -> str:
+        """The markup that asks for the assistant's next message. Slow: call it off the loop."""
         tools = [self._shielded(tool.schema()) for tool in settings.tools]
         prepared, tools = self._markup.adapt(list(map(self._prepared, messages)), tools)
         try:
@@ -103,9 +100,7 @@ class ChatTemplate:
             if mended == prepared:
                 raise
             text = self._render(mended, tools, settings, now)
-        if settings.thinking is False:
-            text = self._markup.without_reasoning(text)
-        return self._tokenizer._encode_markup(text)
+        return self._markup.without_reasoning(text) if settings.thinking is False else text
 
     def _render(
         self, messages: list[Message], tools: list[Json], settings: ChatSettings, now: datetime

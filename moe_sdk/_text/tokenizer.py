@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from moe_sdk import _arguments
 from moe_sdk._arguments import TokenArray
-from moe_sdk._errors import ModelFileError, UnsupportedModelError
+from moe_sdk._errors import ContextOverflowError, ModelFileError, UnsupportedModelError
 
 # Byte-level vocabularies write each unprintable byte as a character from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -34,6 +34,9 @@ _UNMERGEABLE = "\U0010fffd"  # for private use, so no vocabulary has a piece wit
 # An allowance for the library's tables and ours, above what either generation was seen to take.
 _BYTES_PER_TOKEN = 1000
 _SLICE_TOKENS = 1 << 15
+_PART_CHARACTERS = 1 << 16
+_MANY_CHARACTERS_A_TOKEN = 8
+_TOKENS_FROM_A_CUT = 256  # more than cutting a word or a control string in two can add
 
 
 def _slices(length: int) -> Iterator[slice]:
@@ -181,6 +184,20 @@ class Tokenizer:
         if not self._strips_first_space:
             return encode(text)
         return encode(_UNMERGEABLE + text)[len(encode(_UNMERGEABLE)) :]
+
+    def _refuse_if_far_too_long(self, text: str, context_length: int) -> None:
+        """By its first parts, since tokenizing all of a text takes up to 200 times its size."""
+        if len(text) <= max(_PART_CHARACTERS, _MANY_CHARACTERS_A_TOKEN * context_length):
+            return
+        count = 0
+        for start in range(0, len(text), _PART_CHARACTERS):
+            count += len(self._encode_markup(text[start : start + _PART_CHARACTERS]))
+            count -= _TOKENS_FROM_A_CUT
+            if count > context_length:
+                raise ContextOverflowError(
+                    f"the prompt has more than {count} tokens, and the context holds "
+                    f"{context_length}; shorten it"
+                )
 
     def _shielded(self, text: str, *, markers: bool = True) -> str:
         """Breaks up control strings, so that `_encode_markup` takes them for plain text."""

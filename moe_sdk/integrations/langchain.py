@@ -9,7 +9,7 @@ from typing import Any, Literal
 try:
     from langchain_core import exceptions
 except ModuleNotFoundError as error:
-    raise ImportError('this needs LangChain: run `pip install "moe-sdk[langchain]"`') from error
+    raise ImportError("install moe-sdk with its extra `langchain`") from error
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile

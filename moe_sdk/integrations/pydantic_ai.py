@@ -9,7 +9,7 @@ from typing import Any
 try:
     from pydantic_ai import RunContext
 except ModuleNotFoundError as error:
-    raise ImportError('this needs pydantic-ai: run `pip install "moe-sdk[pydantic-ai]"`') from error
+    raise ImportError("install moe-sdk with its extra `pydantic-ai`") from error
 
 from pydantic_ai.exceptions import ModelContextWindowExceededError
 from pydantic_ai.messages import FinishReason, ModelMessage, ModelResponse, ModelResponseStreamEvent

@@ -20,9 +20,7 @@ try:
     from ray.exceptions import RayActorError
     from ray.serve.handle import DeploymentHandle
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "Ray Serve needs an extra: pip install 'moe-sdk[ray]'", name=error.name
-    ) from error
+    raise ModuleNotFoundError("install moe-sdk with its extra `ray`", name=error.name) from error
 
 import anyio
 from starlette.types import ASGIApp

@@ -205,3 +205,8 @@ async def test_a_wrong_argument_raises_at_the_call_and_changes_nothing(model, ca
 async def test_a_raw_session_takes_no_messages(model):
     with pytest.raises(ValueError, match="raw session"):
         raw_session(model, "text").add("user", "Hi")
+
+
+async def test_a_prompt_far_too_long_is_refused_by_its_first_part(model):
+    with pytest.raises(moe_sdk.ContextOverflowError, match=r"more than 6\d{4} tokens.*holds 8192"):
+        await model.session().generate("x" * 8_000_000)

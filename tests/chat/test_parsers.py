@@ -301,3 +301,10 @@ async def test_appended_markup_is_read_as_the_models_own(agent_model, say):
     session.append("<think>First,")
     reply = await session.generate()
     assert (reply.reasoning, reply.text) == ("First, then", "Hi")
+
+
+@pytest.mark.parametrize("markup", ["harmony"])
+async def test_appended_text_begins_the_final_message(chat_model, markup):
+    session = new_session(chat_model)
+    session.append("Sure: ")
+    assert (await session.generate(response_format="Sure: [ab]")).text in ("Sure: a", "Sure: b")

@@ -11,7 +11,6 @@ from moe_sdk._cli import main
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    monkeypatch.delenv("MOE_SDK_CONFIG", raising=False)
 
 
 @pytest.fixture

@@ -78,4 +78,6 @@ async def test_the_command_prints_a_table_or_json(sparse, anyio_backend):
     assert printed == dataclasses.asdict(plan) | {
         "hardware": printed["hardware"],
         "formats": ["F32"],
+        "devices": [],
+        "device_notes": list(plan.device_notes),
     }

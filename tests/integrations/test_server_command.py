@@ -89,7 +89,7 @@ def test_a_missing_extra_explains_itself():
     program = "import sys; sys.modules['uvicorn'] = None; import moe_sdk._cli as c; c.main()"
     done = subprocess.run([sys.executable, "-c", program, "serve"], capture_output=True)
     assert done.returncode == 1
-    assert done.stderr == b"error: serving needs uvicorn: pip install 'moe-sdk[server]'\n"
+    assert done.stderr == b"error: serving needs uvicorn: install moe-sdk with its extra `server`\n"
 
 
 def test_the_example_shares_its_model_between_its_own_route_and_the_api(agent_folder):

@@ -20,6 +20,7 @@ from moe_sdk._text.tokenizer import Tokenizer
 
 NEEDED_TOKENS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 _BEFORE_REASONING = f"{CHANNEL}analysis{MESSAGE}"
+_BEFORE_ANSWER = f"{CHANNEL}final{MESSAGE}"
 _AFTER_REASONING = f"{END}{START}assistant"
 
 
@@ -57,6 +58,7 @@ class HarmonyMarkup:
         self.marks: Mapping[int, str] = {
             tokenizer._markup_ids[each]: each for each in NEEDED_TOKENS
         }
+        self.answer_start = tuple(tokenizer._encode_markup(_BEFORE_ANSWER))
         self.closing = tuple(tokenizer._encode_markup(_AFTER_REASONING + CHANNEL))
         self._no_reasoning = tokenizer._encode_markup(_BEFORE_REASONING + _AFTER_REASONING).tolist()
         self.reopening: int | None = self._no_reasoning[1]
@@ -90,6 +92,6 @@ class HarmonyMarkup:
         ]
         if not wanted.must_call:
             answer = free if wanted.answer is None else lark.rule(wanted.answer)
-            ends.append(f"{lark.literal(f'{CHANNEL}final{MESSAGE}')} {answer}")
+            ends.append(f"{lark.literal(_BEFORE_ANSWER)} {answer}")
         before, after = lark.literal(_BEFORE_REASONING), lark.literal(_AFTER_REASONING)
         return f"({before} {free} {after})? {either(ends)}"

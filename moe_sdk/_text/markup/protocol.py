@@ -74,6 +74,8 @@ class Markup(Protocol):
     """To forbid it is to forbid calls."""
     forbids_by_grammar: bool
     """Whether that takes a grammar instead."""
+    answer_start: tuple[int, ...]
+    """What must come before text with which the application begins a reply."""
     closing: tuple[int, ...]
     """The tokens that end reasoning by force; none if there is no reasoning."""
     reopening: int | None

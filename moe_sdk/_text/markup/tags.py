@@ -17,6 +17,7 @@ _TOKENS_TO_LAST_TAG = 3
 
 class TagMarkup:
     forbids_by_grammar = False
+    answer_start: tuple[int, ...] = ()
     reopening: int | None = None
 
     def __init__(

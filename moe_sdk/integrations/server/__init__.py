@@ -5,9 +5,7 @@ from collections.abc import Callable
 try:
     from starlette.types import ASGIApp
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "the server needs an extra: pip install 'moe-sdk[server]'", name=error.name
-    ) from error
+    raise ModuleNotFoundError("install moe-sdk with its extra `server`", name=error.name) from error
 
 from moe_sdk import Model
 from moe_sdk.integrations.server import _settings
