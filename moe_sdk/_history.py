@@ -113,6 +113,7 @@ class History:
     tokens: TokenArray = field(default_factory=lambda: array("i"))
     settings: ChatSettings = field(default_factory=ChatSettings)
     """For the next prompt that is rendered."""
+    accepted_settings: ChatSettings = field(default_factory=ChatSettings)
     preamble_length: int = 0
     edits: list[Edit] = field(default_factory=list)
     now: datetime = field(default_factory=datetime.now)
@@ -173,15 +174,17 @@ class History:
 
     def configure(self, settings: ChatSettings) -> None:
         """A reply that has begun keeps the prompt that it has."""
-        if settings == self.settings:
-            return
-        self.settings, accepted = settings, self.accepted_reply
-        if self.accepted_as_chat and not accepted.parts and not self.edits:
-            self.add_messages([], replace=False)
-            self.reply.options, self.reply.tokens_left = accepted.options, accepted.tokens_left
+        self.settings = settings
+        self._render_again_if_outdated()
         for edit in self.edits:
             if edit.reply is not None and edit.is_chat:
                 edit.reply.set_tools(settings.tools)
+
+    def _render_again_if_outdated(self) -> None:
+        accepted, is_outdated = self.accepted_reply, self.settings != self.accepted_settings
+        if is_outdated and self.accepted_as_chat and not accepted.parts and not self.edits:
+            self.add_messages([], replace=False)
+            self.reply.options, self.reply.tokens_left = accepted.options, accepted.tokens_left
 
     def add_messages(self, messages: list[Message], *, replace: bool) -> None:
         reply = self._new_reply(is_chat=True)
@@ -242,6 +245,7 @@ class History:
             if self.accepted_reply.seed is not None:
                 self.earlier_reply = self.accepted_reply
             first_added = tokenized.reply_position
+            self.accepted_settings = prompt.settings
             prompt.reply.begin(tokenized.tokens, first_added)
         if prompt.is_chat and prompt.pieces:
             prompt.reply.extend(tokenized.tokens, first_added)
@@ -273,6 +277,7 @@ class History:
         """What was appended but not yet tokenized lies past the cut, and goes too."""
         self.edits.clear()
         if length == len(self.tokens):
+            self._render_again_if_outdated()
             return
         self.tokens = self.tokens[:length]
         # A copy, since a task that was stopped may still be about to read the old one.
@@ -283,6 +288,7 @@ class History:
             reply.rewind(self.tokens)
         self.accepted_reply, self.earlier_reply = reply, None
         self.preamble_length = min(self.preamble_length, length)
+        self._render_again_if_outdated()
 
     def keep_edits(self, count: int) -> None:
         del self.edits[count:]

@@ -130,6 +130,7 @@ def encode(record: Record) -> bytes:
             "priority": record.priority,
             "tools": _tools(history.settings.tools),
             "reasoning": history.settings.reasoning,
+            "rendered_reasoning": history.accepted_settings.reasoning,
             "now": history.now.isoformat(),
             "is_chat": history.accepted_as_chat,
             "messages": history.accepted_messages,
@@ -248,6 +249,10 @@ def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
         accepted_reply=reader.reply(fields["reply"], tokens),
         earlier_reply=None if earlier is None else reader.reply(earlier),
         edits=[reader.edit(edit) for edit in fields["edits"]],
+    )
+    history.accepted_settings = ChatSettings(
+        tools=history.accepted_reply.tools,
+        reasoning=checked_reasoning(fields.get("rendered_reasoning")),
     )
     return Record(
         history=history,

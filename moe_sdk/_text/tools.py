@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import orjson
 
 from moe_sdk._text.json_values import Json, copied_json
+from moe_sdk._text.schemas import resolved
 
 ToolLike: TypeAlias = Mapping[str, Any] | Callable[..., object]
 
@@ -28,7 +29,7 @@ class Tool:
 
     @property
     def parameters(self) -> Json:
-        return self.function.get("parameters") or _NO_PARAMETERS
+        return resolved(self.function.get("parameters") or _NO_PARAMETERS)
 
     def schema(self) -> Json:
         return {"type": "function", "function": self.function}

@@ -39,6 +39,7 @@ def harmony(text):
 NOW_JSON = json_call("now", "{}")
 MENTION = "Write <tool_call> and then JSON, as in `" + NOW_JSON.replace("\n", "") + "`."
 FENCED = f"Like so:\n```\n{NOW_JSON}\n```\n"
+UNCLOSED = "<function=run>\n<parameter=command>\nls\n<parameter=x>\n1\n</parameter>\n</function>"
 TO_NOW = harmony("[channel]commentary to=functions.now [constrain]json[message]")
 THOUGHT = harmony("[channel]analysis[message]Hm.[end][start]assistant")
 
@@ -55,6 +56,11 @@ CASES = {
         (f"<think>{json_call('other', '{}')}</think>Hi", json_call("other", "{}"), "Hi", []),
         (MENTION, "", MENTION, []),
         (FENCED, "", FENCED, []),
+        (f"1. ```sh\n ls```\n{NOW_JSON}", "", "1. ```sh\n ls```", [ASKED]),
+        (json_call("now", "{}}"), "", "", [ASKED]),
+        (f"<think>{NOW_JSON}</think>Asking.", "", "Asking.", [ASKED]),
+        (f"<think>{NOW_JSON}No.</think>I will not.", "No.", "I will not.", []),
+        ("Use <think> and </think>.", "", "Use <think> and </think>.", []),
         ("<tool_call>\nnow()\n</tool_call>", "", "", [("", "now()")]),
         ("It ends in `</think>`.</think> <tool_ca", "", "It ends in `</think>`. <tool_ca", []),
         (json_call("now", '"{}"'), "", "", [ASKED]),
@@ -70,6 +76,7 @@ CASES = {
     ],
     "xml": [
         ("Hm.\n</think>\n\nHi", "Hm.", "Hi", []),
+        (f"</think><tool_call>\n{UNCLOSED}\n</tool_call>", "", "", [("run", UNCLOSED)]),
         ("</think><tool_call>\nnow()\n</tool_call>Hi", "", "Hi", [("", "now()")]),
         (
             f"</think>Wait.\n\n{xml_call('run', command=SHELL)}\n{xml_call('now')}",
@@ -136,6 +143,7 @@ CASES = {
             [RAN, ASKED],
         ),
         ('Wait. <tool_call>[{"arguments": {}, "name": "now"}]', "", "Wait.", [ASKED]),
+        ('A ` tick<|tool_call|>[{"name": "now"}]', "", "A ` tick", [ASKED]),
         ("<|tool_call|>now()", "", "", [("", "now()")]),
         ('[{"name": "now"}] is a list', "", '[{"name": "now"}] is a list', []),
     ],

@@ -100,7 +100,10 @@ async def test_no_template_loses_a_message(real_folder, markup):
     extra = [{"role": "developer", "content": "Second"}, {"role": "system", "content": "Third"}]
     chat = [SYSTEM, extra[0], *TWO_CALLS[:2], result(2, "It is noon"), result(1, "a.txt"), extra[1]]
     async with moe_sdk.load(real_folder[0]) as model:
-        tools = [RUN, {"name": "now"}]
+        tools = [
+            RUN,
+            {"name": "now", "parameters": {"properties": {"a": {"enum": [1], "default": 1}}}},
+        ]
         text = model.tokenizer.decode(await prompt_of(model, chat, tools=tools))
     for words in ("Sois bref.", "Second", "Third", "Wait.", "2>&1", "It is noon", "a.txt"):
         assert words in text

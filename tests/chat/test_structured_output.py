@@ -187,6 +187,30 @@ async def test_a_forced_call_fits_its_schema(chat_model, markup):
     assert names == {"move", "now"}
 
 
+class Tree(pydantic.BaseModel, extra="forbid"):
+    code: Literal["90210"]
+    twigs: Annotated[list["Tree"], pydantic.Field(max_length=1)]
+
+
+ODD = tool(
+    "odd",
+    ["unit", "first", "again", "year", "word"],
+    unit={"type": ["string", "null"], "enum": ["F", "C"]},
+    first={"enum": [1, 2]},
+    again={"type": "array", "items": {"$ref": "#/properties/first"}, "maxItems": 2},
+    year={"type": "string", "anyOf": [{"const": "2024"}, {"const": "2025"}]},
+    word={"type": "array", "items": {"type": "string", "pattern": "^(?!x)"}, "maxItems": 0},
+)
+
+
+@pytest.mark.parametrize("markup", ["json", "xml", "dsml"])
+async def test_forced_calls_follow_references_and_unions(chat_model, markup):
+    for seed, given in enumerate([Tree, ODD, ODD]):
+        session = seeded(chat_model, seed, tools=[given], reasoning=False)
+        (call,) = (await session.generate(tool_choice=given)).tool_calls
+        jsonschema.validate(call.arguments, session.tools[0]["function"]["parameters"])
+
+
 @pytest.mark.parametrize("markup", ["xml", "dsml"])
 async def test_a_forced_call_takes_any_bare_string(chat_model, markup, monkeypatch):
     text = "<a>é</a>\n</b> 2>&1"

@@ -129,7 +129,10 @@ async def test_new_tools_apply_from_the_next_reply_that_has_not_begun(agent_mode
     assert "Does run." in agent_model.tokenizer.decode(session.tokens)
     session.tools = []
     assert (await session.generate(max_tokens=None)).finish_reason == "tool_calls"
+    fork = session.fork()
     assert (await session.generate("Again")).text == CALL
+    fork.rewind(fork.reply.tokens[0].position)
+    assert (await fork.generate()).text == CALL
 
 
 @pytest.mark.parametrize("calls", ["run", [{"function": {}}], [{"name": "a", "arguments": 1}]])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from moe_sdk._text.json_values import Json
+from moe_sdk._text.json_values import Json, to_json
 from moe_sdk._text.markup.harmony_parser import (
     CALL,
     CHANNEL,
@@ -16,6 +16,7 @@ from moe_sdk._text.markup.harmony_parser import (
 from moe_sdk._text.markup.lark import Lark, arguments, either
 from moe_sdk._text.markup.protocol import Opening, Wanted
 from moe_sdk._text.messages import Message, with_one_system_message
+from moe_sdk._text.schemas import mapped
 from moe_sdk._text.tokenizer import Tokenizer
 
 NEEDED_TOKENS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
@@ -48,6 +49,19 @@ def _one_call_a_message(messages: list[Message]) -> Iterator[Message]:
         yield from results
 
 
+def _with_text_default(schema: Json) -> Json:
+    is_choice = any(isinstance(schema.get(key), list) for key in ("enum", "oneOf"))
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": to_json(schema["default"])}
+    return schema
+
+
+def _printable(function: Json) -> Json:
+    """The template fails where a description, or the default of a choice, is not a string."""
+    printable: Json = mapped(function, _with_text_default)
+    return printable | {"description": function.get("description") or ""}
+
+
 class HarmonyMarkup:
     takes_tools = True
     forbids_by_grammar = True
@@ -64,11 +78,8 @@ class HarmonyMarkup:
         self.reopening: int | None = self._no_reasoning[1]
 
     def adapt(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
-        functions = [tool["function"] for tool in tools]
-        return list(_one_call_a_message(with_one_system_message(messages))), [
-            {"type": "function", "function": each | {"description": each.get("description") or ""}}
-            for each in functions
-        ]
+        messages = list(_one_call_a_message(with_one_system_message(messages)))
+        return messages, [tool | {"function": _printable(tool["function"])} for tool in tools]
 
     def without_reasoning(self, prompt: str) -> str:
         return prompt + _BEFORE_REASONING + _AFTER_REASONING

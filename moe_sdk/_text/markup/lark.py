@@ -9,22 +9,35 @@ import re
 from collections.abc import Iterable
 
 from moe_sdk._text.json_values import Json
+from moe_sdk._text.schemas import mapped
 from moe_sdk._text.tokenizer import Tokenizer
 
 # Enough for indented JSON, and an end to a model that would write spaces for ever.
 _WHITESPACE = r"[ \n\t]{1,24}"
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bB1-9]")
 
 
-def json_value(schema: Json, *, lenient: bool = False) -> str:
-    """With `lenient`, keywords that cannot be enforced are passed over, and are no error."""
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps({"x-guidance": options} | schema)
+def json_value(schema: Json, **options: bool) -> str:
+    guidance = {"whitespace_pattern": _WHITESPACE, **options}
+    return "%json " + json.dumps({"x-guidance": guidance} | schema)
+
+
+def _enforceable(schema: Json) -> Json:
+    pattern = schema.get("pattern")
+    if isinstance(pattern, str) and _LOOKS_AROUND.search(pattern):
+        return {key: value for key, value in schema.items() if key != "pattern"}
+    return schema
+
+
+def tool_value(schema: Json) -> str:
+    """Tools often come from elsewhere, so what cannot be enforced is passed over."""
+    return json_value(mapped(schema, _enforceable), lenient=True, coerce_one_of=True)
 
 
 def arguments(parameters: Json) -> str:
     """A call names only the parameters that its tool has, if that lists any."""
     closed = {"additionalProperties": False} if "properties" in parameters else {}
-    return json_value(closed | parameters | {"type": "object"}, lenient=True)
+    return tool_value(closed | parameters | {"type": "object"})
 
 
 def either(expressions: Iterable[str]) -> str:

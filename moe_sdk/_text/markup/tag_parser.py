@@ -2,7 +2,7 @@
 
 A start tag begins a call if it has a line to itself or a call's first characters follow it, unless
 it is quoted as code; otherwise it is a mention, and stays text. A call within reasoning may be only
-a plan, so it counts at the reply's end, and only if no other call was made.
+a plan, so it counts at the reply's end, unless the model called again, or thought on and answered.
 """
 
 import enum
@@ -48,6 +48,7 @@ class TagParser:
     _start_tag: str = ""
     _scan: Scan = field(default_factory=Scan)
     _planned: tuple[Call, ...] = ()
+    _has_thought_on: bool = False
     _has_called: bool = False
 
     def _expected_form(self, wanted: Wanted) -> CallForm | None:
@@ -64,6 +65,7 @@ class TagParser:
         self.prose, released = self.prose.after(text, holds_space=holds_space)
         if self.is_reasoning:
             out.reasoning += released
+            self._has_thought_on |= bool(released)
         else:
             out.text += released
 
@@ -84,6 +86,7 @@ class TagParser:
             call.name in wanted.tools and call.arguments is not None for call in calls
         ):
             self._planned += tuple(call for call in calls if call not in self._planned)
+            self._has_thought_on = False
         else:
             self._place = _Place.PROSE
             self._say(self._start_tag + body, wanted, out)
@@ -102,7 +105,7 @@ class TagParser:
         if not tag:
             return False
         rest = self._buffer[len(tag) :]
-        stands_alone = self.prose.is_at_line_start and rest.startswith("\n")
+        stands_alone = self.prose.last == "\n" and rest.startswith("\n")
         begins = not self.prose.is_quoted and (stands_alone or _begins(rest, form.heads))
         if begins:
             self._begin_call(self._take(len(tag)))
@@ -119,7 +122,7 @@ class TagParser:
         return True
 
     def _read_after_call(self, form: CallForm) -> bool:
-        rest = self._buffer.lstrip()
+        rest = self._buffer.lstrip(" \t\r\n}]")  # models close more than they opened
         begins = _begins(rest, form.heads)
         if form.end and rest.startswith(form.end):
             self._place, self._buffer = _Place.PROSE, rest.removeprefix(form.end)
@@ -157,7 +160,7 @@ class TagParser:
             self._settle(wanted, out)
             self.is_reasoning = False
             self.prose = Prose(len(thinking.gap)) if wanted.is_constrained else Prose.trimmed()
-        elif self._place is _Place.CALL or self.prose.is_quoted:
+        elif self._place is _Place.CALL or self.prose.is_quoted or self.prose.last == " ":
             self.feed(spelling, wanted, out)
         elif spelling == thinking.start and self.may_reason and not self.prose.has_words:
             self._settle(wanted, out)
@@ -168,7 +171,7 @@ class TagParser:
             self._mark_thinking(self.thinking, spelling, wanted, out)
         elif self.form is None or spelling != self.form.starts[0]:
             self.feed(spelling, wanted, out)
-        elif self._expected_form(wanted) and not self.prose.is_quoted:
+        elif self._expected_form(wanted):
             # As a control token, a start tag is no mention, whatever follows.
             if self._place is not _Place.CALL or self._buffer.strip():
                 self._settle(wanted, out)
@@ -178,5 +181,6 @@ class TagParser:
         self._settle(wanted, out)
         if not (self.is_reasoning or self._has_called):
             out.text += self.prose.space
-        out.calls += self._planned
+        has_answered = self.prose.has_words and not self.is_reasoning
+        out.calls += () if self._has_thought_on and has_answered else self._planned
         self.prose, self._planned = replace(self.prose, space=""), ()

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from moe_sdk._text.json_values import Json, from_json, to_json
-from moe_sdk._text.markup.lark import Lark, either, json_value
-from moe_sdk._text.markup.parameters import alternatives, choices, typed_value, types_of
+from moe_sdk._text.markup.lark import Lark, either, tool_value
 from moe_sdk._text.markup.protocol import Call, Scan, Wanted
+from moe_sdk._text.schemas import alternatives, choices, standalone, typed_value, types_of
 from moe_sdk._text.tools import Tool
 from moe_sdk.ir import TaggedCalls
 
@@ -31,6 +31,7 @@ class TaggedForm:
         )
         self._function = re.compile(rf"{function}\s*")
         self._parameter = re.compile(parameter)
+        self._unclosed = re.compile(rf"\n(?:{parameter})")
         # A closing tag that the next tag does not follow is part of the value.
         self._value_end = re.compile(rf"{value_end}\s*(?={parameter}|{function_end}|\Z)")
         self._closings = re.compile(f"{function_end}|{end}")
@@ -66,6 +67,8 @@ class TaggedForm:
             if (closing := self._value_end.search(raw, opening.end())) is None:
                 return None
             text = raw[opening.end() : closing.start()]
+            if self._unclosed.search(text):
+                return None
             try:
                 arguments[opening[opening.lastindex or 0].strip()] = self._value(
                     opening, text, tool
@@ -89,7 +92,6 @@ class TaggedForm:
         opening, closing = self._calls.parameter
         string_opening = lark.literal(opening.format(name=name))
         json_opening = lark.literal((self._calls.json_parameter or opening).format(name=name))
-        shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
         schemas = list(alternatives(parameters["properties"][name], parameters))
         strings = [each for each in schemas if "string" in (types_of(each) or {"string"})]
         if any(choices(each) is None for each in strings):
@@ -102,7 +104,7 @@ class TaggedForm:
                 text = lark.literal((str(choice) if is_text else to_json(choice)) + closing)
                 yield f"{string_opening if is_text else json_opening} {text}"
         if others := [each for each in schemas if each not in strings or not types_of(each)]:
-            value = lark.rule(json_value(shared | {"anyOf": others}, lenient=True))
+            value = lark.rule(tool_value(standalone({"anyOf": others}, parameters)))
             yield f"{json_opening} {value} {lark.literal(closing)}"
 
     def _function_grammar(self, lark: Lark, tool: Tool) -> str:
