@@ -25,7 +25,9 @@ struct Kernel {
   Shader shader;
   std::array<Word, 3> constants{};
 
-  auto operator<=>(const Kernel&) const = default;
+  bool operator<(const Kernel& other) const {
+    return shader != other.shader ? shader < other.shader : constants < other.constants;
+  }
 };
 
 std::span<const Word> code_of(Shader shader);
