@@ -268,6 +268,7 @@ async def test_any_jumble_of_markup_reads_the_same_streamed_and_whole(chat_model
     check()
 
 
+@pytest.mark.slow
 @each_markup
 async def test_a_resume_from_within_a_call_is_the_unbroken_reply(
     chat_model, markup, monkeypatch, tmp_path

@@ -20,7 +20,9 @@ from tests.support.tools import NOW, tool
 
 pytestmark = pytest.mark.anyio
 
-each_markup = pytest.mark.parametrize("markup", chats.MARKUPS)
+# That family's tiny model takes several times as long as the others.
+SLOW_DSML = pytest.param("dsml", marks=pytest.mark.slow)
+each_markup = pytest.mark.parametrize("markup", ["json", "xml", "harmony", "granite", SLOW_DSML])
 reasoning_markups = pytest.mark.parametrize("markup", ["json", "xml", "harmony", "dsml"])
 both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 
@@ -203,7 +205,7 @@ ODD = tool(
 )
 
 
-@pytest.mark.parametrize("markup", ["json", "xml", "dsml"])
+@pytest.mark.parametrize("markup", ["json", "xml", SLOW_DSML])
 async def test_forced_calls_follow_references_and_unions(chat_model, markup):
     for seed, given in enumerate([Tree, ODD, ODD]):
         session = seeded(chat_model, seed, tools=[given], reasoning=False)

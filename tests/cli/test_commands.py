@@ -75,8 +75,6 @@ def test_an_interrupt_ends_the_run_without_a_traceback(folder):
     with subprocess.Popen(
         [*COMMAND, *arguments],
         stderr=subprocess.PIPE,
-        # A background job ignores interrupts, and its children would too.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         process.stderr.readline()
         process.send_signal(signal.SIGINT)
