@@ -136,6 +136,7 @@ async def test_state_stays_within_the_plan(source, length):
     async with moe_sdk.load(source, context_length=length, memory=least) as model:
         session = raw_session(model, tiny.random_ids(length * 3 // 4))
         assert (await session.generate(ignore_eos=True)).finish_reason == "context"
+        await model._loaded.core.flush()  # so that the last step has ended
         model._loaded.pressure.evict_unused()
         await model._loaded.core.flush()
         assert model.stats().state_bytes == 0
