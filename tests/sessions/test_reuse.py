@@ -183,7 +183,8 @@ async def test_memory_is_flat_over_five_thousand_sessions(model, anyio_backend):
     async def open_and_drop(numbers):
         for number in numbers:
             session = model.session(system=SYSTEM)
-            await session.generate(f"{number} " * 10, max_tokens=2)
+            # Of few words, since the tokenizer's library caches up to 10,000 different ones.
+            await session.generate(" ".join(f"{number:04}" * 6), max_tokens=2)
             assert number == 0 or session.stats().reused_tokens > len(SYSTEM)
         gc.collect()
         return psutil.Process().memory_info().rss, model.stats().state_bytes
