@@ -159,9 +159,9 @@ class ReplyRecord:
         by_grammar = wanted.forbids_calls and markup is not None and markup.forbids_by_grammar
         reasons = markup and markup.closing and self.opening in (Opening.FREE, Opening.OPEN)
         most = self.options.max_reasoning_tokens if reasons else None
-        if not (wanted.is_constrained or by_grammar or most is not None):
-            return None
         needs_grammar = wanted.is_constrained or by_grammar
+        if not needs_grammar and most is None:
+            return None
         return Limits(wanted=wanted, needs_grammar=needs_grammar, max_reasoning_tokens=most)
 
     def rules(self) -> DrawRules:

@@ -126,27 +126,22 @@ class NativeModel:
         await report(on_progress, Progress(stage="weights", done=total, total=total))
         return {code: mode for mode, code in _IO_MODES.items()}[lib.moe_model_io(self._handle)]
 
+    async def _perform(self, function: Callable[..., int], *arguments: Any) -> list[int]:
+        """Waits for one piece of the core's work on this model, and returns its reports."""
+        counts: list[int] = []
+        work = _reading(counts)
+        self.start(lambda ticket: call(function, self._handle, *arguments, ticket), work.on_event)
+        await work.wait()
+        return counts
+
     async def warm(self, keys: list[int], request: int) -> int:
         """Returns how many of the first keys are held. It must not be cancelled."""
-        counts = [0]
-        work = _reading(counts)
-        self.start(
-            lambda ticket: call(lib.moe_model_warm, self._handle, keys, len(keys), request, ticket),
-            work.on_event,
-        )
-        await work.wait()
-        return max(counts)
+        return max(await self._perform(lib.moe_model_warm, keys, len(keys), request), default=0)
 
     async def admit(self, evicted: list[int], admitted: list[int]) -> None:
         """Changes which Experts the devices hold. It must not be cancelled."""
-        keys, work = evicted + admitted, _reading([])
-        self.start(
-            lambda ticket: call(
-                lib.moe_model_admit, self._handle, keys, len(keys), len(evicted), ticket
-            ),
-            work.on_event,
-        )
-        await work.wait()
+        keys = evicted + admitted
+        await self._perform(lib.moe_model_admit, keys, len(keys), len(evicted))
 
     def device_experts(self, pools: int) -> tuple[NDArray[np.bool_], list[int]]:
         """Whether a device holds each key, and the slots of each pool."""

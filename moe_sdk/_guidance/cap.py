@@ -13,8 +13,6 @@ class Cap:
     reader: Reader
     wanted: Wanted
     tokens_left: int
-    is_done: bool = False
-    """The answer has begun."""
     _closing: tuple[int, ...] = ()
     """What is left of the tokens that end it."""
     _has_just_closed: bool = False
@@ -34,9 +32,10 @@ class Cap:
     def forbidden(self) -> int | None:
         return self.markup.reopening if self._has_just_closed else None
 
-    def advance(self, token: int) -> None:
+    def advance(self, token: int) -> bool:
+        """Returns whether it is still needed."""
         due = self._due()
         self._closing = due[1:] if due[:1] == (token,) else ()
         self._has_just_closed = due == (token,)
         self.tokens_left -= self.reader.is_reasoning
-        self.is_done |= bool(self.reader.read([token], self.wanted).text.strip())
+        return not self.reader.read([token], self.wanted).text.strip()

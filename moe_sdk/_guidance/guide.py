@@ -34,6 +34,11 @@ def _allows(mask: bytes | bytearray, token: int) -> bool:
     return token // 8 < len(mask) and mask[token // 8] >> token % 8 & 1 == 1
 
 
+def _after(cap: Cap | None, token: int) -> Cap | None:
+    """None once the answer has begun."""
+    return cap if cap is not None and cap.advance(token) else None
+
+
 class Guide:
     def __init__(self, assets: TextAssets, matcher: "LLMatcher | None", cap: Cap | None) -> None:
         self._stop_tokens = assets.stop_tokens
@@ -43,15 +48,14 @@ class Guide:
 
     @property
     def is_done(self) -> bool:
-        return self._matcher is None and (self._cap is None or self._cap.is_done)
+        return self._matcher is None and self._cap is None
 
     def advance(self, tokens: Sequence[int]) -> None:
         tokens = [token for token in tokens if token not in self._stop_tokens]
         if self._matcher is not None:
             self._matcher.consume_tokens(tokens)  # a failure shows in the next mask
         for token in tokens:
-            if self._cap is not None and not self._cap.is_done:
-                self._cap.advance(token)
+            self._cap = _after(self._cap, token)
 
     def _mask(self, cap: Cap | None) -> bytearray:
         mask = bytearray(self._mask_bytes)
@@ -70,8 +74,7 @@ class Guide:
 
     def masks(self, drafts: Sequence[int], deadline: float) -> list[bytearray]:
         """For the next token, and after each draft that may stand, as long as there is time."""
-        cap = None if self._cap is None or self._cap.is_done else self._cap
-        cap = cap.copy() if cap and drafts else cap
+        cap = self._cap.copy() if self._cap and drafts else self._cap
         masks = [self._mask(cap)]
         for token in drafts:
             is_possible = _allows(masks[-1], token) and token not in self._stop_tokens
@@ -79,9 +82,8 @@ class Guide:
                 break
             if self._matcher is not None:
                 self._matcher.consume_token(token)
-            if cap is not None:
-                cap.advance(token)
-            masks.append(self._mask(None if cap is None or cap.is_done else cap))
+            cap = _after(cap, token)
+            masks.append(self._mask(cap))
         if self._matcher is not None and masks[1:]:
             self._matcher.rollback(len(masks) - 1)
         return masks

@@ -66,19 +66,6 @@ def runtime_threads():
 
 
 @pytest.fixture
-def sessions(monkeypatch):
-    """Every session that is opened, whose snapshots outlive it."""
-    opened, original = [], moe_sdk.Model.session
-
-    def session(model, **keywords):
-        opened.append(original(model, **keywords))
-        return opened[-1]
-
-    monkeypatch.setattr(moe_sdk.Model, "session", session)
-    return opened
-
-
-@pytest.fixture
 def make(agent_folder):
     made = []
 

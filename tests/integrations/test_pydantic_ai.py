@@ -49,19 +49,6 @@ def call(name, **arguments):
 
 
 @pytest.fixture
-def sessions(monkeypatch):
-    """Every session that is opened, whose snapshots outlive it."""
-    opened, original = [], moe_sdk.Model.session
-
-    def session(model, **keywords):
-        opened.append(original(model, **keywords))
-        return opened[-1]
-
-    monkeypatch.setattr(moe_sdk.Model, "session", session)
-    return opened
-
-
-@pytest.fixture
 async def local(agent_model):
     return MoeModel(agent_model)
 
