@@ -30,10 +30,18 @@ if(SKBUILD)
   python_add_library(_moe_sdk_native MODULE ${glue} USE_SABI 3.11 WITH_SOABI)
   target_include_directories(_moe_sdk_native PRIVATE csrc/include)
   target_link_libraries(_moe_sdk_native PRIVATE $<LINK_ONLY:moe_core>)
+  # Only the init function is exported. Otherwise the standard library's templates would be, and
+  # another module's copy of one, perhaps for another CPU, could stand in for the core's.
+  if(APPLE)
+    target_link_options(_moe_sdk_native PRIVATE LINKER:-exported_symbol,_PyInit__moe_sdk_native)
+  else()
+    target_link_options(_moe_sdk_native PRIVATE LINKER:--exclude-libs,ALL)
+  endif()
   # At the top level, so that a checkout's own moe_sdk/ does not hide it.
   install(TARGETS _moe_sdk_native DESTINATION .)
 else()
   # Without Python: the native tests, which can be cross-compiled, and the native benchmarks.
   add_subdirectory(tests/native)
+  add_subdirectory(tests/platform)
   add_subdirectory(benchmarks/native)
 endif()

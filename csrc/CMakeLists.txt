@@ -12,6 +12,8 @@ target_compile_options(moe_settings INTERFACE
 # reading null. It did that to the IQ2_XS decoder.
 target_compile_options(moe_settings INTERFACE -fno-delete-null-pointer-checks)
 
+add_subdirectory(platform)
+
 add_library(moe_core STATIC
   engine/abi.cpp
   engine/drafting.cpp
@@ -54,9 +56,6 @@ add_library(moe_core STATIC
   layers/sinkhorn_streams.cpp
   layers/span_softmax.cpp
   layers/sublayer.cpp
-  platform/cpu.cpp
-  platform/posix.cpp
-  platform/posix_file.cpp
   state/image.cpp
   state/layout.cpp
   state/page_pool.cpp
@@ -69,7 +68,7 @@ add_library(moe_core STATIC
   weights/scales.cpp
   weights/tensor_source.cpp
   weights/weight_set.cpp)
-target_link_libraries(moe_core PUBLIC moe_settings Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(moe_core PUBLIC moe_platform)
 add_subdirectory(vulkan)
 if(NOT MOE_COMPILE_APART)
   # These files spend most of their time in the same headers.
@@ -100,6 +99,10 @@ endfunction()
 add_instruction_set(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
+  if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # There GCC aligns the stack to 16 bytes only, yet spills wider vectors with aligned moves.
+    list(APPEND avx2_flags -Wa,-muse-unaligned-vector-move)
+  endif()
   add_instruction_set(avx2 ${avx2_flags})
   if(MOE_EMULATE_AVX512)
     target_compile_definitions(moe_settings INTERFACE

@@ -5,8 +5,5 @@ foreach(name expert_layer formats)
 endforeach()
 
 # Without the kernels, so that it builds in seconds.
-add_executable(bench_bandwidth bandwidth.cpp
-  ${PROJECT_SOURCE_DIR}/csrc/platform/posix.cpp
-  ${PROJECT_SOURCE_DIR}/csrc/support/thread_pool.cpp)
-find_package(Threads REQUIRED)
-target_link_libraries(bench_bandwidth PRIVATE moe_settings Threads::Threads)
+add_executable(bench_bandwidth bandwidth.cpp ${PROJECT_SOURCE_DIR}/csrc/support/thread_pool.cpp)
+target_link_libraries(bench_bandwidth PRIVATE moe_platform)

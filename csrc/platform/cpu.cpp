@@ -6,6 +6,8 @@
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #include <sys/prctl.h>
+#elif defined(__aarch64__) && defined(_WIN32)
+#include <windows.h>
 #endif
 
 namespace moe::platform {
@@ -26,6 +28,8 @@ CpuFeatures cpu_features() {
                       (prctl(PR_SVE_GET_VL, 0, 0, 0, 0) & PR_SVE_VL_LEN_MASK) == 16;
 #elif defined(__aarch64__) && defined(__APPLE__)
   features.neon_dot = true;  // every Arm Mac has it
+#elif defined(__aarch64__) && defined(_WIN32)
+  features.neon_dot = IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) != 0;
 #endif
   return features;
 }

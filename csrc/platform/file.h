@@ -44,7 +44,8 @@ class File {
     bool operator==(const Stamp&) const = default;
   };
 
-  // With `direct`, reads pass the page cache by, unless the file system refuses.
+  // With `direct`, reads pass the page cache by, unless the file system refuses. On Windows,
+  // `path` is UTF-8.
   File(std::string path, bool direct);
   ~File();
   File(const File&) = delete;
@@ -68,7 +69,12 @@ class File {
   void forget(ByteRange range) const;
 
  private:
+  [[noreturn]] void fail(const char* action, const std::string& cause) const;
+
+  // Each system has its own of these.
   bool open_direct();
+  size_t read_some(ByteRange range, uint8_t* buffer) const;  // 0 at the end of the file
+  const uint8_t* page_in(ByteRange range, Mapping& mapping) const;
 
   std::string path_;
   intptr_t handle_ = -1;

@@ -19,6 +19,8 @@ class Memory {
   void discard_from(size_t offset) const noexcept;
 
  private:
+  static constexpr size_t kHugePageBytes = size_t{2} << 20;
+
   size_t bytes_;
   void* mapping_;
   uint8_t* data_;

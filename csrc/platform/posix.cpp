@@ -17,7 +17,6 @@
 namespace moe::platform {
 namespace {
 
-constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr int kAccess = PROT_READ | PROT_WRITE;
 constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS;
 

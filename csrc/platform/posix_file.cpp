@@ -4,26 +4,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <system_error>
 #include <utility>
 
 #include "platform/file.h"
-#include "support/error.h"
 
 namespace moe::platform {
 namespace {
 
-Error failure(const std::string& path, const char* action) {
-  const std::string cause = std::generic_category().message(errno);
-  return {MOE_BAD_FILE, path + ": cannot be " + action + ": " + cause};
-}
-
-Error truncation(const std::string& path, ByteRange range) {
-  return {MOE_BAD_FILE, path + ": is truncated: it ends before byte " +
-                            std::to_string(range.end()) + "; download it again"};
-}
+std::string last_error() { return std::generic_category().message(errno); }
 
 int open_for_reading(const std::string& path, int flags) {
   for (;;) {
@@ -41,7 +31,7 @@ void Mapping::reset() noexcept {
 File::File(std::string path, bool direct) : path_(std::move(path)) {
   direct_ = direct && open_direct();
   if (!direct_) handle_ = open_for_reading(path_, 0);
-  if (handle_ < 0) throw failure(path_, "opened");
+  if (handle_ < 0) fail("opened", last_error());
 }
 
 File::~File() { close(static_cast<int>(handle_)); }
@@ -68,53 +58,39 @@ bool File::open_direct() {
 
 File::Stamp File::stamp() const {
   struct stat status {};
-  if (fstat(static_cast<int>(handle_), &status) != 0) throw failure(path_, "read");
+  if (fstat(static_cast<int>(handle_), &status) != 0) fail("read", last_error());
 #ifdef __APPLE__
   const timespec& time = status.st_mtimespec;
 #else
   const timespec& time = status.st_mtim;
 #endif
-  return {static_cast<uint64_t>(status.st_size), time.tv_sec * 1'000'000'000 + time.tv_nsec};
+  // Unsigned, so that a date after 2262 wraps around.
+  const uint64_t nanoseconds = static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec;
+  return {static_cast<uint64_t>(status.st_size), static_cast<int64_t>(nanoseconds)};
 }
 
-const uint8_t* File::read(ByteRange range, uint8_t* buffer) const {
-  constexpr size_t kLargestRead = size_t{1} << 30;  // macOS refuses more than 2 GiB
-  const size_t unit = direct_ ? kAlignment : 1;
-  const size_t skipped = range.offset % unit;
-  const size_t needed = skipped + range.bytes;
-  const size_t asked = (needed + unit - 1) / unit * unit;
-  for (size_t done = 0; done < needed;) {
-    // After a short direct read, the block that it ended in is read again.
-    const size_t from = done / unit * unit;
+size_t File::read_some(ByteRange range, uint8_t* buffer) const {
+  for (;;) {
     const ssize_t count =
-        pread(static_cast<int>(handle_), buffer + from, std::min(asked - from, kLargestRead),
-              static_cast<off_t>(range.offset - skipped + from));
-    if (count < 0) {
-      if (errno != EINTR) throw failure(path_, "read");
-    } else if (from + count > done) {
-      done = from + count;
-    } else {
-      throw truncation(path_, range);
-    }
+        pread(static_cast<int>(handle_), buffer, range.bytes, static_cast<off_t>(range.offset));
+    if (count >= 0) return count;
+    if (errno != EINTR) fail("read", last_error());
   }
-  return buffer + skipped;
 }
 
-const uint8_t* File::map(ByteRange range, Mapping& mapping) const {
-  mapping.reset();
-  if (range.end() > stamp().bytes) throw truncation(path_, range);
+const uint8_t* File::page_in(ByteRange range, Mapping& mapping) const {
   const size_t skipped = range.offset % sysconf(_SC_PAGESIZE);
   const size_t bytes = skipped + range.bytes;
   void* address = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, static_cast<int>(handle_),
                        static_cast<off_t>(range.offset - skipped));
-  if (address == MAP_FAILED) throw failure(path_, "mapped");
+  if (address == MAP_FAILED) fail("mapped", last_error());
   mapping.address_ = address;
   mapping.bytes_ = bytes;
   madvise(address, bytes, MADV_WILLNEED);
 #ifdef MADV_POPULATE_READ
   // This returns an error where touching the pages would raise SIGBUS. Old kernels lack it.
   while (madvise(address, bytes, MADV_POPULATE_READ) != 0 && errno != EINVAL) {
-    if (errno != EINTR) throw failure(path_, "paged in");
+    if (errno != EINTR) fail("paged in", last_error());
   }
 #endif
   return static_cast<const uint8_t*>(address) + skipped;

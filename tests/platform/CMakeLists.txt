@@ -1,0 +1,2 @@
+add_executable(moe_platform_tests platform_test.cpp)
+target_link_libraries(moe_platform_tests PRIVATE moe_platform)
