@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cfenv>
+#include <cfloat>
 
 #include "platform/library.h"
 #include "platform/memory.h"
@@ -78,7 +78,8 @@ void prepare_thread(const char* name) noexcept {
     reinterpret_cast<SetName>(set_name)(GetCurrentThread(), wide.data());
   }
   SetThreadErrorMode(SEM_FAILCRITICALERRORS, nullptr);
-  std::fesetenv(FE_DFL_ENV);
+  // MinGW's fesetenv(FE_DFL_ENV) leaves the vector unit's modes as they are.
+  _controlfp(_RC_NEAR | _DN_SAVE | _MCW_EM, _MCW_RC | _MCW_DN | _MCW_EM);
 }
 
 void wake(int64_t socket) noexcept {

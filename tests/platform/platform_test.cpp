@@ -170,9 +170,15 @@ void test_libraries() {
 void test_threads() {
   std::thread([] {
     std::fesetround(FE_UPWARD);
+#ifdef __x86_64__
+    constexpr unsigned kFlushSubnormals = 0x8040;
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | kFlushSubnormals);
+#endif
     prepare_thread("moe-test");
     const volatile float tiny = 1e-20F;
     check(1 + tiny == 1, "a prepared thread rounds to nearest");
+    const volatile float subnormal = tiny * tiny;
+    check(subnormal > 0, "a prepared thread keeps subnormal numbers");
   }).join();
 }
 
