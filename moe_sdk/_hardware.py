@@ -46,7 +46,7 @@ def _limit(path: Path) -> int | None:
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup folders and their ancestors, any of which may hold a limit."""
-    for line in _fields(root / "proc/self/cgroup"):
+    for line in _text(root / "proc/self/cgroup").splitlines():
         _, _, rest = line.partition(":")
         controllers, _, name = rest.partition(":")
         if controllers == "" or controller in controllers.split(","):

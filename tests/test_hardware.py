@@ -1,19 +1,21 @@
 import os
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+import moe_sdk
 from moe_sdk import _arguments, _hardware
 
 GIB = 1 << 30
 VERSION_2 = {
-    "proc/self/cgroup": "0::/pods/app",
+    "proc/self/cgroup": "0::/pods/my app",
     "sys/fs/cgroup/pods/cpu.max": "765000 100000",
-    "sys/fs/cgroup/pods/app/cpu.max": "max 100000",
-    "sys/fs/cgroup/pods/app/memory.max": 8 * GIB,
-    "sys/fs/cgroup/pods/app/memory.current": 8 * GIB,
-    "sys/fs/cgroup/pods/app/memory.stat": f"anon 9\nactive_file {GIB}\ninactive_file {6 * GIB}",
+    "sys/fs/cgroup/pods/my app/cpu.max": "max 100000",
+    "sys/fs/cgroup/pods/my app/memory.max": 8 * GIB,
+    "sys/fs/cgroup/pods/my app/memory.current": 8 * GIB,
+    "sys/fs/cgroup/pods/my app/memory.stat": f"anon 9\nactive_file {GIB}\ninactive_file {6 * GIB}",
 }
 VERSION_1 = {
     "proc/self/cgroup": "4:memory:/app\n3:cpu,cpuacct:/app",
@@ -25,18 +27,25 @@ VERSION_1 = {
 }
 
 
+@pytest.mark.anyio
 @pytest.mark.parametrize(
     ("files", "cores", "memory"), [(VERSION_2, 7, 7), (VERSION_1, 7, 7), ({}, 64, 200)]
 )
-def test_defaults_follow_the_containers_limits(tmp_path, monkeypatch, files, cores, memory):
+async def test_defaults_follow_the_containers_limits(
+    folder, tmp_path, monkeypatch, files, cores, memory
+):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=200 * GIB))
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert _hardware.usable_cores(tmp_path) == cores
-    assert _hardware.available_memory(tmp_path) == memory * GIB
+    for name in ("usable_cores", "available_memory"):
+        monkeypatch.setattr(_hardware, name, partial(getattr(_hardware, name), tmp_path))
+    async with moe_sdk.load(folder) as model:
+        assert model.plan.threads == cores
+        assert model.plan.hardware.available_bytes == memory * GIB
+        assert memory * GIB / 2 < model.plan.budget_bytes < memory * GIB
 
 
 @pytest.mark.parametrize(
