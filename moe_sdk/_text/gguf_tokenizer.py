@@ -6,9 +6,9 @@ from typing import Any
 
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 from moe_sdk._text.pre_tokenizers import PRE_TOKENIZERS, byte_level
+from moe_sdk._text.tokenizer import SPACE_MARK
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
-_SPACE_MARK = "\u2581"
 
 
 class _Vocabulary:
@@ -70,10 +70,10 @@ def _sentence_pieces(vocabulary: _Vocabulary, *, prefix_space: bool) -> dict[str
         for cut in range(1, len(token))
         if token[:cut] in vocabulary.ids and token[cut:] in vocabulary.ids
     ]
-    normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}]
+    normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
     decoders: list[dict[str, Any]] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
     if prefix_space:
-        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE_MARK})
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},

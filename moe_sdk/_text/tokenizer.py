@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from moe_sdk import _arguments
 from moe_sdk._arguments import TokenArray
 from moe_sdk._errors import ContextOverflowError, ModelFileError, UnsupportedModelError
+from moe_sdk._text.tokenizer_checks import naming_failures
 
 # Byte-level vocabularies write each unprintable byte as a character from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -29,7 +30,7 @@ _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _MARKER = re.compile(r"\W\S{3,}\W")  # and not a word or a space, which some add too
-_SPACE_MARK = "\u2581"
+SPACE_MARK = "\u2581"
 _UNMERGEABLE = "\U0010fffd"  # for private use, so no vocabulary has a piece with it
 # An allowance for the library's tables and ours, above what either generation was seen to take.
 _BYTES_PER_TOKEN = 1000
@@ -82,13 +83,12 @@ class Tokenizer:
         """`spec` is the content of a tokenizer.json. Its added tokens among `controls` count as
         special, and those within `tags` are the markers."""
         self._vocabulary_size = vocabulary_size
-        try:
+        self._file = file
+        with naming_failures(file):
             self._read_decoder(file, spec)
             self._build(spec, controls, tags)
-        except UnsupportedModelError:
-            raise
-        except Exception as error:  # the library raises plain Exception
-            raise ModelFileError(f"{file}: does not hold a usable tokenizer: {error!r}") from error
+            # 0.23 finds some faults of a file only when it is used.
+            self._library.encode("a b", add_special_tokens=False)
 
     def _read_decoder(self, file: Path, spec: dict[str, Any]) -> None:
         steps = {step["type"]: step for step in _decoder_steps(spec.get("decoder"))}
@@ -172,8 +172,15 @@ class Tokenizer:
     def _encode_as_is(self, text: str) -> TokenArray:
         # In 0.23 only the batch calls release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
-        (encoding,) = encode([text], add_special_tokens=False)
-        ids = self._true_ids[_ids_of(encoding)]
+        try:
+            with naming_failures(self._file):
+                (encoding,) = encode([text], add_special_tokens=False)
+                ids = self._true_ids[_ids_of(encoding)]
+        except ModelFileError as error:
+            if len(text) < _PART_CHARACTERS:
+                raise
+            # A sound file can fail too: 1.x gives up on a run of a million spaces or letters.
+            raise ValueError(f"the text cannot be tokenized: {error.__cause__}") from None
         if ids.size and ids.max() >= self._vocabulary_size:
             raise ValueError(f"the text has token {ids.max()}, for which the model has no weights")
         return array("i", ids.tobytes())
@@ -222,7 +229,7 @@ class Tokenizer:
             return piece.translate(_TO_BYTES).encode("latin-1", errors="replace")
         if match := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(match[1])
-        return piece.replace(_SPACE_MARK, " ").encode()
+        return piece.replace(SPACE_MARK, " ").encode()
 
     def _spells_like(self, other: "Tokenizer") -> bool:
         """Judged by a sample of the ids, which another vocabulary would shift nearly all of."""
