@@ -1,11 +1,115 @@
 """The cffi module that build_ffi.py makes from csrc/include/moe.h, which documents each name."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, overload
 
 _Pointer: TypeAlias = Any
 
+# The structures that the core fills in. Those that it reads are built from dictionaries.
+class _Message:
+    text: _Pointer
+
+class _Checkpoints:
+    all_from: int
+    others: _Pointer
+
+class _Choice:
+    token: int
+    logprob: float
+
+class _Event:
+    ticket: int
+    kind: int
+    status: int
+    entry: int
+    top_count: int
+    count: int
+    checkpoints: _Checkpoints
+    seconds: float
+    chosen: _Choice
+    top: Sequence[_Choice]
+    message: _Message
+
+class _Footprint:
+    dense_bytes: int
+    expert_bytes: int
+    dense_file_bytes: int
+    expert_file_bytes: int
+    least_cache_bytes: int
+    full_cache_bytes: int
+    cache_scratch_bytes: int
+    page_bytes: int
+    sequence_bytes: int
+    step_page_bytes: int
+    page_tokens: int
+    checkpoint_tokens: int
+    expert_count: int
+
+class _Statistics:
+    steps: int
+    expert_hits: int
+    expert_misses: int
+    prefetches_used: int
+    prefetches_wasted: int
+    bytes_read: int
+    read_wait_seconds: float
+    resident_bytes: int
+    cached_expert_bytes: int
+    state_bytes: int
+    device_submissions: int
+    device_waits: int
+    device_wait_seconds: float
+    device_attention_tokens: int
+    device_hits: int
+    device_uploads: int
+    device_upload_bytes: int
+    device_expert_bytes: int
+    device_error: _Message
+
+class _DeviceInfo:
+    name: _Pointer
+    lacks: _Pointer
+    kind: int
+    card: int
+    free_bytes: int
+    largest_buffer_bytes: int
+
+class _DeviceSpeed:
+    round_trip_seconds: float
+    few: float
+    many: float
+    cpu_few: float
+    cpu_many: float
+
+class _DeviceNeeds:
+    parts: int
+    left_parts: int
+    left_format: _Pointer
+    weight_bytes: int
+    scratch_bytes: int
+    pinned_bytes: int
+    page_bytes: int
+    window: int
+    slot_bytes: int
+    first_key: int
+    experts: int
+
 class _Ffi:
+    @overload
+    def new(self, ctype: Literal["moe_message *"], /) -> _Message: ...
+    @overload
+    def new(self, ctype: Literal["moe_event *"], /) -> _Event: ...
+    @overload
+    def new(self, ctype: Literal["moe_footprint *"], /) -> _Footprint: ...
+    @overload
+    def new(self, ctype: Literal["moe_statistics *"], /) -> _Statistics: ...
+    @overload
+    def new(self, ctype: Literal["moe_device_info *"], /) -> _DeviceInfo: ...
+    @overload
+    def new(self, ctype: Literal["moe_device_speed *"], /) -> _DeviceSpeed: ...
+    @overload
+    def new(self, ctype: Literal["moe_device_needs *"], /) -> _DeviceNeeds: ...
+    @overload
     def new(self, ctype: Any, init: object = ..., /) -> _Pointer: ...
     def from_buffer(self, ctype: str, buffer: object, /) -> _Pointer: ...
     def typeof(self, ctype: str, /) -> Any: ...
@@ -20,6 +124,14 @@ class _Lib:
     MOE_MAX_DRAFT_TOKENS: int
     MOE_NAME_BYTES: int
     MOE_QUICK_STEP_TOKENS: int
+    MOE_MARKS: int
+    MOE_OTHER_CHECKPOINTS: int
+    MOE_FEW_ROWS: int
+    MOE_MANY_ROWS: int
+    MOE_MOST_FEW_ROWS: int
+    MOE_PROBE_ROWS: int
+    MOE_MOST_DEVICE_PAGES: int
+    MOE_UPLOAD_BYTES: int
 
     MOE_OK: int
     MOE_BAD_ARGUMENT: int
@@ -47,6 +159,12 @@ class _Lib:
     MOE_DEVICE_DISCRETE: int
     MOE_DEVICE_INTEGRATED: int
     MOE_DEVICE_SOFTWARE: int
+
+    MOE_PART_PROJECTIONS: int
+    MOE_PART_ATTENTION: int
+    MOE_PART_FEED_FORWARD: int
+    MOE_PART_EXPERTS: int
+    MOE_PART_HEAD: int
 
     MOE_STEP_ONCE: int
     MOE_STEP_REPEAT: int
