@@ -1,16 +1,13 @@
 """One reply to a whole history, in a session of its own, for a reader on any thread or loop."""
 
 import dataclasses
-import itertools
-import json
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import moe_sdk
+from moe_sdk._text.messages import Message
 from moe_sdk.integrations._hosts import Host
-
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,40 +25,6 @@ class Usage:
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
-
-
-def with_instructions(messages: Sequence[Message], instructions: Sequence[str]) -> list[Message]:
-    """Joins these and the leading system messages into one, since many templates take no more."""
-    leading = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
-    text = "\n\n".join(filter(None, [*(each["content"] for each in leading), *instructions]))
-    return [*([{"role": "system", "content": text}] if text else []), *messages[len(leading) :]]
-
-
-def assistant_message(
-    text: str, reasoning: str, calls: Sequence[tuple[str | None, str, str]]
-) -> Message:
-    """Each call is its id, its name and the text of its arguments."""
-    message: Message = {"role": "assistant", "content": text}
-    if reasoning:
-        message["reasoning_content"] = reasoning
-    if calls:
-        message["tool_calls"] = [
-            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for id_, name, arguments in calls
-        ]
-    return message
-
-
-def arguments_text(call: moe_sdk.ToolCall) -> str:
-    """For an invalid call, text that no framework can take for arguments.
-
-    They mend JSON that was cut short and read nothing as `{}`, and would then run the tool with
-    arguments that the model never gave. So text that could pass is quoted.
-    """
-    if call.arguments is not None:
-        return json.dumps(call.arguments, ensure_ascii=False)
-    could_pass = call.raw.lstrip()[:1] in ("", "{")
-    return json.dumps(call.raw, ensure_ascii=False) if could_pass else call.raw
 
 
 class Completion:

@@ -19,12 +19,9 @@ from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.outputs import ChatGenerationChunk
 
 import moe_sdk
-from moe_sdk.integrations._completion import (
-    Completion,
-    Message,
-    arguments_text,
-    assistant_message,
-)
+from moe_sdk._text.messages import Message
+from moe_sdk.integrations._completion import Completion
+from moe_sdk.integrations._messages import arguments_text, assistant_message
 
 PROVIDER = "moe-sdk"
 # With content in blocks, LangChain numbers text and reasoning from 0, and would merge a call into

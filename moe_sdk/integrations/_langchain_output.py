@@ -12,6 +12,8 @@ from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
 from langchain_core.utils.function_calling import convert_to_json_schema
 from pydantic import BaseModel
 
+from moe_sdk._guidance.formats import checked_format
+
 
 def response_format(schema: dict[str, Any] | type) -> dict[str, Any]:
     if isinstance(schema, type) and issubclass(schema, BaseModel):
@@ -25,16 +27,9 @@ def response_format(schema: dict[str, Any] | type) -> dict[str, Any]:
 
 def instructions(wanted: object) -> list[str]:
     """For a `response_format`. A grammar only forbids tokens, so the model has to be told too."""
-    schema = wanted
-    if isinstance(wanted, Mapping):
-        if wanted.get("type") in ("text", "json_object"):
-            return []
-        if wanted.get("type") == "json_schema":
-            inner = wanted.get("json_schema")
-            schema = inner.get("schema") if isinstance(inner, Mapping) else None
-    elif isinstance(wanted, type) and issubclass(wanted, BaseModel):
-        schema = wanted.model_json_schema()
-    if not isinstance(schema, Mapping):
+    schema = checked_format(wanted)
+    is_any_object = isinstance(wanted, Mapping) and wanted.get("type") == "json_object"
+    if is_any_object or not isinstance(schema, dict):
         return []
     return [f"Answer in JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"]
 

@@ -10,12 +10,9 @@ from pydantic_ai.settings import ToolChoice, ToolOrOutput
 from pydantic_ai.tools import ToolDefinition
 
 import moe_sdk
-from moe_sdk.integrations._completion import (
-    Message,
-    Request,
-    assistant_message,
-    with_instructions,
-)
+from moe_sdk._text.messages import Message
+from moe_sdk.integrations._completion import Request
+from moe_sdk.integrations._messages import assistant_message, with_instructions
 
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty")
 

@@ -1,4 +1,4 @@
-"""A chat model for LangChain: `ChatMoe("ibm-granite/granite-3.1-1b-a400m-instruct")`."""
+"""A chat model for LangChain: `ChatMoe("owner/repo")`."""
 
 import contextlib
 import dataclasses
@@ -24,9 +24,10 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation
 import moe_sdk
 from moe_sdk.integrations import _langchain_output as output
 from moe_sdk.integrations._background import LOAD_KEYWORDS
-from moe_sdk.integrations._completion import Completion, Request, with_instructions
+from moe_sdk.integrations._completion import Completion, Request
 from moe_sdk.integrations._hosts import Host, ModelOrSource
 from moe_sdk.integrations._langchain_messages import PROVIDER, Chunker, chat_message
+from moe_sdk.integrations._messages import with_instructions
 
 __all__ = ["ChatMoe"]
 

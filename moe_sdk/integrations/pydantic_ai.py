@@ -1,4 +1,4 @@
-"""A model for pydantic-ai: `Agent(MoeModel("ibm-granite/granite-3.1-1b-a400m-instruct"))`."""
+"""A model for pydantic-ai: `Agent(MoeModel("owner/repo"))`."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager
@@ -24,8 +24,9 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 import moe_sdk
-from moe_sdk.integrations._completion import Completion, arguments_text
+from moe_sdk.integrations._completion import Completion
 from moe_sdk.integrations._hosts import Host, ModelOrSource
+from moe_sdk.integrations._messages import arguments_text
 from moe_sdk.integrations._pydantic_ai_requests import make_request
 
 __all__ = ["MoeModel", "MoeModelSettings"]

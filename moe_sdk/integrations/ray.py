@@ -27,7 +27,7 @@ from starlette.types import ASGIApp
 
 import moe_sdk
 from moe_sdk import _arguments
-from moe_sdk.integrations.server import _settings
+from moe_sdk.integrations import _server_settings
 from moe_sdk.integrations.server._app import Service
 from moe_sdk.integrations.server._errors import ApiError
 from moe_sdk.integrations.server._generation import Accepted, Emit, Order, Piece, Usage
@@ -164,7 +164,9 @@ class _RemoteBackend:
 
 
 class _Gateway:
-    def __init__(self, replicas: DeploymentHandle[Any], settings: _settings.Settings) -> None:
+    def __init__(
+        self, replicas: DeploymentHandle[Any], settings: _server_settings.Settings
+    ) -> None:
         self._service = Service(_RemoteBackend(replicas), settings)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -179,10 +181,10 @@ def build_app(
     ray_actor_options: Mapping[str, Any] | None = None,
     name: str = "local",
     api_key: str | None = None,
-    max_body_size: int | str = _settings.MAX_BODY_SIZE,
-    max_running: int = _settings.MAX_RUNNING,
-    max_queued: int = _settings.MAX_QUEUED,
-    store_size: int | str = _settings.STORE_SIZE,
+    max_body_size: int | str = _server_settings.MAX_BODY_SIZE,
+    max_running: int = _server_settings.MAX_RUNNING,
+    max_queued: int = _server_settings.MAX_QUEUED,
+    store_size: int | str = _server_settings.STORE_SIZE,
 ) -> serve.Application:
     """An application for `ray.serve.run`, in which each replica loads `source` for itself.
 
@@ -198,7 +200,7 @@ def build_app(
     replicas = _arguments.integer("replicas", replicas, 1)
     options = {"structured_output": True, **(load_options or {})}
     inspect.signature(moe_sdk.load).bind(source, **options)
-    each = _settings.checked(
+    each = _server_settings.checked(
         name=name,
         api_key=api_key,
         max_body_size=max_body_size,

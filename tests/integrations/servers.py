@@ -1,7 +1,10 @@
-"""A real uvicorn on loopback, in the test's own event loop, and clients for it."""
+"""A real uvicorn on loopback, in the test's own event loop or in a process, and clients for it."""
 
 import json
-from contextlib import asynccontextmanager
+import os
+import re
+import subprocess
+from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 import openai
@@ -72,6 +75,26 @@ async def serving(model, **keywords):
         client_of(f"{url}/v1", keywords.get("api_key", "none")) as client,
     ):
         yield client
+
+
+@contextmanager
+def started(*arguments, **environment):
+    """A server in a process of its own, and a client for the address that it prints."""
+    import httpx  # which only the callers of this have asked for
+
+    with subprocess.Popen(
+        list(map(str, arguments)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | environment,
+    ) as process:
+        try:
+            found = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in process.stdout)
+            with httpx.Client(base_url=next(filter(None, found))[0], trust_env=False) as http:
+                yield process, http
+        finally:
+            process.kill()
 
 
 def recorded_prompts(monkeypatch):

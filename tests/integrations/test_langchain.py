@@ -440,3 +440,24 @@ def test_the_example_runs(agent_folder, say, capsys):
     say(call("get_temperature", city="Lisbon"), "It is 19 degrees.")
     runpy.run_path(CHECKOUT / "examples/langchain_agent.py")["main"](str(agent_folder))
     assert capsys.readouterr().out == "[get_temperature {'city': 'Lisbon'}]\nIt is 19 degrees.\n"
+
+
+SCHEMA = {"type": "object", "properties": {"guilty": {"type": "boolean"}}}
+
+
+@pytest.mark.parametrize(
+    ("response_format", "is_shown"),
+    [
+        (SCHEMA, True),
+        ({"type": "json_schema", "json_schema": {"schema": SCHEMA}}, True),
+        ({"type": "json_schema", "schema": SCHEMA}, True),
+        ({"type": "json_object"}, False),
+        ({"type": "text"}, False),
+        ("[a-z]+", False),
+    ],
+)
+def test_the_model_is_shown_every_form_of_schema_that_is_enforced(
+    make, sessions, response_format, is_shown
+):
+    make(max_tokens=1).invoke("Judge.", response_format=response_format)
+    assert (json.dumps(SCHEMA) in sessions[0].messages[0]["content"]) == is_shown

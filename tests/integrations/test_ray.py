@@ -1,17 +1,12 @@
 """Two replicas on a local Ray cluster, as the example deploys them."""
 
 import dataclasses
-import os
 import runpy
-import socket
 import sys
-from pathlib import Path
-
-# Otherwise Ray looks for the address of its route to the internet, and listens there.
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 import pytest
+
+from tests.integrations.clusters import CHECKOUT, local_cluster
 
 pytest.importorskip("uvicorn")
 pytest.importorskip("openai")
@@ -31,36 +26,16 @@ from tests.integrations.servers import HELLO, Verdict, client_of, until
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
 
-CHECKOUT = Path(__file__).parents[2]
-
 
 @pytest.fixture(scope="module")
 def url(agent_folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     run = serve.run
-    with pytest.MonkeyPatch.context() as patch:
-        # Even with the dashboard and usage statistics off, this process asks clouds' metadata
-        # servers where it is running.
-        patch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
-        patch.setenv("PYTHONPATH", os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "adapters")]))
+    with local_cluster(cpus=2) as url, pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["ray_serve.py", str(agent_folder)])
         patch.setattr(serve, "run", lambda app, blocking: run(app))
         patch.delenv("MOE_SDK_API_KEY", raising=False)
-        try:
-            ray.init(
-                address="local",
-                num_cpus=2,
-                include_dashboard=False,
-                log_to_driver=False,
-                object_store_memory=100 << 20,
-            )
-            assert ray.util.get_node_ip_address() == "127.0.0.1"
-            serve.start(http_options={"host": "127.0.0.1", "port": port})
-            runpy.run_path(str(CHECKOUT / "examples/ray_serve.py"), run_name="__main__")
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            ray.shutdown()
+        runpy.run_path(str(CHECKOUT / "examples/ray_serve.py"), run_name="__main__")
+        yield url
 
 
 @pytest.fixture

@@ -1,12 +1,9 @@
 """`moe-sdk serve`, and the example that mounts the app, in processes of their own."""
 
-import os
-import re
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,31 +13,13 @@ pytest.importorskip("openai")
 
 pytest.importorskip("httpx")
 
-import httpx
 
-from tests.integrations.servers import HELLO
+from tests.integrations.servers import HELLO, started
 from tests.support.commands import COMMAND, cli
 
 pytestmark = pytest.mark.integrations
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@contextmanager
-def started(*arguments, **environment):
-    with subprocess.Popen(
-        list(map(str, arguments)),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        env=os.environ | environment,
-    ) as process:
-        try:
-            found = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in process.stdout)
-            with httpx.Client(base_url=next(filter(None, found))[0], trust_env=False) as http:
-                yield process, http
-        finally:
-            process.kill()
 
 
 def serve(folder, **environment):

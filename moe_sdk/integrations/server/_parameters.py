@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from moe_sdk import Sampling
+from moe_sdk._text.settings import Effort
 from moe_sdk.integrations.server._errors import invalid
 from moe_sdk.integrations.server._fields import Fields
 from moe_sdk.integrations.server._generation import Json
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = get_args(Effort)
 MOST_TOP_LOGPROBS = 20
 
 # A session copies each of these on the event loop.

@@ -1,4 +1,7 @@
-"""The keywords that every way of serving shares, checked at the call."""
+"""The keywords that every way of serving shares, checked at the call.
+
+It is outside `server`, so that the command line can show the defaults without that extra.
+"""
 
 import re
 from dataclasses import dataclass, field
