@@ -8,6 +8,7 @@ from moe_sdk import MoeError
 from moe_sdk._cli.bench import bench
 from moe_sdk._cli.chat.command import chat
 from moe_sdk._cli.inspect import inspect
+from moe_sdk._cli.output import tolerate_any_text
 from moe_sdk._cli.pack import pack
 from moe_sdk._cli.run import run
 from moe_sdk._cli.serve import serve
@@ -27,6 +28,7 @@ app.command()(bench)
 
 
 def main() -> None:
+    tolerate_any_text()
     try:
         app(prog_name="moe-sdk")
     except (MoeError, ValueError) as error:

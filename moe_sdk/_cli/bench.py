@@ -5,11 +5,11 @@ import sys
 from typing import Annotated
 
 import anyio
-import orjson
 import typer
 
 from moe_sdk._cli import common, speed, tuning
 from moe_sdk._cli.config import Config
+from moe_sdk._cli.output import json_text
 
 
 def _tune(model: common.ModelOptions, work: speed.Workload, free: list[str], as_json: bool) -> None:
@@ -30,7 +30,7 @@ def _tune(model: common.ModelOptions, work: speed.Workload, free: list[str], as_
     config.store(model.model, best)
     if as_json:
         report = {"model": model.model, "config": str(config.path), "best": best, "trials": trials}
-        sys.stdout.write(orjson.dumps(report).decode() + "\n")
+        sys.stdout.write(json_text(report) + "\n")
     else:
         chosen = " and ".join(f"{name} = {value}" for name, value in best.items())
         sys.stdout.write(f"\nWrote {chosen} for this model to {config.path}\n")
@@ -59,7 +59,7 @@ def bench(
     plan, results = anyio.run(speed.measure, model, work)
     if as_json:
         report = {"model": model.model, "plan": dataclasses.asdict(plan), "depth": depth} | results
-        sys.stdout.write(orjson.dumps(report).decode() + "\n")
+        sys.stdout.write(json_text(report) + "\n")
         return
     sys.stdout.write(f"{plan}\n\n")
     for name, result in results.items():

@@ -1,18 +1,15 @@
-"""The options that commands share, and the loading of a model behind a progress bar."""
+"""The options that commands share, and how the config file fills those that are left out."""
 
 import dataclasses
 import enum
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-import moe_sdk
 from moe_sdk._cli import settings
-from moe_sdk._cli.bars import Bars
 from moe_sdk._cli.config import Config
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -120,19 +117,3 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
     expanded.__signature__ = inspect.Signature([*parameters.values()])  # type: ignore[attr-defined]
     expanded.__annotations__ = {name: each.annotation for name, each in parameters.items()}
     return expanded
-
-
-@asynccontextmanager
-async def load_with_progress(
-    options: ModelOptions, *others: str, structured_output: bool = False
-) -> AsyncIterator[list[moe_sdk.Model]]:
-    """The model, and then the others. They are loaded first, so that it gets what they leave."""
-    keywords = options.keywords()
-    keywords["structured_output"] = structured_output
-    names = inspect.signature(moe_sdk.Runtime).parameters
-    runtime_keywords = {name: keywords.pop(name) for name in names}
-    async with moe_sdk.Runtime(**runtime_keywords) as runtime:
-        with Bars() as bars:
-            loaded = [await runtime.load(other, on_progress=bars.show) for other in others]
-            model = await runtime.load(options.model, on_progress=bars.show, **keywords)
-        yield [model, *loaded]

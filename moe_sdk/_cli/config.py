@@ -7,14 +7,16 @@ import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from moe_sdk._checkpoints import files, gguf, writing
 from moe_sdk._cli import folders, settings
 from moe_sdk._cli.settings import Settings
+from moe_sdk._cli.text_input import decoded
+from moe_sdk._sidecar.layout import Encoding
 
 _SECTION_HINT = 'a model\'s section is written [models."NAME"], with the quotes'
-_KEYWORDS = ("auto", "none", "lossless", "mxfp4", "q8_0", "ngram", "head")
+_KEYWORDS = ("auto", "none", "ngram", "head", *get_args(Encoding))
 
 
 def _anchored(source: str, folder: Path) -> str:
@@ -30,7 +32,7 @@ def _identity(source: str, folder: Path) -> object:
         if path.name == "config.json":
             path = path.parent
         elif path.suffix == ".gguf":
-            path = path.with_name(gguf.split_names(path.name)[0])
+            path = path.with_name(gguf.first_name(path.name))
         status = path.stat()
     except (OSError, ValueError):
         return source.casefold()
@@ -55,11 +57,9 @@ def _read(path: Path, *, missing_ok: bool) -> bytes:
 
 
 def _table(path: Path, content: bytes) -> dict[str, Any]:
+    text = decoded(str(path), content)
     try:
-        text = content.decode("utf-8-sig")
         return tomllib.loads(text)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         found = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1].strip() if found else ""
@@ -146,7 +146,7 @@ class Config:
         """Sets these keys of the model's section, and keeps the rest of the file as it is now."""
         content = _read(self.path, missing_ok=True)
         names = self._parse(self.path, content)._sections_of(source)
-        text = content.decode("utf-8-sig").replace("\r\n", "\n")
+        text = decoded(str(self.path), content)
         section = names[-1] if names else lasting_name(source)
         if (changed := _with_values(text, section, values)) is None:
             raise ValueError(f"{self.path}: cannot be edited safely; {_SECTION_HINT}")

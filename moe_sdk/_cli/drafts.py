@@ -1,24 +1,16 @@
 """The drafter that `--draft` names."""
 
-from pathlib import Path
-
 import typer
 
 import moe_sdk
 from moe_sdk import drafting
-
-
-def _read(name: str) -> str:
-    try:
-        return Path(name).expanduser().read_bytes().decode("utf-8-sig")
-    except (OSError, UnicodeDecodeError, RuntimeError) as error:
-        raise typer.BadParameter(f"{name} cannot be read as UTF-8 text: {error}") from None
+from moe_sdk._cli.text_input import file_text
 
 
 class DraftChoice:
     def __init__(self, name: str | None) -> None:
         self._name = name = None if name == "none" else name
-        self._text = _read(name[5:]) if name and name.startswith("text:") else None
+        self._text = file_text(name[5:]) if name and name.startswith("text:") else None
         is_model = self._text is None and name not in ("ngram", "head")
         self.models = [name] if is_model and name is not None else []
         """Those that have to be loaded for it."""

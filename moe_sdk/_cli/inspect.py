@@ -1,19 +1,60 @@
-"""`moe-sdk inspect`: the hardware and a model's memory plan, from its headers alone."""
+"""`moe-sdk inspect`: the hardware and a model's memory plan, and a check of its weights."""
 
 import dataclasses
 import functools
 import sys
+from typing import Annotated
 
 import anyio
 import orjson
+import typer
 
 import moe_sdk
 from moe_sdk._cli import common
+from moe_sdk._cli.bars import Bars
+from moe_sdk._cli.output import harmless
+from moe_sdk._compiled import compile_model
+from moe_sdk._compiler.damage import Damage, find_damage
+from moe_sdk._load_options import LoadOptions
+
+
+def _damage_of(model: common.ModelOptions) -> list[Damage]:
+    given = model.keywords() | {"source": model.model, "structured_output": False, "adapter": None}
+    names = [field.name for field in dataclasses.fields(LoadOptions)]
+    options = LoadOptions(**{name: given[name] for name in names})
+    with Bars() as bars:
+        fetch = functools.partial(compile_model, options, bars.show, headers_only=False)
+        return find_damage(anyio.run(fetch).program, bars.show)
+
+
+def _as_json(plan: moe_sdk.Plan, damage: list[Damage] | None) -> str:
+    fields = dataclasses.asdict(plan)
+    if damage is not None:
+        fields["not_finite"] = [dataclasses.asdict(each) for each in damage]
+    return orjson.dumps(fields).decode()
+
+
+def _as_text(plan: moe_sdk.Plan, damage: list[Damage] | None) -> str:
+    rows = [f"{'not finite':<15}{harmless(str(each))}" for each in damage or ()]
+    if damage == []:
+        rows.append(f"{'weights':<15}all finite")
+    return "\n".join([str(plan), *rows])
 
 
 @common.with_model_options
-def inspect(model: common.ModelOptions, as_json: common.Json = False) -> None:
-    """Show the hardware and the memory plan, with no weight read or downloaded."""
+def inspect(
+    model: common.ModelOptions,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read every weight, and list those that are not finite.")
+    ] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Show the hardware and the memory plan. Only --verify reads or downloads weights."""
     plan = anyio.run(functools.partial(moe_sdk.inspect, model.model, **model.keywords()))
-    text = orjson.dumps(dataclasses.asdict(plan)).decode() if as_json else str(plan)
-    sys.stdout.write(f"{text}\n")
+    damage = _damage_of(model) if verify else None
+    sys.stdout.write(f"{(_as_json if as_json else _as_text)(plan, damage)}\n")
+    if damage:
+        names = ", ".join(dict.fromkeys(each.file for each in damage))
+        raise moe_sdk.NumericError(
+            f"{names}: some weights are not finite; download, convert or pack the model again"
+        )

@@ -1,5 +1,7 @@
-"""Writes a reply as plain text: the answer on stdout, and reasoning dimmed on stderr."""
+"""Writes results for a terminal, a pipe or a file. Reasoning goes to stderr, dimmed."""
 
+import dataclasses
+import json
 import sys
 
 from moe_sdk._cli.bars import errors
@@ -18,9 +20,18 @@ def harmless(text: str) -> str:
 
 
 def tolerate_any_text() -> None:
-    """A reply may not fit the terminal's encoding. A pipe or a file gets UTF-8, and loses none."""
+    """A reply or a path may not fit the terminal's encoding. A pipe or a file gets UTF-8."""
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+        if sys.stdout.isatty():
+            sys.stdout.reconfigure(errors="replace")
+        else:  # a file's name need not be UTF-8, and a script needs its very bytes
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def json_text(value: object) -> str:
+    """For `--json`. Not by orjson, which refuses the name of a file that is not UTF-8."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dataclasses.asdict)
+    return text.encode(errors="backslashreplace").decode()
 
 
 class PlainOutput:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import anyio
-import orjson
 import typer
 
 from moe_sdk import _hardware
@@ -16,6 +15,7 @@ from moe_sdk._checkpoints.source import open_checkpoint
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import Bars, errors
 from moe_sdk._cli.config import Config
+from moe_sdk._cli.output import json_text
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import bind
 from moe_sdk._sidecar.layout import default_path
@@ -54,7 +54,7 @@ def pack(
         write_sidecar(program, experts.value, path, threads=threads, on_progress=bars.show)
 
     result = {"path": str(path), "encoding": experts.value, "bytes": path.stat().st_size}
-    sys.stdout.write(f"{orjson.dumps(result).decode() if as_json else path}\n")
+    sys.stdout.write(f"{json_text(result) if as_json else path}\n")
     if path == default and experts is Encoding.LOSSLESS:
         errors.print("The model now uses it by itself.", style="dim")
     else:

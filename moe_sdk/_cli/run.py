@@ -7,23 +7,21 @@ import time
 from typing import Annotated, Any
 
 import anyio
-import orjson
 import typer
 
 import moe_sdk
-from moe_sdk._checkpoints.files import expanded
-from moe_sdk._cli import common
+from moe_sdk._cli import common, text_input
 from moe_sdk._cli.bars import errors
 from moe_sdk._cli.drafts import DraftChoice
 from moe_sdk._cli.generation import GenerationOptions, session_reasoning
-from moe_sdk._cli.output import PlainOutput, tolerate_any_text
+from moe_sdk._cli.loading import load_with_progress
+from moe_sdk._cli.output import PlainOutput, json_text
 
 
 def _read_schema(name: str) -> dict[str, Any]:
+    content = text_input.file_bytes(name)
     try:
-        schema = json.loads(expanded(name).read_bytes())
-    except OSError as error:
-        raise ValueError(f"{name}: cannot be read: {error.strerror}") from None
+        schema = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name}: is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
@@ -80,7 +78,7 @@ async def _stream_reply(
             "isa": model.plan.isa,
             "model_stats": dataclasses.asdict(model.stats()),
         }
-        sys.stdout.write(orjson.dumps(result).decode())
+        sys.stdout.write(json_text(result))
     elif not options.stream:
         output.write(reasoning, reply.text)
     output.end()
@@ -115,11 +113,10 @@ def run(
     response_format = regex if json_schema is None else _read_schema(json_schema)
     keywords = options.stream_keywords()
     choice = DraftChoice(options.draft)
-    text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
-    tolerate_any_text()
+    text = text_input.stdin_text() if prompt == "-" else prompt
 
     async def answer() -> None:
-        async with common.load_with_progress(
+        async with load_with_progress(
             model, *choice.models, structured_output=response_format is not None
         ) as (loaded, *others):
             reasoning = session_reasoning(options.reasoning)

@@ -1,14 +1,17 @@
 """`moe-sdk serve`: a model behind OpenAI's HTTP API."""
 
-from pathlib import Path
+import os
 from typing import Annotated, Any
 
 import anyio
 import typer
 
 import moe_sdk
+from moe_sdk._checkpoints.files import expanded
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import errors
+from moe_sdk._cli.loading import load_with_progress
+from moe_sdk.integrations._server_settings import MAX_BODY_SIZE, MAX_QUEUED, MAX_RUNNING, STORE_SIZE
 
 
 def _limit(text: str) -> Any:
@@ -17,8 +20,8 @@ def _limit(text: str) -> Any:
 
 def _name_of(source: str) -> str:
     """Clients are not told where files are kept."""
-    path = Path(source).expanduser()
-    return path.absolute().name.removesuffix(".gguf") if path.exists() else source
+    path = expanded(source)
+    return path.absolute().name.removesuffix(".gguf") if os.path.lexists(path) else source
 
 
 @common.with_model_options
@@ -30,10 +33,10 @@ def serve(
         str | None, typer.Option(envvar="MOE_SDK_API_KEY", help="The key that clients must send.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="What the model is listed as.")] = None,
-    max_body_size: Annotated[str, _limit("Of one request.")] = "8MiB",
-    max_running: Annotated[int, _limit("Requests that generate at once.")] = 16,
-    max_queued: Annotated[int, _limit("Requests that may wait; more get a 429.")] = 64,
-    store_size: Annotated[str, _limit("Of responses kept for previous_response_id.")] = "64MiB",
+    max_body_size: Annotated[str, _limit("Of one request.")] = MAX_BODY_SIZE,
+    max_running: Annotated[int, _limit("Requests that generate at once.")] = MAX_RUNNING,
+    max_queued: Annotated[int, _limit("Requests that may wait; more get a 429.")] = MAX_QUEUED,
+    store_size: Annotated[str, _limit("Of responses for previous_response_id.")] = STORE_SIZE,
 ) -> None:
     """Serve OpenAI's Chat Completions and Responses APIs."""
     try:
@@ -66,7 +69,7 @@ def serve(
 
     async def run() -> None:
         nonlocal loaded
-        async with common.load_with_progress(model, structured_output=True) as (loaded,):
+        async with load_with_progress(model, structured_output=True) as (loaded,):
             shown = f"[{address}]" if ":" in address else address
             errors.print(f"Serving at http://{shown}:{port}/v1 (Ctrl-C stops it)")
             await _standalone.Server(app, loaded.aclose).serve([listener])

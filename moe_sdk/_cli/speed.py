@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import moe_sdk
 from moe_sdk._cli import common
+from moe_sdk._cli.loading import load_with_progress
 
 Results: TypeAlias = dict[str, dict[str, Any]]
 """For "prefill" and "decode", as `bench --json` prints them."""
@@ -77,7 +78,7 @@ async def measure(
     length = options.context_length or work.depth + max(work.prefill, work.decode) + 2
     options = dataclasses.replace(options, context_length=length)
     source = random.Random(seed)
-    async with common.load_with_progress(options) as (loaded,):
+    async with load_with_progress(options) as (loaded,):
         results = {}
         for name, tokens in (("prefill", work.prefill), ("decode", work.decode)):
             if tokens:

@@ -2,13 +2,19 @@ import dataclasses
 import json
 import shutil
 import tomllib
+from typing import get_args
 
 import pytest
 
-from moe_sdk._cli import settings, speed, tuning
+from moe_sdk import _load_options
+from moe_sdk._cli import common, settings, speed, tuning
 from moe_sdk._cli.chat.options import ChatOptions
 from moe_sdk._cli.common import ModelOptions
 from moe_sdk._cli.config import Config
+from moe_sdk._cli.generation import Reasoning
+from moe_sdk._cli.pack import Encoding
+from moe_sdk._sidecar import layout
+from moe_sdk._text.settings import Effort
 
 
 @pytest.fixture
@@ -24,6 +30,13 @@ def plan(command):
 def test_every_option_can_be_set():
     fields = (*dataclasses.fields(ModelOptions), *dataclasses.fields(ChatOptions))
     assert {field.name for field in fields} - {"config"} == set(settings.CHECKS)
+
+
+def test_the_choices_of_the_options_are_those_of_the_api():
+    for name in ("Backend", "KvDtype", "ExpertMode", "CachePolicy", "IoMode"):
+        assert tuple(getattr(common, name)) == get_args(getattr(_load_options, name))
+    assert tuple(Encoding) == get_args(layout.Encoding)
+    assert tuple(Reasoning) == ("auto", "on", "off", *get_args(Effort))
 
 
 def test_a_section_beats_the_general_keys_and_a_flag_beats_both(plan, config_file, folder):

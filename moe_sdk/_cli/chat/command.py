@@ -8,7 +8,7 @@ import typer
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import errors
 from moe_sdk._cli.chat.options import ChatOptions
-from moe_sdk._cli.output import harmless, tolerate_any_text
+from moe_sdk._cli.output import harmless
 
 
 @common.with_model_options
@@ -32,7 +32,6 @@ def chat(
 
     if (name is not None) + show_list + (delete is not None) > 1:
         raise typer.BadParameter("give only one of NAME, --list and --delete")
-    tolerate_any_text()
     if delete is not None:
         store.delete(delete)
     elif show_list:

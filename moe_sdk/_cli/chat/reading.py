@@ -3,14 +3,12 @@
 import os
 import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Protocol
 
 import anyio
 import anyio.lowlevel
 
-from moe_sdk._cli.chat.transcript import ChatError
+from moe_sdk._cli.text_input import decoded
 
 _FENCE = '"""'
 
@@ -61,26 +59,4 @@ class PipeReader:
             if not (line := await self._line()):
                 break
             content += line
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ChatError("a message is not UTF-8 text, and was not sent") from None
-        return unfenced(text.replace("\r\n", "\n").removesuffix("\n"))
-
-
-@contextmanager
-def without_echo() -> Iterator[None]:
-    """Keys pressed during a reply wait for the next prompt, and do not break into the text."""
-    if sys.platform == "win32" or not sys.stdin.isatty():
-        yield
-        return
-    import termios
-
-    before = termios.tcgetattr(sys.stdin)
-    quiet = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
-    try:
-        yield
-    finally:
-        if sys.stdin.isatty():  # unless the terminal has been closed
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+        return unfenced(decoded("a line of stdin", content).removesuffix("\n"))
