@@ -7,6 +7,7 @@ public API. Everything else is private.
 from moe_sdk import drafting as drafting
 from moe_sdk._compiler.device_plan import DevicePlan
 from moe_sdk._compiler.plan import Plan
+from moe_sdk._drafter import Drafter, Verification
 from moe_sdk._errors import (
     BackendError,
     ClosedError,
@@ -27,7 +28,6 @@ from moe_sdk._reply import Reply, Token, ToolCall
 from moe_sdk._runtime import Runtime, inspect, load
 from moe_sdk._sampling import Sampling
 from moe_sdk._session import Session, SessionStats
-from moe_sdk._speculation.protocol import Drafter, Verification
 from moe_sdk._stream import Stream
 from moe_sdk._text.tokenizer import Tokenizer
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import anyio.lowlevel
 
 from moe_sdk._claims import Check, Claim, Claims
+from moe_sdk._drafter import Verification
 from moe_sdk._engine.job import Job, Tenant
 from moe_sdk._engine.step import MOST_DRAFT_TOKENS
 from moe_sdk._errors import ClosedError, MoeError
@@ -19,8 +20,8 @@ from moe_sdk._loaded import LoadedModel
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._prompts import accept_edits
 from moe_sdk._reply import Token
-from moe_sdk._speculation.protocol import Target, Verification
 from moe_sdk._speculation.rounds import Rounds
+from moe_sdk._speculation.target import Target
 from moe_sdk._work import Work
 
 # Covers an application that blocks the loop for several tokens' time; it is also the most work
@@ -52,12 +53,16 @@ class Driver:
 
     def stop(self, claim: Claim | None = None) -> None:
         """Ends the current claim; if one is given, only when that is it."""
+        if self.model.native.is_inherited:
+            return
         if claim is None or self._claims.is_current(claim):
             self._claims.end_current()
             self.work.pause()
 
     def close(self) -> None:
         self._closed = True
+        if self.model.native.is_inherited:
+            return
         self._claims.revoke()
         self.work.drop_job()
         self.model.scheduler.states.leave(self.tenant)
@@ -200,13 +205,13 @@ class Driver:
         if not self.history.edit_count:
             await anyio.lowlevel.checkpoint()
             check()
-            return
-        try:
-            await accept_edits(self.model, self.history, check)
-        except (MoeError, ValueError):
-            claim.ended = True  # or the stream would go on with the reply before that prompt
-            raise
-        self.work.on_new_prompt()
+        while self.history.edit_count:
+            try:
+                await accept_edits(self.model, self.history, check)
+            except (MoeError, ValueError):
+                claim.ended = True  # or the stream would go on with the reply before that prompt
+                raise
+            self.work.on_new_prompt()
 
     def _allow(self, job: Job, *, for_next_token: bool = False) -> None:
         ahead = RUN_AHEAD_TOKENS

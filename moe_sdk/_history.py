@@ -7,7 +7,7 @@ nothing to undo, and rejecting a prompt is only forgetting its edits.
 from array import array
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Self
 
 from moe_sdk._arguments import TokenArray
@@ -59,9 +59,10 @@ class Prompt:
     def is_quick(self) -> bool:
         return self.start is not None and not any(isinstance(each, str) for each in self.pieces)
 
-    def all_messages(self) -> list[Message]:
+    def reply_messages(self) -> list[Message]:
+        """One, or none if the reply is empty."""
         message = self.reply.message(self.added_text) if self.is_chat else None
-        return self.messages if message is None else [*self.messages, message]
+        return [] if message is None else [message]
 
     def _rendered(self, messages: list[Message], context_length: int) -> TokenArray:
         text = self.assets.require_template().render(messages, self.settings, self.now)
@@ -145,8 +146,22 @@ class History:
     @property
     def system_edit_count(self) -> int:
         """How many of the first edits only add system messages."""
-        roles = ({message["role"] for message in edit.messages} for edit in self.edits)
-        return sum(1 for _ in takewhile(lambda each: each == {"system"}, roles))
+        only = (bool(edit.messages) and all(map(is_system, edit.messages)) for edit in self.edits)
+        return sum(takewhile(bool, only))
+
+    @property
+    def edits_to_read_first(self) -> int:
+        """How many end with text that was appended to a reply which a later edit ends; or 0.
+
+        Only its tokens can tell which of that text is reasoning, or a call.
+        """
+        count = 0
+        for number, (edit, later) in enumerate(pairwise(self.edits), 1):
+            if later.replaces_messages:
+                count = 0
+            elif not count and edit.is_chat and edit.appended is not None and later.reply:
+                count = number
+        return count
 
     @property
     def reply(self) -> ReplyRecord:
@@ -161,7 +176,8 @@ class History:
         return opened[-1].snapshot() if opened else None
 
     def messages(self) -> list[Message]:
-        return self._fold(self.edits).all_messages()
+        prompt = self._fold(self.edits)
+        return prompt.messages + prompt.reply_messages()
 
     def check_chat(self) -> None:
         if self.is_chat is False:
@@ -209,7 +225,10 @@ class History:
         )
         for edit in edits:
             if edit.reply is not None and edit.is_chat:
-                prompt.messages = [] if edit.replaces_messages else prompt.all_messages()
+                if edit.replaces_messages:
+                    prompt.messages = []
+                else:
+                    prompt.messages += prompt.reply_messages()
                 prompt.messages += edit.messages
                 prompt.added_text, prompt.pieces = None, []
             prompt.reply = edit.reply or prompt.reply
@@ -239,7 +258,7 @@ class History:
             prompt.start = array("i", self.tokens)
         return prompt
 
-    def accept(self, prompt: Prompt, tokenized: Tokenized) -> None:
+    def accept(self, edit_count: int, prompt: Prompt, tokenized: Tokenized) -> None:
         first_added = len(self.tokens)
         if prompt.reply is not self.accepted_reply:
             if self.accepted_reply.seed is not None:
@@ -253,7 +272,7 @@ class History:
         self.accepted_reply, self.tokens = prompt.reply, tokenized.tokens
         if tokenized.preamble_length is not None:
             self.preamble_length = tokenized.preamble_length
-        self.edits.clear()
+        del self.edits[:edit_count]
 
     def check_rewind(self, length: int) -> None:
         if self.is_chat and any(edit.reply for edit in self.edits):

@@ -15,13 +15,6 @@ CachePolicy = Literal["frequency", "arc"]
 IoMode = Literal["auto", "direct", "buffered", "mmap"]
 
 
-def _check_path(name: str, value: object) -> None:
-    if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"{name} must be a string or a path, not {type(value).__name__}")
-    if not os.fspath(value):
-        raise ValueError(f"{name} must not be empty")
-
-
 @dataclass(kw_only=True, slots=True)
 class LoadOptions:
     source: Source
@@ -37,11 +30,11 @@ class LoadOptions:
     adapter: Adapter | None
 
     def __post_init__(self) -> None:
-        _check_path("source", self.source)
+        _arguments.path_text("source", self.source)
         if self.sidecar is not None:
-            _check_path("sidecar", self.sidecar)
+            _arguments.path_text("sidecar", self.sidecar)
         if self.draft_head is not None:
-            _check_path("draft_head", self.draft_head)
+            _arguments.path_text("draft_head", self.draft_head)
         if self.context_length is not None:
             self.context_length = _arguments.integer("context_length", self.context_length, 2)
         _arguments.choice("kv_dtype", self.kv_dtype, get_args(KvDtype))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 from moe_sdk import _arguments
+from moe_sdk._drafter import Drafter, Verification
 from moe_sdk._engine.step import MOST_TOP_LOGPROBS
 from moe_sdk._guidance.formats import (
     ResponseFormat,
@@ -18,7 +19,6 @@ from moe_sdk._guidance.grammars import check_can_constrain
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._sampling import Sampling, checked_sampling
-from moe_sdk._speculation.protocol import Drafter, Verification
 from moe_sdk._text.tools import Tool
 
 

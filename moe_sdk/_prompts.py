@@ -1,5 +1,6 @@
 """Tokenizes a session's edits off the event loop, and accepts or rejects them."""
 
+import contextlib
 from functools import partial
 
 import anyio.lowlevel
@@ -76,11 +77,19 @@ async def _reject_edits(model: LoadedModel, history: History, check: Check) -> N
     history.keep_edits(kept)
 
 
+async def _accept(model: LoadedModel, history: History, edit_count: int, check: Check) -> None:
+    prompt = history.prompt(edit_count)
+    history.accept(edit_count, prompt, await _tokenize(model, history, prompt, check))
+
+
 async def accept_edits(model: LoadedModel, history: History, check: Check) -> None:
-    prompt = history.prompt(history.edit_count)
+    """Accepts all of them, or else the first few that the others depend on."""
+    if edit_count := history.edits_to_read_first:
+        # The whole may stand where these do not, as when the template drops reasoning.
+        with contextlib.suppress(MoeError, ValueError):
+            return await _accept(model, history, edit_count, check)
     try:
-        tokenized = await _tokenize(model, history, prompt, check)
+        return await _accept(model, history, history.edit_count, check)
     except (MoeError, ValueError):
         await _reject_edits(model, history, check)
         raise
-    history.accept(prompt, tokenized)

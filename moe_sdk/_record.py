@@ -4,7 +4,6 @@ It changes only when a token is handed to the application, never when the engine
 """
 
 import hashlib
-import math
 import secrets
 from array import array
 from dataclasses import dataclass, field, replace
@@ -16,6 +15,7 @@ from moe_sdk._guidance.formats import wanted_reply
 from moe_sdk._guidance.guide import Limits
 from moe_sdk._options import ReplyOptions
 from moe_sdk._reply import FinishReason, Reply, Token, ToolCall
+from moe_sdk._rules import limits_of, rules_of
 from moe_sdk._sampling import Sampling
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.markup.protocol import Opening, Parsed, Wanted
@@ -62,6 +62,7 @@ class ReplyRecord:
     """None until a stream has been opened on the reply."""
     _sampling: Sampling = field(default_factory=Sampling)
     _wanted: Wanted | None = None
+    _rules: DrawRules | None = None
     _bookmarks: list[tuple[Reader, str]] = field(default_factory=list)
     """The reader and the held text at regular counts of parts, from none on."""
 
@@ -104,16 +105,16 @@ class ReplyRecord:
         return self._wanted
 
     def set_tools(self, tools: tuple[Tool, ...]) -> None:
-        self.tools, self._wanted = tools, None
+        self.tools, self._wanted, self._rules = tools, None, None
 
     def set_options(self, changes: dict[str, Any]) -> None:
-        self.options = replace(self.options, **changes)
+        self.options, self._rules = replace(self.options, **changes), None
         if changes.keys() & {"response_format", "tool_choice"}:
             self._wanted = None
 
     def begin(self, tokens: TokenArray, first_position: int) -> None:
         """Once it is known where its prompt ends."""
-        self.first_position = first_position
+        self.first_position, self._rules = first_position, None
         if self.starts_message and self.assets.markup is not None:
             prompt_end = tokens[max(0, first_position - _PROMPT_END_TOKENS) : first_position]
             self.opening = self.assets.markup.opening(prompt_end)
@@ -147,36 +148,20 @@ class ReplyRecord:
             _bookmarks=list(self._bookmarks),
         )
 
-    def _stop_tokens(self) -> frozenset[int]:
-        options = self.options
-        return options.stop_tokens | (
-            frozenset() if options.ignore_eos else self.assets.stop_tokens
-        )
-
     def limits(self) -> Limits | None:
-        """None if any token may come at any time."""
-        markup, wanted = self.assets.markup, self.wanted
-        by_grammar = wanted.forbids_calls and markup is not None and markup.forbids_by_grammar
-        reasons = markup and markup.closing and self.opening in (Opening.FREE, Opening.OPEN)
-        most = self.options.max_reasoning_tokens if reasons else None
-        needs_grammar = wanted.is_constrained or by_grammar
-        if not needs_grammar and most is None:
-            return None
-        return Limits(wanted=wanted, needs_grammar=needs_grammar, max_reasoning_tokens=most)
+        return limits_of(self.assets, self.options, self.wanted, self.opening)
 
     def rules(self) -> DrawRules:
-        sampling, markup = self._sampling, self.assets.markup
-        if self.wanted.forbids_calls and markup is not None and markup.call_token is not None:
-            biases = {**(sampling.logit_bias or {}), markup.call_token: -math.inf}
-            sampling = replace(sampling, logit_bias=biases)
-        return DrawRules(
-            sampling=sampling,
+        """Kept, since every token asks for them."""
+        self._rules = self._rules or rules_of(
+            self.assets,
+            self.options,
+            self.wanted,
+            self.opening,
+            sampling=self._sampling,
             reply_position=self.first_position,
-            token_limit=self.assets.token_limit,
-            top_logprobs=self.options.logprobs,
-            stop_tokens=self._stop_tokens(),
-            limits=self.limits(),
         )
+        return self._rules
 
     def _read(self, tokens: "TokenArray | list[int]") -> Parsed:
         """For the next part."""
@@ -246,7 +231,7 @@ class ReplyRecord:
             self.seed = None  # to go back to its start is to try again
 
     def deliver(self, draw: Draw, position: int, context_length: int) -> Token:
-        is_stop = draw.token in self._stop_tokens()
+        is_stop = draw.token in self.rules().stop_tokens
         is_full = position + 1 >= context_length
         parsed = self._read([] if is_stop else [draw.token])
         text = self.visible.feed(parsed.text, self.options.stop_strings)
@@ -299,9 +284,12 @@ class ReplyRecord:
         """As it joins the chat, with text that was appended but is not yet tokenized."""
         text, reasoning, calls = self.text, self.reasoning, self.tool_calls
         if added_text is not None or (self.parts and not self.ends_with_draw):
-            held = Parsed(self.visible.held)
-            self.reader.copy().finish(self.wanted, held)
-            text += held.text + (added_text or "")
+            reader = self.reader.copy()
+            added = reader.read_text(added_text or "", self.wanted)
+            reader.finish(self.wanted, added)
+            text += self.visible.held + added.text
+            reasoning += added.reasoning
+            calls += self._calls(added, self.first_position + len(self.parts))
         if not (text or reasoning or calls or self.ends_with_draw):
             return None
         message: Message = {"role": "assistant", "content": None if calls and not text else text}

@@ -24,7 +24,8 @@ from moe_sdk._load_options import (
     LoadOptions,
     Source,
 )
-from moe_sdk._loaded import Host, LoadedModel, load_model, plan_model
+from moe_sdk._loaded import LoadedModel
+from moe_sdk._loading import Host, load_model, plan_model
 from moe_sdk._model import Model
 from moe_sdk._progress import ProgressCallback
 from moe_sdk.ir import Adapter
@@ -32,6 +33,12 @@ from moe_sdk.ir import Adapter
 _MOST_THREADS = 1024
 # The rest is for the interpreter and the application.
 _DEFAULT_SHARE_OF_MEMORY = 0.9
+
+
+def _ending_in(error: BaseException) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_ending_in, error.exceptions)), None)
+    return error if isinstance(error, KeyboardInterrupt | SystemExit) else None
 
 
 class Runtime:
@@ -117,7 +124,13 @@ class Runtime:
             # The task group is not shown the body's exception, so it cannot wrap it in a group,
             # and it is shielded so that a pending cancellation cannot replace that exception.
             self._tasks.cancel_scope.shield = True
-            await self._tasks.__aexit__(None, None, None)
+            try:
+                await self._tasks.__aexit__(None, None, None)
+            except BaseExceptionGroup as group:
+                # A signal's handler raises in whichever task is running, and that may be ours.
+                if (ending := _ending_in(group)) is None:
+                    raise
+                raise ending from None
 
     def _open_core(self) -> Core:
         if self._core is None:

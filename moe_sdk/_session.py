@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from moe_sdk import _arguments
 from moe_sdk._claims import Claim
+from moe_sdk._drafter import Drafter, Verification
 from moe_sdk._driver import Driver
 from moe_sdk._guidance.formats import ChoiceLike, FormatLike
 from moe_sdk._options import KEEP, Keep, ReplyOptions, check_changes, option_changes
@@ -15,7 +16,6 @@ from moe_sdk._reply import Reply
 from moe_sdk._sampling import Sampling
 from moe_sdk._saved import transfer
 from moe_sdk._saved.record import Record
-from moe_sdk._speculation.protocol import Drafter, Verification
 from moe_sdk._stream import Stream
 from moe_sdk._text.json_values import copied_json
 from moe_sdk._text.messages import checked_message

@@ -144,6 +144,8 @@ async def build(core: Core, program: Program, *, kv_dtype: str) -> Any:
     except (ValueError, OverflowError) as error:
         raise ModelFileError(f"{program.config_file}: {error}") from None
     except UnsupportedModelError as error:
-        named = any(str(path.absolute()) in str(error) for path in program.files)
-        raise error if named else UnsupportedModelError(f"{program.config_file}: {error}") from None
+        # The core starts a tensor's fault with its file, and knows no file for a setting's.
+        if str(error).startswith(tuple(f"{path.absolute()}: " for path in program.files)):
+            raise
+        raise UnsupportedModelError(f"{program.config_file}: {error}") from None
     return handle

@@ -10,13 +10,15 @@ from typing import Any
 
 from moe_sdk._compiler.devices import Device, DeviceKind, Share, Speed, Spread
 from moe_sdk._engine.core import Core
-from moe_sdk._engine.native import call, ffi, fields_of, lib
+from moe_sdk._engine.native import ffi, fields_of, lib
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.ticket import Ticket
 from moe_sdk._errors import BackendError
 from moe_sdk._load_options import Backend
 
-LOADER = "libvulkan.1.dylib" if sys.platform == "darwin" else "libvulkan.so.1"
+LOADER = {"darwin": "libvulkan.1.dylib", "win32": "vulkan-1.dll"}.get(
+    sys.platform, "libvulkan.so.1"
+)
 NOT_BUILT = (
     "this build has no Vulkan backend; install the Vulkan headers and glslc (on Debian, "
     "libvulkan-dev and glslc), and then build moe-sdk again"
@@ -35,10 +37,7 @@ def is_built() -> bool:
 
 
 async def _ask(core: Core, function: Callable[..., int], *arguments: Any) -> None:
-    # The ticket holds the arguments, which the core may write to until it ends.
-    work = Ticket(lambda _: arguments)
-    core.start(lambda ticket: call(function, core.handle, *arguments, ticket), work.on_event)
-    await work.wait()
+    await Ticket.start(core, function, core.handle, *arguments).wait()
 
 
 def _found(core: Core) -> Iterator[tuple[Device, str]]:

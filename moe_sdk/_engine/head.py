@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._engine.job import Draw, DrawRules
-from moe_sdk._engine.native import call, ffi, lib
+from moe_sdk._engine.native import ffi, lib
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.sequence import Sequence
 from moe_sdk._engine.step import MOST_DRAFT_TOKENS, sampling_fields
@@ -42,8 +42,6 @@ async def draft(model: NativeModel, sequence: Sequence, request: HeadRequest) ->
     def on_draw(event: Any, _kept: object = fields) -> None:
         draws.append(Draw(event.chosen.token, event.chosen.logprob))
 
-    work = Ticket(on_draw)
     arguments = (model.handle, sequence.handle, ffi.new("moe_draft_request *", fields))
-    model.start(lambda ticket: call(lib.moe_model_draft, *arguments, ticket), work.on_event)
-    await work.wait()
+    await Ticket.start(model.core, lib.moe_model_draft, *arguments, on_report=on_draw).wait()
     return draws

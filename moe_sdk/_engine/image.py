@@ -49,7 +49,7 @@ class Image:
 
 @asynccontextmanager
 async def _made(
-    model: NativeModel, start: Callable[[int], Any], on_report: Callable[[Any], None]
+    model: NativeModel, start: Callable[[int], Any], on_report: Callable[[Any], None] | None = None
 ) -> AsyncIterator[Image]:
     work, handles = Ticket(on_report), []
     model.start(lambda ticket: handles.append(start(ticket)), work.on_event)
@@ -69,7 +69,6 @@ def taken(
     return _made(
         model,
         lambda ticket: create("image", lib.moe_image_take, sequence.handle, length, ticket),
-        lambda _: None,
     )
 
 

@@ -1,5 +1,6 @@
 """A model in the core, from its description to its release."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -28,16 +29,11 @@ _IO_MODES: dict[IoMode, int] = {
 _POLICIES = {"frequency": lib.MOE_CACHE_FREQUENCY, "arc": lib.MOE_CACHE_ARC}
 
 
-def _reading(counts: list[int]) -> Ticket:
-    """For a load or a warming, whose reports are added to `counts`."""
-    why_closed = "the Runtime was closed while weights were being read"
-    return Ticket(lambda event: counts.append(event.count), why_closed)
-
-
 class NativeModel:
     def __init__(self, core: Core, handle: Any) -> None:
         self.core = core
         self._handle = handle
+        self._process = os.getpid()
         self._last_statistics: dict[str, Any] = {}
         footprint = ffi.new("moe_footprint *")
         call(lib.moe_model_measure, handle, footprint)
@@ -62,6 +58,11 @@ class NativeModel:
     @property
     def is_open(self) -> bool:
         return self._handle is not None and self.core.is_open
+
+    @property
+    def is_inherited(self) -> bool:
+        """This process is a fork, with the core's locks as they were and none of its threads."""
+        return self._process != os.getpid()
 
     @property
     def handle(self) -> Any:
@@ -109,10 +110,7 @@ class NativeModel:
         """
         counts = [0]
         fields = self._placement(plan, placement, spread, may_borrow=may_borrow)
-        load, wanted = _reading(counts), ffi.new("moe_placement *", fields)
-        self.start(
-            lambda ticket: call(lib.moe_model_load, self._handle, wanted, ticket), load.on_event
-        )
+        load = self._begin(lib.moe_model_load, ffi.new("moe_placement *", fields), counts=counts)
         total = self.footprint.dense_file_bytes
         total += 0 if placement.on_demand else self.footprint.expert_file_bytes
         reported = None
@@ -126,22 +124,26 @@ class NativeModel:
         await report(on_progress, Progress(stage="weights", done=total, total=total))
         return {code: mode for mode, code in _IO_MODES.items()}[lib.moe_model_io(self._handle)]
 
-    async def _perform(self, function: Callable[..., int], *arguments: Any) -> list[int]:
-        """Waits for one piece of the core's work on this model, and returns its reports."""
-        counts: list[int] = []
-        work = _reading(counts)
-        self.start(lambda ticket: call(function, self._handle, *arguments, ticket), work.on_event)
-        await work.wait()
-        return counts
+    def _begin(self, function: Callable[..., int], *arguments: Any, counts: list[int]) -> Ticket:
+        """Starts a piece of the core's work on this model, whose reports are added to `counts`."""
+        return Ticket.start(
+            self.core,
+            function,
+            self.handle,
+            *arguments,
+            on_report=lambda event: counts.append(event.count),
+        )
 
     async def warm(self, keys: list[int], request: int) -> int:
         """Returns how many of the first keys are held. It must not be cancelled."""
-        return max(await self._perform(lib.moe_model_warm, keys, len(keys), request), default=0)
+        counts = [0]
+        await self._begin(lib.moe_model_warm, keys, len(keys), request, counts=counts).wait()
+        return max(counts)
 
     async def admit(self, evicted: list[int], admitted: list[int]) -> None:
         """Changes which Experts the devices hold. It must not be cancelled."""
         keys = evicted + admitted
-        await self._perform(lib.moe_model_admit, keys, len(keys), len(evicted))
+        await self._begin(lib.moe_model_admit, keys, len(keys), len(evicted), counts=[]).wait()
 
     def device_experts(self, pools: int) -> tuple[NDArray[np.bool_], list[int]]:
         """Whether a device holds each key, and the slots of each pool."""
@@ -161,17 +163,18 @@ class NativeModel:
 
     async def charge(self, count: int) -> None:
         """Takes bytes from the budget for as long as the model lives, unless it has done so."""
-        work = Ticket(lambda _: None)
-        self.start(
-            lambda ticket: call(lib.moe_model_charge, self._handle, count, ticket), work.on_event
-        )
-        await work.wait()
+        await self._begin(lib.moe_model_charge, count, counts=[]).wait()
 
     def used_state_bytes(self) -> int:
         return lib.moe_model_used_state_bytes(self.handle)
 
+    def _is_readable(self) -> bool:
+        if self.is_inherited:
+            self.core.check_open()
+        return self._handle is not None
+
     def statistics(self) -> dict[str, Any]:
-        if self._handle is not None:
+        if self._is_readable():
             statistics = ffi.new("moe_statistics *")
             lib.moe_model_statistics(self._handle, statistics)
             fields = fields_of(statistics)
@@ -180,7 +183,7 @@ class NativeModel:
 
     def expert_tokens(self) -> NDArray[np.uint64]:
         """By key. Like the statistics, they outlive the model; the next call overwrites them."""
-        if self._handle is not None:
+        if self._is_readable():
             tokens = ffi.from_buffer("uint64_t[]", self._expert_tokens)
             lib.moe_model_expert_tokens(self._handle, tokens, len(tokens))
         return self._expert_tokens

@@ -8,6 +8,8 @@ chunk reads most of the model. It pauses between its layers for the quick one.
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from moe_sdk._engine.native import lib
+
 Lane: TypeAlias = Literal["quick", "long"]
 
 # A step takes about as long as its tokens are many, and every reply in it waits that long.
@@ -15,7 +17,6 @@ PROMPT_TOKENS_BESIDE_REPLIES = 64
 # Describing more to the core, or finding state for more, would hold the event loop for too long.
 MOST_ENTRIES = 64
 MOST_PROMPTS_AT_ONCE = 32
-QUICK_STEP_TOKENS = 256
 # How many times as much of the engine's time a step gets than one of a lower priority.
 PRIORITY_WEIGHT = 8
 
@@ -27,7 +28,7 @@ class Room:
     long_tokens: int
     """0 while the long step is in flight."""
     prompt_tokens: int = PROMPT_TOKENS_BESIDE_REPLIES
-    quick_tokens: int = QUICK_STEP_TOKENS
+    quick_tokens: int = lib.MOE_QUICK_STEP_TOKENS
     quick_entries: int = MOST_ENTRIES
     long_entries: int = MOST_ENTRIES
 

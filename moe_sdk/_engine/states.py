@@ -11,7 +11,7 @@ from typing import Any
 
 from moe_sdk._arguments import TokenArray
 from moe_sdk._engine.job import Job, Tenant
-from moe_sdk._engine.native import call, create, ffi, lib
+from moe_sdk._engine.native import create, ffi, lib
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.prefixes import Match, PrefixIndex
 from moe_sdk._engine.sequence import Checkpoints, Sequence, shared_length
@@ -65,10 +65,8 @@ class States:
             if event.count <= len(sequence.tokens) and not sequence.busy:
                 sequence.record(event, sequence.tokens)
 
-        arguments, work = (sequence.handle, source.handle, length), Ticket(on_report)
-        self._model.start(
-            lambda ticket: call(lib.moe_sequence_share, *arguments, ticket), work.on_event
-        )
+        arguments = (sequence.handle, source.handle, length)
+        Ticket.start(self._model.core, lib.moe_sequence_share, *arguments, on_report=on_report)
         sequence.tokens, sequence.checkpoints = source.tokens[:length], source.checkpoints
         sequence.prompt_length = source.prompt_length
         sequence.preamble_length = source.preamble_length

@@ -2,30 +2,45 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
-from moe_sdk._engine.native import error_from, lib
+from moe_sdk._engine.core import Core
+from moe_sdk._engine.native import call, error_from, lib
 from moe_sdk._engine.signal import Signal
 from moe_sdk._errors import ClosedError
 
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    on_report: Callable[[Any], object]
+    on_report: Callable[[Any], object] | None = None
     """Gets each event but a failure and the end."""
-    why_closed: str = "the Runtime was closed"
+    arguments: tuple[Any, ...] = ()
+    """Kept alive, since the core may write to them until the work ends."""
     done: bool = False
     error: Exception | None = None
     changed: Signal = field(default_factory=Signal)
 
+    @classmethod
+    def start(
+        cls,
+        core: Core,
+        function: Callable[..., int],
+        *arguments: Any,
+        on_report: Callable[[Any], object] | None = None,
+    ) -> Self:
+        """Calls a function of the core whose last parameters are a ticket and a message."""
+        work = cls(on_report, arguments)
+        core.start(lambda ticket: call(function, *arguments, ticket), work.on_event)
+        return work
+
     def on_event(self, event: Any) -> None:
         if event is None:
-            self.error, self.done = ClosedError(self.why_closed), True
+            self.error, self.done = ClosedError("the Runtime was closed"), True
         elif event.kind == lib.MOE_EVENT_FAILED:
             self.error = error_from(event.status, event.message)
         elif event.kind == lib.MOE_EVENT_DONE:
             self.done = True
-        else:
+        elif self.on_report is not None:
             self.on_report(event)
         self.changed.notify()
 

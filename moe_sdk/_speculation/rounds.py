@@ -11,12 +11,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from moe_sdk._arguments import TokenArray
+from moe_sdk._drafter import Drafter, Verification
 from moe_sdk._engine.job import Draw
 from moe_sdk._engine.step import MOST_DRAFT_TOKENS
 from moe_sdk._options import ReplyOptions
 from moe_sdk._progress import report
 from moe_sdk._reply import Token
-from moe_sdk._speculation.protocol import Drafter, Target, Verification, current_target
+from moe_sdk._speculation.target import Target, current_target
 from moe_sdk._speculation.tuner import Tuner
 
 _TRIAL_TOKENS = 4

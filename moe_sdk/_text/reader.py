@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -51,19 +52,38 @@ class Reader:
         else:
             self.parser.feed(text, wanted, out)
 
+    def _read_mark(self, token: int, wanted: Wanted, out: Parsed) -> None:
+        self.pending = b""
+        if self.parser is not None:
+            self.parser.mark(self.marks[token], wanted, out)
+
     def read(self, tokens: Iterable[int], wanted: Wanted) -> Parsed:
         out = Parsed()
         if self.tokenizer is None:
             return out
         run = bytearray()
         for token in tokens:
-            if token in self.marks and self.parser is not None:
+            if token in self.marks:
                 self._read_bytes(bytes(run), wanted, out)
-                run, self.pending = bytearray(), b""
-                self.parser.mark(self.marks[token], wanted, out)
+                run = bytearray()
+                self._read_mark(token, wanted, out)
             else:
                 run += self.tokenizer._visible_bytes(token)
         self._read_bytes(bytes(run), wanted, out)
+        return out
+
+    def read_text(self, text: str, wanted: Wanted) -> Parsed:
+        """As `read` would its tokens. Text can spell any mark but a control token."""
+        out, spelled = Parsed(), {}
+        if self.tokenizer is not None:
+            spelled = {self.tokenizer._visible_bytes(token): token for token in self.marks}
+        pattern = b"|".join(map(re.escape, sorted(filter(None, spelled), key=len, reverse=True)))
+        self.strips_space = False
+        for number, piece in enumerate(re.split(b"(%b)" % (pattern or b"(?!)"), text.encode())):
+            if number % 2:
+                self._read_mark(spelled[piece], wanted, out)
+            else:
+                self._read_bytes(piece, wanted, out)
         return out
 
     def finish(self, wanted: Wanted, out: Parsed) -> None:

@@ -19,7 +19,7 @@ from moe_sdk._errors import MemoryBudgetError, UnsupportedModelError
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._model import Model
 from moe_sdk._sampling import DEFAULT_SAMPLING
-from moe_sdk._speculation.protocol import Target, current_target
+from moe_sdk._speculation.target import Target, current_target
 
 
 def _same_vocabulary(first: LoadedModel, second: LoadedModel) -> bool:

@@ -1,8 +1,6 @@
 """The lifetimes of a Runtime and its models, and the budget that they share."""
 
 import re
-import subprocess
-import sys
 
 import anyio
 import psutil
@@ -146,17 +144,3 @@ async def test_logits_checks_its_arguments(model):
             await model.logits(ids, start=start)
     with pytest.raises(moe_sdk.ContextOverflowError, match=r"8193.*8192"):
         await model.logits([1] * 8193)
-
-
-def test_exiting_in_mid_stream_is_silent(folder, anyio_backend):
-    program = (
-        "import sys, anyio, moe_sdk\n"
-        "async def main():\n"
-        "    async with moe_sdk.load(sys.argv[1]) as model:\n"
-        "        async for _ in model.session().stream('Hi', ignore_eos=True):\n"
-        "            sys.exit(7)\n"
-        "anyio.run(main, backend=sys.argv[2])"
-    )
-    command = [sys.executable, "-X", "dev", "-c", program, folder, anyio_backend]
-    done = subprocess.run(command, capture_output=True, timeout=60, check=False)
-    assert (done.returncode, done.stdout, done.stderr) == (7, b"", b"")

@@ -128,7 +128,7 @@ async def test_state_that_cannot_be_used_is_rebuilt(folder, saved, path, options
     if options.get("isa") == instruction_sets()[0]:
         pytest.skip("this CPU has one instruction set")
     if build := options.pop("build", None):
-        monkeypatch.setattr("moe_sdk._saved.identity._build", lambda: build)
+        monkeypatch.setattr("moe_sdk._identity._build", lambda: build)
     async with moe_sdk.load(folder, **options) as model:
         restored = await model.restore(path)
         assert (restored.tokens, restored.reply) == (saved.tokens, saved.reply)
@@ -217,7 +217,7 @@ async def test_a_well_signed_file_with_an_unsound_outline_is_rebuilt(any_model, 
 async def test_wrong_paths_get_clear_errors(model, saved, tmp_path):
     (tmp_path / "file").touch()
     for call, target, error in (
-        (model.restore, tmp_path / "missing", "cannot be read"),
+        (model.restore, tmp_path / "missing", "is missing"),
         (model.restore, tmp_path, "not a regular file"),
         (saved.save, tmp_path, "cannot be written"),
         (saved.save, tmp_path / "file" / "inside", "cannot be written"),
@@ -227,7 +227,7 @@ async def test_wrong_paths_get_clear_errors(model, saved, tmp_path):
     for call in (model.restore, saved.save):
         with pytest.raises(TypeError):
             await call(3)
-        with pytest.raises(ValueError, match="name a file"):
+        with pytest.raises(ValueError, match="must not be empty"):
             await call("")
     assert not list(tmp_path.parent.glob("*.partial"))
 

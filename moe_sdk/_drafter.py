@@ -1,15 +1,10 @@
-"""What a drafter is, and what the built-in ones may know of the reply that they draft for."""
+"""Drafters and their steps, as users see them."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from moe_sdk._engine.job import DrawRules, Tenant
-from moe_sdk._loaded import LoadedModel
-
-if TYPE_CHECKING:
-    from moe_sdk._reply import Token
+from moe_sdk._reply import Token
 
 
 class Drafter(Protocol):
@@ -30,16 +25,5 @@ class Verification:
     proposed: tuple[int, ...]
     accepted: int
     """How many of the first of those were committed."""
-    tokens: "tuple[Token, ...]"
+    tokens: tuple[Token, ...]
     """The accepted ones and the model's next, ending early at a `finish_reason`."""
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Target:
-    model: LoadedModel
-    tenant: Tenant
-    rules: DrawRules
-
-
-# Not an argument, so that it reaches a built-in drafter through one of the application's own.
-current_target: ContextVar[Target | None] = ContextVar("moe_sdk target", default=None)
