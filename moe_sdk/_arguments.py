@@ -1,11 +1,11 @@
 """Checks of the arguments that users pass, so that mistakes are reported at the call."""
 
-import math
 import numbers
 import os
 import re
 from array import array
 from collections.abc import Collection, Iterable
+from fractions import Fraction
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,7 +16,7 @@ from moe_sdk._checkpoints.files import expanded
 TokenArray: TypeAlias = "array[int]"
 
 _LARGEST_INT32 = 2**31 - 1
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
 
 
 def integer(name: str, value: object, least: int, most: int = _LARGEST_INT32) -> int:
@@ -30,9 +30,13 @@ def integer(name: str, value: object, least: int, most: int = _LARGEST_INT32) ->
 def number(name: str, value: object, least: float, most: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if math.isnan(value) or not least <= float(value) <= most:
+    try:
+        converted = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large a number") from None
+    if not least <= converted <= most:
         raise ValueError(f"{name} must be from {least:g} to {most:g}, not {value}")
-    return float(value)
+    return converted
 
 
 def choice(name: str, value: object, options: Collection[str]) -> str:
@@ -51,13 +55,22 @@ def text(name: str, value: object) -> str:
     return value
 
 
+def path_text(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not isinstance(given := os.fspath(value), str):
+        raise TypeError(f"{name} must be a string or a path, not {type(value).__name__}")
+    if not given:
+        raise ValueError(f"{name} must not be empty")
+    try:
+        if b"\0" not in os.fsencode(given):
+            return given
+    except UnicodeEncodeError:
+        pass
+    raise ValueError(f"{name} must name a file, not {given!r}")
+
+
 def path(name: str, value: object) -> Path:
     """Absolute, since the application may change folder while a thread works on it."""
-    if not isinstance(value, str | os.PathLike) or not isinstance(given := os.fspath(value), str):
-        raise TypeError(f"{name} must be a path, not {type(value).__name__}")
-    if not given or "\0" in given:
-        raise ValueError(f"{name} must name a file, not {given!r}")
-    return expanded(given).absolute()
+    return expanded(path_text(name, value)).absolute()
 
 
 def callback(name: str, value: object) -> None:
@@ -97,5 +110,5 @@ def size(name: str, value: object, least: int = 1) -> int:
             raise ValueError(f"{name} must be a size such as '12GiB', not {value!r}")
         amount, prefix, suffix = match.groups("")
         base = 1000 if suffix.lower() == "b" else 1024
-        value = int(float(amount) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+        value = int(Fraction(amount) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
     return integer(name, value, least, 2**62)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from moe_adapters import _limits
 from moe_adapters._rope import rope_section
-from moe_adapters._source import Source, rows_of
+from moe_adapters._source import Source, listed, rows_of
 from moe_sdk import ir
 
-LARGEST_HEAD = 1024
 # The scales are for engines that round activations and the cache in other ways.
 _UNUSED = ("*.rotary_emb.inv_freq", "*.input_scale", "*.self_attn.[kv]_scale")
 
@@ -60,15 +60,16 @@ class Decoder:
             norm_offset=0 if self.is_gguf else norm_offset,
         )
         self.hidden_size = top.count("hidden_size", "embedding_length")
-        self.heads = top.count("num_attention_heads", "attention.head_count", most=LARGEST_HEAD)
-        self._stored_layers = top.count("num_hidden_layers", "block_count", most=len(config.shapes))
-        drafts = config.count("nextn_predict_layers", 0, least=0, most=self._stored_layers - 1)
+        self.heads = top.parts("num_attention_heads", "attention.head_count", most=_limits.HEADS)
+        self._stored_layers = top.count("num_hidden_layers", "block_count", most=_limits.LAYERS)
+        most_drafts = min(self._stored_layers - 1, _limits.DRAFT_LAYERS)
+        drafts = config.count("nextn_predict_layers", 0, least=0, most=most_drafts)
         self.layer_count = self._stored_layers - drafts
 
     @property
     def head_size(self) -> int:
         default = self.hidden_size // self.heads
-        return self.top.count("head_dim", "attention.key_length", default, most=LARGEST_HEAD)
+        return self.top.count("head_dim", "attention.key_length", default, most=_limits.HEAD_SIZE)
 
     def rope_width(self, share: float = 1) -> int:
         """`share` of a head is the family's default."""
@@ -92,7 +93,7 @@ class Decoder:
 
     def layer_types(self, *supported: str, key: str = "layer_types") -> list[str]:
         """Empty if the settings have none."""
-        kinds = self.config.items(key, str)
+        kinds = listed(self.config, key, str)
         if unknown := [kind for kind in kinds if kind not in supported]:
             raise self.config.unsupported(f"{key} = {unknown[0]!r:.80}")
         if 0 < len(kinds) < self.layer_count:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from moe_adapters import _limits
 from moe_adapters._source import Source, rows_of
 from moe_sdk import ir
 
-MOST_EXPERTS = 16384
 SILU = ir.Activation()
 
 
@@ -78,7 +78,7 @@ def experts_of(
 def expert_counts(source: Source) -> tuple[int, int]:
     """How many a layer has, and how many a token uses."""
     key = "n_routed_experts|num_experts|num_local_experts"
-    count = source.count(key, "expert_count", most=MOST_EXPERTS)
+    count = source.parts(key, "expert_count", most=_limits.EXPERTS)
     return count, source.count("num_experts_per_tok", "expert_used_count", most=count)
 
 

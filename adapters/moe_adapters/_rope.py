@@ -51,14 +51,9 @@ class RopeSettings:
         return frequency * (spared + (1 - spared) / self.factor)
 
     def rope(self, width: int, pairing: Literal["half", "adjacent"], start: int = 0) -> ir.Rope:
-        # In float32, as in training: far into a context, the last bit of a frequency shows.
-        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-        powers = np.array([math.pow(self.theta, exponent) for exponent in exponents], np.float32)
-        frequencies = (self._yarn(powers) if self.kind == "yarn" else 1 / powers).tolist()
-        if self.kind == "linear":
-            frequencies = [frequency / self.factor for frequency in frequencies]
-        elif self.kind == "llama3":
-            frequencies = [self._llama3(frequency) for frequency in frequencies]
+        """Raises ArithmeticError or ValueError if the settings give no finite frequencies."""
+        with np.errstate(all="raise", under="ignore"):  # or NumPy would print a warning
+            frequencies = self._frequencies(width)
         return ir.Rope(
             frequencies=frequencies,
             pairing=pairing,
@@ -66,6 +61,18 @@ class RopeSettings:
             magnitude=self.magnitude,
             start=start,
         )
+
+    def _frequencies(self, width: int) -> list[float]:
+        # In float32, as in training: far into a context, the last bit of a frequency shows.
+        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+        powers = np.array([math.pow(self.theta, exponent) for exponent in exponents], np.float32)
+        frequencies: list[float]
+        frequencies = (self._yarn(powers) if self.kind == "yarn" else 1 / powers).tolist()
+        if self.kind == "linear":
+            return [frequency / self.factor for frequency in frequencies]
+        if self.kind == "llama3":
+            return [self._llama3(frequency) for frequency in frequencies]
+        return frequencies
 
 
 def rope_section(config: ir.Config) -> ir.Config:

@@ -6,9 +6,12 @@ themselves, their names are separated by "|".
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
+from moe_adapters import _limits
 from moe_sdk import ir
+
+_Item = TypeVar("_Item", int, float, bool, str)
 
 _CODE_SUFFIXES = ("", "_packed", "_blocks")
 
@@ -39,6 +42,17 @@ class Source:
 
     def number(self, in_folder: str, in_gguf: str, default: float | None = None) -> float:
         return self.config.number(self.key(in_folder, in_gguf), default)
+
+    def parts(self, in_folder: str, in_gguf: str, *, most: int) -> int:
+        """A count of things that are built one by one, for every layer."""
+        layers = self.count("num_hidden_layers", "block_count", most=_limits.LAYERS)
+        count = self.count(in_folder, in_gguf, most=most)
+        if layers * count > _limits.PARTS:
+            raise self.config.damaged(
+                f"{layers} layers with {self.key(in_folder, in_gguf)!r} at {count} are over the "
+                f"limit of {_limits.PARTS:,} for all layers together"
+            )
+        return count
 
     def within(self, in_folder: str, in_gguf: str = "") -> Self:
         return replace(self, prefixes=(self.prefixes[0] + in_folder, self.prefixes[1] + in_gguf))
@@ -83,6 +97,14 @@ class Source:
     def norm(self, in_folder: str, in_gguf: str) -> ir.Norm:
         weight = self.weight(in_folder, in_gguf)
         return ir.Norm(weight=weight, epsilon=self.epsilon, offset=self.norm_offset)
+
+
+def listed(config: ir.Config, key: str, kind: type[_Item]) -> list[_Item]:
+    """As `Config.items`, for a list that may be searched once for every layer."""
+    values = config.items(key, kind)
+    if len(values) > _limits.LISTED_VALUES:
+        raise config.damaged(f"{key!r} is over the limit of {_limits.LISTED_VALUES:,} values")
+    return values
 
 
 def rows_of(linear: ir.Linear, first: int, total: int) -> ir.Linear:

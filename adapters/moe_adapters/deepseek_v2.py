@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from moe_adapters._decoder import LARGEST_HEAD, Decoder, plain_layer
+from moe_adapters import _limits
+from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward, mixture, with_routing
 from moe_adapters._rope import read_rope, rope_section, yarn_magnitude
 from moe_adapters._source import Source
@@ -19,7 +20,7 @@ def _rope_and_gain(top: Source) -> tuple[ir.Rope, float]:
     if top.is_gguf:
         strength = config.number("rope.scaling.yarn_log_multiplier", 0) / 0.1
         settings = replace(settings, magnitude=1) if strength else settings
-    width = top.count("qk_rope_head_dim", "rope.dimension_count", most=LARGEST_HEAD)
+    width = top.count("qk_rope_head_dim", "rope.dimension_count", most=_limits.HEAD_SIZE)
     return settings.rope(width, "adjacent"), yarn_magnitude(settings.factor, strength) ** 2
 
 

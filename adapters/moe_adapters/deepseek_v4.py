@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from moe_adapters._decoder import LARGEST_HEAD, Decoder
+from moe_adapters import _limits
+from moe_adapters._decoder import Decoder
 from moe_adapters._dsml import CHAT
 from moe_adapters._experts import feed_forward, mixture, with_routing
 from moe_adapters._rope import RopeSettings, from_folder, read_rope, rope_section
-from moe_adapters._source import Source
+from moe_adapters._source import Source, listed
 from moe_sdk import ir
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -24,7 +25,7 @@ def _attention_kinds(decoder: Decoder) -> list[str]:
     if kinds := decoder.layer_types(*_KINDS.values()):
         return kinds
     key = decoder.top.key("compress_ratios", "attention.compress_ratios")
-    ratios = config.items(key, int)[: decoder.layer_count]
+    ratios = listed(config, key, int)[: decoder.layer_count]
     if len(ratios) < decoder.layer_count:
         raise config.damaged(f"{key!r} must list all {decoder.layer_count} layers")
     if unknown := set(ratios) - set(_KINDS):
@@ -74,7 +75,7 @@ def _compressor(source: Source, size: int, kind: str, rope: ir.Rope) -> ir.Compr
 
 
 def _indexer(source: Source, rope: ir.Rope) -> ir.Indexer:
-    size = source.count("index_head_dim", "attention.indexer.key_length", most=LARGEST_HEAD)
+    size = source.count("index_head_dim", "attention.indexer.key_length", most=_limits.HEAD_SIZE)
     keys = source.within("indexer.compressor.", "indexer_compressor_")
     return ir.Indexer(
         query=source.linear("indexer.wq_b", "indexer.attn_q_b"),
@@ -116,7 +117,7 @@ def _attention(decoder: Decoder, source: Source, kind: str, rope: ir.Rope) -> ir
 
 def _mixture(source: Source, number: int, *, hashed: bool) -> ir.Mixture:
     def activation(gguf_key: str) -> ir.Activation:
-        limits = source.config.items(source.key("swiglu_limit", gguf_key), float) or [10]
+        limits = listed(source.config, source.key("swiglu_limit", gguf_key), float) or [10]
         return ir.Activation(limit=limits[min(number, len(limits) - 1)])
 
     width = source.count("moe_intermediate_size", "expert_feed_forward_length")
@@ -144,7 +145,12 @@ def _streams(source: Source, in_folder: str, in_gguf: str, norm: ir.Norm) -> ir.
         bias=bias,
         scales=scales,
         epsilon=source.number("hc_eps", "hyper_connection.epsilon", 1e-6),
-        iterations=source.count("hc_sinkhorn_iters", "hyper_connection.sinkhorn_iterations", 20),
+        iterations=source.count(
+            "hc_sinkhorn_iters",
+            "hyper_connection.sinkhorn_iterations",
+            20,
+            most=_limits.SINKHORN_ITERATIONS,
+        ),
         norm=norm,
     )
 
@@ -157,7 +163,7 @@ def _head_input(source: Source) -> ir.SinkhornStreams:
 def _dspark(config: ir.Config, stages: list[Source], layers: list[ir.Layer]) -> ir.BlockHead:
     first, last = stages[0], stages[-1]
     return ir.BlockHead(
-        taps=config.items("dspark_target_layer_ids", int),
+        taps=listed(config, "dspark_target_layer_ids", int),
         context=first.linear("main_proj", ""),
         context_norm=first.norm("main_norm", ""),
         layers=layers,
@@ -181,6 +187,8 @@ def _draft_head(decoder: Decoder, layer: Callable[[Source], ir.Layer]) -> ir.Dra
     stages = list(itertools.takewhile(lambda each: each.find("attn_norm", ""), numbered))
     if not stages:
         return None
+    if len(stages) > _limits.DRAFT_LAYERS:
+        raise decoder.config.damaged(f"is over the limit of {_limits.DRAFT_LAYERS} draft layers")
     if "dspark_block_size" in decoder.config:
         return _dspark(decoder.config, stages, list(map(layer, stages)))
     return ir.MtpHead(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward
 from moe_adapters._rope import read_rope
+from moe_adapters._source import listed
 from moe_sdk import ir
 
 
@@ -34,10 +35,10 @@ class DFlash:
             )
             for source, has_window in zip(decoder.layers(), slides, strict=True)
         ]
-        if not taps.items("target_layer_ids", int):
+        if not listed(taps, "target_layer_ids", int):
             raise config.damaged("the setting 'target_layer_ids' is missing")
         return ir.BlockHead(
-            taps=taps.items("target_layer_ids", int),
+            taps=listed(taps, "target_layer_ids", int),
             context=decoder.body.linear("fc", ""),
             context_norm=decoder.body.norm("hidden_norm", ""),
             layers=layers,

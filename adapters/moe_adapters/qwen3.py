@@ -6,7 +6,7 @@ from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward, mixture, with_routing
 from moe_adapters._rope import read_rope
-from moe_adapters._source import Source
+from moe_adapters._source import Source, listed
 from moe_sdk import ir
 
 
@@ -18,7 +18,7 @@ class Qwen3Moe:
         top, rope = decoder.top, read_rope(config).rope(decoder.whole_rope_width(), "half")
         slides = config.flag("use_sliding_window", False) and "sliding_window" in config
         window = config.count("sliding_window") if slides else None
-        dense_layers = config.items("mlp_only_layers", int)
+        dense_layers = listed(config, "mlp_only_layers", int)
         sparse_step = config.count("decoder_sparse_step", 1)
 
         def layer(number: int, source: Source) -> ir.Layer:

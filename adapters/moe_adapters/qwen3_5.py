@@ -7,7 +7,7 @@ from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward, mixture
 from moe_adapters._rope import read_rope
-from moe_adapters._source import Source
+from moe_adapters._source import Source, listed
 from moe_sdk import ir
 
 # The vision tower, and the head that drafts tokens.
@@ -17,10 +17,10 @@ SKIPPED = ("model.visual.*", "mtp.*")
 def recurrent_layers(decoder: Decoder, *attention_types: str) -> list[bool]:
     config = decoder.config
     kinds = decoder.layer_types("linear_attention", *attention_types)
-    listed = config.items("attention.recurrent_layers", bool)[: decoder.layer_count]
+    stated = listed(config, "attention.recurrent_layers", bool)[: decoder.layer_count]
     interval = config.count("full_attention_interval", 4)
     regular = [(number + 1) % interval != 0 for number in range(decoder.layer_count)]
-    return [kind == "linear_attention" for kind in kinds] or listed or regular
+    return [kind == "linear_attention" for kind in kinds] or stated or regular
 
 
 def text_rope(decoder: Decoder) -> ir.Rope:

@@ -8,7 +8,7 @@ from typing import Literal
 from moe_adapters import qwen3_5
 from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder
-from moe_adapters._source import Source, rows_of
+from moe_adapters._source import Source, listed, rows_of
 from moe_sdk import ir
 
 _ATTENTION_TYPES = ("full_attention", "indexed_attention", "qwen_sparse_attention")
@@ -31,7 +31,7 @@ def _indexer(layer: Source, number: int, rope: ir.Rope) -> ir.Indexer:
     size = source.count("indexer_head_dim", "attention.indexer.key_length")
     if source.is_gguf:
         # With recent versions of transformers the converter writes 0. The released model has 4.
-        ratio = config.items("attention.compress_ratios", int)[number] or 4
+        ratio = listed(config, "attention.compress_ratios", int)[number] or 4
         query, key = source.linear("", "q_proj"), source.linear("", "k_proj")
     else:
         ratio, fused = config.count("indexer_compress_ratio"), source.linear("index_qk_proj", "")
@@ -63,11 +63,11 @@ def _ngrams(layer: Source) -> ir.NgramEmbedding:
 
     def integers(tensor: str, key: str) -> ir.Weight | Sequence[int]:
         if source.is_gguf:
-            return config.items(f"ple.{key}", int)
+            return listed(config, f"ple.{key}", int)
         return source.weight(f"ple_embedding.{tensor}", "")
 
     table, longest = _table(source), source.count("ngram_size", "ple.ngram_size", least=2)
-    boundaries = config.items(source.key("eos_token_id", "ple.eos_token_id"), int)
+    boundaries = listed(config, source.key("eos_token_id", "ple.eos_token_id"), int)
     if not boundaries:
         raise config.damaged("the setting 'eos_token_id' is missing")
     return ir.NgramEmbedding(
@@ -108,8 +108,8 @@ class Qwen4Exp:
         sigmoid = decoder.is_gguf or config.text("output_gate_type", "silu") == "sigmoid"
         gate: Literal["silu", "sigmoid"] = "sigmoid" if sigmoid else "silu"
         # A folder counts these from 1.
-        ngram_layers = [number - 1 for number in config.items("ple_layer_ids", int)]
-        ngram_layers += config.items("ple.layers", int)
+        ngram_layers = [number - 1 for number in listed(config, "ple_layer_ids", int)]
+        ngram_layers += listed(config, "ple.layers", int)
 
         def mixer(number: int, source: Source) -> ir.Mixer:
             if number < len(recurrent) and recurrent[number]:

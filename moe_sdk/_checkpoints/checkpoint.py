@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from moe_sdk._checkpoints.folder import ModelFolder
 from moe_sdk._checkpoints.formats import StoredFormat
 from moe_sdk._errors import ModelFileError
 
@@ -48,6 +49,7 @@ class Tensor:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Checkpoint:
     format: Literal["safetensors", "gguf"]
+    folder: ModelFolder
     config_file: Path
     """config.json, or the first GGUF file."""
     architecture: str

@@ -1,4 +1,4 @@
-"""Opens the files of a checkpoint, turning every failure into an error that names the file."""
+"""Opens files to read, turning every failure into an error that names the file."""
 
 import codecs
 import json
@@ -8,17 +8,17 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
-import orjson
-
-from moe_sdk._errors import ModelFileError
+from moe_sdk import _limits
+from moe_sdk._checkpoints.json_text import parse_object
+from moe_sdk._errors import ModelFileError, MoeError
 
 Opener: TypeAlias = Callable[[Path], AbstractContextManager[tuple[BinaryIO, int]]]
 
 # What a failed download leaves in a file's place.
 _IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
-    b"<!doctype html": "is a web page, not a model file; download it again",
-    b"<html": "is a web page, not a model file; download it again",
+    b"<!doctype html": "is a web page, not the file itself; download it again",
+    b"<html": "is a web page, not the file itself; download it again",
 }
 
 
@@ -27,27 +27,22 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+def opened(path: Path, error: type[MoeError] = ModelFileError) -> Iterator[tuple[BinaryIO, int]]:
     """The file and its size in bytes."""
     try:
         if path.exists() and not path.is_file():
-            raise ModelFileError(f"{path}: is not a regular file")
+            raise error(f"{path}: is not a regular file")
         with path.open("rb") as file:
-            start = file.read(64).lstrip().lower()
+            start = file.read(64).removeprefix(codecs.BOM_UTF8).lstrip().lower()
             for prefix, cause in _IMPOSTORS.items():
                 if start.startswith(prefix):
-                    raise ModelFileError(f"{path}: {cause}")
+                    raise error(f"{path}: {cause}")
             file.seek(0)
             yield file, os.fstat(file.fileno()).st_size
     except FileNotFoundError:
-        raise ModelFileError(f"{path}: is missing") from None
-    except OSError as error:
-        raise ModelFileError(f"{path}: cannot be read: {error.strerror}") from error
-
-
-def read_bytes(path: Path) -> bytes:
-    with opened(path) as (file, _):
-        return file.read().removeprefix(codecs.BOM_UTF8)
+        raise error(f"{path}: is missing") from None
+    except OSError as failure:
+        raise error(f"{path}: cannot be read: {failure.strerror}") from failure
 
 
 def read_range(path: Path, offset: int, size: int) -> bytes:
@@ -65,20 +60,18 @@ def stamp(path: Path) -> tuple[int, int]:
         return size, os.fstat(file.fileno()).st_mtime_ns
 
 
-def parse_object(path: Path, content: bytes) -> dict[str, Any]:
+def read_utf8(path: Path, limit: _limits.Limit) -> bytes:
+    """A text file with no BOM, even if it was saved as UTF-16. It may still not be valid UTF-8."""
+    with opened(path) as (file, size):
+        limit.check(path, size)
+        content = file.read(size)
+    if (encoding := json.detect_encoding(content)) == "utf-8":
+        return content
     try:
-        try:
-            value = orjson.loads(content)
-        except orjson.JSONDecodeError:
-            value = json.loads(content)  # Python writes NaN and Infinity, which are not JSON
-    except (ValueError, RecursionError) as error:
-        raise ModelFileError(f"{path}: is truncated or is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ModelFileError(f"{path}: must hold a JSON object")
-    return value
+        return content.decode(encoding).encode()
+    except UnicodeError:
+        raise ModelFileError(f"{path}: is truncated or is not UTF-8 text") from None
 
 
-def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    return parse_object(path, read_bytes(path))
+def read_object(path: Path, limits: _limits.JsonLimits = _limits.SETTINGS) -> dict[str, Any]:
+    return parse_object(path, read_utf8(path, limits.size), limits.values)

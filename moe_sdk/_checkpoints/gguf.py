@@ -6,36 +6,39 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from moe_sdk import _limits
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
+from moe_sdk._checkpoints.folder import ModelFolder
 from moe_sdk._checkpoints.formats import GGUF_FORMATS
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 
-_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_SPLIT_NAME = re.compile(r"(.*)-[0-9]{5}-of-((?!00000)[0-9]{5})\.gguf", re.DOTALL)
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_DEEPEST_NESTING = 4
-_MOST_DIMENSIONS = 4
-_LARGEST_HEADER_BYTES = 256 << 20  # real ones stay under 20 MB
+_MOST_DIMENSIONS = 4  # the format's own limit
 
 
 class _Reader:
-    """Every count is checked against the bytes that remain before anything is built from it."""
+    """Every count is checked against the bytes that remain, and against its limit, before anything
+    is built from it."""
 
-    def __init__(self, path: Path, file: BinaryIO, file_bytes: int) -> None:
+    def __init__(self, path: Path, file: BinaryIO, file_bytes: int, totals: _limits.Totals) -> None:
         self._path = path
         self._file = file
         self._file_bytes = file_bytes
+        self._totals = totals
+        self._end = min(file_bytes, totals.left(_limits.HEADERS.size))
         self.position = 0
 
-    def _expect(self, size: int) -> None:
-        if self.position + size > self._file_bytes:
-            raise ModelFileError(f"{self._path}: is truncated inside its header; download it again")
-        if self.position + size > _LARGEST_HEADER_BYTES:
-            raise ModelFileError(f"{self._path}: is damaged: its header runs past 256 MiB")
+    def _overrun(self, size: int) -> Exception:
+        if self.position + size <= self._file_bytes:
+            return _limits.HEADERS.size.exceeded(self._path)
+        return ModelFileError(f"{self._path}: is truncated inside its header; download it again")
 
     def take(self, size: int) -> bytes:
-        self._expect(size)
+        if self.position + size > self._end:
+            raise self._overrun(size)
         self.position += size
         return self._file.read(size).ljust(size, b"\0")  # the file may shrink meanwhile
 
@@ -46,25 +49,33 @@ class _Reader:
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def count(self, least_bytes_each: int) -> int:
+    def count(self, limit: _limits.Limit, least_bytes_each: int) -> int:
         count = self.integer(8)
-        self._expect(count * least_bytes_each)
+        if self.position + count * least_bytes_each > self._file_bytes:
+            raise self._overrun(count * least_bytes_each)
+        self._totals.add(limit, self._path, count)
         return count
 
-    def string(self) -> str:
-        return self.take(self.integer(8)).decode(errors="replace")
+    def string(self, limit: _limits.Limit = _limits.GGUF_STRING) -> str:
+        size = self.integer(8)
+        if limit.most < size <= self._file_bytes:
+            raise limit.exceeded(self._path)
+        return self.take(size).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in _SCALARS:
             return self.scalars(_SCALARS[kind], 1)[0]
         if kind == _STRING:
             return self.string()
-        if kind != _ARRAY or depth == _DEEPEST_NESTING:
+        if kind != _ARRAY:
             raise ModelFileError(f"{self._path}: is damaged: bad value at byte {self.position}")
-        item_kind = self.integer(4)
+        _limits.GGUF_NESTING.check(self._path, depth + 1)
+        item_kind, count = self.integer(4), self.count(_limits.GGUF_ITEMS, 1)
         if item_kind in _SCALARS:
-            return self.scalars(_SCALARS[item_kind], self.count(1))
-        return [self.value(item_kind, depth + 1) for _ in range(self.count(8))]
+            return self.scalars(_SCALARS[item_kind], count)
+        if item_kind == _STRING:
+            return [self.string() for _ in range(count)]
+        return [self.value(item_kind, depth + 1) for _ in range(count)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +85,7 @@ class _Header:
 
 
 def _tensor_entry(path: Path, reader: _Reader) -> tuple[dict[str, Any], int]:
-    name = reader.string()
+    name = reader.string(_limits.NAME_LENGTH)
     dimensions = reader.integer(4)
     if not 1 <= dimensions <= _MOST_DIMENSIONS:
         raise ModelFileError(f"{path}: is damaged: tensor {name} has {dimensions} dimensions")
@@ -87,17 +98,21 @@ def _tensor_entry(path: Path, reader: _Reader) -> tuple[dict[str, Any], int]:
     return {"name": name, "shape": shape, "format": GGUF_FORMATS[kind]}, reader.integer(8)
 
 
-def _read_header(path: Path, opened: files.Opener) -> _Header:
+def _read_header(path: Path, opened: files.Opener, totals: _limits.Totals) -> _Header:
     with opened(path) as (file, file_bytes):
-        reader = _Reader(path, file, file_bytes)
+        reader = _Reader(path, file, file_bytes, totals)
         if reader.take(4) != b"GGUF":
             raise ModelFileError(f"{path}: is not a GGUF file")
         if (version := reader.integer(4)) not in (2, 3):
             kind = "big-endian GGUF" if version > 0xFFFF else f"GGUF version {version}"
             raise UnsupportedModelError(f"{path}: {kind} is not supported; convert the model again")
-        tensor_count, key_count = reader.count(32), reader.count(13)
-        metadata = {reader.string(): reader.value(reader.integer(4)) for _ in range(key_count)}
+        tensor_count = reader.count(_limits.TENSORS, 32)
+        metadata = {
+            reader.string(_limits.NAME_LENGTH): reader.value(reader.integer(4))
+            for _ in range(reader.count(_limits.GGUF_KEYS, 13))
+        }
         entries = [_tensor_entry(path, reader) for _ in range(tensor_count)]
+    totals.add(_limits.HEADERS.size, path, reader.position)
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         raise ModelFileError(f"{path}: is damaged: its alignment is {alignment!r:.80}")
@@ -107,17 +122,25 @@ def _read_header(path: Path, opened: files.Opener) -> _Header:
     return _Header(metadata, tensors)
 
 
-def split_names(name: str) -> list[str]:
-    """The files of the set that this one belongs to, in order."""
+def first_name(name: str) -> str:
+    """The first file of the set that this one belongs to."""
     match = _SPLIT_NAME.fullmatch(name)
-    if match is None or int(match[2]) == 0:
+    return name if match is None else f"{match[1]}-00001-of-{match[2]}.gguf"
+
+
+def split_names(name: str) -> list[str]:
+    """All the files of that set, in order."""
+    match = _SPLIT_NAME.fullmatch(name)
+    if match is None:
         return [name]
+    _limits.SHARDS.check(Path(name), int(match[2]))
     return [f"{match[1]}-{number + 1:05}-of-{match[2]}.gguf" for number in range(int(match[2]))]
 
 
 def read_gguf(path: Path, opened: files.Opener = files.opened) -> Checkpoint:
-    paths = [path.with_name(name) for name in split_names(path.name)]
-    headers = [_read_header(shard, opened) for shard in paths]
+    folder, totals = ModelFolder.of(path.parent, path.name), _limits.Totals()
+    paths = [folder.file(name) for name in split_names(path.name)]
+    headers = [_read_header(shard, opened, totals) for shard in paths]
     for number, (shard, header) in enumerate(zip(paths, headers, strict=True)):
         stated = (header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1)
         if stated != (number, len(paths)):
@@ -129,10 +152,12 @@ def read_gguf(path: Path, opened: files.Opener = files.opened) -> Checkpoint:
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise ModelFileError(f"{paths[0]}: the setting 'general.architecture' is missing")
+    prefix = f"{architecture}."
     return Checkpoint(
         format="gguf",
+        folder=folder,
         config_file=paths[0],
         architecture=architecture,
-        settings={key.removeprefix(f"{architecture}."): value for key, value in metadata.items()},
+        settings={key.removeprefix(prefix): value for key, value in metadata.items()},
         tensors=by_name(tensor for header in headers for tensor in header.tensors),
     )

@@ -14,7 +14,8 @@ import anyio
 import anyio.to_thread
 
 from moe_sdk._checkpoints import gguf, safetensors
-from moe_sdk._checkpoints.remote import RemoteFolder
+from moe_sdk._checkpoints.folder import check_name
+from moe_sdk._checkpoints.remote import RemoteFolder, cause_of
 from moe_sdk._checkpoints.source import HubSource, Place, choose_gguf, parse_source
 from moe_sdk._errors import ModelFileError, MoeError
 from moe_sdk._progress import Progress, ProgressCallback, report
@@ -71,10 +72,9 @@ class _Download:
         except MoeError as error:
             self.result.set_exception(error)
         except Exception as error:  # the client lets its HTTP library's errors through
-            cause = " ".join(str(error).split()) or type(error).__name__
             failure = ModelFileError(
                 f"{self._source.repository}: is not a local path, and the Hugging Face Hub did "
-                f"not supply it: {cause}"
+                f"not supply it: {cause_of(error)}"
             )
             failure.__cause__ = error
             self.result.set_exception(failure)
@@ -99,7 +99,8 @@ class _Download:
         remote = self._headers_only and not self._offline
         has_index = safetensors.INDEX_FILE in names
         if self._source.quantization or not (has_index or safetensors.SINGLE_FILE in names):
-            parts = gguf.split_names(choose_gguf(repository, names, self._source.quantization))
+            first = choose_gguf(repository, names, self._source.quantization)
+            parts = gguf.split_names(check_name(repository, first))
             if remote and not all(map(self._is_cached, parts)):
                 root = Path(repository)
                 return Place(root / parts[0], RemoteFolder(repository, root).opened)

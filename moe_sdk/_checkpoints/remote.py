@@ -13,6 +13,11 @@ from moe_sdk._errors import ModelFileError, MoeError
 _REQUEST_BYTES = 1 << 20
 
 
+def cause_of(error: Exception) -> str:
+    """One line for an error of the Hub's client."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
 def _ranged_get(url: str, first: int, count: int) -> bytes:
     from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -74,7 +79,6 @@ class RemoteFolder:
         except MoeError:
             raise
         except Exception as error:  # the client lets its HTTP library's errors through
-            cause = " ".join(str(error).split()) or type(error).__name__
             raise ModelFileError(
-                f"{self.repository}: the Hugging Face Hub did not supply {name}: {cause}"
+                f"{self.repository}: the Hugging Face Hub did not supply {name}: {cause_of(error)}"
             ) from error

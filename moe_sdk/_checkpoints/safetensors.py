@@ -1,17 +1,22 @@
 """Reads a Hugging Face folder: config.json and the headers of its safetensors files."""
 
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, BinaryIO
 
+from moe_sdk import _limits
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
+from moe_sdk._checkpoints.folder import ModelFolder, check_name
 from moe_sdk._checkpoints.formats import SAFETENSORS_FORMATS
+from moe_sdk._checkpoints.json_text import parse_object
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_SHARD_NAMES = "model*-of-*.safetensors"
 _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
+_MOST_DIMENSIONS = _limits.DIMENSIONS.most
 
 
 def _tensor(path: Path, data_offset: int, name: str, entry: Any) -> Tensor:
@@ -24,8 +29,10 @@ def _tensor(path: Path, data_offset: int, name: str, entry: Any) -> Tensor:
         sound = False
     if not sound:
         raise ModelFileError(f"{path}: the header's entry for tensor {name} is malformed")
+    if len(shape) > _MOST_DIMENSIONS:
+        raise _limits.DIMENSIONS.exceeded(path)
     if dtype not in SAFETENSORS_FORMATS:
-        raise UnsupportedModelError(f"{path}: tensor {name} has the unknown type {dtype}")
+        raise UnsupportedModelError(f"{path}: tensor {name} has the unknown type {dtype:.80}")
     tensor = Tensor(name, SAFETENSORS_FORMATS[dtype], tuple(shape), path, data_offset + begin)
     if tensor.size_bytes != end - begin:
         raise ModelFileError(
@@ -42,19 +49,24 @@ class Header:
     tensors: list[Tensor]
 
 
-def read_header(path: Path, opened: files.Opener = files.opened) -> Header:
-    with opened(path) as (file, file_bytes):
-        return header_of(path, file, file_bytes)
-
-
-def header_of(path: Path, file: BinaryIO, file_bytes: int) -> Header:
+def read_header(
+    path: Path, file: BinaryIO, file_bytes: int, totals: _limits.Totals | None = None
+) -> Header:
+    """`totals` are those of the shards before this one."""
+    totals = totals or _limits.Totals()
     header_bytes = int.from_bytes(file.read(8), "little")
     if header_bytes > _LARGEST_HEADER_BYTES:
-        raise ModelFileError(f"{path}: is not a safetensors file")
+        raise ModelFileError(
+            f"{path}: is not a safetensors file, whose header has a limit of "
+            f"{_LARGEST_HEADER_BYTES:,} bytes"
+        )
     if 8 + header_bytes > file_bytes:
         raise ModelFileError(f"{path}: is truncated inside its header; download it again")
-    header = files.parse_object(path, file.read(header_bytes))
+    totals.add(_limits.HEADERS.size, path, header_bytes)
+    header = parse_object(path, file.read(header_bytes), _limits.HEADERS.values)
     metadata = header.pop("__metadata__", None)
+    totals.add(_limits.TENSORS, path, len(header))
+    _limits.NAME_LENGTH.check(path, max(map(len, header), default=0))
     tensors = [_tensor(path, 8 + header_bytes, name, entry) for name, entry in header.items()]
     check_ranges(path, file_bytes, tensors)
     return Header(metadata=metadata, data_offset=8 + header_bytes, tensors=tensors)
@@ -62,40 +74,44 @@ def header_of(path: Path, file: BinaryIO, file_bytes: int) -> Header:
 
 def shard_names(index: Path) -> list[str]:
     """The files that an index names. Others in the folder may be another copy of the model."""
-    shards = files.read_object(index).get("weight_map")
+    shards = files.read_object(index, _limits.HEADERS).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ModelFileError(f"{index}: 'weight_map' must map tensors to file names")
-    names = sorted(set(shards.values()))
-    for name in names:
-        if name.startswith("/") or ".." in PurePosixPath(name).parts or set(name) & set("\\:\0"):
-            raise ModelFileError(f"{index}: the shard {name!r} is outside the model's folder")
-    return names
+    names = set(shards.values())
+    _limits.SHARDS.check(index, len(names))
+    return [check_name(index, name) for name in sorted(names)]
 
 
-def _weight_files(folder: Path, named: str | None) -> list[str]:
-    if named in (None, SINGLE_FILE) and (folder / SINGLE_FILE).exists():
+def _weight_files(folder: ModelFolder, named: str | None) -> list[str]:
+    if named in (None, SINGLE_FILE) and (folder.path / SINGLE_FILE).exists():
         return [SINGLE_FILE]
-    if (folder / INDEX_FILE).exists():
-        shards = shard_names(folder / INDEX_FILE)
+    if folder.has(INDEX_FILE):
+        shards = shard_names(folder.file(INDEX_FILE))
         if named is None or named in shards:
             return shards
-    if named is None and any(folder.glob("pytorch_model*.bin")):
+    elif any(path.name == named or named is None for path in folder.path.glob(_SHARD_NAMES)):
+        raise ModelFileError(f"{folder.path / INDEX_FILE}: is missing; it lists the shards")
+    if named is None and any(folder.path.glob("pytorch_model*.bin")):
         raise UnsupportedModelError(
-            f"{folder}: holds pickled PyTorch weights; save the model as safetensors"
+            f"{folder.path}: holds pickled PyTorch weights; save the model as safetensors"
         )
     return [named or SINGLE_FILE]
 
 
-def read_folder(folder: Path, named: str | None, opened: files.Opener) -> Checkpoint:
+def read_folder(folder: ModelFolder, named: str | None, opened: files.Opener) -> Checkpoint:
     """`named` is the file that the user gave: one of the shards, or the whole model."""
-    config_file = folder / "config.json"
+    config_file = folder.file("config.json")
     settings = files.read_object(config_file)
     architecture = settings.get("model_type")
     if not isinstance(architecture, str):
         raise ModelFileError(f"{config_file}: the setting 'model_type' is missing")
-    headers = [read_header(folder / name, opened) for name in _weight_files(folder, named)]
+    headers, totals = [], _limits.Totals()
+    for path in map(folder.file, _weight_files(folder, named)):
+        with opened(path) as (file, file_bytes):
+            headers.append(read_header(path, file, file_bytes, totals))
     return Checkpoint(
         format="safetensors",
+        folder=folder,
         config_file=config_file,
         architecture=architecture,
         settings=settings,

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from moe_sdk._checkpoints import files, gguf, safetensors
 from moe_sdk._checkpoints.checkpoint import Checkpoint
+from moe_sdk._checkpoints.folder import ModelFolder
 from moe_sdk._errors import ModelFileError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
@@ -44,7 +45,7 @@ def choose_gguf(place: str, names: Iterable[str], quantization: str | None) -> s
     """The first file of the one GGUF model among `names`, or of the one with this quantization."""
     models = sorted(
         {
-            gguf.split_names(name)[0]
+            gguf.first_name(name)
             for name in names
             if name.lower().endswith(".gguf")
             and not PurePosixPath(name).name.startswith(("mmproj", "."))
@@ -67,17 +68,18 @@ def choose_gguf(place: str, names: Iterable[str], quantization: str | None) -> s
 def open_checkpoint(path: Path, opened: files.Opener = files.opened) -> Checkpoint:
     try:
         if not path.is_dir():
+            folder = ModelFolder.of(path.parent, path.name)
             if path.suffix == ".safetensors":
-                return safetensors.read_folder(path.parent, path.name, opened)
+                return safetensors.read_folder(folder, path.name, opened)
             if path.name in ("config.json", safetensors.INDEX_FILE):
-                return safetensors.read_folder(path.parent, None, opened)
+                return safetensors.read_folder(folder, None, opened)
             return gguf.read_gguf(path, opened)
         names = [child.name for child in path.iterdir()]
         suffixes = {Path(name).suffix.lower() for name in names}
         # A GGUF may have a config or a sidecar beside it.
         signs = (".safetensors" in suffixes, "config.json" in names)
         if all(signs) if ".gguf" in suffixes else any(signs):
-            return safetensors.read_folder(path, None, opened)
+            return safetensors.read_folder(ModelFolder.of(path), None, opened)
         return gguf.read_gguf(path / choose_gguf(str(path), names, None), opened)
     except OSError as error:
         raise ModelFileError(f"{path}: cannot be read: {error.strerror}") from error

@@ -24,7 +24,7 @@ def _find_adapter(group: str, checkpoint: Checkpoint, architecture: str) -> Any:
             broken += f"; the adapter {entry.name!r} failed to load: {error!r}"
     raise UnsupportedModelError(
         f"{checkpoint.config_file}: no adapter handles the architecture "
-        f"{architecture!r}; those installed handle {', '.join(sorted(known))}{broken}"
+        f"{architecture!r:.80}; those installed handle {', '.join(sorted(known))}{broken}"
     )
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from moe_sdk._errors import MemoryBudgetError
+from moe_sdk._load_options import ExpertMode
 
 STEP_TOKEN_CHOICES = (512, 1024, 2048, 4096)
 # From disk, each step of a prompt reads nearly every Expert, so longer steps are worth this share
@@ -50,7 +50,7 @@ class Footprint:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Wishes:
-    experts: Literal["auto", "eager", "on_demand"]
+    experts: ExpertMode
     cache_bytes: int | None
     context_length: int | None
     longest_context: int

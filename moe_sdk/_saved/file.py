@@ -4,17 +4,18 @@ import hashlib
 import os
 from array import array
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from moe_sdk import _limits
 from moe_sdk._arguments import TokenArray
-from moe_sdk._checkpoints import safetensors, writing
+from moe_sdk._checkpoints import files, safetensors, writing
 from moe_sdk._checkpoints.checkpoint import Tensor
+from moe_sdk._checkpoints.json_text import check_structure
 from moe_sdk._engine.image import Image
 from moe_sdk._errors import MoeError, SnapshotError
-from moe_sdk._saved.identity import Identity
+from moe_sdk._identity import Identity
 
 FORMAT = "moe-sdk-session"
 VERSION = "1"
@@ -54,11 +55,21 @@ class Contents:
     image: Image | None
 
 
+def _check_record(path: Path, record: bytes) -> None:
+    try:
+        check_structure(path, record, _limits.SAVED_SESSION.values)
+    except MoeError as error:
+        raise SnapshotError(str(error)) from None
+
+
 def write(path: Path, identity: Identity, contents: Contents, check: Callable[[], None]) -> None:
     """`check` raises once the file is no longer wanted."""
     image, state = contents.image, hashlib.sha256()
     small = [contents.tokens.tobytes(), image.outline.tobytes() if image else b"", contents.record]
     sizes = [*map(len, small), image.size_bytes if image else 0]
+    # What could not be restored must not replace a file that can.
+    _limits.SAVED_SESSION.size.check(path, sum(sizes[:-1]))
+    _check_record(path, contents.record)
 
     def header() -> bytes:
         values = (FORMAT, VERSION, identity.weights, identity.state, state.hexdigest())
@@ -86,17 +97,6 @@ def damaged(path: Path) -> SnapshotError:
     return SnapshotError(f"{path}: is damaged, or is not a saved session; restore another copy")
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
-    try:
-        if path.exists() and not path.is_file():
-            raise SnapshotError(f"{path}: is not a regular file")
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
-
-
 def _stamp(file: BinaryIO) -> tuple[int, ...]:
     status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns
@@ -118,7 +118,7 @@ class Saved:
     def read_state(self, image: Image | None, check: Callable[[], None]) -> bool:
         """Checks the state, and fills the image. False if the file has been replaced."""
         digest = hashlib.sha256()
-        with _opened(self.path) as file:
+        with files.opened(self.path, SnapshotError) as (file, _):
             if _stamp(file) != self.stamp:
                 return False
             file.seek(self.state.offset)
@@ -133,12 +133,11 @@ class Saved:
         return True
 
 
-def _read_header(path: Path, file: BinaryIO) -> tuple[dict[str, Any], list[Tensor]]:
-    size = os.fstat(file.fileno()).st_size
+def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Any], list[Tensor]]:
     try:
-        header = safetensors.header_of(path, file, size)
-    except MoeError:
-        raise damaged(path) from None
+        header = safetensors.read_header(path, file, size)
+    except MoeError as error:
+        raise damaged(path) from error
     metadata, tensors = header.metadata, {tensor.name: tensor for tensor in header.tensors}
     if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
         raise damaged(path)
@@ -154,9 +153,10 @@ def _read_header(path: Path, file: BinaryIO) -> tuple[dict[str, Any], list[Tenso
 
 
 def read(path: Path, identity: Identity) -> Saved:
-    with _opened(path) as file:
+    with files.opened(path, SnapshotError) as (file, size):
         stamp = _stamp(file)
-        metadata, tensors = _read_header(path, file)
+        metadata, tensors = _read_header(path, file, size)
+        _limits.SAVED_SESSION.size.check(path, sum(tensor.size_bytes for tensor in tensors[:-1]))
         small = []
         for tensor in tensors[:-1]:
             file.seek(tensor.offset)
@@ -168,6 +168,7 @@ def read(path: Path, identity: Identity) -> Saved:
             f"{path}: was saved with another model, or another quantization of this one; load "
             "that to restore it"
         )
+    _check_record(path, small[2])
     return Saved(
         path=path,
         tokens=array("i", small[0]),

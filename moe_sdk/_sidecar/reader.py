@@ -59,7 +59,8 @@ class Sidecar:
 
 
 def read_metadata(path: Path) -> tuple[safetensors.Header, dict[str, Any]]:
-    header = safetensors.read_header(path)
+    with files.opened(path) as (file, file_bytes):
+        header = safetensors.read_header(path, file, file_bytes)
     if not isinstance(header.metadata, dict) or header.metadata.get("format") != FORMAT:
         raise ModelFileError(f"{path}: is not an Expert sidecar; `moe-sdk pack` makes one")
     return header, header.metadata

@@ -124,7 +124,7 @@ def write_sidecar(
     layout = Layout.of(program, encoding)
     _check(program, layout, path)
     source = {
-        "source_name": min(program.files).name,
+        "source_name": os.fsencode(min(program.files).name).decode(errors="replace"),
         "source_stamps": layout.source_stamps(),
         "source_sample": layout.source_sample(),
         "source_sha256": hashlib.sha256().hexdigest(),  # holds the place of the real one

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from moe_sdk import _limits
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint
+from moe_sdk._checkpoints.folder import ModelFolder
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 from moe_sdk._sampling import DEFAULT_SAMPLING, Sampling
 from moe_sdk._text.gguf_tokenizer import tokenizer_spec
@@ -14,6 +16,7 @@ from moe_sdk._text.markup import choose_markup, tags_of
 from moe_sdk._text.markup.protocol import Markup
 from moe_sdk._text.template import ChatTemplate
 from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk._text.tokenizer_checks import check_gguf_tokens, checked_spec
 from moe_sdk.ir import ModelIR
 
 _SAMPLING_KEYS = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
@@ -87,22 +90,27 @@ def _listed(value: object) -> Iterable[object]:
 
 
 def _tokenizer(file: Path, spec: dict[str, Any], model: ModelIR) -> Tokenizer:
-    chat = model.chat
+    chat, spec = model.chat, checked_spec(file, spec)
     return Tokenizer(file, spec, model.vocabulary_size, chat.control_tokens, tags_of(chat))
 
 
-def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
-    folder = checkpoint.config_file.parent
-    tokenizer = None
-    if (file := folder / "tokenizer.json").exists():
-        tokenizer = _tokenizer(file, files.read_object(file), model)
+def _optional(folder: ModelFolder, name: str) -> dict[str, Any]:
+    return files.read_object(folder.file(name)) if folder.has(name) else {}
 
-    template_file = folder / "tokenizer_config.json"
-    settings = files.read_object(folder / "special_tokens_map.json", optional=True)
-    settings |= files.read_object(template_file, optional=True)
+
+def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
+    folder, tokenizer = checkpoint.folder, None
+    if folder.has("tokenizer.json"):
+        file = folder.file("tokenizer.json")
+        tokenizer = _tokenizer(file, files.read_object(file, _limits.TOKENIZER), model)
+
+    template_file = folder.path / "tokenizer_config.json"
+    settings = _optional(folder, "special_tokens_map.json") | _optional(folder, template_file.name)
     template = settings.get("chat_template")
-    if (file := folder / "chat_template.jinja").exists():
-        template_file, template = file, files.read_bytes(file).decode(errors="replace")
+    if folder.has("chat_template.jinja"):
+        template_file = folder.file("chat_template.jinja")
+        content = files.read_utf8(template_file, _limits.SETTINGS.size)
+        template = content.decode(errors="surrogateescape")  # refused only if it is used
     elif isinstance(template, list):
         named = (each for each in template if isinstance(each, dict))
         template = next(
@@ -114,13 +122,13 @@ def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
         if key.endswith("_token")
     }
 
-    generation_file = folder / "generation_config.json"
-    generation = files.read_object(generation_file, optional=True)
+    generation_file = folder.path / "generation_config.json"
+    generation = _optional(folder, generation_file.name)
     values = {name: generation.get(key) for name, key in _FOLDER_SAMPLING.items()}
     if generation.get("do_sample") is False:
         values["temperature"] = 0
     return _Found(
-        place=folder,
+        place=folder.path,
         tokenizer=tokenizer,
         template_file=template_file,
         template=template,
@@ -136,6 +144,7 @@ def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
 
 def _from_gguf(checkpoint: Checkpoint, model: ModelIR) -> _Found:
     file, metadata = checkpoint.config_file, checkpoint.settings
+    check_gguf_tokens(file, metadata)
     spec = tokenizer_spec(file, metadata, model.chat.gguf_pre_tokenizer)
     values = {name: metadata.get(f"general.sampling.{key}") for name, key in _GGUF_SAMPLING.items()}
     found = _Found(

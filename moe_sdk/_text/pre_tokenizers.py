@@ -54,7 +54,7 @@ _UNLISTED_LETTERS = (
     "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\uab6f"
     "\U00010570-\U000105bf\U00010d40-\U00010d8f\U00016e40-\U0001dfff"
 )
-_DEEPSEEK_LLM = (
+_CASED_LETTERS_AND_CJK = (
     r"[\r\n]",
     rf"\s?(?:(?![{_UNLISTED_LETTERS}])[\p{{Lu}}\p{{Ll}}\p{{Lt}}])+",
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
@@ -62,7 +62,7 @@ _DEEPSEEK_LLM = (
     "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
     r"\p{N}",
 )
-_DEEPSEEK_V3 = (
+_DIGIT_TRIPLES_AND_CJK = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u30ff]+",
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
@@ -77,6 +77,6 @@ PRE_TOKENIZERS = {
     "qwen2": PreTokenizer((_words(r"\p{L}", r"\p{N}"),), composes=True),
     "qwen35": PreTokenizer((_words(r"\p{L}\p{M}", r"\p{N}"),)),
     "gpt-4o": PreTokenizer((_CASED_WORDS,), whole_words_skip_merges=True),
-    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
-    **dict.fromkeys(("deepseek-v3", "joyai-llm"), PreTokenizer(_DEEPSEEK_V3)),
+    "deepseek-llm": PreTokenizer(_CASED_LETTERS_AND_CJK),
+    **dict.fromkeys(("deepseek-v3", "joyai-llm"), PreTokenizer(_DIGIT_TRIPLES_AND_CJK)),
 }

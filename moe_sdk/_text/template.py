@@ -1,22 +1,13 @@
-"""Renders a chat with the checkpoint's Jinja template as transformers does, or with its adapter.
-
-A template is code from a download, so it runs in Jinja's sandbox.
-"""
+"""Renders a chat with the checkpoint's Jinja template as transformers does, or with its adapter."""
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-import jinja2
-import jinja2.ext
-from jinja2.exceptions import SecurityError
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
 from moe_sdk._errors import ModelFileError
+from moe_sdk._text import sandbox
 from moe_sdk._text.json_values import Json
 from moe_sdk._text.markup.protocol import Markup
 from moe_sdk._text.messages import Message, flattened, with_empty_replies, with_one_system_message
@@ -24,18 +15,8 @@ from moe_sdk._text.settings import ChatSettings
 from moe_sdk.ir import ChatFormat
 
 
-class _GenerationBlocks(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and means nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
 def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise ValueError(message)
 
 
 class ChatTemplate:
@@ -57,19 +38,9 @@ class ChatTemplate:
         self._named_tokens = named_tokens
 
     @functools.cached_property
-    def _template(self) -> jinja2.Template:
+    def _template(self) -> sandbox.Template:
         """Compiled at first use, so that a broken template does not rule out raw sessions."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[jinja2.ext.loopcontrols, _GenerationBlocks],
-        )
-        # Jinja's own filter sorts keys and escapes HTML, and models were trained on neither.
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        try:
-            return environment.from_string(self._source)
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-            raise ModelFileError(f"{self._file}: the chat template is broken: {error}") from error
+        return sandbox.Template(self._file, self._source)
 
     def _shielded(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -112,19 +83,18 @@ class ChatTemplate:
                 return self._renderer(
                     messages=messages, tools=tools, thinking=thinking, effort=effort
                 )
-            return self._template.render(
-                self._named_tokens,
-                messages=messages,
-                add_generation_prompt=True,
-                tools=tools or None,
-                documents=None,
-                raise_exception=_raise_exception,
-                strftime_now=now.strftime,
+            variables = {
+                **self._named_tokens,
+                "messages": messages,
+                "add_generation_prompt": True,
+                "tools": tools or None,
+                "documents": None,
+                "raise_exception": _raise_exception,
+                "strftime_now": now.strftime,
                 **{name: value for name, value in switches.items() if value is not None},
-            )
+            }
+            return self._template.render(variables)
         except ModelFileError:
             raise
-        except SecurityError as error:
-            raise ModelFileError(f"{self._file}: the chat template is unsafe: {error}") from error
         except Exception as error:
             raise ValueError(f"the chat template rejected the messages: {error}") from error

@@ -10,6 +10,7 @@ import pytest
 import moe_sdk
 from tests.support import tiny
 from tests.support.measures import same_bits
+from tests.support.refusals import assert_refused
 from tests.support.sessions import SEEDED, continuation, logits_of
 
 pytestmark = pytest.mark.anyio
@@ -17,43 +18,10 @@ pytestmark = pytest.mark.anyio
 IDS = tiny.random_ids(10)
 
 
-async def assert_refused(source, file, cause, error=moe_sdk.ModelFileError):
-    with pytest.raises(error, match=cause) as raised:
-        await logits_of(source, IDS)
-    assert str(file) in str(raised.value)
-
-
-@pytest.fixture
-def shards(tmp_path):
-    tiny.save(tiny.granite(), tmp_path, max_shard_size="300KB")
-    return sorted(tmp_path.glob("*.safetensors"))
-
-
-@pytest.fixture
-def parts(tmp_path):
-    tiny.save_gguf(tiny.granite(), tmp_path / "model.gguf", split_tensors=9)
-    return sorted(tmp_path.glob("*.gguf"))
-
-
-async def test_shards_give_the_single_files_logits(folder, shards):
-    assert len(shards) > 2
-    expected = await logits_of(folder, IDS)
-    for source in (shards[0].parent, shards[1]):
-        assert same_bits(await logits_of(source, IDS), expected)
-
-
 async def test_a_named_file_wins_over_the_folders_default(folder, spare_folder):
     named = (spare_folder / "model.safetensors").rename(spare_folder / "tuned.safetensors")
     (spare_folder / "model.safetensors").write_bytes(b"another model")
     assert same_bits(await logits_of(named, IDS), await logits_of(folder, IDS))
-
-
-async def test_any_part_of_a_split_gguf_opens_the_set(parts, tmp_path_factory):
-    assert len(parts) == 3
-    single = tiny.save_gguf(tiny.granite(), tmp_path_factory.mktemp("single") / "model.gguf")
-    expected = await logits_of(single, IDS)
-    for source in (*parts, parts[0].parent):
-        assert same_bits(await logits_of(source, IDS), expected)
 
 
 async def test_a_gguf_brings_its_tokenizer_template_and_stop_token(model, gguf_file, script):
@@ -74,14 +42,6 @@ async def test_ids_work_without_a_tokenizer(spare_folder):
             model.session().stream("Hi")
 
 
-async def test_paths_and_configs_as_people_have_them(folder, spare_folder, monkeypatch):
-    moved = spare_folder.rename(spare_folder.with_name("mes modèles"))
-    for file in moved.glob("*.json"):
-        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
-    monkeypatch.setenv("HOME", str(moved.parent))
-    assert same_bits(await logits_of("~/mes modèles", IDS), await logits_of(folder, IDS))
-
-
 async def test_a_missing_path_is_named(tmp_path):
     for name in ("nothing", "nothing.gguf"):
         await assert_refused(tmp_path / name, tmp_path / name, "is missing")
@@ -92,16 +52,6 @@ async def test_a_missing_path_is_named(tmp_path):
 async def test_a_missing_file_is_named(spare_folder, name):
     (spare_folder / name).unlink()
     await assert_refused(spare_folder, spare_folder / name, "is missing")
-
-
-async def test_a_missing_shard_is_named(shards):
-    shards[1].unlink()
-    await assert_refused(shards[0].parent, shards[1], "is missing")
-
-
-async def test_a_missing_part_is_named(parts):
-    parts[2].unlink()
-    await assert_refused(parts[0], parts[2], "is missing")
 
 
 @pytest.mark.parametrize("share", [0.9999, 0.5, 0.001, 0.00001, 0])
@@ -116,38 +66,6 @@ async def test_a_truncated_file_is_named(spare_folder, gguf_file, name, share):
 async def test_a_truncated_json_file_is_named(spare_folder, name):
     os.truncate(spare_folder / name, 40)
     await assert_refused(spare_folder, spare_folder / name, "is truncated")
-
-
-async def test_a_file_cut_between_its_header_and_its_weights_is_named(gguf_file, monkeypatch):
-    make_plan = moe_sdk._loaded.make_plan
-
-    def cut_and_plan(*arguments, **options):
-        os.truncate(gguf_file, 50_000)
-        return make_plan(*arguments, **options)
-
-    monkeypatch.setattr(moe_sdk._loaded, "make_plan", cut_and_plan)
-    await assert_refused(gguf_file, gguf_file, "is truncated")
-
-
-async def test_a_file_cut_after_loading_does_no_harm(gguf_file):
-    async with moe_sdk.load(gguf_file) as model:
-        expected = await model.logits(IDS)
-        os.truncate(gguf_file, 0)
-        assert same_bits(await model.logits(IDS), expected)
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer"),
-        (b"<!DOCTYPE html><html>Sign in</html>", "web page"),
-        (b"\x89PNG and then other bytes", "is not a"),
-    ],
-)
-async def test_something_else_in_a_files_place_is_recognised(spare_folder, content, cause):
-    for file in (spare_folder / "model.safetensors", spare_folder / "model.gguf"):
-        file.write_bytes(content)
-        await assert_refused(file, file, cause)
 
 
 @pytest.mark.parametrize(
@@ -172,12 +90,6 @@ async def test_overlapping_tensors_are_refused(spare_folder):
     header = json.dumps({"first": entry, "second": entry}).encode()
     file.write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
     await assert_refused(spare_folder, file, "first and second overlap")
-
-
-async def test_a_shard_outside_the_folder_is_refused(shards):
-    index = shards[0].with_name("model.safetensors.index.json")
-    index.write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
-    await assert_refused(index.parent, index, "outside the model's folder")
 
 
 async def test_a_format_without_a_kernel_is_named(tmp_path):

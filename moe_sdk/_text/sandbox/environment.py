@@ -1,0 +1,240 @@
+"""Jinja as transformers sets it up, with every call, filter, test and operator metered."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import jinja2.ext
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, markup_join, str_join
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from moe_sdk import _limits
+from moe_sdk._errors import ModelFileError
+from moe_sdk._text.sandbox import growth, rewriting
+from moe_sdk._text.sandbox.meter import Meter
+
+_meter: ContextVar[Meter] = ContextVar("meter")
+
+# These take the same time whatever they are given, and make nothing.
+_FREE_FILTERS = frozenset({"length", "count", "default", "d", "first", "last"})
+_FREE_TESTS = frozenset(
+    {"defined", "undefined", "none", "boolean", "true", "false", "string", "number", "integer"}
+    | {"float", "mapping", "sequence", "iterable", "callable", "sameas"}
+)
+_METHODS_THAT_ONLY_LOOK = frozenset({"get", "startswith", "endswith"})
+# No chat needs these, and their cost has no simple bound.
+_REFUSED_METHODS = frozenset({"encode", "to_bytes", "from_bytes", "translate", "unescape"})
+_STEPS_A_CALL = 16
+
+
+class _GenerationBlocks(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        """Its content changes, so no measure of it would hold."""
+        return "<Namespace>"
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, and models were trained on neither."""
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    if indent is None and separators is None:
+        return encoder.encode(value)
+    meter = _meter.get()
+    meter.expect(indent if isinstance(indent, int) else 0)
+    return _joined(meter, encoder.iterencode(value))
+
+
+def _joined(meter: Meter, pieces: Iterator[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        size += len(piece)
+        meter.expect(size)
+        kept.append(piece)
+    meter.step(len(kept))
+    return "".join(kept)
+
+
+def _listed(value: Any) -> Any:
+    """A generator has no size until it has run."""
+    if isinstance(value, LoopContext):
+        raise SecurityError("`loop` is not a list of values")
+    if not isinstance(value, Iterator):
+        return value
+    meter, items, size = _meter.get(), [], 0
+    for item in value:
+        size += meter.total([item])
+        meter.expect(size)
+        items.append(item)
+    return items
+
+
+def _run(name: str, subject: Any, arguments: Sequence[Any], operation: Callable[[], Any]) -> Any:
+    meter = _meter.get()
+    size = meter.total(arguments)
+    if name not in _METHODS_THAT_ONLY_LOOK:
+        size += meter.size(subject)
+    meter.scan(size)
+    meter.step(_STEPS_A_CALL)
+    if check := growth.CHECKS.get(name):
+        check(meter, subject, arguments)
+    meter.enter()
+    try:
+        return meter.made(operation(), size)
+    finally:
+        meter.leave()
+
+
+# Every filter here asks for the context, which also stops Jinja from running it as it compiles.
+def _metered(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+    @jinja2.pass_context
+    def metered(context: Context, value: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        value = _listed(value)
+        operation = functools.partial(call, name, value, arguments, keywords, context)
+        return _run(name, value, (*arguments, *keywords.values()), operation)
+
+    return metered
+
+
+def _concat(context: Context, parts: tuple[Any, ...]) -> str:
+    meter = _meter.get()
+    meter.total(parts)
+    return meter.made((markup_join if context.eval_ctx.autoescape else str_join)(parts))
+
+
+def _step(_: Context, count: int) -> bool:
+    _meter.get().step(count)
+    return True
+
+
+_HOOKS: dict[str, Callable[..., Any]] = {
+    rewriting.STEP: _step,
+    rewriting.READ: lambda _, value: _meter.get().read(value),
+    rewriting.MADE: lambda _, value: _meter.get().made(value),
+    rewriting.WRITE: lambda _, value: _meter.get().write(value),
+    rewriting.CONCAT: _concat,
+}
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "-", "*", "**", "%"})
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[jinja2.ext.loopcontrols, _GenerationBlocks],
+            optimized=False,
+        )
+        plain = ImmutableSandboxedEnvironment()
+        plain.filters["tojson"] = _to_json
+        for name in self.filters.keys() - _FREE_FILTERS:
+            self.filters[name] = _metered(name, plain.call_filter)
+        for name in self.tests.keys() - _FREE_TESTS:
+            self.tests[name] = _metered(name, plain.call_test)
+        self.filters |= {name: jinja2.pass_context(hook) for name, hook in _HOOKS.items()}
+        self.globals["namespace"] = _Namespace
+        del self.globals["lipsum"]
+
+    def call_filter(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        """This is how `map` finds one by its name."""
+        if name in _HOOKS:
+            raise SecurityError(f"there is no filter named {name!r}")
+        return super().call_filter(name, *arguments, **keywords)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        meter = _meter.get()
+        if check := growth.CHECKS.get(operator):
+            check(meter, left, [right])
+        elif operator == "-":  # which takes a dict's keys from anything that can be listed
+            left, right = meter.read(left), meter.read(right)
+        return meter.made(self.binop_table[operator](left, right))
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        # Jinja adds a loop's variables, for functions that take the context. None here does.
+        keywords.pop("_loop_vars", None)
+        keywords.pop("_block_vars", None)
+        name, subject = "", None
+        if not isinstance(function, jinja2.Undefined | Namespace):
+            method = getattr(function, "__wrapped__", function)
+            name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
+        if name in _REFUSED_METHODS:
+            raise SecurityError(f"the method {name!r} is not allowed")
+        if name in ("format", "format_map") and isinstance(subject, str):
+            named = arguments[0] if name == "format_map" and arguments else keywords
+            growth.check_format(self, _meter.get(), subject, arguments, named)
+            name = ""
+        elif name in ("join", "fromkeys"):
+            arguments = tuple(map(_listed, arguments))
+        operation = functools.partial(super().call, context, function, *arguments, **keywords)
+        if name == "join" and arguments:  # the filter has these the other way round
+            return _run(name, arguments[0], [subject], operation)
+        return _run(name, subject, (*arguments, *keywords.values()), operation)
+
+
+def _parsed(environment: _Environment, file: Path, source: str) -> nodes.Template:
+    _limits.TEMPLATE_LENGTH.check(file, len(source))
+    tree = environment.parse(source)
+    _limits.TEMPLATE_NODES.check(file, sum(1 for _ in tree.find_all(nodes.Node)))
+    for constant in tree.find_all(nodes.Const):
+        if isinstance(constant.value, int):
+            _limits.TEMPLATE_INTEGER.check(file, constant.value.bit_length())
+    return tree
+
+
+class Template:
+    """Past a limit, it raises ModelFileError."""
+
+    def __init__(self, file: Path, source: str) -> None:
+        self._file = file
+        environment = _Environment()
+        try:
+            source.encode()
+            tree = rewriting.Metering().visit(_parsed(environment, file, source))
+            self._compiled = environment.from_string(tree.set_environment(environment))
+        except UnicodeEncodeError:
+            raise ModelFileError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
+        # Python's own parser gives MemoryError for code that is nested too deeply.
+        except (
+            jinja2.TemplateError,
+            SyntaxError,
+            ValueError,
+            RecursionError,
+            MemoryError,
+        ) as error:
+            raise ModelFileError(f"{file}: the chat template is broken: {error}") from error
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        """Whatever else the template raises comes out as it is."""
+        meter = Meter(self._file, variables)
+        token = _meter.set(meter)
+        try:
+            return _joined(meter, self._compiled.generate(variables))
+        except SecurityError as error:
+            raise ModelFileError(f"{self._file}: the chat template is unsafe: {error}") from error
+        finally:
+            _meter.reset(token)
