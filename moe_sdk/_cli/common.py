@@ -1,7 +1,6 @@
 """The options that commands share, and how the config file fills those that are left out."""
 
 import dataclasses
-import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,14 +10,9 @@ import typer
 
 from moe_sdk._cli import settings
 from moe_sdk._cli.config import Config
+from moe_sdk._load_options import Backend, CachePolicy, ExpertMode, IoMode, KvDtype
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-Backend = enum.StrEnum("Backend", "cpu vulkan auto")
-KvDtype = enum.StrEnum("KvDtype", "f16 bf16 f32")
-ExpertMode = enum.StrEnum("ExpertMode", "auto eager on_demand")
-CachePolicy = enum.StrEnum("CachePolicy", "frequency arc")
-IoMode = enum.StrEnum("IoMode", "auto direct buffered mmap")
 
 Source = Annotated[
     str, typer.Option("--model", "-m", help="A folder, a .gguf file, or owner/repo[:QUANTIZATION].")
@@ -47,27 +41,23 @@ class ModelOptions:
     config: ConfigFile = None
     threads: Threads = None
     memory: Annotated[str | None, _option("A budget such as 12GiB. Default: what is free.")] = None
-    backend: Annotated[Backend, _option("auto uses a GPU where it is faster.")] = Backend.cpu
+    backend: Annotated[Backend, _option("auto uses a GPU where it is faster.")] = "cpu"
     devices: Annotated[str | None, _option("Vulkan devices, such as 0,1. Default: the GPUs.")] = (
         None
     )
     device_memory: Annotated[str | None, _option("For Experts on GPUs. Default: the rest.")] = None
     isa: Annotated[str | None, _option("Force an instruction set. Default: the fastest.")] = None
     context_length: Annotated[int | None, _option("Default: as much as fits.")] = None
-    kv_dtype: Annotated[KvDtype, _option("How keys and values are cached.")] = KvDtype.f16
-    experts: Annotated[ExpertMode, _option("When Experts are read.")] = ExpertMode.auto
+    kv_dtype: Annotated[KvDtype, _option("How keys and values are cached.")] = "f16"
+    experts: Annotated[ExpertMode, _option("When Experts are read.")] = "auto"
     expert_cache: Annotated[str | None, _option("A size. Default: what the budget leaves.")] = None
-    cache_policy: Annotated[CachePolicy, _option("Which Experts stay.")] = CachePolicy.frequency
-    io: Annotated[IoMode, _option("How weights are read.")] = IoMode.auto
+    cache_policy: Annotated[CachePolicy, _option("Which Experts stay.")] = "frequency"
+    io: Annotated[IoMode, _option("How weights are read.")] = "auto"
     sidecar: Annotated[str, _option("auto, none, lossless, mxfp4, q8_0, or a path.")] = "auto"
     draft_head: Annotated[str, _option("auto, none, or a DFlash checkpoint.")] = "auto"
 
     def keywords(self) -> dict[str, Any]:
-        given = {
-            name: value.value if isinstance(value, enum.Enum) else value
-            for name, value in vars(self).items()
-            if name not in ("model", "config")
-        }
+        given = {key: value for key, value in vars(self).items() if key not in ("model", "config")}
         if self.devices is not None:
             given["devices"] = settings.device_indices("--devices", self.devices)
         return given | {name: None for name in ("sidecar", "draft_head") if given[name] == "none"}
@@ -88,12 +78,8 @@ def _configured(context: typer.Context, values: dict[str, Any]) -> settings.Sett
 
 
 def _filled(group: Any, chosen: settings.Settings) -> object:
-    fields = {}
-    for field in dataclasses.fields(group):
-        default: Any = field.default
-        value = chosen.get(field.name, default)
-        fields[field.name] = type(default)(value) if isinstance(default, enum.Enum) else value
-    return group(**fields)
+    names = (field.name for field in dataclasses.fields(group))
+    return group(**{name: chosen[name] for name in names if name in chosen})
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,14 +1,15 @@
 """The options that `run` and `chat` share: how a reply is drawn, and how it is shown."""
 
 import dataclasses
-import enum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
 import moe_sdk
+from moe_sdk._text.settings import Effort
 
-Reasoning = enum.StrEnum("Reasoning", "auto on off none minimal low medium high xhigh max")
+Reasoning = Literal["auto", "on", "off", Effort]
+REASONING_LEVELS: tuple[Reasoning, ...] = get_args(Reasoning)
 
 SAMPLING_FIELDS = tuple(
     field.name for field in dataclasses.fields(moe_sdk.Sampling) if field.name != "logit_bias"
@@ -17,7 +18,7 @@ SAMPLING_FIELDS = tuple(
 
 def session_reasoning(level: Reasoning) -> Any:
     """As `Session.reasoning` takes it."""
-    return {"auto": None, "on": True, "off": False}.get(level.value, level.value)
+    return {"auto": None, "on": True, "off": False}.get(level, level)
 
 
 def _reply(**settings: Any) -> Any:
@@ -38,8 +39,8 @@ class GenerationOptions:
     max_tokens: Annotated[int | None, _reply(min=1, help="The most in a reply.")] = None
     stop: Annotated[list[str] | None, _reply(help="A stop string; may be repeated.")] = None
     reasoning: Annotated[
-        Reasoning, _reply(metavar="LEVEL", help=f"One of {', '.join(Reasoning)}.")
-    ] = Reasoning.auto
+        Reasoning, _reply(metavar="LEVEL", help=f"One of {', '.join(REASONING_LEVELS)}.")
+    ] = "auto"
     max_reasoning_tokens: Annotated[
         int | None, _reply(min=0, help="After this many, the model must answer.")
     ] = None

@@ -1,6 +1,5 @@
 """`moe-sdk pack`: writes a checkpoint's Experts to a sidecar."""
 
-import enum
 import signal
 import sys
 from pathlib import Path
@@ -18,14 +17,8 @@ from moe_sdk._cli.config import Config
 from moe_sdk._cli.output import json_text
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import bind
-from moe_sdk._sidecar.layout import default_path
+from moe_sdk._sidecar.layout import Encoding, default_path
 from moe_sdk._sidecar.writer import write_sidecar
-
-
-class Encoding(enum.StrEnum):
-    LOSSLESS = "lossless"
-    MXFP4 = "mxfp4"
-    Q8_0 = "q8_0"
 
 
 def pack(
@@ -33,7 +26,7 @@ def pack(
     model: common.Source = common.DEFAULT_MODEL,
     experts: Annotated[
         Encoding, typer.Option(case_sensitive=False, help="Keep the Experts' bytes, or round them.")
-    ] = Encoding.LOSSLESS,
+    ] = "lossless",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: in moe-sdk/, beside the model.")
     ] = None,
@@ -48,15 +41,15 @@ def pack(
     with Bars(sidecar_label="Packing Experts") as bars:
         checkpoint = open_checkpoint(anyio.run(hub.locate, model, bars.show).path)
         program = bind(describe(checkpoint, None), checkpoint)
-        default = default_path(program, experts.value)
+        default = default_path(program, experts)
         path = default if output is None else files.expanded(output)
         threads = threads or _hardware.usable_cores()
-        write_sidecar(program, experts.value, path, threads=threads, on_progress=bars.show)
+        write_sidecar(program, experts, path, threads=threads, on_progress=bars.show)
 
-    result = {"path": str(path), "encoding": experts.value, "bytes": path.stat().st_size}
+    result = {"path": str(path), "encoding": experts, "bytes": path.stat().st_size}
     sys.stdout.write(f"{json_text(result) if as_json else path}\n")
-    if path == default and experts is Encoding.LOSSLESS:
+    if path == default and experts == "lossless":
         errors.print("The model now uses it by itself.", style="dim")
     else:
-        choice = experts.value if path == default else path
+        choice = experts if path == default else path
         errors.print(f"Use it with --sidecar {choice}", style="dim")

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, get_args
 
 import moe_sdk
 from moe_sdk import _arguments, _load_options
-from moe_sdk._cli.generation import SAMPLING_FIELDS, Reasoning
+from moe_sdk._cli.generation import REASONING_LEVELS, SAMPLING_FIELDS
 
 Settings: TypeAlias = dict[str, Any]
 """By the names of the options, and with the values that their flags would give."""
@@ -51,7 +51,7 @@ def _words(name: str, value: object) -> list[str]:
 def _reasoning(name: str, value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return _arguments.choice(name, value, [level.value for level in Reasoning])
+    return _arguments.choice(name, value, REASONING_LEVELS)
 
 
 def _sampling(name: str, value: Any) -> object:

@@ -75,16 +75,16 @@ async def search(
     plan = await moe_sdk.inspect(options.model, **options.keywords())
     options = dataclasses.replace(options, threads=counts[0])
     if plan.experts == "on_demand":
-        options = dataclasses.replace(options, experts=common.ExpertMode.on_demand)
+        options = dataclasses.replace(options, experts="on_demand")
 
     best: Settings = {}
     if plan.experts == "on_demand" and "io" in free:
         # Never mmap: its pages are outside the budget. Direct reads may fall back to buffered.
-        if (await attempt(io=common.IoMode.direct)).io == "direct":
-            await attempt(io=common.IoMode.buffered)
+        if (await attempt(io="direct")).io == "direct":
+            await attempt(io="buffered")
         first = fastest(trials)
         best["io"] = first.io
-        options = dataclasses.replace(options, io=common.IoMode(best["io"]))
+        options = dataclasses.replace(options, io=best["io"])
     if "threads" in free:
         first = first if trials else await attempt()
         others = [await attempt(threads=count) for count in counts[1:]]

@@ -193,9 +193,7 @@ def build_app(
     reserve otherwise. The other keywords are those of `create_app`, and `max_running` and
     `max_queued` count for each replica.
     """
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"source must be a string or a path, not {type(source).__name__}")
-    if Path(source).exists():
+    if os.path.lexists(_arguments.path_text("source", source)):
         source = Path(source).absolute()  # a replica has another working folder
     replicas = _arguments.integer("replicas", replicas, 1)
     options = {"structured_output": True, **(load_options or {})}

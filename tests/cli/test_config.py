@@ -2,19 +2,13 @@ import dataclasses
 import json
 import shutil
 import tomllib
-from typing import get_args
 
 import pytest
 
-from moe_sdk import _load_options
-from moe_sdk._cli import common, settings, speed, tuning
+from moe_sdk._cli import settings, speed, tuning
 from moe_sdk._cli.chat.options import ChatOptions
 from moe_sdk._cli.common import ModelOptions
 from moe_sdk._cli.config import Config
-from moe_sdk._cli.generation import Reasoning
-from moe_sdk._cli.pack import Encoding
-from moe_sdk._sidecar import layout
-from moe_sdk._text.settings import Effort
 
 
 @pytest.fixture
@@ -32,11 +26,14 @@ def test_every_option_can_be_set():
     assert {field.name for field in fields} - {"config"} == set(settings.CHECKS)
 
 
-def test_the_choices_of_the_options_are_those_of_the_api():
-    for name in ("Backend", "KvDtype", "ExpertMode", "CachePolicy", "IoMode"):
-        assert tuple(getattr(common, name)) == get_args(getattr(_load_options, name))
-    assert tuple(Encoding) == get_args(layout.Encoding)
-    assert tuple(Reasoning) == ("auto", "on", "off", *get_args(Effort))
+@pytest.mark.parametrize(
+    ("typed", "size_bytes"), [("8G", 8 << 30), ("8 gb", 8 * 10**9), ("1.5GiB", 3 << 29)]
+)
+def test_a_size_is_read_as_people_type_it(plan, config_file, folder, typed, size_bytes):
+    budget_bytes = plan("--model", folder, "--memory", size_bytes)["budget_bytes"]
+    assert plan("--model", folder, "--memory", typed)["budget_bytes"] == budget_bytes
+    config_file.write_text(f"memory = '{typed}'")
+    assert plan("--model", folder)["budget_bytes"] == budget_bytes
 
 
 def test_a_section_beats_the_general_keys_and_a_flag_beats_both(plan, config_file, folder):

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from moe_sdk._cli.chat import store
 from moe_sdk._cli.chat.transcript import ChatError, Message, Transcript
 from moe_sdk._cli.chat.turns import Turns
-from moe_sdk._cli.generation import Reasoning
+from moe_sdk._cli.generation import REASONING_LEVELS
 
 _KEYS = """\
 Ctrl-C              Stop a reply
@@ -167,7 +167,7 @@ async def _system(turns: Turns, text: str) -> None:
 
 
 def _levels() -> list[str]:
-    return [*Reasoning, "show", "hide"]
+    return [*REASONING_LEVELS, "show", "hide"]
 
 
 async def _reasoning(turns: Turns, word: str) -> None:
@@ -176,8 +176,8 @@ async def _reasoning(turns: Turns, word: str) -> None:
         raise ChatError(f"/reasoning takes one of {', '.join(_levels())}")
     if word in ("show", "hide"):
         turns.options = dataclasses.replace(turns.options, hide_reasoning=word == "hide")
-    elif word:
-        turns.options = dataclasses.replace(turns.options, reasoning=Reasoning(word))
+    elif word in REASONING_LEVELS:
+        turns.options = dataclasses.replace(turns.options, reasoning=word)
     seen = "hidden" if turns.options.hide_reasoning else "shown"
     turns.screen.note(f"Reasoning is {turns.options.reasoning}, and {seen}.")
 
