@@ -1,4 +1,7 @@
-"""An agent in a page: a typed function as a tool, and an answer that fits a Pydantic model."""
+"""An agent in a page: a typed function as a tool, and an answer that fits a Pydantic model.
+
+python examples/tools.py [MODEL]
+"""
 
 import sys
 from typing import Literal
