@@ -105,15 +105,15 @@ def read_folder(folder: ModelFolder, named: str | None, opened: files.Opener) ->
     architecture = settings.get("model_type")
     if not isinstance(architecture, str):
         raise ModelFileError(f"{config_file}: the setting 'model_type' is missing")
-    headers, totals = [], _limits.Totals()
+    tensors, totals = [], _limits.Totals()
     for path in map(folder.file, _weight_files(folder, named)):
         with opened(path) as (file, file_bytes):
-            headers.append(read_header(path, file, file_bytes, totals))
+            tensors += read_header(path, file, file_bytes, totals).tensors
     return Checkpoint(
         format="safetensors",
         folder=folder,
         config_file=config_file,
         architecture=architecture,
         settings=settings,
-        tensors=by_name(tensor for header in headers for tensor in header.tensors),
+        tensors=by_name(tensors),
     )

@@ -19,8 +19,8 @@ def main(name, *options):
         from tests.fuzz.choices import Choices
         from tests.fuzz.targets import TARGETS
 
-        for entry in importlib.metadata.entry_points():
-            if entry.group.startswith("moe_sdk."):
+        for group in ("moe_sdk.adapters", "moe_sdk.draft_heads"):
+            for entry in importlib.metadata.entry_points(group=group):
                 entry.load()
     # Scanning the installed packages would take most of each run.
     importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)

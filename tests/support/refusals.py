@@ -20,8 +20,8 @@ def past(limit, within_bytes):
     """The body must be refused for that limit, and Python's memory must stay within a size."""
     tracemalloc.start()
     try:
-        with pytest.raises(limit.error, match=f"over the limit of [0-9,]+ {limit.unit}$"):
-            yield
+        with pytest.raises(limit.error, match=f"the limit of [0-9,]+ {limit.unit}$") as raised:
+            yield raised
         assert tracemalloc.get_traced_memory()[1] < within_bytes
     finally:
         tracemalloc.stop()

@@ -33,6 +33,8 @@ _METHODS_THAT_ONLY_LOOK = frozenset({"get", "startswith", "endswith"})
 # No chat needs these, and their cost has no simple bound.
 _REFUSED_METHODS = frozenset({"encode", "to_bytes", "from_bytes", "translate", "unescape"})
 _STEPS_A_CALL = 16
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"index", "index0", "first", "last"})
 
 
 class _GenerationBlocks(jinja2.ext.Extension):
@@ -166,8 +168,21 @@ class _Environment(ImmutableSandboxedEnvironment):
             raise SecurityError(f"there is no filter named {name!r}")
         return super().call_filter(name, *arguments, **keywords)
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja's checks are most of a rendering's time, and these three cases need none."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
+        if kind is _Namespace and attribute[:1] != "_" and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         meter = _meter.get()
+        if operator == "+" and type(left) is str and type(right) is str:
+            return meter.made_text(left + right)
         if check := growth.CHECKS.get(operator):
             check(meter, left, [right])
         elif operator == "-":  # which takes a dict's keys from anything that can be listed

@@ -55,7 +55,10 @@ class Meter:
             items = value
         else:
             return len(value) if isinstance(value, str) else ITEM
-        self._inputs[id(value)] = size = sum(ITEM + self._learn(item) for item in items)
+        size = 0
+        for item in items:
+            size += ITEM + (len(item) if type(item) is str else self._learn(item))
+        self._inputs[id(value)] = size
         return size
 
     def _exceeded(self, limit: _limits.Limit, most: int) -> Exception:
@@ -107,12 +110,15 @@ class Meter:
 
     def read(self, value: _Value) -> _Value:
         """For one that is about to be compared or hashed."""
-        self.scan(self.size(value))
+        if type(value) is not int:
+            self.step(self.size(value) // _CHARACTERS_A_STEP)
         return value
 
     def made(self, value: _Value, hidden_size: int = 0) -> _Value:
         """`hidden_size` is what it keeps alive if it is opaque, as a generator is."""
-        if isinstance(value, int):
+        if type(value) is str:
+            self.made_text(value)
+        elif isinstance(value, int):
             self.expect_bits(value.bit_length())
         elif id(value) not in self._made and id(value) not in self._inputs:
             size = self.size(value)
@@ -124,13 +130,28 @@ class Meter:
             self._hold(size + _OBJECT)
         return value
 
+    def made_text(self, text: str) -> str:
+        """As `made`, with no call unless a limit is near: most of a real template is this."""
+        size = len(text)
+        if id(text) not in self._made:
+            self._made[id(text)] = (text, size)
+            self._steps += size // _CHARACTERS_A_STEP
+            self._held += size + _OBJECT
+        if size > self._most_size or self._steps > self._most_steps or self._held > self._most_held:
+            self.expect(size)
+            self.step(0)
+            self._hold(0)
+        return text
+
     def write(self, value: object) -> str:
         """Output may wait in a macro's buffer, where it cannot be seen to go, so it all counts."""
-        self.expect(self.size(value))
-        text = value if isinstance(value, str) else str(value)
-        self._written += len(text) + ITEM
-        self._hold(len(text) + ITEM)
-        return text
+        if not isinstance(value, str):
+            self.expect(self.size(value))
+            value = str(value)
+        size = len(value) + ITEM
+        self._written += size
+        self._hold(size)
+        return value
 
     def _hold(self, size: int) -> None:
         self._held += size
