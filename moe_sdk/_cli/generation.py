@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 
 import moe_sdk
+from moe_sdk._cli.text_input import argument_text
 from moe_sdk._text.settings import Effort
 
 Reasoning = Literal["auto", "on", "off", Effort]
@@ -19,6 +20,10 @@ SAMPLING_FIELDS = tuple(
 def session_reasoning(level: Reasoning) -> Any:
     """As `Session.reasoning` takes it."""
     return {"auto": None, "on": True, "off": False}.get(level, level)
+
+
+def _system(value: str | None) -> str | None:
+    return value and argument_text("--system", value)
 
 
 def _reply(**settings: Any) -> Any:
@@ -35,7 +40,7 @@ def _sampling(text: str) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    system: Annotated[str | None, _reply(help="A system message.")] = None
+    system: Annotated[str | None, _reply(help="A system message.", callback=_system)] = None
     max_tokens: Annotated[int | None, _reply(min=1, help="The most in a reply.")] = None
     stop: Annotated[list[str] | None, _reply(help="A stop string; may be repeated.")] = None
     reasoning: Annotated[

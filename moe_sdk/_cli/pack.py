@@ -28,7 +28,8 @@ def pack(
         Encoding, typer.Option(case_sensitive=False, help="Keep the Experts' bytes, or round them.")
     ] = "lossless",
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: in moe-sdk/, beside the model.")
+        Path | None,
+        typer.Option("--output", "-o", help="A file or a folder. Default: beside the model."),
     ] = None,
     config: common.ConfigFile = None,
     threads: common.Threads = None,
@@ -43,6 +44,7 @@ def pack(
         program = bind(describe(checkpoint, None), checkpoint)
         default = default_path(program, experts)
         path = default if output is None else files.expanded(output)
+        path = path / default.name if output is not None and path.is_dir() else path
         threads = threads or _hardware.usable_cores()
         write_sidecar(program, experts, path, threads=threads, on_progress=bars.show)
 

@@ -113,7 +113,7 @@ def run(
     response_format = regex if json_schema is None else _read_schema(json_schema)
     keywords = options.stream_keywords()
     choice = DraftChoice(options.draft)
-    text = text_input.stdin_text() if prompt == "-" else prompt
+    text = text_input.stdin_text() if prompt == "-" else text_input.argument_text("PROMPT", prompt)
 
     async def answer() -> None:
         async with load_with_progress(

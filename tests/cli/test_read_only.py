@@ -33,11 +33,12 @@ def locked(folder, tmp_path):
 
 
 def test_a_model_runs_from_one_and_is_packed_to_another(locked, tmp_path):
-    config, sidecar = ("--config", locked / "config.toml"), tmp_path / "experts.safetensors"
+    config = ("--config", locked / "config.toml")
     refused = cli("pack", *config)
     assert refused.returncode == 1
     assert refused.stderr.endswith("Permission denied; choose another place with --output\n")
-    assert cli("pack", *config, "--output", sidecar).returncode == 0
+    sidecar = tmp_path / "model.lossless.safetensors"
+    assert cli("pack", *config, "--output", tmp_path).stdout == f"{sidecar}\n"
     flags = ("--sidecar", sidecar, "--experts", "on_demand", "--seed", 1, "--json")
     assert len(json.loads(cli("run", *config, *flags, "Hi").stdout)["tokens"]) == 3
 

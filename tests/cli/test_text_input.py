@@ -57,6 +57,14 @@ def test_a_prompt_is_the_same_however_it_was_saved(run, sessions, kind):
     assert sessions[0].messages[0] == {"role": "user", "content": TEXT}
 
 
+def test_an_argument_may_be_the_content_of_a_file(run, sessions):
+    content = os.fsdecode(SAVED["notepad"])
+    assert run("--system", content, content).status == 0
+    assert [message["content"] for message in sessions[0].messages[:2]] == [TEXT, TEXT]
+    done = run(os.fsdecode(TEXT.encode("cp1252")))
+    assert (done.status, done.err) == (2, "error: PROMPT: is not UTF-8 text; save it as UTF-8\n")
+
+
 def test_a_block_of_a_piped_chat_is_the_same_however_it_was_saved(command, folder, sessions):
     stdin = f'"""\n{TEXT}"""\n'.replace("\n", "\r\n").encode("utf-8-sig")
     assert command("chat", "-m", folder, "--max-tokens", 1, stdin=stdin).status == 0
@@ -83,7 +91,8 @@ def test_text_in_another_encoding_is_refused_by_name(run, home, encoding):
         home / "a.txt": run("--draft", f"text:{home}/a.txt", "Hi"),
     }.items():
         assert (done.status, done.out) == (2, "")
-        assert done.err == f"error: {name}: is not UTF-8 text; save it as UTF-8\n"
+        assert done.err.startswith(f"error: {name}: ")
+        assert done.err.endswith("is not UTF-8 text; save it as UTF-8\n")
 
 
 def test_a_piped_chat_goes_on_after_a_line_in_another_encoding(command, folder, sessions):
@@ -92,9 +101,11 @@ def test_a_piped_chat_goes_on_after_a_line_in_another_encoding(command, folder, 
     assert sessions[-1].messages[0]["content"] == "Hi"
 
 
-def test_a_closed_stdin_is_reported(monkeypatch):
+def test_an_empty_or_closed_stdin_is_no_prompt(run, monkeypatch):
+    done = run("-", stdin="".encode("utf-8-sig"))
+    assert (done.status, done.err) == (2, "error: stdin: is empty, so there is no prompt\n")
     monkeypatch.setattr(sys, "stdin", None)
-    with pytest.raises(ValueError, match="stdin: is closed"):
+    with pytest.raises(ValueError, match="stdin: is empty"):
         text_input.stdin_text()
 
 

@@ -85,6 +85,11 @@ def imports(sample):
     return plain | {node.module for node in _nodes(sample, ast.ImportFrom)}
 
 
+def uses_ray(sample):
+    """Such a sample must run only in `local_cluster`, which keeps Ray to loopback."""
+    return re.search(r"\bray\b", sample.text) is not None
+
+
 def needs_an_extra(sample):
     return any(name.startswith(("moe_sdk.integrations", "openai")) for name in imports(sample))
 

@@ -8,7 +8,7 @@ import pytest
 from tests.manual import pages
 from tests.support.commands import COMMAND
 
-SAMPLES = [each for each in pages.samples("python") if "ray" not in pages.imports(each)]
+SAMPLES = [each for each in pages.samples("python") if not pages.uses_ray(each)]
 CLIENTS = [each for each in SAMPLES if "openai" in pages.imports(each)]
 
 

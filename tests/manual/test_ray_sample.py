@@ -24,7 +24,7 @@ with local_cluster(cpus=4) as url:
 
 @pytest.mark.integrations
 @pytest.mark.parametrize(
-    "sample", [each for each in pages.samples("python") if "ray" in pages.imports(each)], ids=str
+    "sample", [each for each in pages.samples("python") if pages.uses_ray(each)], ids=str
 )
 def test_it_deploys_replicas_that_answer(sample, workspace):
     (workspace / "sample.py").write_text(pages.program(sample), encoding="utf-8")

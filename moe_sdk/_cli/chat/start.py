@@ -50,6 +50,8 @@ def start(
     model: common.ModelOptions, options: ChatOptions, name: str | None, *, new_system: bool
 ) -> int:
     """Returns the exit status. With `new_system`, a saved conversation takes that of `options`."""
+    if sys.stdin is None:
+        raise ValueError("stdin: is closed, so there are no messages to read")
     options.sampling()  # all that can be refused is, before the model is loaded
     choice = DraftChoice(options.draft)
     slot = None if name is None else store.Slot(name)
