@@ -37,7 +37,7 @@ ORDER = [
     "_arguments",
     "ir _checkpoints",
     "_limits",
-    "_errors _progress",
+    "_errors _progress _threads _tasks",
 ]
 
 # The same for the folders of csrc.

@@ -433,7 +433,9 @@ def test_the_interpreter_exits_quietly_after_ctrl_c_with_replies_under_way(agent
         timeout=120,
         check=False,
     )
-    assert (done.returncode, done.stdout.strip(), done.stderr) == (0, b"3", b"")
+    # asyncio's debug mode reports slow callbacks, which a busy machine makes of any.
+    noise = [line for line in done.stderr.splitlines() if not line.startswith(b"Executing <")]
+    assert (done.returncode, done.stdout.strip(), noise) == (0, b"3", [])
 
 
 def test_the_example_runs(agent_folder, say, capsys):

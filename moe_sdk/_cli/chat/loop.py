@@ -9,6 +9,7 @@ import moe_sdk
 from moe_sdk._cli.chat import commands
 from moe_sdk._cli.chat.reading import Reader
 from moe_sdk._cli.chat.turns import Turns
+from moe_sdk._tasks import task_group
 
 
 class Loop:
@@ -76,15 +77,13 @@ class Loop:
 
     async def run(self, opening: Callable[[], Awaitable[None]]) -> int:
         """The exit status."""
-        failure = None
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._follow, signals)
-                try:
+            try:
+                async with task_group() as tasks:
+                    tasks.start_soon(self._follow, signals)
                     await self._converse(opening)
-                except (Exception, SystemExit) as error:
-                    failure = error  # or the task group would wrap it
-                tasks.cancel_scope.cancel()
-        if failure is not None and self._status != 128 + signal.SIGHUP:
-            raise failure
+                    tasks.cancel_scope.cancel()
+            except (Exception, SystemExit):
+                if self._status != 128 + signal.SIGHUP:  # after which nothing can be written
+                    raise
         return self._status or int(not self._turns.conversation.is_saved)

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from moe_sdk._cli.bars import errors
 from moe_sdk._cli.output import PlainOutput, harmless
+from moe_sdk._tasks import task_group
 
 _REFRESH_SECONDS = 0.2
 
@@ -117,16 +118,12 @@ class TerminalScreen(Screen):
         self._live = live = rich.live.Live(
             "", console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
         )
-        failure = None
         try:
             with suppress(OSError):
                 live.start()
-            async with anyio.create_task_group() as tasks:
+            async with task_group() as tasks:
                 tasks.start_soon(self._follow, line)
-                try:
-                    yield
-                except Exception as error:
-                    failure = error  # or the task group would wrap it
+                yield
                 tasks.cancel_scope.cancel()
         finally:
             self._live = None
@@ -134,8 +131,6 @@ class TerminalScreen(Screen):
                 live.update("")
                 live.stop()
                 self.end_reply()
-        if failure is not None:
-            raise failure
 
 
 def open_screen() -> Screen:

@@ -15,13 +15,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from moe_sdk._tasks import task_group
 from moe_sdk.integrations._server_settings import Settings
 from moe_sdk.integrations.server import _chat, _fields, _http, _responses
 from moe_sdk.integrations.server._errors import ApiError
 from moe_sdk.integrations.server._generation import Accepted, Backend, Json, Order, Piece, Writer
 from moe_sdk.integrations.server._response_events import ResponseWriter
 from moe_sdk.integrations.server._store import Store
-from moe_sdk.integrations.server._tasks import task_group
 
 _MOST_BYTES_READ_ON_THE_LOOP = 32 << 10
 _UNEXPECTED = ApiError(500, "the server failed; its log has the cause", "server_error")

@@ -10,9 +10,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
+from moe_sdk._tasks import task_group
 from moe_sdk.integrations.server._errors import ApiError
 from moe_sdk.integrations.server._generation import Json
-from moe_sdk.integrations.server._tasks import task_group
 
 # A client that stops sending or reading must not hold its place for ever.
 _PATIENCE_SECONDS = 120

@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 
 import moe_sdk
+from moe_sdk._tasks import task_group
 from moe_sdk.drafting import PredictionDrafter
 from moe_sdk.integrations.server._errors import ApiError, from_engine, invalid, unsupported
 from moe_sdk.integrations.server._generation import (
@@ -23,7 +24,6 @@ from moe_sdk.integrations.server._generation import (
     Piece,
     Usage,
 )
-from moe_sdk.integrations.server._tasks import task_group
 
 _LARGE_BODY_BYTES = 256 << 10
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity

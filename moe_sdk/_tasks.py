@@ -13,6 +13,8 @@ async def task_group() -> AsyncIterator[anyio.abc.TaskGroup]:
     try:
         async with anyio.create_task_group() as tasks:
             yield tasks
-    except ExceptionGroup as group:
+    except BaseExceptionGroup as group:
+        if group.split((Exception, SystemExit))[1] is not None:
+            raise
         first = group.exceptions[0]
         raise first from first.__cause__
