@@ -1,5 +1,6 @@
 """`moe-sdk pack`: writes a checkpoint's Experts to a sidecar."""
 
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -53,5 +54,5 @@ def pack(
     if path == default and experts == "lossless":
         errors.print("The model now uses it by itself.", style="dim")
     else:
-        choice = experts if path == default else path
+        choice = experts if path == default else shlex.quote(str(path))
         errors.print(f"Use it with --sidecar {choice}", style="dim")
