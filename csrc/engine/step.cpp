@@ -4,6 +4,8 @@
 #include <functional>
 #include <utility>
 
+#include "layers/finite.h"
+
 namespace moe {
 
 Step::Step(const Engine& engine, std::shared_ptr<Model> model, std::shared_ptr<Controls> controls,
@@ -122,6 +124,7 @@ void Step::stage() {
         .rows = static_cast<int>(entry.tokens.size()),
         .output_rows = std::max(entry.logit_rows, entry.sampling ? entry.drafts + 1 : 0),
         .entry = index,
+        .drafts = entry.drafts,
     });
   }
 }
@@ -206,9 +209,7 @@ void Step::commit(const Segment& segment) {
       std::span(entry.outcomes).first(entry.drafts > 0 ? count + 1 : segment.rows);
   const Draw draw = entry.sampling ? outcomes.back().draw : Draw{};
   if (!std::all_of(outcomes.begin(), outcomes.end(), std::mem_fn(&Outcome::finite))) {
-    fail(index, MOE_NOT_FINITE,
-         "the logits are not finite: the weights are damaged, or the state overflowed "
-         "(kv_dtype=\"bf16\" has more range than \"f16\")");
+    fail(index, MOE_NOT_FINITE, not_finite("the output head").what());
     return;
   }
   if (entry.sampling && draw.chosen.token < 0) {

@@ -72,12 +72,14 @@ MOE_KERNEL void silu_gate(const Gating& gating, const float* gate, const float* 
   const F32 sharpness = splat(-gating.sharpness);
   const F32 offset = splat(gating.up_offset);
   for (int i = 0; i < padded(width); i += kLanes) {
-    // Written so that a NaN passes every comparison by, and is reported in the end.
+    // A limit must not hide what is not finite: NaN passes every comparison by, and zero times
+    // infinity makes one.
     auto value = load<F32>(gate + i);
     auto factor = load<F32>(up + i);
-    value = value > limit ? limit : value;
-    factor = factor > limit ? limit : factor;
-    factor = factor < -limit ? -limit : factor;
+    value = value > limit ? limit + value * 0.0F : value;
+    const F32 bound = limit + factor * 0.0F;
+    factor = factor > limit ? bound : factor;
+    factor = factor < -limit ? -bound : factor;
     store(out + i, value / (1.0F + exp(value * sharpness)) * (factor + offset));
   }
 }

@@ -19,6 +19,7 @@ struct Segment {
   int rows;
   int output_rows;  // how many of the last rows need logits
   int entry;        // the step's own number for it
+  int drafts = 0;   // how many of the last rows may yet be taken back
 };
 
 struct Place {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "layers/finite.h"
 #include "layers/scalars.h"
 
 namespace moe {
@@ -173,6 +174,21 @@ void Mixture::run(const Compute& compute, const Batch& batch, const Activations&
   if (offload_ == nullptr || !run_with_device(compute, batch, input, demands, output)) {
     run_part(compute, batch, input, {demands, shared_.has_value()}, output);
   }
+}
+
+void Mixture::retrace(const Compute& compute, const Batch& batch, const Activations& input,
+                      const Rows& output) {
+  router_.route(compute, batch, input, choices_);
+  run_part(compute, batch, input, {group_by_expert(batch.rows()), false}, output);
+}
+
+int Mixture::culprit(const Compute& compute, int row) const {
+  for (const Choice& choice : std::span(choices_ + row * top_k_, top_k_)) {
+    if (!is_finite_row(compute.kernels, slot_outputs_[choice.slot], limits_.hidden_size)) {
+      return choice.expert;
+    }
+  }
+  return -1;
 }
 
 }  // namespace moe

@@ -26,6 +26,12 @@ class Mixture final : public Block {
   void guess(const Compute& compute, const Batch& batch, const Activations& input) const;
   bool router_wants_quantized_input() const { return router_.wants_quantized_input(); }
 
+  // Runs a batch again on the CPU, so that `culprit` can tell what each Expert gave.
+  void retrace(const Compute& compute, const Batch& batch, const Activations& input,
+               const Rows& output);
+  // The first Expert whose output for that row was not finite, or -1.
+  int culprit(const Compute& compute, int row) const;
+
   // For whoever gives part of it to a device.
   const ExpertLayer& layer() const { return layer_; }
   int top_k() const { return top_k_; }

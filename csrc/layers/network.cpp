@@ -1,7 +1,9 @@
 #include "layers/network.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "layers/finite.h"
 #include "layers/ngram_embedding.h"
 
 namespace moe {
@@ -16,8 +18,11 @@ Network::Network(const moe_network& description, const kernels::KvFormat& kv, in
       head_(weights.add_matrix(description.head, vocabulary_size(), limits_.hidden_size)),
       logit_scale_(description.logit_scale) {
   require(limits_.streams >= 1 && limits_.streams <= kMostStreams, "a model has 1 to 8 streams");
+  weights.watch(damage_);
   head_connection_ = make_connection(description.head_input, parts_, true);
+  weights.watch(draft_damage_);
   draft_head_ = make_draft_head(description.draft_head, parts_, {embedding_, *head_connection_});
+  weights.watch(damage_);
   head_carried_bytes_ = state_.carried_bytes();
 }
 
@@ -33,7 +38,7 @@ int Network::most_tokens(bool may_pause) const {
 }
 
 void Network::add(Sublayer sublayer) {
-  const auto* mixture = dynamic_cast<const Mixture*>(&sublayer.block());
+  auto* mixture = dynamic_cast<Mixture*>(&sublayer.block());
   const auto previous = std::find_if(stages_.rbegin(), stages_.rend(),
                                      [](const Stage& other) { return other.mixture != nullptr; });
   if (mixture != nullptr && previous != stages_.rend()) previous->next_mixture = stages_.size();
@@ -114,9 +119,45 @@ void Network::look_ahead(const Compute& compute, size_t index) const {
   stage.mixture->guess(compute, batch_, workspace_.input);
 }
 
+// Fails each segment that has a row which is not finite. A draft's row does not count: the step
+// turns that draft down, and so fails exactly where it would have without drafts.
+void Network::fail_spoiled(const Compute& compute, FunctionRef<Error(int row)> explain) const {
+  const int width = limits_.streams * limits_.hidden_size;
+  for (const Segment& segment : batch_.segments) {
+    if (!batch_.supervisor->wants(segment)) continue;
+    const int end = segment.first_row + segment.rows - segment.drafts;
+    for (int row = segment.first_row; row < end; ++row) {
+      if (is_finite_row(compute.kernels, workspace_.residual.streams[row], width)) continue;
+      batch_.supervisor->fail(segment, std::make_exception_ptr(explain(row)));
+      break;
+    }
+  }
+}
+
+void Network::blame(const Compute& compute, size_t index) const {
+  const Stage& stage = stages_[index];
+  const auto layer = std::lower_bound(layer_ends_.begin(), layer_ends_.end(), index);
+  const std::string place = "layer " + std::to_string(layer - layer_ends_.begin());
+  bool retraced = false;
+  fail_spoiled(compute, [&](int row) {
+    if (stage.sublayer.block().keeps_state()) {
+      return not_finite(place, ". If there are none, kv_dtype=\"bf16\" has more range than f16");
+    }
+    const float* input = workspace_.input.floats[row];
+    if (stage.mixture == nullptr || !is_finite_row(compute.kernels, input, limits_.hidden_size)) {
+      return not_finite(place);
+    }
+    if (!std::exchange(retraced, true)) {
+      stage.mixture->retrace(compute, batch_, workspace_.input, workspace_.output);
+    }
+    const int expert = stage.mixture->culprit(compute, row);
+    return not_finite(expert < 0 ? place : place + ", Expert " + std::to_string(expert));
+  });
+}
+
 void Network::run(const Compute& compute, size_t index) const {
   const Stage& stage = stages_[index];
-  stage.sublayer.run(compute, batch_, workspace_);
+  if (!stage.sublayer.run(compute, batch_, workspace_)) blame(compute, index);
   if (!draft_head_ || stage.ends_layer < 0) return;
   draft_head_->tap(compute, batch_.rows(), stage.ends_layer, workspace_.residual);
   if (index + 1 == stages_.size()) draft_head_->remember(compute, batch_, workspace_);
@@ -139,6 +180,13 @@ void Network::begin(const Compute& compute, Pass& pass, Supervisor& supervisor) 
     const auto [sequence, position] = batch_.places[row];
     embedding_.read(sequence->tokens()[position], limits_.streams,
                     workspace_.residual.streams[row]);
+  });
+  if (damage_) {
+    for (const Segment& segment : pass.segments) supervisor.fail(segment, damage_);
+  }
+  fail_spoiled(compute, [&](int row) {
+    const auto [sequence, position] = batch_.places[row];
+    return not_finite("the embedding of token " + std::to_string(sequence->tokens()[position]));
   });
 }
 
@@ -173,6 +221,7 @@ void Network::replay(const Compute& compute, Pass& pass, Supervisor& supervisor)
 
 const Rows& Network::draft(const Compute& compute, Pass& pass, Supervisor& supervisor) {
   static_assert(MOE_MAX_DRAFT_TOKENS <= kLogitRows);
+  if (draft_damage_) std::rethrow_exception(draft_damage_);
   lay_out(compute, pass, supervisor);
   draft_head_->draft(compute, batch_, workspace_);
   return logits(compute, 0, batch_.rows());

@@ -60,7 +60,8 @@ class Network {
   // Null if there is none. Its Experts have the first keys, and its carried state the first bytes.
   const DraftHead* draft_head() const { return draft_head_.get(); }
   size_t head_carried_bytes() const { return head_carried_bytes_; }
-  // The head's logits for the one segment of the pass, before `refine_draft`.
+  // The head's logits for the one segment of the pass, before `refine_draft`. Throws if its
+  // weights are damaged.
   const Rows& draft(const Compute& compute, Pass& pass, Supervisor& supervisor);
   float refine_draft(const Compute& compute, int row, int32_t previous, float* logits) const {
     return draft_head_->refine(compute, workspace_, row, previous, logits);
@@ -69,9 +70,9 @@ class Network {
  private:
   struct Stage {
     Sublayer sublayer;
-    int ends_layer = -1;               // the layer's number, if this is its last
-    const Mixture* mixture = nullptr;  // the block, if it is one
-    size_t next_mixture = 0;           // from a mixture, the stage of the next; else 0
+    int ends_layer = -1;         // the layer's number, if this is its last
+    Mixture* mixture = nullptr;  // the block, if it is one
+    size_t next_mixture = 0;     // from a mixture, the stage of the next; else 0
   };
 
   void add(Sublayer sublayer);
@@ -80,6 +81,8 @@ class Network {
   void look_ahead(const Compute& compute, size_t index) const;
   void pack(std::vector<Segment>& segments, bool outputs_only) const;
   void run(const Compute& compute, size_t index) const;
+  void fail_spoiled(const Compute& compute, FunctionRef<Error(int row)> explain) const;
+  void blame(const Compute& compute, size_t index) const;
 
   Limits limits_;
   Ropes ropes_;
@@ -95,6 +98,9 @@ class Network {
   float logit_scale_;
   std::unique_ptr<DraftHead> draft_head_;
   size_t head_carried_bytes_ = 0;
+  // Of weights that every token uses, found at load. Those of the draft head spoil only drafts.
+  std::exception_ptr damage_;
+  std::exception_ptr draft_damage_;
 
   Place* places_ = nullptr;
   Residual long_residual_;  // for the pass that may pause

@@ -1,8 +1,11 @@
 #include "layers/sublayer.h"
 
+#include <atomic>
+
 #include "layers/attention.h"
 #include "layers/compressed_attention.h"
 #include "layers/delta_net.h"
+#include "layers/finite.h"
 #include "layers/latent_attention.h"
 #include "layers/mixture.h"
 
@@ -28,6 +31,7 @@ std::unique_ptr<Block> make_block(const moe_block& description, const Parts& par
 Sublayer::Sublayer(const moe_input& input, const moe_block& block, float scale, const Parts& parts)
     : connection_(make_connection(input, parts, false)),
       scale_(scale),
+      residual_width_(parts.limits.streams * parts.limits.hidden_size),
       block_(make_block(block, parts)) {}
 
 void Sublayer::take_scratch(SharedArena& arena) const {
@@ -40,18 +44,22 @@ void Sublayer::read(const Compute& compute, int rows, const Workspace& workspace
   connection_->read(compute, rows, workspace.residual, workspace.input, quantize);
 }
 
-void Sublayer::run(const Compute& compute, const Batch& batch, const Workspace& workspace) const {
+bool Sublayer::run(const Compute& compute, const Batch& batch, const Workspace& workspace) const {
   if (!connection_) {
     block_->run(compute, batch, {}, workspace.residual.streams);
-    return;
+    return true;
   }
   if (offload_ == nullptr || !offload_->run(compute, batch, workspace)) {
     read(compute, batch.rows(), workspace, block_->wants_quantized_input());
     block_->run(compute, batch, workspace.input, workspace.output);
   }
+  std::atomic<bool> finite = true;
   compute.pool.for_rows(batch.rows(), [&](int row) {
     connection_->write(compute, workspace.residual, row, workspace.output[row], scale_);
+    const float* values = workspace.residual.streams[row];
+    if (!is_finite_row(compute.kernels, values, residual_width_)) finite = false;
   });
+  return finite;
 }
 
 Embedding::Embedding(const moe_network& description, const Parts& parts)

@@ -27,11 +27,13 @@ class Sublayer {
   void take_scratch(SharedArena& arena) const;
   // Leaves the block's input in the workspace.
   void read(const Compute& compute, int rows, const Workspace& workspace, bool quantize) const;
-  void run(const Compute& compute, const Batch& batch, const Workspace& workspace) const;
+  // Returns false if it sees that a row of the residual is no longer finite.
+  bool run(const Compute& compute, const Batch& batch, const Workspace& workspace) const;
 
  private:
   std::unique_ptr<Connection> connection_;
   float scale_ = 1;
+  int residual_width_ = 0;
   std::unique_ptr<Block> block_;
   SublayerOffload* offload_ = nullptr;
 };

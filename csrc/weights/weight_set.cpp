@@ -1,11 +1,33 @@
 #include "weights/weight_set.h"
 
 #include <atomic>
+#include <cmath>
 
 #include "support/error.h"
-#include "support/thread_pool.h"
 
 namespace moe {
+namespace {
+
+bool are_finite(std::span<const float> values) {
+  return std::all_of(values.begin(), values.end(), [](float one) { return std::isfinite(one); });
+}
+
+// Zero times anything that is not finite is NaN, so this works for every format. `zeros` is a row
+// of inputs in either form.
+bool is_finite(const WeightSet::Item& item, const uint8_t* zeros) {
+  const Matrix& matrix = item.matrix;
+  if (item.source.is_vector()) {
+    return are_finite({item.vector.values, static_cast<size_t>(matrix.columns)});
+  }
+  for (int row = 0; row < matrix.rows; row += kernels::kRowGroup) {
+    alignas(64) float sums[kernels::kRowGroup];
+    matrix.format->multiply({matrix.group_of(row), matrix.columns, zeros, 0, nullptr, 1, sums, 0});
+    if (!are_finite(sums)) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 const WeightSet::Item& WeightSet::add(const TensorSource& source) {
   items_.push_back({source, source.shape(), {}, memory_bytes_});
@@ -15,17 +37,24 @@ const WeightSet::Item& WeightSet::add(const TensorSource& source) {
   return items_.back();
 }
 
+const WeightSet::Item& WeightSet::add_watched(const TensorSource& source,
+                                              const moe_tensor& tensor) {
+  const Item& item = add(source);
+  if (damage_ != nullptr) watched_.push_back({&item, tensor, damage_});
+  return item;
+}
+
 const Matrix* WeightSet::add_matrix(const moe_tensor& tensor, int rows, int columns) {
   const auto source = TensorSource::matrix(context_, tensor, rows, columns);
   const Matrix*& known =
       known_[{tensor.file, tensor.offset, tensor.scales.file, tensor.scales.offset,
               source.shape().format, rows, columns, tensor.transposed}];
-  if (known == nullptr) known = &add(source).matrix;
+  if (known == nullptr) known = &add_watched(source, tensor).matrix;
   return known;
 }
 
 const Vector* WeightSet::add_vector(const moe_tensor& tensor, int length, Finish finish) {
-  const Item& item = add(TensorSource::vector(context_, tensor, length));
+  const Item& item = add_watched(TensorSource::vector(context_, tensor, length), tensor);
   if (finish) finishes_.emplace_back(&item, std::move(finish));
   return &item.vector;
 }
@@ -99,6 +128,25 @@ size_t WeightSet::read(const Piece& piece, Staging& staging) const {
   return range.bytes;
 }
 
+void WeightSet::find_damage(ThreadPool& pool, FunctionRef<bool()> go_on) const {
+  int widest = 0;
+  for (const Watched& one : watched_) widest = std::max(widest, one.item->matrix.columns);
+  const std::vector<kernels::QuantizedBlock> zeros(kernels::padded(widest) * sizeof(float) /
+                                                   sizeof(kernels::QuantizedBlock));
+  std::vector<uint8_t> damaged(watched_.size());
+  pool.run(static_cast<int>(watched_.size()), [&](int index, int /*thread*/) {
+    const auto* inputs = reinterpret_cast<const uint8_t*>(zeros.data());
+    if (go_on() && !is_finite(*watched_[index].item, inputs)) damaged[index] = 1;
+  });
+  for (size_t index = 0; index < watched_.size(); ++index) {
+    const Watched& one = watched_[index];
+    if (damaged[index] == 0 || *one.damage) continue;
+    *one.damage = std::make_exception_ptr(
+        tensor_fault(context_.files, one.tensor, MOE_NOT_FINITE,
+                     "has a value that is not finite; download the file again"));
+  }
+}
+
 void WeightSet::load(int threads, FunctionRef<bool(uint64_t)> on_read) {
   for (Integers& integers : integers_) integers.load(context_.files);
   for (RowTable& table : row_tables_) table.open();
@@ -119,7 +167,8 @@ void WeightSet::load(int threads, FunctionRef<bool(uint64_t)> on_read) {
     }
   });
   if (failure) std::rethrow_exception(failure);
-  require(!stopped, "the load was abandoned");
+  if (!stopped) find_damage(pool, [&] { return on_read(0); });
+  require(!stopped && on_read(0), "the load was abandoned");
   for (const auto& [item, finish] : finishes_) {
     auto* values = reinterpret_cast<float*>(memory_->data() + item->memory_offset);
     finish({values, static_cast<size_t>(item->matrix.columns)});

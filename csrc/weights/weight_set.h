@@ -2,11 +2,13 @@
 #pragma once
 
 #include <deque>
+#include <exception>
 #include <map>
 #include <optional>
 #include <tuple>
 
 #include "platform/memory.h"
+#include "support/thread_pool.h"
 #include "weights/integers.h"
 #include "weights/row_table.h"
 
@@ -24,6 +26,10 @@ class WeightSet {
   };
 
   explicit WeightSet(const TensorSource::Context& context) : context_(context) {}
+
+  // The matrices and vectors added from here on are searched at load, and `damage` gets the error
+  // for the first that is not finite. A gate or a ranking could hide such a value in a pass.
+  void watch(std::exception_ptr& damage) { damage_ = &damage; }
 
   // The results live as long as the set.
   const Item& add(const TensorSource& source);
@@ -60,12 +66,22 @@ class WeightSet {
     int first_row;
   };
 
+  struct Watched {
+    const Item* item;
+    moe_tensor tensor;
+    std::exception_ptr* damage;
+  };
+
+  const Item& add_watched(const TensorSource& source, const moe_tensor& tensor);
   std::vector<Piece> assign_memory();
   size_t read(const Piece& piece, Staging& staging) const;
+  void find_damage(ThreadPool& pool, FunctionRef<bool()> go_on) const;
 
   TensorSource::Context context_;
   std::deque<Item> items_;
   std::vector<std::pair<const Item*, Finish>> finishes_;
+  std::vector<Watched> watched_;
+  std::exception_ptr* damage_ = nullptr;
   std::deque<Integers> integers_;
   std::deque<RowTable> row_tables_;
   std::map<std::tuple<int, uint64_t, int, uint64_t, const void*, int, int, int>, const Matrix*>

@@ -63,10 +63,11 @@ def check_ranges(file: Path, file_bytes: int, tensors: Iterable[Tensor]) -> None
     for (_, end, first), (start, _, second) in itertools.pairwise(ordered):
         if end > start:
             raise ModelFileError(f"{file}: tensors {first} and {second} overlap")
-    if ordered and (needed := ordered[-1][1]) > file_bytes:
+    cut = next((name for _, end, name in ordered if end > file_bytes), None)
+    if cut is not None:
         raise ModelFileError(
-            f"{file}: is truncated: it has {file_bytes} bytes and its tensors need {needed}; "
-            "download it again"
+            f"{file}: is truncated at tensor {cut}: it has {file_bytes} bytes and its tensors "
+            f"need {ordered[-1][1]}; download it again"
         )
 
 

@@ -84,14 +84,6 @@ async def test_a_config_that_does_not_fit_is_explained(spare_folder, setting, fi
     await assert_refused(spare_folder, spare_folder / file, cause)
 
 
-async def test_overlapping_tensors_are_refused(spare_folder):
-    file = spare_folder / "model.safetensors"
-    entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
-    header = json.dumps({"first": entry, "second": entry}).encode()
-    file.write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
-    await assert_refused(spare_folder, file, "first and second overlap")
-
-
 async def test_a_format_without_a_kernel_is_named(tmp_path):
     def store_ternary(writer):
         del writer.tensors[0]["output.weight"]

@@ -3,7 +3,7 @@
 import pytest
 
 import moe_sdk
-from tests.support import families, tiny
+from tests.support import damage, families, tiny
 from tests.support.devices import cache_for, on_device, pretend_speed, settle
 from tests.support.measures import (
     FLOAT_TOLERANCE,
@@ -152,3 +152,15 @@ async def test_damaged_weights_are_an_error_on_a_device_too(tmp_path):
     async with on_device(tiny.save(reference, tmp_path), kv_dtype="f16") as model:
         with pytest.raises(moe_sdk.NumericError):
             await model.logits(IDS[:40])
+
+
+@pytest.mark.parametrize("row", [0, 1], ids=["gate", "up"])
+async def test_a_damaged_expert_on_a_device_is_named_in_spite_of_its_limit(row, tmp_path):
+    families.save_official("gpt_oss", tmp_path)
+    name = "model.layers.1.mlp.experts.gate_up_proj_scales"
+    _, rows, columns = damage.entries(tmp_path)[name]["shape"]
+    with damage.spoiled(tmp_path, name, index=(2 * rows + row) * columns):
+        async with on_device(tmp_path) as model:
+            with pytest.raises(moe_sdk.NumericError, match="layer 1, Expert 2 "):
+                await model.logits(IDS[:100])
+            assert model.stats().device_hits > 0

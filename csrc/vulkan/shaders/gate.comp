@@ -13,9 +13,9 @@ void main() {
     const uint place = row * gating.input_stride + (apart ? i : 2 * i);
     float gate = Floats(gating.gates).at[place];
     float up = apart ? Floats(gating.ups).at[place] : Floats(gating.gates).at[place + 1];
-    // Written so that a NaN passes every comparison by.
-    if (gate > gating.limit) gate = gating.limit;
-    if (abs(up) > gating.limit) up = sign(up) * gating.limit;
+    // A limit must not hide what is not finite. NaN passes every comparison by.
+    if (gate > gating.limit && !isinf(gate)) gate = gating.limit;
+    if (abs(up) > gating.limit && !isinf(up)) up = sign(up) * gating.limit;
     Floats(gating.outputs).at[row * gating.output_stride + i] =
         gate * sigmoid(gating.sharpness * gate) * (up + gating.up_offset);
   }
