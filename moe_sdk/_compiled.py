@@ -3,8 +3,6 @@
 import functools
 from dataclasses import dataclass
 
-import anyio.to_thread
-
 from moe_sdk._checkpoints import hub
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._checkpoints.source import Place, open_checkpoint
@@ -15,6 +13,7 @@ from moe_sdk._load_options import LoadOptions
 from moe_sdk._progress import ProgressCallback
 from moe_sdk._sidecar.reader import Sidecar, open_sidecar
 from moe_sdk._text.assets import TextAssets, read_assets
+from moe_sdk._threads import in_daemon_thread
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -60,6 +59,4 @@ async def compile_model(
     locate = functools.partial(hub.locate, on_progress=on_progress, headers_only=headers_only)
     where, head = await locate(options.source), options.draft_head
     head_place = None if head is None or head == "auto" else await locate(head)
-    return await anyio.to_thread.run_sync(
-        _compile, where, head_place, options, abandon_on_cancel=True
-    )
+    return await in_daemon_thread(lambda: _compile(where, head_place, options))

@@ -34,6 +34,7 @@ from moe_sdk._identity import Identity, identify, weights_digest
 from moe_sdk._load_options import LoadOptions
 from moe_sdk._loaded import LoadedModel
 from moe_sdk._progress import ProgressCallback
+from moe_sdk._threads import in_daemon_thread
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -219,9 +220,7 @@ async def _load(
             plan, planned.placement, planned.spread, on_progress, may_borrow=may_borrow
         )
         plan = dataclasses.replace(plan, io=io)
-        identity = await anyio.to_thread.run_sync(
-            _identify, planned.compiled, plan, abandon_on_cancel=True
-        )
+        identity = await in_daemon_thread(lambda: _identify(planned.compiled, plan))
         charge = functools.partial(_charge_tables, native, pressure)
         grammars = Grammars(planned.compiled.assets, None if options.structured_output else charge)
         if options.structured_output:

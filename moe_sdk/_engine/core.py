@@ -71,8 +71,13 @@ class Core:
     def start(self, begin: Callable[[int], object], listener: Listener) -> None:
         """Calls `begin` with a new ticket, whose events go to `listener`."""
         ticket = next(self._tickets)
-        begin(ticket)
+        # First, since Ctrl-C may come between any two lines and the events will come all the same.
         self._listeners[ticket] = listener
+        try:
+            begin(ticket)
+        except Exception:
+            del self._listeners[ticket]
+            raise
 
     def after_events(self, callback: Callable[[], None]) -> None:
         """For a listener: calls back once, when all the events that are waiting have been heard."""
