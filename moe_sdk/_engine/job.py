@@ -19,7 +19,7 @@ from moe_sdk._sampling import Sampling
 # A job that waits for its reader counts as active for this long.
 READER_GRACE_SECONDS = 1.0
 
-_arrivals = itertools.count()
+turns = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -154,6 +154,10 @@ class Job:
         return len(self.tokens) - self.position
 
     @property
+    def is_decoding(self) -> bool:
+        return self.is_placed and self.pending == 1
+
+    @property
     def next_drafts(self) -> tuple[int, ...]:
         return self.drafts if self.pending == 1 else ()
 
@@ -173,7 +177,7 @@ class Job:
     def set_limit(self, length_limit: int) -> None:
         if length_limit:
             if not self.is_active:
-                self._arrival = next(_arrivals)
+                self._arrival = next(turns)
             self.tenant.latest_job = weakref.ref(self)
             self._wanted_at = time.monotonic()
         self.length_limit = length_limit

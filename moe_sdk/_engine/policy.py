@@ -17,6 +17,7 @@ PROMPT_TOKENS_BESIDE_REPLIES = 64
 # Describing more to the core, or finding state for more, would hold the event loop for too long.
 MOST_ENTRIES = 64
 MOST_PROMPTS_AT_ONCE = 32
+MOST_REPLIES_AT_ONCE = MOST_ENTRIES + 16  # some have a draft too long for what is left of a step
 # How many times as much of the engine's time a step gets than one of a lower priority.
 PRIORITY_WEIGHT = 8
 

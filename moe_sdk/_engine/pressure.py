@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 import anyio
 
@@ -20,7 +21,7 @@ from moe_sdk._engine.core import Core
 from moe_sdk._engine.job import READER_GRACE_SECONDS, Job
 from moe_sdk._engine.signal import Signal
 from moe_sdk._engine.step import Step
-from moe_sdk._engine.victims import Member, Victim, below, closed, idle
+from moe_sdk._engine.victims import Member, Victim, below, closed, unused
 
 # Expert caches borrow what state leaves. Unused state goes once they have less than this share of
 # what they would have without any.
@@ -89,6 +90,9 @@ class Pressure:
             self.on_freed()
             self.settle()
 
+    def is_hungry(self, job: Job) -> bool:
+        return job in self._hungry
+
     def gate(self) -> Callable[[Job], bool]:
         """Says which jobs may run now."""
         hungry = self._hungry
@@ -139,7 +143,7 @@ class Pressure:
 
     def evict_unused(self, count: int | None = None, *, idle_too: bool = True) -> bool:
         """Gives up the state of that many closed and idle sessions; returns whether it had any."""
-        victims = [*closed(self._members), *(idle(self._members) if idle_too else ())][:count]
+        victims = list(islice((unused if idle_too else closed)(self._members), count))
         for victim in victims:
             victim.release()
         self._compact()
@@ -155,28 +159,29 @@ class Pressure:
         waiting = [job for job, hunger in self._hungry.items() if not hunger.on_trial]
         if not waiting:
             return
-        unused, fed = deque([*closed(self._members), *idle(self._members)]), 0
+        most_evictions = sum(self._hungry[job].evictions for job in waiting)
+        victims, fed = deque(islice(unused(self._members), most_evictions)), 0
         trials = len(self._hungry) - len(waiting)
         for job in sorted(waiting, key=lambda job: (not (job.optional or job.drafts), job.rank)):
             if job not in self._hungry:
                 continue
-            if not self._feed(job, unused, trials + fed):
+            if not self._feed(job, victims, trials + fed):
                 break
             fed += 1
         if fed:
             self._compact()
             self._wake_all()
 
-    def _feed(self, job: Job, unused: deque[Victim], trials: int) -> bool:
+    def _feed(self, job: Job, victims: deque[Victim], trials: int) -> bool:
         hunger, releases = self._hungry[job], self._releases
         if job.optional:  # an idle session may be the very one that it drafts for
-            if unused and unused[0].is_closed:
+            if victims and victims[0].is_closed:
                 hunger.evictions = 1
-                self._evict(hunger, unused)
+                self._evict(hunger, victims)
             else:
                 job.fail(self._hungry.pop(job).error)
-        elif unused:
-            self._evict(hunger, unused)
+        elif victims:
+            self._evict(hunger, victims)
         elif job.drafts:
             job.drafts = ()
         elif trials and job.rank > min(other.rank for other in self._hungry):
@@ -243,10 +248,13 @@ class Pressure:
             used = sum(member.model.used_state_bytes() for member in members)
             room = self._core.free_bytes() + self.state_bytes()
             share = min(borrowable, room - used) / max(min(borrowable, room), 1)
-            left = closed(self._members) if share < _CACHE_SHARE_AGAINST_CLOSED else []
-            # The latest of those may be an agent's, between its turns.
-            spares_more = share >= _CACHE_SHARE_AGAINST_IDLE
-            victims = left[:-1] if spares_more else [*left, *idle(self._members)]
-            if victims:
-                victims[0].release()
+            victim = None
+            if share < _CACHE_SHARE_AGAINST_IDLE:
+                victim = next(unused(self._members), None)
+            elif share < _CACHE_SHARE_AGAINST_CLOSED:
+                # The latest of those may be an agent's, between its turns.
+                oldest = list(islice(closed(self._members), 2))
+                victim = oldest[0] if len(oldest) == 2 else None
+            if victim is not None:
+                victim.release()
         self._compact()

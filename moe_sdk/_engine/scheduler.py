@@ -7,6 +7,7 @@ the calls that change a job and the events that the engine sends.
 
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import anyio.lowlevel
@@ -14,8 +15,15 @@ import anyio.lowlevel
 from moe_sdk._engine.followers import Followers, Leaders
 from moe_sdk._engine.job import Job
 from moe_sdk._engine.native_model import NativeModel
-from moe_sdk._engine.policy import MOST_PROMPTS_AT_ONCE, Lane, Room, long_weight
+from moe_sdk._engine.policy import (
+    MOST_PROMPTS_AT_ONCE,
+    MOST_REPLIES_AT_ONCE,
+    Lane,
+    Room,
+    long_weight,
+)
 from moe_sdk._engine.pressure import Pressure
+from moe_sdk._engine.queue import Line, Queue
 from moe_sdk._engine.residency import Residency
 from moe_sdk._engine.states import States
 from moe_sdk._engine.step import Kind, Step
@@ -29,10 +37,23 @@ _SECONDS_FOR_MASKS = 0.004
 
 @dataclass(slots=True)
 class _Choice:
+    room: Room
+    leaders: Leaders
+    may_run: Callable[[Job], bool]
     work: dict[Lane, dict[Job, int]] = field(default_factory=lambda: {"quick": {}, "long": {}})
     complete: bool = True
     """No job that the quick step might take was left out of it, and none needs new masks."""
     mask_deadline: float | None = None
+    prompts_to_see: int = MOST_PROMPTS_AT_ONCE
+    replies_to_see: int = MOST_REPLIES_AT_ONCE
+
+    def goes_on(self, line: Line, job: Job) -> bool:
+        """Whether this job, or any behind it in its line, is still worth a look."""
+        if line is Line.NEWCOMERS and not self.may_run(job):
+            return False
+        has_time = bool(self.replies_to_see if line is Line.REPLIES else self.prompts_to_see)
+        self.complete &= has_time
+        return has_time
 
 
 class Scheduler:
@@ -52,8 +73,7 @@ class Scheduler:
         self._pressure = pressure
         self._residency = residency
         self._step_tokens = step_tokens
-        # Only runnable jobs are held, so a session that is dropped can be freed.
-        self._queue: dict[Job, None] = {}
+        self._queue = Queue(pressure.is_hungry)
         self._followers = Followers()
         # Their readers are taking the tokens of a draft, and will soon bring another.
         self._between_drafts: weakref.WeakSet[Job] = weakref.WeakSet()
@@ -71,12 +91,12 @@ class Scheduler:
             step.update_limit(job)
             if job.ended:
                 step.finish()  # it holds the job's sequence
+        else:
+            self._queue.put(job)
         if job.runnable:
-            self._queue[job] = None
             self._between_drafts.discard(job)
             changed = step is None and not could_run
         else:
-            self._queue.pop(job, None)
             changed = job in self._followers.leaders
             self._followers.forget(job)
         if not length_limit:
@@ -111,15 +131,15 @@ class Scheduler:
         jobs = [*self._queue, *(job for step in self.steps.values() for job in step)]
         for job in jobs:
             job.fail(type(error)(*error.args))
-        self._queue = {}
         for job in jobs:
             self.abandon(job)
         self.states.release_all()
 
     def reprioritise(self) -> None:
-        if self._queue:
-            self._pressure.settle()
-            self.wake()
+        for job in self._queue:
+            self._queue.put(job)
+        self._pressure.settle()
+        self.wake()
 
     def wake(self) -> None:
         """Looks at the waiting jobs again."""
@@ -136,9 +156,9 @@ class Scheduler:
             if quick:
                 self.steps["quick"].finish()
             quick = {}
-        # Whoever is served goes to the back, so that all take turns.
+        # Whoever is served comes back at the end of the queue, so that all take turns.
         for job in (*quick, *long):
-            self._queue[job] = self._queue.pop(job)
+            self._queue.remove(job)
         self._submit("quick", "repeat" if choice.complete else "once", quick)
         self._submit("long", "long", long)
         if (quick or long) and self.steps:
@@ -149,32 +169,45 @@ class Scheduler:
         self.run()
 
     def _choose(self) -> _Choice:
-        self._queue = {job: None for job in self._queue if job.runnable}
-        may_run, followers, choice = self._pressure.gate(), self._followers, _Choice()
-        room = Room(long_tokens=0 if "long" in self.steps else self._step_tokens)
-        leaders = Leaders(job for step in self.steps.values() for job in step)
-        prompts_to_see = MOST_PROMPTS_AT_ONCE
-        for job in sorted(self._queue, key=lambda job: -job.tenant.priority):
-            if (job.tenant.sequence and job.tenant.sequence.busy) or not may_run(job):
-                continue
-            if job.pending > 1 or not job.is_placed:
-                if followers.still_follows(job, may_run):
-                    continue
-                if not prompts_to_see:
-                    choice.complete = False
-                    continue
-                prompts_to_see -= 1
-                if followers.follows_one_of(job, leaders) or not self._place(job, room):
-                    continue
-            if not self._guide(job, choice):
-                continue
-            demand = job.pending, len(job.next_drafts)
-            if lane := room.lane_for(*demand):
-                choice.work[lane][job] = room.take(lane, *demand)
-                leaders.add(job)
-            elif Room(long_tokens=0).lane_for(*demand):
-                choice.complete = False
+        choice = _Choice(
+            room=Room(long_tokens=0 if "long" in self.steps else self._step_tokens),
+            leaders=Leaders(job for step in self.steps.values() for job in step),
+            may_run=self._pressure.gate(),
+        )
+        passed_over = []
+        for job in self._queue.in_order(choice.goes_on):
+            if not (self._is_ready(job, choice) and self._take(job, choice)):
+                passed_over.append(job)
+        for job in passed_over:
+            self._queue.put(job)
         return choice
+
+    def _is_ready(self, job: Job, choice: _Choice) -> bool:
+        is_held = job.tenant.sequence is not None and job.tenant.sequence.busy
+        if is_held or not (job.runnable and choice.may_run(job)):
+            return False
+        is_decoding = job.is_decoding
+        if is_decoding and choice.replies_to_see:
+            choice.replies_to_see -= 1
+            return self._guide(job, choice)
+        if not is_decoding and self._followers.still_follows(job, choice.may_run):
+            return False
+        if not choice.prompts_to_see:
+            choice.complete = False
+            return False
+        choice.prompts_to_see -= 1
+        if not is_decoding and self._followers.follows_one_of(job, choice.leaders):
+            return False
+        return (is_decoding or self._place(job, choice.room)) and self._guide(job, choice)
+
+    def _take(self, job: Job, choice: _Choice) -> bool:
+        demand = job.pending, len(job.next_drafts)
+        if lane := choice.room.lane_for(*demand):
+            choice.work[lane][job] = choice.room.take(lane, *demand)
+            choice.leaders.add(job)
+        elif Room(long_tokens=0).lane_for(*demand):
+            choice.complete = False
+        return lane is not None
 
     def _guide(self, job: Job, choice: _Choice) -> bool:
         """Returns whether the job has the masks that it needs."""
@@ -225,10 +258,13 @@ class Scheduler:
             self._pressure.on_starved(self, job, error)
         elif error is not None:
             job.fail(error)
+        self._queue.put(job)
         self._on_change()
 
     def on_done(self, step: Step) -> None:
         self.steps = {lane: other for lane, other in self.steps.items() if other is not step}
+        for job in step:
+            self._queue.put(job)
         if step.holds_released_state:
             self._pressure.on_freed()
         self._on_change()

@@ -9,17 +9,19 @@ from moe_sdk._engine.native import create, error_from, ffi, lib
 from moe_sdk._engine.native_model import NativeModel
 from moe_sdk._engine.sequence import Sequence
 from moe_sdk._errors import ClosedError
+from moe_sdk._sampling import Sampling
 
 Kind: TypeAlias = Literal["once", "repeat", "long"]
 
 _KINDS = {"once": lib.MOE_STEP_ONCE, "repeat": lib.MOE_STEP_REPEAT, "long": lib.MOE_STEP_LONG}
+_SAMPLING_FIELDS = [field.name for field in dataclasses.fields(Sampling)]
 MOST_TOP_LOGPROBS: int = lib.MOE_MAX_TOP_LOGPROBS
 MOST_DRAFT_TOKENS: int = lib.MOE_MAX_DRAFT_TOKENS
 
 
 def sampling_fields(rules: DrawRules) -> dict[str, Any]:
     sampling = rules.sampling
-    fields = {field.name: getattr(sampling, field.name) for field in dataclasses.fields(sampling)}
+    fields = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
     biases = list(fields.pop("logit_bias").items())
     return fields | {
         "seed": fields["seed"] % 2**64,

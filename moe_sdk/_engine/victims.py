@@ -1,6 +1,6 @@
 """Lists the state that could be given up, across the models of a Runtime, the first to go first."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,22 +33,20 @@ class Victim:
         self.states.release(self.sequence)
 
 
-def closed(members: Iterable[Member]) -> list[Victim]:
-    return [
-        Victim(member.states, sequence, is_closed=True)
-        for member in members
-        for sequence in member.states.left()
-        if not sequence.busy
-    ]
+def closed(members: Iterable[Member]) -> Iterator[Victim]:
+    for member in list(members):
+        for sequence in member.states.left():
+            if not sequence.busy:
+                yield Victim(member.states, sequence, is_closed=True)
 
 
-def idle(members: Iterable[Member]) -> list[Victim]:
-    return [
-        Victim(member.states, sequence)
-        for member in members
-        for sequence, tenant in member.states.held()
-        if not sequence.busy and tenant.active_job() is None
-    ]
+def unused(members: Iterable[Member]) -> Iterator[Victim]:
+    """That of closed sessions, and then that of idle ones."""
+    yield from closed(members)
+    for member in list(members):
+        for sequence, tenant in member.states.held():
+            if not sequence.busy and tenant.active_job() is None:
+                yield Victim(member.states, sequence)
 
 
 def below(members: Iterable[Member], job: Job) -> list[Victim]:

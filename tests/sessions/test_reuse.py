@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import shutil
 
 import anyio
 import psutil
@@ -116,9 +117,7 @@ DROPS_REASONING = tiny.TEMPLATE.replace("message.content", "message.content.spli
 
 
 async def test_a_template_that_drops_old_reasoning_costs_only_what_changed(source, tmp_path):
-    for file in source.iterdir():
-        if "tokenizer" not in file.name:
-            (tmp_path / file.name).symlink_to(file)
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True)
     tiny.write_tokenizer(tmp_path, DROPS_REASONING)
 
     async def turn(prompt):
