@@ -5,6 +5,8 @@ option(MOE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
 option(MOE_COMPILE_APART "Compile each file of the core on its own, as the linter needs" OFF)
 option(MOE_VULKAN "Build the Vulkan backend, if its headers and glslc are installed" ON)
 option(MOE_EMULATE_AVX512 "For tests: build the AVX-512 kernels over SIMDe, to run on AVX2" OFF)
+option(MOE_SCALAR_ONLY "For tests: build only the scalar kernels, to save time" OFF)
+option(MOE_FUZZ "For tests: build the fuzzer, which needs Clang" OFF)
 
 if(MSVC)
   message(FATAL_ERROR "moe-sdk needs GCC 11+ or Clang 14+: its kernels use their vector extensions")

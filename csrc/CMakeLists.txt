@@ -97,7 +97,9 @@ function(add_instruction_set isa)
 endfunction()
 
 add_instruction_set(scalar)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(MOE_SCALAR_ONLY)
+  return()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
   if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # There GCC aligns the stack to 16 bytes only, yet spills wider vectors with aligned moves.

@@ -13,6 +13,7 @@
 #include "platform/memory.h"
 #include "platform/thread.h"
 #include "support/error.h"
+#include "support/fences.h"
 
 namespace moe::platform {
 namespace {
@@ -35,9 +36,13 @@ Memory::Memory(size_t bytes)
   // Whole huge pages only: a last, partly used one would be resident without being counted.
   madvise(data_, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
 #endif
+  fence(data_ + bytes, kFenceBytes);
 }
 
-Memory::~Memory() { munmap(mapping_, bytes_ + kHugePageBytes); }
+Memory::~Memory() {
+  unfence(data_, bytes_ + kFenceBytes);
+  munmap(mapping_, bytes_ + kHugePageBytes);
+}
 
 void Memory::discard_from(size_t offset) const noexcept {
   const size_t first = (offset + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "support/fences.h"
+
 namespace moe {
 
 class Arena {
@@ -14,7 +16,8 @@ class Arena {
   template <class Item>
   Item* take(size_t count) {
     Item* items = base_ == nullptr ? nullptr : reinterpret_cast<Item*>(base_ + used_);
-    used_ += rounded(count * sizeof(Item));
+    used_ += rounded(count * sizeof(Item)) + kFenceBytes;
+    if (base_ != nullptr) fence(base_ + used_ - kFenceBytes, kFenceBytes);
     return items;
   }
 
@@ -36,7 +39,7 @@ class SharedArena {
 
   template <class User>
   void lend_to(User& user) {
-    Arena own = start_;
+    Arena own = kFenceBytes == 0 ? start_ : arena_;  // one's fences would be in another's way
     user.take_scratch(own);
     if (own.used_bytes() > arena_.used_bytes()) arena_ = own;
   }

@@ -42,7 +42,8 @@ class ThreadPool {
   }
 
  private:
-  struct Range {
+  // Aligned, or Clang calls a library for its atomic operations.
+  struct alignas(8) Range {
     int32_t next;
     int32_t end;
   };

@@ -45,7 +45,8 @@ def _as_text(plan: moe_sdk.Plan, damage: list[Damage] | None) -> str:
 def inspect(
     model: common.ModelOptions,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Read every weight, and list those that are not finite.")
+        bool,
+        typer.Option("--verify", help="Read every weight, and list those that are not finite."),
     ] = False,
     as_json: common.Json = False,
 ) -> None:

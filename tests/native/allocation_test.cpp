@@ -1,13 +1,10 @@
 // Once a step is decoding, it allocates nothing. This goes through the C ABI, as Python does.
 #include <atomic>
-#include <cstring>
-#include <filesystem>
-#include <fstream>
+#include <cstdlib>
 #include <thread>
 
 #include "check.h"
-#include "moe.h"
-#include "random_weights.h"
+#include "host.h"
 
 namespace {
 
@@ -17,7 +14,7 @@ std::atomic<long> allocations = 0;
 
 // Out of line, or GCC takes the pairing of new with free for a mistake.
 [[gnu::noinline]] void* operator new(size_t bytes) {
-  ++allocations;
+  allocations.fetch_add(1, std::memory_order_relaxed);
   return std::malloc(bytes);
 }
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
@@ -31,20 +28,12 @@ namespace {
 constexpr int kWidth = 64;
 constexpr int kExperts = 4;
 
-// Every tensor is some of the same Q8_0 rows.
-moe_tensor tensor(int rows) {
-  moe_tensor result{};
-  std::memcpy(result.format, "Q8_0", 5);
-  result.rows = rows;
-  result.columns = kWidth;
-  result.bytes = rows * kWidth / 32 * 34;
-  return result;
-}
-
-moe_linear linear(int rows) { return {tensor(rows), {}}; }
-
-moe_model* describe(moe_engine* engine, const char* file, moe_message& error) {
-  const moe_norm norm{tensor(1), 1e-6F, 0};
+moe_model* describe(moe_engine* engine, moe_message& error) {
+  Tensors tensors({0, kTensors});
+  const auto tensor = [&](int rows) { return tensors.matrix(rows, kWidth); };
+  const auto linear = [&](int rows) { return moe_linear{tensor(rows), {}}; };
+  const char* file = weight_file();
+  const moe_norm norm{tensors.vector(kWidth), 1e-6F, 0};
   const moe_input input{&norm, nullptr, nullptr};
   const moe_model_options options{
       &file, 1, "f16", {tensor(kWidth), 1, 1, input, tensor(kWidth), 1, {}}};
@@ -77,7 +66,7 @@ moe_model* describe(moe_engine* engine, const char* file, moe_message& error) {
 
 moe_event next_event(moe_engine* engine) {
   moe_event event;
-  while (moe_engine_poll(engine, &event) == 0) std::this_thread::yield();
+  while (moe_engine_poll(engine, &event) == 0) std::this_thread::sleep_for(kPollInterval);
   return event;
 }
 
@@ -104,12 +93,12 @@ int decode(moe_engine* engine, moe_model* model, long& counted, moe_message& err
 }
 
 // With no `cached_experts`, all are read at load.
-void check_decoding(const char* file, int cached_experts, moe_cache_policy policy) {
+void check_decoding(int cached_experts, moe_cache_policy policy) {
   moe_message error{};
   moe_engine* engine = nullptr;
   const moe_engine_options options{3, nullptr, 1 << 30, -1};
   moe_engine_create(&options, &engine, &error);
-  moe_model* model = describe(engine, file, error);
+  moe_model* model = describe(engine, error);
   moe_footprint footprint{};
   moe_model_measure(model, &footprint, &error);
   const uint64_t cache_bytes = cached_experts * footprint.least_cache_bytes;
@@ -134,16 +123,9 @@ void check_decoding(const char* file, int cached_experts, moe_cache_policy polic
 }  // namespace
 
 void test_allocation() {
-  Random random(3);
-  const BlockPool pool(*find_format(*kernels::available().back(), "Q8_0"), random);
-  const std::vector<uint8_t> bytes = pool.stored(kWidth * kWidth, random);
-  const auto file = std::filesystem::temp_directory_path() /
-                    ("moe-tests-" + std::to_string(std::random_device()()));
-  std::ofstream(file, std::ios::binary) << std::string(bytes.begin(), bytes.end());
-  check_decoding(file.c_str(), 0, MOE_CACHE_FREQUENCY);
-  check_decoding(file.c_str(), 1, MOE_CACHE_FREQUENCY);
-  check_decoding(file.c_str(), 3, MOE_CACHE_ARC);
-  std::filesystem::remove(file);
+  check_decoding(0, MOE_CACHE_FREQUENCY);
+  check_decoding(1, MOE_CACHE_FREQUENCY);
+  check_decoding(3, MOE_CACHE_ARC);
 }
 
 }  // namespace moe::tests
