@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from moe_sdk import drafting
 
 CONTEXT_TOKENS = 1024
 _LONGEST_REPLY = 96
+_LONGEST_ABSENCE_SECONDS = 20  # in mid-reply, and long enough for the state to be evicted
 _WORDS = ("the", "thing", "in", "north", "naïve", "日本語", "🙂", "12", "<|end|>", "and", "\n")
 
-Work = Callable[[], Awaitable[object]]
+Work = Callable[[], Coroutine[Any, Any, object]]
 
 
 def _words(chance: random.Random, count: int) -> str:
@@ -154,7 +155,8 @@ class User:
         )
         keywords = {"sampling": sampling, "max_tokens": chance.randint(1, _LONGEST_REPLY)}
         guided = {"response_format": r"[a-z ]{10,60}\.", "max_reasoning_tokens": 8}
-        kinds = [{}, {"ignore_eos": True}, *([{"stop": ["th", "é"]}, guided] if is_chat else [])]
+        kinds: list[dict[str, Any]] = [{}, {"ignore_eos": True}]
+        kinds += [{"stop": ["th", "é"]}, guided] if is_chat else []
         return keywords | {"logprobs": 2} | chance.choice(kinds)
 
     async def _reply(
@@ -166,12 +168,14 @@ class User:
         self._prompt_length = self._position = solo.reply.tokens[0].position
         self._session.stream(**keywords)
         ways_on = [self._cancel, self._cancel, self._break, self._stop, self._verify]
-        detours = [self._fork, self._rewind, self._restore, self._prefill, self._idle]
+        detours = [self._fork, self._rewind, self._restore, self._prefill]
         while (reply := self._session.reply) is None or reply.finish_reason is None:
             async with self._crowd.floor:
                 await self._go_on(self._chance.choice(ways_on))
                 if self._chance.random() < 0.3:
                     await self._chance.choice(detours)()
+            if self._chance.random() < 0.1 and not self._crowd.leaving:
+                await anyio.sleep(_LONGEST_ABSENCE_SECONDS * self._chance.random())
         for name in ("tokens", "reply", "messages"):
             if (got := getattr(self._session, name)) != getattr(solo, name):
                 raise AssertionError(f"{name}: {got}\nalone: {getattr(solo, name)}\n{keywords}")
@@ -287,6 +291,3 @@ class User:
     async def _prefill(self) -> None:
         self._counts["prefills"] += 1
         await self._interrupt(self._session.prefill)
-
-    async def _idle(self) -> None:
-        await anyio.sleep(self._moment())

@@ -66,8 +66,8 @@ class RopeSettings:
         # In float32, as in training: far into a context, the last bit of a frequency shows.
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         powers = np.array([math.pow(self.theta, exponent) for exponent in exponents], np.float32)
-        frequencies: list[float]
-        frequencies = (self._yarn(powers) if self.kind == "yarn" else 1 / powers).tolist()
+        inverses = self._yarn(powers) if self.kind == "yarn" else 1 / powers
+        frequencies: list[float] = inverses.tolist()
         if self.kind == "linear":
             return [frequency / self.factor for frequency in frequencies]
         if self.kind == "llama3":

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import orjson
@@ -19,7 +19,8 @@ from moe_sdk._load_options import LoadOptions
 
 
 def _damage_of(model: common.ModelOptions) -> list[Damage]:
-    given = model.keywords() | {"source": model.model, "structured_output": False, "adapter": None}
+    given: dict[str, Any] = model.keywords()
+    given |= {"source": model.model, "structured_output": False, "adapter": None}
     names = [field.name for field in dataclasses.fields(LoadOptions)]
     options = LoadOptions(**{name: given[name] for name in names})
     with Bars() as bars:

@@ -72,6 +72,7 @@ async def outcome(model, start, **keywords):
     return session.tokens[len(start) :], None
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_only_sessions_that_use_a_damaged_expert_fail_and_always_at_one_place(spare_folder):
     starts = [[token] for token in IDS[:48]]
     async with moe_sdk.load(spare_folder) as model:

@@ -189,7 +189,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             left, right = meter.read(left), meter.read(right)
         return meter.made(self.binop_table[operator](left, right))
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         # Jinja adds a loop's variables, for functions that take the context. None here does.
         keywords.pop("_loop_vars", None)
         keywords.pop("_block_vars", None)

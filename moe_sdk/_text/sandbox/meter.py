@@ -117,7 +117,7 @@ class Meter:
     def made(self, value: _Value, hidden_size: int = 0) -> _Value:
         """`hidden_size` is what it keeps alive if it is opaque, as a generator is."""
         if type(value) is str:
-            self.made_text(value)
+            self.made_text(value)  # type: ignore[arg-type]
         elif isinstance(value, int):
             self.expect_bits(value.bit_length())
         elif id(value) not in self._made and id(value) not in self._inputs:
