@@ -9,7 +9,7 @@ target_compile_options(moe_settings INTERFACE
   -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra -Wpedantic -Wno-psabi
   $<$<BOOL:${MOE_WARNINGS_AS_ERRORS}>:-Werror>)
 # GCC 12 can rewrite a loop's address as null plus an index, and then drops the whole function for
-# reading null. It did that to the IQ2_XS decoder.
+# reading null.
 target_compile_options(moe_settings INTERFACE -fno-delete-null-pointer-checks)
 
 add_subdirectory(platform)
@@ -41,6 +41,8 @@ add_library(moe_core STATIC
   layers/convolution.cpp
   layers/delta_net.cpp
   layers/draft_head.cpp
+  layers/embedding.cpp
+  layers/gated_products.cpp
   layers/gated_streams.cpp
   layers/indexer.cpp
   layers/latent_attention.cpp

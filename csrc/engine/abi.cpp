@@ -16,6 +16,7 @@ struct moe_model {
 struct moe_sequence {
   std::shared_ptr<moe::Engine> engine;
   std::shared_ptr<moe::Sequence> sequence;
+  int vocabulary_size;
 };
 
 struct moe_image {
@@ -261,7 +262,8 @@ moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_me
   return guarded(*error, [&] {
     require(model->model->loaded(), "the model is not loaded");
     *sequence =
-        new moe_sequence{model->engine, std::make_shared<moe::Sequence>(model->model->pools())};
+        new moe_sequence{model->engine, std::make_shared<moe::Sequence>(model->model->pools()),
+                         model->model->network().vocabulary_size()};
   });
 }
 
@@ -299,6 +301,9 @@ moe_status moe_image_give(moe_sequence* sequence, const int32_t* tokens, int32_t
                           moe_image** image, moe_message* error) {
   return guarded(*error, [&] {
     require(token_count > 0 && outline_count > 0, "an image needs tokens and an outline");
+    for (const int32_t token : std::span(tokens, token_count)) {
+      require(token >= 0 && token < sequence->vocabulary_size, "a token is outside the vocabulary");
+    }
     *image = post_image(
         *sequence, ticket,
         [ids = std::vector(tokens, tokens + token_count),

@@ -1,5 +1,7 @@
 #include "engine/drafting.h"
 
+#include "support/floats.h"
+
 namespace moe {
 
 Drafting::Drafting(const Engine& engine, std::shared_ptr<Model> model,

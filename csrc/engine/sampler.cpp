@@ -39,10 +39,12 @@ void rule_out(std::span<const uint32_t> mask, std::span<float> scores) {
 
 Sampling::Sampling(const moe_sampling& description, int vocabulary_size)
     : moe_sampling(description) {
+  constexpr float kLargestPenalty = 1e30F;  // larger ones could overflow, and cancel into a NaN
   require(temperature >= 0 && top_k >= 0 && top_p > 0 && top_p <= 1 && min_p >= 0 && min_p <= 1 &&
-              repetition_penalty > 0 && std::isfinite(repetition_penalty) &&
-              std::isfinite(presence_penalty) && std::isfinite(frequency_penalty) &&
-              reply_position >= 0 && token_limit >= 1 && token_limit <= vocabulary_size &&
+              repetition_penalty > 0 && repetition_penalty <= kLargestPenalty &&
+              std::abs(presence_penalty) <= kLargestPenalty &&
+              std::abs(frequency_penalty) <= kLargestPenalty && reply_position >= 0 &&
+              token_limit >= 1 && token_limit <= vocabulary_size &&
               top_logprobs <= MOE_MAX_TOP_LOGPROBS && bias_count >= 0 && stop_count >= 0,
           "a sampling setting is out of range");
   bias_list.assign(biases, biases + bias_count);
@@ -141,15 +143,6 @@ std::span<Sampler::Candidate> Sampler::shortlist(const kernels::Kernels& kernels
     mass += weight;
   }
   return kept.first(count);
-}
-
-bool all_finite(const float* values, int count) {
-  constexpr uint32_t kExponent = 0x7F800000;
-  uint32_t carries = 0;  // a full exponent carries into the sign bit
-  for (int i = 0; i < count; ++i) {
-    carries |= (std::bit_cast<uint32_t>(values[i]) & kExponent) + (1U << 23);
-  }
-  return carries >> 31 == 0;
 }
 
 Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const Sampling& sampling,

@@ -29,8 +29,6 @@ struct Sampling : moe_sampling {
   std::vector<int32_t> stop_list;
 };
 
-bool all_finite(const float* values, int count);
-
 class Sampler {
  public:
   void take_scratch(Arena& arena, int vocabulary_size);

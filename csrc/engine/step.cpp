@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "layers/finite.h"
+#include "support/floats.h"
 
 namespace moe {
 
@@ -288,8 +289,12 @@ bool Step::run_pass(const Compute& compute) {
 }
 
 bool Step::advance(const Compute& compute) {
-  bool more = !run_pass(compute);
+  bool more = false;
+  moe_message message;
+  const moe_status status = guarded(message, [&] { more = !run_pass(compute); });
   for (int index = 0; index < static_cast<int>(entries_.size()); ++index) {
+    // Only a lack of memory gets here, and the ticket must still end.
+    if (status != MOE_OK && !entries_[index].tokens.empty()) fail(index, status, message.text);
     // The host may want the memory of an entry that has ended.
     if (entries_[index].tokens.empty()) entries_[index].sequence.reset();
     more = more || (controls_->repeat && may_run(index));

@@ -53,8 +53,8 @@ typedef struct {
 
 typedef enum {
   MOE_EVENT_PROGRESS,  /* a load has read `count` bytes, or a warming holds that many keys */
-  MOE_EVENT_EVALUATED, /* the sequence of `entry` holds `count` tokens; `token` follows, or is -1 */
-  MOE_EVENT_DRAFTED,   /* a head has drawn `token`, or it is a draft of `entry` that stands */
+  MOE_EVENT_EVALUATED, /* the sequence of `entry` holds `count` tokens, and `chosen` may follow */
+  MOE_EVENT_DRAFTED,   /* `chosen` is a head's draw, or a draft of `entry` that stands */
   MOE_EVENT_LEFT,      /* `entry` did not run and is out of its step; its sequence holds `count` */
   MOE_EVENT_FAILED,    /* `entry`, or the ticket's whole work, ended with `status` and `message` */
   MOE_EVENT_DONE
@@ -96,7 +96,7 @@ int32_t moe_engine_poll(moe_engine* engine, moe_event* event);
 moe_status moe_engine_flush(moe_engine* engine, uint64_t ticket, moe_message* error);
 /* What caches have borrowed counts as free. */
 uint64_t moe_engine_free_bytes(const moe_engine* engine);
-/* Joins the threads, which takes one layer's time at most. */
+/* Joins the threads, which takes one layer's time, and that of reads in flight. */
 void moe_engine_release(moe_engine* engine);
 
 /* Devices: find them once, and open those to use before any model loads. One call at a time. */

@@ -66,6 +66,33 @@ void weigh_scores(const AttentionSpan& span, int length) {
   }
 }
 
+// Adds one page's values to the outputs of some queries. None may touch a slot past its own end,
+// which holds stale bytes or a draft's, since zero times those need not be zero.
+template <class Kv, int Queries>
+void mix_page(const AttentionSpan& span, int first_query, int page, Rows values, bool resume) {
+  const int stride = partial_floats(span.head_size);
+  const float* weights[Queries];
+  int counts[Queries];
+  int common = values.count;
+  for (int q = 0; q < Queries; ++q) {
+    weights[q] = span.scores + (first_query + q) * kSpanTokens + page * kPageTokens;
+    counts[q] = smaller(kPageTokens, span.visible[first_query + q].end - page * kPageTokens);
+    common = smaller(common, larger(counts[q], 0));
+  }
+  for (int dimension = 0; dimension < span.head_size; dimension += kRowWidth) {
+    const uint8_t* rows = values.bytes + dimension * kRowBytes<Kv>;
+    const uint8_t* upcoming = values.upcoming + dimension * kRowBytes<Kv>;
+    float* out = span.partials + first_query * stride + dimension;
+    combine_rows<Kv, Queries>({rows, upcoming, common}, weights, out, stride, resume);
+    for (int q = 0; q < Queries && common < kPageTokens; ++q) {
+      if (counts[q] <= common) continue;
+      const float* rest = weights[q] + common;
+      combine_rows<Kv, 1>({rows + common * kRowBytes<Kv>, upcoming, counts[q] - common}, &rest,
+                          out + q * stride, stride, true);
+    }
+  }
+}
+
 template <class Kv>
 void attend(const AttentionSpan& span) {
   int first_page = kSpanTokens / kPageTokens;
@@ -89,23 +116,11 @@ void attend(const AttentionSpan& span) {
 
   weigh_scores(span, length);
 
-  const int stride = partial_floats(span.head_size);
   const uint8_t* next_span = keys(smaller(pages, span.page_count - 1));
   for (int page = first_page; page < pages; ++page) {
-    const uint8_t* upcoming = page + 1 < pages ? values(page + 1) : next_span;
-    // Slots past `length` hold stale bytes, and zero times those need not be zero.
-    const int positions = smaller(kPageTokens, length - page * kPageTokens);
+    const Rows rows{values(page), page + 1 < pages ? values(page + 1) : next_span, kPageTokens};
     in_even_runs<kAttentionQueries>(span.query_count, [&](int first, auto count) {
-      const float* weights[kAttentionQueries];
-      for (int q = 0; q < count; ++q) {
-        weights[q] = span.scores + (first + q) * kSpanTokens + page * kPageTokens;
-      }
-      for (int dimension = 0; dimension < span.head_size; dimension += kRowWidth) {
-        const int offset = dimension * kRowBytes<Kv>;
-        combine_rows<Kv, count>({values(page) + offset, upcoming + offset, positions}, weights,
-                                span.partials + first * stride + dimension, stride,
-                                page > first_page);
-      }
+      mix_page<Kv, count>(span, first, page, rows, page > first_page);
     });
   }
 }

@@ -18,7 +18,13 @@ struct KvFloat32 {
 struct KvFloat16 {
   static constexpr int kBytes = 2;
   static F32 read(const uint8_t* address) { return load_f16(address); }
-  static void write(uint8_t* address, F32 values) { store_f16(address, values); }
+  // What is out of range becomes NaN. An infinite key could get a weight of zero, and go unseen.
+  static void write(uint8_t* address, F32 values) {
+    constexpr uint32_t kRoundsToInfinity = 0x477FF000;
+    const auto bits = as<U32>(values);
+    store_f16(address,
+              as<F32>((bits & 0x7FFFFFFF) < kRoundsToInfinity ? bits : U32{} + 0x7FC00000));
+  }
 };
 
 struct KvBfloat16 {

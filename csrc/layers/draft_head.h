@@ -7,6 +7,7 @@
 
 #include <vector>
 
+#include "layers/embedding.h"
 #include "layers/sublayer.h"
 
 namespace moe {

@@ -1,8 +1,8 @@
 // A dense feed-forward: the one route that every token takes.
 #pragma once
 
+#include "layers/gated_products.h"
 #include "layers/parts.h"
-#include "layers/products.h"
 
 namespace moe {
 

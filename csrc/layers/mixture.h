@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "layers/feed_forward.h"
+#include "layers/gated_products.h"
 #include "layers/offload.h"
 
 namespace moe {

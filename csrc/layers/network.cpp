@@ -28,7 +28,8 @@ Network::Network(const moe_network& description, const kernels::KvFormat& kv, in
 
 void Network::set_step_tokens(int step_tokens) {
   require(step_tokens >= 1 && step_tokens <= 1 << 14, "a step must hold from 1 to 16384 tokens");
-  require(!draft_head_ || (draft_head_->last_tap() < layers() && step_tokens >= kLogitRows),
+  require(!draft_head_ || step_tokens >= kLogitRows, "a step must hold a whole draft");
+  require(!draft_head_ || draft_head_->last_tap() < layers(),
           "the draft head reads a layer that the model does not have");
   limits_.step_tokens = step_tokens;
 }

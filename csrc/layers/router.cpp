@@ -2,6 +2,7 @@
 
 #include "layers/products.h"
 #include "layers/scalars.h"
+#include "support/floats.h"
 
 namespace moe {
 
@@ -70,8 +71,7 @@ void Router::take_best(const float* scores, Choice* chosen) const {
 void Router::choose(const Compute& compute, const Place& place, float* logits,
                     Choice* chosen) const {
   constexpr float kLeastTotal = 1e-20F;
-  const auto is_finite = [](float value) { return std::isfinite(value); };
-  const bool finite = std::all_of(logits, logits + expert_count_, is_finite);
+  const bool finite = all_finite(logits, expert_count_);
   score(compute, logits);
   if (by_token_ == nullptr) {
     take_best(logits, chosen);

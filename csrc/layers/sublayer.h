@@ -38,16 +38,4 @@ class Sublayer {
   SublayerOffload* offload_ = nullptr;
 };
 
-class Embedding {
- public:
-  Embedding(const moe_network& description, const Parts& parts);
-
-  // Fills that many streams.
-  void read(int32_t token, int streams, float* values) const;
-
- private:
-  const Matrix* matrix_;
-  float scale_;
-};
-
 }  // namespace moe

@@ -1,28 +1,22 @@
 #include "weights/weight_set.h"
 
 #include <atomic>
-#include <cmath>
 
 #include "support/error.h"
+#include "support/floats.h"
 
 namespace moe {
 namespace {
-
-bool are_finite(std::span<const float> values) {
-  return std::all_of(values.begin(), values.end(), [](float one) { return std::isfinite(one); });
-}
 
 // Zero times anything that is not finite is NaN, so this works for every format. `zeros` is a row
 // of inputs in either form.
 bool is_finite(const WeightSet::Item& item, const uint8_t* zeros) {
   const Matrix& matrix = item.matrix;
-  if (item.source.is_vector()) {
-    return are_finite({item.vector.values, static_cast<size_t>(matrix.columns)});
-  }
+  if (item.source.is_vector()) return all_finite(item.vector.values, matrix.columns);
   for (int row = 0; row < matrix.rows; row += kernels::kRowGroup) {
     alignas(64) float sums[kernels::kRowGroup];
     matrix.format->multiply({matrix.group_of(row), matrix.columns, zeros, 0, nullptr, 1, sums, 0});
-    if (!are_finite(sums)) return false;
+    if (!all_finite(sums, kernels::kRowGroup)) return false;
   }
   return true;
 }

@@ -73,11 +73,14 @@ async def outcome(model, start, **keywords):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_only_sessions_that_use_a_damaged_expert_fail_and_always_at_one_place(spare_folder):
+@pytest.mark.parametrize("layer", [0, 1])
+async def test_only_sessions_that_use_a_damaged_expert_fail_and_always_at_one_place(
+    spare_folder, layer
+):
     starts = [[token] for token in IDS[:48]]
     async with moe_sdk.load(spare_folder) as model:
         sound = [await continuation(model, start, 3) for start in starts]
-    name = next(name for name in damage.entries(spare_folder) if is_last_down(name))
+    name = next(name for name in damage.entries(spare_folder) if is_down(name, layer))
     with damage.spoiled(spare_folder, name):
         async with moe_sdk.load(spare_folder) as model:
             alone = [await outcome(model, start) for start in starts]
@@ -89,11 +92,11 @@ async def test_only_sessions_that_use_a_damaged_expert_fail_and_always_at_one_pl
     assert {len(ids) for ids, _ in alone} == {0, 1, 2, 3}
     for (ids, error), whole in zip(alone, sound, strict=True):
         assert list(ids) == whole[: len(ids)]
-        assert len(ids) == 3 if error is None else error.startswith("layer 1, Expert 6 ")
+        assert len(ids) == 3 if error is None else error.startswith(f"layer {layer}, Expert 6 ")
 
 
-def is_last_down(name):
-    return ".1." in name and ("down" in name or "output_linear" in name)
+def is_down(name, layer):
+    return f".{layer}." in name and ("down" in name or "output_linear" in name)
 
 
 @pytest.mark.slow
@@ -118,9 +121,10 @@ async def test_no_gate_or_ranking_hides_a_damaged_tensor(source, tmp_path):
     assert refused > 16
 
 
-async def test_an_overflowed_cache_names_its_layer_and_a_remedy(tmp_path):
+@pytest.mark.parametrize(("matrix", "rows"), [("v_proj", slice(None)), ("k_proj", 0)])
+async def test_an_overflowed_cache_names_its_layer_and_a_remedy(matrix, rows, tmp_path):
     reference = tiny.granite()
-    reference.model.layers[1].self_attn.v_proj.weight.mul_(1e6)
+    getattr(reference.model.layers[1].self_attn, matrix).weight[rows] *= 1e7
     tiny.save(reference, tmp_path)
     with pytest.raises(moe_sdk.NumericError, match=r"^layer 1 gave .*bf16"):
         await logits_of(tmp_path, [1, 2])

@@ -38,6 +38,9 @@ void check_forks_and_images(Host& host, const ModelHandle& model, const Story& s
   sequence = Host::sequence(model);
   check(host.compact(model).ok(), story.name + " is compacted");
   story.check_rest(host, model, fork, kEnd, "in a fork");
+  const Tokens strangers(kEnd, story.sampling.token_limit);
+  check(host.restore(sequence, strangers, saved).status == MOE_BAD_ARGUMENT,
+        story.name + " refuses an image of tokens that it does not have");
   check(host.restore(sequence, story.tokens, saved).length == kEnd, story.name + " is restored");
   story.check_rest(host, model, sequence, kEnd, "from an image");
 }

@@ -11,7 +11,7 @@ from tests.support.measures import (
     relative_error,
     typical_error,
 )
-from tests.support.sessions import GREEDY, continuation, logits_of, use_chunks
+from tests.support.sessions import GREEDY, continuation, logits_of, raw_session, use_chunks
 
 pytestmark = [pytest.mark.anyio, pytest.mark.vulkan]
 
@@ -164,3 +164,17 @@ async def test_a_damaged_expert_on_a_device_is_named_in_spite_of_its_limit(row, 
             with pytest.raises(moe_sdk.NumericError, match="layer 1, Expert 2 "):
                 await model.logits(IDS[:100])
             assert model.stats().device_hits > 0
+
+
+async def test_a_damaged_draft_does_not_spoil_the_token_before_it(tmp_path):
+    reference = tiny.granite()
+    reference.model.embed_tokens.weight[9] *= 0
+    reference.model.embed_tokens.weight[9, 0] = 1
+    reference.model.embed_tokens.weight[10:, 0] = reference.model.embed_tokens.weight[:9, 0] = 0
+    reference.model.layers[0].self_attn.v_proj.weight[:, 0] = 1e7  # which overflows for 9 alone
+    async with on_device(tiny.save(reference, tmp_path), kv_dtype="f16") as model:
+        (expected,) = await continuation(model, [1, 2], 1, GREEDY)
+        verified = await raw_session(model, [1, 2], GREEDY).verify([9, 9])
+        assert [token.id for token in verified.tokens] == [expected]
+        with pytest.raises(moe_sdk.NumericError, match="layer 0"):
+            await model.logits([9])

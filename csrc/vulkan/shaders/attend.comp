@@ -140,7 +140,12 @@ void main() {
       const uint last = min(end - start, kChunk);
       for (uint i = max(first, start) - start + thread / PADDED; i < last; i += PARTS) {
         const uint place = page_starts[i / 32] + value_place(i, dimension, SIZE);
-        outputs += board[i] * read_cache(attention.cache, place);
+        const float value = read_cache(attention.cache, place);
+        if (isnan(value) || isinf(value)) {  // a draft's must not reach the tokens before it
+          EACH_QUERY if (start + i < end_of(q)) OF(outputs, q) += value;
+        } else {
+          outputs += board[i] * value;
+        }
       }
     }
     barrier();

@@ -26,8 +26,9 @@ uint narrow(float value) {
   const uint size = word & 0x7FFFFFFF;
   if (size > 0x7F800000) return 0x7FFF;
   if (KV == kKvBfloat16) return nearest_even(word, 16);
+  if (size >= 0x477FF000) return 0x7E00;  // not infinity, as kernels/cache_types.h explains
   const uint rounded = size < 0x38800000 ? uint(roundEven(abs(value) * 16777216))
-                                         : min(nearest_even(size - 0x38000000, 13), 0x7C00);
+                                         : nearest_even(size - 0x38000000, 13);
   return word >> 16 & 0x8000 | rounded;
 }
 
