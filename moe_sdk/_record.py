@@ -169,20 +169,24 @@ class ReplyRecord:
             self._bookmarks.append((self.reader.copy(), self.visible.held))
         return self.reader.read(tokens, self.wanted)
 
-    def _calls(self, parsed: Parsed, position: int) -> tuple[ToolCall, ...]:
-        """Their ids follow from the seed, so that a seeded reply is the same in all."""
+    def _calls(self, parsed: Parsed, position: int | None = None) -> tuple[ToolCall, ...]:
+        """Their ids follow from the seed, so that a seeded reply is the same in all.
+
+        Appended calls have no position, and keep their ids when their text is tokenized.
+        """
+        seed, first = (None, len(self.tool_calls)) if position is None else (self.seed, 0)
 
         def call_id(*key: object) -> str:
             return "call_" + hashlib.blake2b(repr(key).encode(), digest_size=12).hexdigest()
 
         return tuple(
             ToolCall(
-                id=call_id(self.seed, position, index, call.raw),
+                id=call_id(seed, position, index, call.raw),
                 name=call.name,
                 arguments=call.arguments,
                 raw=call.raw,
             )
-            for index, call in enumerate(parsed.calls)
+            for index, call in enumerate(parsed.calls, first)
         )
 
     def extend(self, tokens: TokenArray, first_position: int) -> None:
@@ -194,7 +198,7 @@ class ReplyRecord:
             end_position=len(tokens),
             text=self.visible.flush() + parsed.text,
             reasoning=parsed.reasoning,
-            tool_calls=self._calls(parsed, len(tokens)),
+            tool_calls=self._calls(parsed),
         )
         self.parts.append(insert)
 
@@ -289,7 +293,8 @@ class ReplyRecord:
             reader.finish(self.wanted, added)
             text += self.visible.held + added.text
             reasoning += added.reasoning
-            calls += self._calls(added, self.first_position + len(self.parts))
+            was_drawn = added_text is None and isinstance(self.parts[-1], Token)
+            calls += self._calls(added, _end_position(self.parts[-1]) if was_drawn else None)
         if not (text or reasoning or calls or self.ends_with_draw):
             return None
         message: Message = {"role": "assistant", "content": None if calls and not text else text}

@@ -1,1 +1,1 @@
-"""Finds checkpoints and reads their headers. Weights are read by the native core alone."""
+"""Finds checkpoints, reads their headers, and checks them."""

@@ -11,6 +11,8 @@ from moe_sdk._checkpoints.folder import ModelFolder
 from moe_sdk._checkpoints.formats import StoredFormat
 from moe_sdk._errors import ModelFileError
 
+_SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1}
+
 
 # These two are plain because a checkpoint can have 70,000 of them: frozen, and made by keyword,
 # they take several times as long.
@@ -26,6 +28,12 @@ class ScaleGrid:
     """Of the grid. With 1, a tile is as wide as the matrix."""
     first_row: int
     """The matrix may be a run of the rows that the grid covers."""
+
+    def bytes_for(self, rows: int) -> range:
+        """Where in the file the scales of a matrix of that many rows are."""
+        row_bytes = self.columns * _SCALE_BYTES[self.format]
+        first, end = self.first_row // self.tile_rows, -(-(self.first_row + rows) // self.tile_rows)
+        return range(self.offset + first * row_bytes, self.offset + end * row_bytes)
 
 
 @dataclass(slots=True)

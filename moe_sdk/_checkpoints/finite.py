@@ -85,13 +85,11 @@ def _parts(tensor: Tensor) -> list[_Blocks]:
     if (grid := tensor.scales) is None:
         return [codes]
     (scale,) = _FLOATS[grid.format]
-    first = grid.first_row // grid.tile_rows
-    last = (grid.first_row + math.prod(tensor.shape[:-1]) - 1) // grid.tile_rows
-    row_bytes = grid.columns * scale.size_bytes
+    place = grid.bytes_for(math.prod(tensor.shape[:-1]))
     scales = _Blocks(
         file=grid.file,
-        offset=grid.offset + first * row_bytes,
-        size_bytes=(last + 1 - first) * row_bytes,
+        offset=place.start,
+        size_bytes=len(place),
         block_bytes=scale.size_bytes,
         floats=(scale,),
     )

@@ -34,7 +34,13 @@ class ModelFolder:
     def of(cls, path: Path, named: str | None = None) -> Self:
         """The user chose the folder and the `named` file in it, so those links lead anywhere."""
         beside_named = [] if named is None else [_real(path / named).parent]
-        return cls(path, (_real(path), *beside_named))
+        # A repository of the cache may itself be a link, to another disk.
+        blobs = [
+            _real(parent.with_name("blobs"))
+            for parent in path.absolute().parents
+            if parent.match("models--*/snapshots")
+        ]
+        return cls(path, (_real(path), *beside_named, *blobs))
 
     def has(self, name: str) -> bool:
         """A broken link counts, so that it is reported and not taken for an absent option."""

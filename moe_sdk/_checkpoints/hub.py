@@ -6,12 +6,10 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import anyio
-import anyio.to_thread
 
 from moe_sdk._checkpoints import gguf, safetensors
 from moe_sdk._checkpoints.folder import check_name
@@ -19,6 +17,8 @@ from moe_sdk._checkpoints.remote import RemoteFolder, cause_of
 from moe_sdk._checkpoints.source import HubSource, Place, choose_gguf, parse_source
 from moe_sdk._errors import ModelFileError, MoeError
 from moe_sdk._progress import Progress, ProgressCallback, report
+from moe_sdk._tasks import task_group
+from moe_sdk._threads import in_daemon_thread
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -61,23 +61,20 @@ class _Download:
         self._offline = False
         self.progress: Progress | None = None
         self.abandoned = False
-        self.result: Future[Place] = Future()
 
-    def run(self) -> None:
+    def run(self) -> Place:
         try:
             import huggingface_hub.utils.logging  # noqa: F401 - installs the handler to be muted
 
             with _quiet_client():
-                self.result.set_result(self._fetch_model())
-        except MoeError as error:
-            self.result.set_exception(error)
+                return self._fetch_model()
+        except MoeError:
+            raise
         except Exception as error:  # the client lets its HTTP library's errors through
-            failure = ModelFileError(
+            raise ModelFileError(
                 f"{self._source.repository}: is not a local path, and the Hugging Face Hub did "
                 f"not supply it: {cause_of(error)}"
-            )
-            failure.__cause__ = error
-            self.result.set_exception(failure)
+            ) from error
 
     def _list_files(self) -> list[str]:
         """The repository's files or, when the Hub cannot be reached, those in the cache."""
@@ -170,19 +167,22 @@ async def locate(
     With `headers_only`, its weights stay on the Hub. Cancelled, it returns at once and the
     transfer stops.
     """
-    parsed = await anyio.to_thread.run_sync(parse_source, source, abandon_on_cancel=True)
+    parsed = await in_daemon_thread(lambda: parse_source(source))
     if isinstance(parsed, Path):
         return Place(parsed)
-    work = _Download(parsed, headers_only=headers_only)
-    threading.Thread(target=work.run, name="moe-download", daemon=True).start()
+    work, places = _Download(parsed, headers_only=headers_only), list[Place]()
+
+    async def download() -> None:
+        places.append(await in_daemon_thread(work.run))
+
     reported = None
     try:
-        while True:
-            finished = work.result.done()
-            if (progress := work.progress) is not None and progress != reported:
-                await report(on_progress, reported := progress)
-            if finished:
-                return work.result.result()
-            await anyio.sleep(_POLL_SECONDS)
+        async with task_group() as tasks:
+            tasks.start_soon(download)
+            while not places or work.progress != reported:
+                if (progress := work.progress) is not None and progress != reported:
+                    await report(on_progress, reported := progress)
+                await anyio.sleep(_POLL_SECONDS)
     finally:
         work.abandoned = True
+    return places[0]

@@ -6,21 +6,22 @@ import sys
 from typing import Annotated, Any
 
 import anyio
-import orjson
 import typer
 
 import moe_sdk
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import Bars
-from moe_sdk._cli.output import harmless
+from moe_sdk._cli.output import harmless, json_text
 from moe_sdk._compiled import compile_model
 from moe_sdk._compiler.damage import Damage, find_damage
 from moe_sdk._load_options import LoadOptions
 
 
-def _damage_of(model: common.ModelOptions) -> list[Damage]:
+def _damage_of(model: common.ModelOptions, plan: moe_sdk.Plan) -> list[Damage]:
     given: dict[str, Any] = model.keywords()
     given |= {"source": model.model, "structured_output": False, "adapter": None}
+    if plan.draft_head is None:  # a load leaves out a head that the core cannot run
+        given["draft_head"] = None
     names = [field.name for field in dataclasses.fields(LoadOptions)]
     options = LoadOptions(**{name: given[name] for name in names})
     with Bars() as bars:
@@ -32,7 +33,7 @@ def _as_json(plan: moe_sdk.Plan, damage: list[Damage] | None) -> str:
     fields = dataclasses.asdict(plan)
     if damage is not None:
         fields["not_finite"] = [dataclasses.asdict(each) for each in damage]
-    return orjson.dumps(fields).decode()
+    return json_text(fields)
 
 
 def _as_text(plan: moe_sdk.Plan, damage: list[Damage] | None) -> str:
@@ -53,7 +54,7 @@ def inspect(
 ) -> None:
     """Show the hardware and the memory plan. Only --verify reads or downloads weights."""
     plan = anyio.run(functools.partial(moe_sdk.inspect, model.model, **model.keywords()))
-    damage = _damage_of(model) if verify else None
+    damage = _damage_of(model, plan) if verify else None
     sys.stdout.write(f"{(_as_json if as_json else _as_text)(plan, damage)}\n")
     if damage:
         names = ", ".join(dict.fromkeys(each.file for each in damage))

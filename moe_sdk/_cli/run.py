@@ -19,7 +19,7 @@ from moe_sdk._cli.output import PlainOutput, json_text
 
 
 def _read_schema(name: str) -> dict[str, Any]:
-    content = text_input.file_bytes(name)
+    content = text_input.file_text(name)
     try:
         schema = json.loads(content)
     except (ValueError, RecursionError) as error:

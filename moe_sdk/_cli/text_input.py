@@ -20,15 +20,11 @@ def decoded(name: str, content: bytes) -> str:
     return text
 
 
-def file_bytes(name: str) -> bytes:
+def file_text(name: str) -> str:
     try:
-        return expanded(name).read_bytes()
+        return decoded(name, expanded(name).read_bytes())
     except OSError as error:
         raise ValueError(f"{name}: cannot be read: {error.strerror}") from None
-
-
-def file_text(name: str) -> str:
-    return decoded(name, file_bytes(name))
 
 
 def argument_text(name: str, value: str) -> str:

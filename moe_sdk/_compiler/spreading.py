@@ -22,7 +22,6 @@ from moe_sdk._compiler.devices import (
     Spread,
 )
 
-_PAGE_TOKENS = 32
 # Codebooks, and the padding of weights that are cut into pieces.
 _SLACK_BYTES = 64 << 10
 _SHARE_FOR_DENSE = 7 / 8
@@ -46,6 +45,7 @@ class Terms:
     host_bytes: int
     """That the devices may take of the budget."""
     context_length: int
+    page_tokens: int
     on_demand: bool
     top_k: int
 
@@ -172,7 +172,7 @@ def _pages(device: Device, layers: Sequence[Needs], room_bytes: int, terms: Term
     if device.kind == "software":
         tokens = min(tokens, _MOST_SOFTWARE_KV_TOKENS)
     return min(
-        -(-tokens // _PAGE_TOKENS),
+        -(-tokens // terms.page_tokens),
         MOST_PAGES,
         room_bytes // sum(layer.page_bytes for layer in layers),
         device.largest_buffer_bytes // max(layer.page_bytes for layer in layers),
@@ -258,6 +258,8 @@ def _left_behind(needs: ModelNeeds, shares: Sequence[Share]) -> Iterator[str]:
     placed = sum(len(share.layers) for share in shares)
     if 0 < placed < len(needs.layers):
         yield f"layers from {placed} on stay on the CPU: the devices have no room for them"
+    elif not placed and any(share.parts for share in shares):
+        yield "all layers stay on the CPU: no device has the room for one, or the speed"
     formats = sorted({each.left_format for each in (*needs.layers, needs.head)} - {""})
     if formats:
         yield f"blocks with {' or '.join(formats)} weights stay on the CPU: no shader reads them"

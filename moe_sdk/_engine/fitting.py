@@ -51,6 +51,7 @@ class Fitter:
             cache_bytes=self.devices.free_cache_bytes(),
             host_bytes=first.spare_bytes,
             context_length=first.context_length,
+            page_tokens=footprint.page_tokens,
             on_demand=first.on_demand,
             top_k=self.top_k,
         )

@@ -22,7 +22,7 @@ class HeadRequest:
     rules: DrawRules
     least_chance: float = 0
     logits: NDArray[np.float32] | None = None
-    """Gets a row for each draft."""
+    """Gets a row for each draft, so that a head can be compared with another implementation."""
 
 
 async def draft(model: NativeModel, sequence: Sequence, request: HeadRequest) -> list[Draw]:

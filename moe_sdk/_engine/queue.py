@@ -1,7 +1,7 @@
 """The runnable jobs of a model that are not in a step, in the order in which they are served.
 
-They stand in three lines, so that filling a step looks at few more jobs than it takes, however many
-wait. A job that has changed since it was put there may be in the wrong line until it is next seen.
+They stand in three lines, so that filling a step does not look at all that wait for their turn. A
+job that has changed since it was put there may be in the wrong line until it is next seen.
 """
 
 import bisect

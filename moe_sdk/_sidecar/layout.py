@@ -26,7 +26,6 @@ ALIGNMENT = 4096
 FLOAT_FORMATS = ("BF16", "F16", "F32")
 
 _LOSSY_FORMATS = {"mxfp4": GGUF_FORMATS[39], "q8_0": GGUF_FORMATS[8]}
-_SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1}
 _SAMPLES = 64
 _SAMPLE_BYTES = 256
 
@@ -107,13 +106,11 @@ def _pack(
     for index, part in enumerate(parts):
         if (grid := part.source.scales) is None:
             continue
-        row_bytes = grid.columns * _SCALE_BYTES[grid.format]
-        skipped, first_row = divmod(grid.first_row, grid.tile_rows)
-        rows = -(-(first_row + part.source.shape[0]) // grid.tile_rows)
-        scale_spans.append(Span(grid.file, grid.offset + skipped * row_bytes, rows * row_bytes))
-        moved = replace(grid, offset=size, first_row=first_row)
+        place = grid.bytes_for(part.source.shape[0])
+        scale_spans.append(Span(grid.file, place.start, len(place)))
+        moved = replace(grid, offset=size, first_row=grid.first_row % grid.tile_rows)
         parts[index] = replace(part, packed=replace(part.packed, scales=moved))
-        size += rows * row_bytes
+        size += len(place)
     size += -size % ALIGNMENT
     return PackedExpert(name=name, offset=offset, size=size, parts=parts, scale_spans=scale_spans)
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
-import anyio.to_thread
-
 from moe_sdk._checkpoints import files, safetensors
 from moe_sdk._compiler.binding import Program
 from moe_sdk._errors import ModelFileError, UnsupportedModelError
 from moe_sdk._progress import Progress, ProgressCallback, report
 from moe_sdk._sidecar.layout import FORMAT, VERSION, Encoding, Layout, default_path
+from moe_sdk._threads import in_daemon_thread
 
 _PIECE_BYTES = 4 << 20
 _BYTES_PER_REPORT = 64 << 20
@@ -54,7 +53,7 @@ class Sidecar:
         if self.unchecked_digest is None:
             return
         steps = self._compare_digests()
-        while step := await anyio.to_thread.run_sync(next, steps, None, abandon_on_cancel=True):
+        while step := await in_daemon_thread(lambda: next(steps, None)):
             await report(on_progress, step)
 
 

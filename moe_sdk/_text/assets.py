@@ -79,6 +79,8 @@ def _sampling(file: Path, values: Mapping[str, Any]) -> Sampling:
     given = {name: value for name, value in values.items() if value is not None}
     if given.get("top_k") == -1:  # how some engines spell "all"
         given["top_k"] = 0
+    if given.get("top_p") == 0:  # which keeps only the best token
+        given |= {"top_p": 1, "top_k": 1}
     try:
         return Sampling(**given)._over(DEFAULT_SAMPLING)
     except (TypeError, ValueError) as error:

@@ -94,6 +94,18 @@ async def test_a_model_that_cannot_call_tools_says_so(model):
         model.session(tools=[NOW])
 
 
+async def test_an_appended_call_keeps_its_id(agent_model, say):
+    say("Done.")
+    session = agent_model.session(tools=[RUN])
+    session.add("user", "Go")
+    await session.prefill()
+    session.append(CALL)
+    (call,) = session.messages[-1]["tool_calls"]
+    session.add("tool", "ok", tool_call_id=call["id"])
+    await session.generate()
+    assert session.messages[1]["tool_calls"] == [call]
+
+
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_a_call_and_its_result_join_the_chat(agent_model, say, tmp_path):
     say(f"<think>Hm.</think>{CALL}", "Done.")

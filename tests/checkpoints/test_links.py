@@ -88,6 +88,10 @@ async def test_the_hub_caches_links_work(copy_of, tmp_path, form, shared_store):
     (tmp_path / "mine").symlink_to(snapshot)
     for source in (snapshot, tmp_path / "mine", max(snapshot.glob(f"*.{form}"))):
         assert same_bits(await logits_of(source, [1, 2]), expected)
+    if not shared_store:
+        snapshot.parents[1].rename(tmp_path / "another disk")
+        snapshot.parents[1].symlink_to(tmp_path / "another disk")
+        assert same_bits(await logits_of(snapshot, [1, 2]), expected)
 
 
 async def test_the_link_that_the_user_names_leads_anywhere(gguf_file, tmp_path):

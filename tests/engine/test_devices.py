@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import moe_sdk
@@ -58,7 +58,7 @@ def gpu(number, free_bytes, speed=FAST, kind="discrete"):
 
 def terms(**changes):
     usual = {"only_wins": False, "cache_bytes": None, "host_bytes": 8 * GIB, "on_demand": False}
-    return Terms(context_length=8192, top_k=8, **usual | changes)
+    return Terms(context_length=8192, page_tokens=32, top_k=8, **usual | changes)
 
 
 def counts(result):
@@ -123,6 +123,7 @@ def test_one_card_under_two_drivers_is_one_device():
     host=st.integers(0, 6000),
     layer=st.integers(1, 400),
 )
+@example(sizes=[(461, "discrete")], cache=None, host=26, layer=176)
 def test_no_bound_is_passed(sizes, cache, host, layer):
     gpus = [gpu(number, size * MIB, kind=kind) for number, (size, kind) in enumerate(sizes)]
     bounds = terms(cache_bytes=cache and cache * MIB, host_bytes=host * MIB)

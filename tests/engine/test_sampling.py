@@ -138,8 +138,9 @@ async def test_logprobs_are_absent_unless_asked_for(model):
     assert (token.logprob, token.top_logprobs) == (None, ())
 
 
-async def test_fields_left_out_take_the_sessions_and_then_the_checkpoints(spare_folder):
-    (spare_folder / "generation_config.json").write_text('{"top_k": 1}')
+@pytest.mark.parametrize("settings", ['{"top_k": 1}', '{"top_p": 0}'])
+async def test_fields_left_out_take_the_sessions_and_then_the_checkpoints(spare_folder, settings):
+    (spare_folder / "generation_config.json").write_text(settings)
     async with moe_sdk.load(spare_folder) as model:
         greedy = await continuation(model, PROMPT, 20, GREEDY)
         assert await continuation(model, PROMPT, 20, Sampling(temperature=9)) == greedy

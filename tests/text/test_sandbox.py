@@ -190,8 +190,9 @@ def long_chat(rounds, characters):
         "{% if other.role == m.role %}{% endif %}{% endfor %}{{ m.content }}{% endfor %}",
         "{% set ns = namespace(out='') %}{% for m in messages %}"
         "{% set ns.out = ns.out + m.role + m | tojson %}{% endfor %}{{ ns.out }}",
+        "{{ (messages | tojson).replace('a marker' * 99, '') | replace(new='', old='b' * 999) }}",
     ],
-    ids=["searching the chat for each message", "copying the output for each message"],
+    ids=["searching the chat for each message", "copying the output for each message", "deleting"],
 )
 def test_the_limits_grow_with_the_chat(source):
     chat = long_chat(100, 4000)

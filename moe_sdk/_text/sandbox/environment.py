@@ -95,6 +95,12 @@ def _listed(value: Any) -> Any:
     return items
 
 
+def _in_order(arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+    """Only the check of `replace` needs to know which is which."""
+    names = sorted(keywords, key=lambda name: (name != "old", name != "new"))
+    return [*arguments, *(keywords[name] for name in names)]
+
+
 def _run(name: str, subject: Any, arguments: Sequence[Any], operation: Callable[[], Any]) -> Any:
     meter = _meter.get()
     size = meter.total(arguments)
@@ -117,7 +123,7 @@ def _metered(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
     def metered(context: Context, value: Any, /, *arguments: Any, **keywords: Any) -> Any:
         value = _listed(value)
         operation = functools.partial(call, name, value, arguments, keywords, context)
-        return _run(name, value, (*arguments, *keywords.values()), operation)
+        return _run(name, value, _in_order(arguments, keywords), operation)
 
     return metered
 
@@ -208,7 +214,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         operation = functools.partial(super().call, context, function, *arguments, **keywords)
         if name == "join" and arguments:  # the filter has these the other way round
             return _run(name, arguments[0], [subject], operation)
-        return _run(name, subject, (*arguments, *keywords.values()), operation)
+        return _run(name, subject, _in_order(arguments, keywords), operation)
 
 
 def _parsed(environment: _Environment, file: Path, source: str) -> nodes.Template:

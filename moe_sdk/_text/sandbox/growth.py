@@ -51,10 +51,8 @@ def _indented(meter: Meter, subject: object, arguments: Sequence[Any]) -> None:
 
 
 def _replaced(meter: Meter, subject: object, arguments: Sequence[Any]) -> None:
-    # As keywords they come in any order, so each may be the old text.
-    text, given = str(subject), [str(each) for each in arguments[:3]]
-    for index, old in enumerate(given):
-        meter.expect(text.count(old) * sum(map(len, given[:index] + given[index + 1 :])))
+    if len(arguments) >= 2:
+        meter.expect(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
 
 
 def _for_each_item(meter: Meter, subject: object, arguments: Sequence[Any]) -> None:
