@@ -14,13 +14,19 @@ inline constexpr int kBlockTokens = 2;
 inline constexpr int kFloatTokens = 2;
 inline constexpr int kAttentionQueries = 1;
 
-// a * b + c, rounded once. The library call is very slow without hardware support, and a double
-// gives the same answer unless it lands midway between two floats or among the subnormals.
+// a * b + c, rounded once. The C library's is very slow without hardware support, and MinGW's is
+// inexact. A double gives the answer unless it lands midway between two floats or among the
+// subnormals. There, making an inexact sum odd keeps the second rounding from being misled.
 inline F32 fma(F32 a, F32 b, F32 c) {
-  const double sum = static_cast<double>(a[0]) * b[0] + c[0];
-  const bool midway = (as<uint64_t>(sum) & 0x1FFFFFFF) == 0x10000000;
-  if (midway || (sum != 0 && std::fabs(sum) < 0x1p-126)) return F32{std::fma(a[0], b[0], c[0])};
-  return F32{static_cast<float>(sum)};
+  const double product = static_cast<double>(a[0]) * b[0];
+  const double sum = product + c[0];
+  auto bits = as<uint64_t>(sum);
+  if ((bits & 0x1FFFFFFF) == 0x10000000 || (sum != 0 && std::fabs(sum) < 0x1p-126)) {
+    const double added = sum - product;
+    const double lost = (product - (sum - added)) + (c[0] - added);
+    if (lost != 0 && bits % 2 == 0) bits = (lost > 0) == (sum > 0) ? bits + 1 : bits - 1;
+  }
+  return F32{static_cast<float>(as<double>(bits))};
 }
 
 // Each of these reads or writes one narrow element for every lane.
