@@ -20,6 +20,7 @@ def _without_the_users_files(tmp_path_factory):
         for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
         patch.delenv("MOE_SDK_CONFIG", raising=False)
+        patch.delenv("PYTHONUNBUFFERED", raising=False)  # it hides faults of the commands
         yield
 
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import sys
+from pathlib import Path
 
 from moe_sdk._cli.bars import errors
 
@@ -26,6 +28,16 @@ def tolerate_any_text() -> None:
             sys.stdout.reconfigure(errors="replace")
         else:  # a file's name need not be UTF-8, and a script needs its very bytes
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def drop_unwritable_text() -> None:
+    """Or the interpreter would fail to flush it to a closed terminal, and exit with 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with Path(os.devnull).open("wb") as nothing:
+                os.dup2(nothing.fileno(), stream.fileno())
 
 
 def json_text(value: object) -> str:

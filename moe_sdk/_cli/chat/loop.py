@@ -1,5 +1,6 @@
 """Reads and obeys until the user leaves, and turns signals into cancellations."""
 
+import errno
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -9,7 +10,10 @@ import moe_sdk
 from moe_sdk._cli.chat import commands
 from moe_sdk._cli.chat.reading import Reader
 from moe_sdk._cli.chat.turns import Turns
+from moe_sdk._cli.output import drop_unwritable_text
 from moe_sdk._tasks import task_group
+
+_HUNG_UP = 129  # 128 and SIGHUP
 
 
 class Loop:
@@ -83,7 +87,12 @@ class Loop:
                     tasks.start_soon(self._follow, signals)
                     await self._converse(opening)
                     tasks.cancel_scope.cancel()
-            except (Exception, SystemExit):
-                if self._status != 128 + signal.SIGHUP:  # after which nothing can be written
+            except (Exception, SystemExit) as error:
+                # A write may find the terminal gone before its signal has been heard.
+                if isinstance(error, OSError) and error.errno == errno.EIO:
+                    self._status = _HUNG_UP
+                if self._status != _HUNG_UP:
                     raise
+        if self._status == _HUNG_UP:
+            drop_unwritable_text()
         return self._status or int(not self._turns.conversation.is_saved)
