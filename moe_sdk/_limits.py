@@ -55,7 +55,7 @@ HEADERS = JsonLimits(
 )
 
 GGUF_KEYS = Limit(1 << 16, "keys in a model's GGUF metadata")
-GGUF_ITEMS = Limit(1 << 22, "items in a model's GGUF arrays")
+GGUF_ITEMS = Limit(6 << 20, "items in a model's GGUF arrays")
 GGUF_NESTING = Limit(4, "levels of GGUF arrays")
 GGUF_STRING = Limit(64 << 20, "bytes in a GGUF string")
 
