@@ -90,7 +90,11 @@ async def reply(model_file: str, prompt: str, tokens: int, keywords: dict[str, A
             async for _ in session.stream(max_tokens=tokens + 1, ignore_eos=True)
         ]
         (first, first_bytes, before), (last, last_bytes, after) = marks[0], marks[-1]
-        decode = {name: getattr(after, name) - getattr(before, name) for name in after.__slots__}
+        decode = {
+            name: value - getattr(before, name)
+            for name, value in dataclasses.asdict(after).items()
+            if isinstance(value, int | float)
+        }
         return Run(
             prefill_rate=session.stats().evaluated_tokens / (first - started),
             decode_rate=tokens / (last - first),
