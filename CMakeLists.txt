@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.26)
 project(moe_sdk LANGUAGES C CXX)
 
 option(MOE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
-option(MOE_COMPILE_APART "Compile each file of the core on its own, as the linter needs" OFF)
 option(MOE_VULKAN "Build the Vulkan backend, if its headers and glslc are installed" ON)
 option(MOE_EMULATE_AVX512 "For tests: build the AVX-512 kernels over SIMDe, to run on AVX2" OFF)
 option(MOE_SCALAR_ONLY "For tests: build only the scalar kernels, to save time" OFF)

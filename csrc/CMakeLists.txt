@@ -72,10 +72,8 @@ add_library(moe_core STATIC
   weights/weight_set.cpp)
 target_link_libraries(moe_core PUBLIC moe_platform)
 add_subdirectory(vulkan)
-if(NOT MOE_COMPILE_APART)
-  # These files spend most of their time in the same headers.
-  set_target_properties(moe_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
-endif()
+# These files spend most of their time in the same headers.
+set_target_properties(moe_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 
 # Compiles every kernel once more, in the namespace `isa`, with the flags that follow.
 function(add_instruction_set isa)

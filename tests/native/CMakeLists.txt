@@ -11,9 +11,7 @@ endif()
 target_link_libraries(moe_tests PRIVATE moe_generated)
 # Only the core need be fast, and these take long to optimise.
 target_compile_options(moe_generated PUBLIC -O0)
-if(NOT MOE_COMPILE_APART)
-  set_target_properties(moe_generated moe_tests PROPERTIES UNITY_BUILD ON)
-endif()
+set_target_properties(moe_generated moe_tests PROPERTIES UNITY_BUILD ON)
 
 if(MOE_FUZZ)
   add_executable(moe_fuzz fuzz_main.cpp)
