@@ -40,8 +40,15 @@ inline int32_t reduce(simde__m512i values, Combine combine) {
   return std::accumulate(lanes + 1, lanes + 16, lanes[0], combine);
 }
 
+// Inlined into every unrolled loop, this would take minutes to compile.
+[[gnu::noinline]] static simde__m512i dot(simde__m512i sums, simde__m512i a, simde__m512i b) {
+  return simde_mm512_dpbusd_epi32(sums, a, b);
+}
+
 }  // namespace moe::shim
 
+#undef _mm512_dpbusd_epi32
+#define _mm512_dpbusd_epi32 moe::shim::dot
 #undef _mm512_cvtepu8_epi32
 #define _mm512_cvtepu8_epi32(bytes)            \
   moe::shim::by_halves<simde__m512i, int64_t>( \

@@ -50,6 +50,8 @@ async def test_a_history_resent_in_a_new_session_costs_only_its_new_turn(any_mod
         )
         messages = session.messages
         session.close()
+        while any_model._loaded.scheduler.steps:  # state that a step holds is shared, not taken
+            await anyio.sleep(0.001)
     assert len(any_model._loaded.scheduler.states) == 1
     await assert_as_if_cold(any_model, session, tokens)
 
