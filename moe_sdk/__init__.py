@@ -5,10 +5,12 @@ public API. Everything else is private.
 """
 
 from moe_sdk import drafting as drafting
-from moe_sdk._compiler.device_plan import DevicePlan
-from moe_sdk._compiler.plan import Plan
-from moe_sdk._drafter import Drafter, Verification
-from moe_sdk._errors import (
+from moe_sdk._api.experts import Experts
+from moe_sdk._api.model import Model, ModelStats
+from moe_sdk._api.runtime import Runtime, inspect, load
+from moe_sdk._api.session import Session, SessionStats
+from moe_sdk._api.stream import Stream
+from moe_sdk._base.errors import (
     BackendError,
     ClosedError,
     ContextOverflowError,
@@ -20,16 +22,14 @@ from moe_sdk._errors import (
     SnapshotError,
     UnsupportedModelError,
 )
-from moe_sdk._experts import Experts
-from moe_sdk._hardware import Hardware
-from moe_sdk._model import Model, ModelStats
-from moe_sdk._progress import Progress
-from moe_sdk._reply import Reply, Token, ToolCall
-from moe_sdk._runtime import Runtime, inspect, load
-from moe_sdk._sampling import Sampling
-from moe_sdk._session import Session, SessionStats
-from moe_sdk._stream import Stream
+from moe_sdk._base.hardware import Hardware
+from moe_sdk._base.progress import Progress
+from moe_sdk._planner.device_plan import DevicePlan
+from moe_sdk._planner.plan import Plan
 from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk._types.drafter import Drafter, Verification
+from moe_sdk._types.reply import Reply, Token, ToolCall
+from moe_sdk._types.sampling import Sampling
 
 __all__ = [
     "BackendError",

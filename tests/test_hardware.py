@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import moe_sdk
-from moe_sdk import _arguments, _hardware
+from moe_sdk._base import hardware, validate
 
 GIB = 1 << 30
 VERSION_2 = {
@@ -41,7 +41,7 @@ async def test_defaults_follow_the_containers_limits(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     for name in ("usable_cores", "available_memory"):
-        monkeypatch.setattr(_hardware, name, partial(getattr(_hardware, name), tmp_path))
+        monkeypatch.setattr(hardware, name, partial(getattr(hardware, name), tmp_path))
     async with moe_sdk.load(folder) as model:
         assert model.plan.threads == cores
         assert model.plan.hardware.available_bytes == memory * GIB
@@ -53,4 +53,4 @@ async def test_defaults_follow_the_containers_limits(
     [("8G", 8 * GIB), ("8 gb", 8 * 10**9), ("1.5GiB", 3 * GIB // 2), (" 512 ", 512), (7, 7)],
 )
 def test_sizes_are_read_as_people_type_them(text, size):
-    assert _arguments.size("memory", text) == size
+    assert validate.size("memory", text) == size

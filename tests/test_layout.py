@@ -15,29 +15,19 @@ ORDER = [
     "__main__",
     "_cli",
     "integrations",
-    # The API.
     "__init__",
-    "_runtime drafting",
-    "_model",
-    "_session _experts",
-    # What a session and a loaded model are made of.
-    "_stream _saved",
-    "_driver",
-    "_work _prompts _speculation",
-    "_history",
-    "_record",
-    "_rules",
-    "_options _loading",
-    "_loaded _drafter _compiled",
-    "_identity _reply _guidance _claims",
-    # The engine and text, then the compiler, then what it reads.
-    "_engine _text _sidecar",
+    "drafting",
+    "_api",
+    "_generation _saved",
+    "_conversation",
+    "_loader",
+    "_scheduler _guidance",
+    "_native _text",
+    "_planner _sidecar",
     "_compiler",
-    "_load_options _sampling _hardware",
-    "_arguments",
-    "ir _checkpoints",
-    "_limits",
-    "_errors _progress _threads _tasks",
+    "_checkpoints _types",
+    "ir",
+    "_base",
 ]
 
 # The same for the folders of csrc.
@@ -55,7 +45,7 @@ NATIVE_ORDER = [
 
 # The only part of the tree that may import each of these.
 HOMES = {
-    "_engine": {"cffi", "_moe_sdk_native", "ffi", "lib"},
+    "_native": {"cffi", "_moe_sdk_native", "ffi", "lib"},
     "_cli": {"typer", "rich", "prompt_toolkit"},
     "integrations": {"starlette", "uvicorn", "ray", "pydantic_ai", "langchain_core"},
 }

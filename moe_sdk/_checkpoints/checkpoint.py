@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from moe_sdk._base.errors import ModelFileError
 from moe_sdk._checkpoints.folder import ModelFolder
 from moe_sdk._checkpoints.formats import StoredFormat
-from moe_sdk._errors import ModelFileError
 
 _SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1}
 

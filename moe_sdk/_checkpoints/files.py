@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
-from moe_sdk import _limits
+from moe_sdk._base import limits
+from moe_sdk._base.errors import ModelFileError, MoeError
 from moe_sdk._checkpoints.json_text import parse_object
-from moe_sdk._errors import ModelFileError, MoeError
 
 Opener: TypeAlias = Callable[[Path], AbstractContextManager[tuple[BinaryIO, int]]]
 
@@ -20,10 +20,6 @@ _IMPOSTORS = {
     b"<!doctype html": "is a web page, not the file itself; download it again",
     b"<html": "is a web page, not the file itself; download it again",
 }
-
-
-def expanded(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for unknown users
 
 
 @contextmanager
@@ -60,7 +56,7 @@ def stamp(path: Path) -> tuple[int, int]:
         return size, os.fstat(file.fileno()).st_mtime_ns
 
 
-def read_utf8(path: Path, limit: _limits.Limit) -> bytes:
+def read_utf8(path: Path, limit: limits.Limit) -> bytes:
     """A text file with no BOM, even if it was saved as UTF-16. It may still not be valid UTF-8."""
     with opened(path) as (file, size):
         limit.check(path, size)
@@ -73,5 +69,5 @@ def read_utf8(path: Path, limit: _limits.Limit) -> bytes:
         raise ModelFileError(f"{path}: is truncated or is not UTF-8 text") from None
 
 
-def read_object(path: Path, limits: _limits.JsonLimits = _limits.SETTINGS) -> dict[str, Any]:
-    return parse_object(path, read_utf8(path, limits.size), limits.values)
+def read_object(path: Path, most: limits.JsonLimits = limits.SETTINGS) -> dict[str, Any]:
+    return parse_object(path, read_utf8(path, most.size), most.values)

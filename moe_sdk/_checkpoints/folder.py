@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from moe_sdk._errors import ModelFileError
+from moe_sdk._base.errors import ModelFileError
 
 # The Hub's cache links each name to a blob, which may link on to a store that repositories share.
 _BLOB = re.compile(r"/(models--[^/]+/blobs/[^/]+|([0-9a-f]{2})/\2[0-9a-f]{62})\Z")

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from moe_sdk import _limits
+from moe_sdk._base import limits
+from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
 from moe_sdk._checkpoints.folder import ModelFolder
 from moe_sdk._checkpoints.formats import GGUF_FORMATS
-from moe_sdk._errors import ModelFileError, UnsupportedModelError
 
 _SPLIT_NAME = re.compile(r"(.*)-[0-9]{5}-of-((?!00000)[0-9]{5})\.gguf", re.DOTALL)
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -23,17 +23,17 @@ class _Reader:
     """Every count is checked against the bytes that remain, and against its limit, before anything
     is built from it."""
 
-    def __init__(self, path: Path, file: BinaryIO, file_bytes: int, totals: _limits.Totals) -> None:
+    def __init__(self, path: Path, file: BinaryIO, file_bytes: int, totals: limits.Totals) -> None:
         self._path = path
         self._file = file
         self._file_bytes = file_bytes
         self._totals = totals
-        self._end = min(file_bytes, totals.left(_limits.HEADERS.size))
+        self._end = min(file_bytes, totals.left(limits.HEADERS.size))
         self.position = 0
 
     def _overrun(self, size: int) -> Exception:
         if self.position + size <= self._file_bytes:
-            return _limits.HEADERS.size.exceeded(self._path)
+            return limits.HEADERS.size.exceeded(self._path)
         return ModelFileError(f"{self._path}: is truncated inside its header; download it again")
 
     def take(self, size: int) -> bytes:
@@ -49,14 +49,14 @@ class _Reader:
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def count(self, limit: _limits.Limit, least_bytes_each: int) -> int:
+    def count(self, limit: limits.Limit, least_bytes_each: int) -> int:
         count = self.integer(8)
         if self.position + count * least_bytes_each > self._file_bytes:
             raise self._overrun(count * least_bytes_each)
         self._totals.add(limit, self._path, count)
         return count
 
-    def string(self, limit: _limits.Limit = _limits.GGUF_STRING) -> str:
+    def string(self, limit: limits.Limit = limits.GGUF_STRING) -> str:
         size = self.integer(8)
         if limit.most < size <= self._file_bytes:
             raise limit.exceeded(self._path)
@@ -69,8 +69,8 @@ class _Reader:
             return self.string()
         if kind != _ARRAY:
             raise ModelFileError(f"{self._path}: is damaged: bad value at byte {self.position}")
-        _limits.GGUF_NESTING.check(self._path, depth + 1)
-        item_kind, count = self.integer(4), self.count(_limits.GGUF_ITEMS, 1)
+        limits.GGUF_NESTING.check(self._path, depth + 1)
+        item_kind, count = self.integer(4), self.count(limits.GGUF_ITEMS, 1)
         if item_kind in _SCALARS:
             return self.scalars(_SCALARS[item_kind], count)
         if item_kind == _STRING:
@@ -85,7 +85,7 @@ class _Header:
 
 
 def _tensor_entry(path: Path, reader: _Reader) -> tuple[dict[str, Any], int]:
-    name = reader.string(_limits.NAME_LENGTH)
+    name = reader.string(limits.NAME_LENGTH)
     dimensions = reader.integer(4)
     if not 1 <= dimensions <= _MOST_DIMENSIONS:
         raise ModelFileError(f"{path}: is damaged: tensor {name} has {dimensions} dimensions")
@@ -98,7 +98,7 @@ def _tensor_entry(path: Path, reader: _Reader) -> tuple[dict[str, Any], int]:
     return {"name": name, "shape": shape, "format": GGUF_FORMATS[kind]}, reader.integer(8)
 
 
-def _read_header(path: Path, opened: files.Opener, totals: _limits.Totals) -> _Header:
+def _read_header(path: Path, opened: files.Opener, totals: limits.Totals) -> _Header:
     with opened(path) as (file, file_bytes):
         reader = _Reader(path, file, file_bytes, totals)
         if reader.take(4) != b"GGUF":
@@ -106,13 +106,13 @@ def _read_header(path: Path, opened: files.Opener, totals: _limits.Totals) -> _H
         if (version := reader.integer(4)) not in (2, 3):
             kind = "big-endian GGUF" if version > 0xFFFF else f"GGUF version {version}"
             raise UnsupportedModelError(f"{path}: {kind} is not supported; convert the model again")
-        tensor_count = reader.count(_limits.TENSORS, 32)
+        tensor_count = reader.count(limits.TENSORS, 32)
         metadata = {
-            reader.string(_limits.NAME_LENGTH): reader.value(reader.integer(4))
-            for _ in range(reader.count(_limits.GGUF_KEYS, 13))
+            reader.string(limits.NAME_LENGTH): reader.value(reader.integer(4))
+            for _ in range(reader.count(limits.GGUF_KEYS, 13))
         }
         entries = [_tensor_entry(path, reader) for _ in range(tensor_count)]
-    totals.add(_limits.HEADERS.size, path, reader.position)
+    totals.add(limits.HEADERS.size, path, reader.position)
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         raise ModelFileError(f"{path}: is damaged: its alignment is {alignment!r:.80}")
@@ -133,12 +133,12 @@ def split_names(name: str) -> list[str]:
     match = _SPLIT_NAME.fullmatch(name)
     if match is None:
         return [name]
-    _limits.SHARDS.check(Path(name), int(match[2]))
+    limits.SHARDS.check(Path(name), int(match[2]))
     return [f"{match[1]}-{number + 1:05}-of-{match[2]}.gguf" for number in range(int(match[2]))]
 
 
 def read_gguf(path: Path, opened: files.Opener = files.opened) -> Checkpoint:
-    folder, totals = ModelFolder.of(path.parent, path.name), _limits.Totals()
+    folder, totals = ModelFolder.of(path.parent, path.name), limits.Totals()
     paths = [folder.file(name) for name in split_names(path.name)]
     headers = [_read_header(shard, opened, totals) for shard in paths]
     for number, (shard, header) in enumerate(zip(paths, headers, strict=True)):

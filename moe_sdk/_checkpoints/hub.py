@@ -11,14 +11,14 @@ from typing import Any
 
 import anyio
 
+from moe_sdk._base.concurrency import task_group
+from moe_sdk._base.errors import ModelFileError, MoeError
+from moe_sdk._base.progress import Progress, ProgressCallback, report
+from moe_sdk._base.threads import in_daemon_thread
 from moe_sdk._checkpoints import gguf, safetensors
 from moe_sdk._checkpoints.folder import check_name
 from moe_sdk._checkpoints.remote import RemoteFolder, cause_of
 from moe_sdk._checkpoints.source import HubSource, Place, choose_gguf, parse_source
-from moe_sdk._errors import ModelFileError, MoeError
-from moe_sdk._progress import Progress, ProgressCallback, report
-from moe_sdk._tasks import task_group
-from moe_sdk._threads import in_daemon_thread
 
 _TEXT_FILES = (
     "generation_config.json",

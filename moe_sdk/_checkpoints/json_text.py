@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import orjson
 
-from moe_sdk import _limits
-from moe_sdk._errors import ModelFileError
+from moe_sdk._base import limits
+from moe_sdk._base.errors import ModelFileError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
 _MARKS_AT_A_TIME = 1 << 16
 
 
-def check_structure(path: Path, content: bytes, values: _limits.Limit) -> None:
+def check_structure(path: Path, content: bytes, values: limits.Limit) -> None:
     """By the brackets and commas outside strings, so nothing is built. `content` is UTF-8."""
     if b"\\" in content:
         content = content.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -26,7 +26,7 @@ def check_structure(path: Path, content: bytes, values: _limits.Limit) -> None:
         quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
         opens, closes, commas = ((marks == mark) & ~quoted for mark in b"[],")
         depths = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
-        _limits.JSON_NESTING.check(path, depth + int(depths.max()))
+        limits.JSON_NESTING.check(path, depth + int(depths.max()))
         count += int(np.count_nonzero(opens | commas))
         values.check(path, count)
         in_string, depth = bool(quoted[-1]), depth + int(depths[-1])
@@ -43,7 +43,7 @@ def _parse(content: bytes) -> Any:
     return value
 
 
-def parse_object(path: Path, content: bytes, values: _limits.Limit) -> dict[str, Any]:
+def parse_object(path: Path, content: bytes, values: limits.Limit) -> dict[str, Any]:
     check_structure(path, content, values)
     try:
         value = _parse(content)

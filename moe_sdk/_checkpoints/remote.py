@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from moe_sdk._base.errors import ModelFileError, MoeError
 from moe_sdk._checkpoints import files
-from moe_sdk._errors import ModelFileError, MoeError
 
 _REQUEST_BYTES = 1 << 20
 

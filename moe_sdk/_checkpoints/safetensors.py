@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from moe_sdk import _limits
+from moe_sdk._base import limits
+from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
 from moe_sdk._checkpoints.folder import ModelFolder, check_name
 from moe_sdk._checkpoints.formats import SAFETENSORS_FORMATS
 from moe_sdk._checkpoints.json_text import parse_object
-from moe_sdk._errors import ModelFileError, UnsupportedModelError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _SHARD_NAMES = "model*-of-*.safetensors"
 _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
-_MOST_DIMENSIONS = _limits.DIMENSIONS.most
+_MOST_DIMENSIONS = limits.DIMENSIONS.most
 
 
 def _tensor(path: Path, data_offset: int, name: str, entry: Any) -> Tensor:
@@ -30,7 +30,7 @@ def _tensor(path: Path, data_offset: int, name: str, entry: Any) -> Tensor:
     if not sound:
         raise ModelFileError(f"{path}: the header's entry for tensor {name} is malformed")
     if len(shape) > _MOST_DIMENSIONS:
-        raise _limits.DIMENSIONS.exceeded(path)
+        raise limits.DIMENSIONS.exceeded(path)
     if dtype not in SAFETENSORS_FORMATS:
         raise UnsupportedModelError(f"{path}: tensor {name} has the unknown type {dtype:.80}")
     tensor = Tensor(name, SAFETENSORS_FORMATS[dtype], tuple(shape), path, data_offset + begin)
@@ -50,10 +50,10 @@ class Header:
 
 
 def read_header(
-    path: Path, file: BinaryIO, file_bytes: int, totals: _limits.Totals | None = None
+    path: Path, file: BinaryIO, file_bytes: int, totals: limits.Totals | None = None
 ) -> Header:
     """`totals` are those of the shards before this one."""
-    totals = totals or _limits.Totals()
+    totals = totals or limits.Totals()
     header_bytes = int.from_bytes(file.read(8), "little")
     if header_bytes > _LARGEST_HEADER_BYTES:
         raise ModelFileError(
@@ -62,11 +62,11 @@ def read_header(
         )
     if 8 + header_bytes > file_bytes:
         raise ModelFileError(f"{path}: is truncated inside its header; download it again")
-    totals.add(_limits.HEADERS.size, path, header_bytes)
-    header = parse_object(path, file.read(header_bytes), _limits.HEADERS.values)
+    totals.add(limits.HEADERS.size, path, header_bytes)
+    header = parse_object(path, file.read(header_bytes), limits.HEADERS.values)
     metadata = header.pop("__metadata__", None)
-    totals.add(_limits.TENSORS, path, len(header))
-    _limits.NAME_LENGTH.check(path, max(map(len, header), default=0))
+    totals.add(limits.TENSORS, path, len(header))
+    limits.NAME_LENGTH.check(path, max(map(len, header), default=0))
     tensors = [_tensor(path, 8 + header_bytes, name, entry) for name, entry in header.items()]
     check_ranges(path, file_bytes, tensors)
     return Header(metadata=metadata, data_offset=8 + header_bytes, tensors=tensors)
@@ -74,11 +74,11 @@ def read_header(
 
 def shard_names(index: Path) -> list[str]:
     """The files that an index names. Others in the folder may be another copy of the model."""
-    shards = files.read_object(index, _limits.HEADERS).get("weight_map")
+    shards = files.read_object(index, limits.HEADERS).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ModelFileError(f"{index}: 'weight_map' must map tensors to file names")
     names = set(shards.values())
-    _limits.SHARDS.check(index, len(names))
+    limits.SHARDS.check(index, len(names))
     return [check_name(index, name) for name in sorted(names)]
 
 
@@ -105,7 +105,7 @@ def read_folder(folder: ModelFolder, named: str | None, opened: files.Opener) ->
     architecture = settings.get("model_type")
     if not isinstance(architecture, str):
         raise ModelFileError(f"{config_file}: the setting 'model_type' is missing")
-    tensors, totals = [], _limits.Totals()
+    tensors, totals = [], limits.Totals()
     for path in map(folder.file, _weight_files(folder, named)):
         with opened(path) as (file, file_bytes):
             tensors += read_header(path, file, file_bytes, totals).tensors

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from moe_sdk._base.errors import ModelFileError
+from moe_sdk._base.validate import expanded
 from moe_sdk._checkpoints import files, gguf, safetensors
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._checkpoints.folder import ModelFolder
-from moe_sdk._errors import ModelFileError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 
@@ -29,7 +30,7 @@ class Place:
 
 def parse_source(source: str | os.PathLike[str]) -> Path | HubSource:
     """A path that exists wins over a Hub id of the same spelling."""
-    path = files.expanded(source)
+    path = expanded(source)
     if os.path.lexists(path):
         return path
     match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None

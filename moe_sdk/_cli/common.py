@@ -10,7 +10,7 @@ import typer
 
 from moe_sdk._cli import settings
 from moe_sdk._cli.config import Config
-from moe_sdk._load_options import Backend, CachePolicy, ExpertMode, IoMode, KvDtype
+from moe_sdk._types.load_options import Backend, CachePolicy, ExpertMode, IoMode, KvDtype
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

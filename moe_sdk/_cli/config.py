@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from moe_sdk._checkpoints import files, gguf, writing
+from moe_sdk._base.validate import expanded
+from moe_sdk._checkpoints import gguf, writing
 from moe_sdk._cli import folders, settings
 from moe_sdk._cli.settings import Settings
 from moe_sdk._cli.text_input import decoded
@@ -21,13 +22,13 @@ _KEYWORDS = ("auto", "none", "ngram", "head", *get_args(Encoding))
 
 def _anchored(source: str, folder: Path) -> str:
     """Absolute if it names something in the folder; else it may be a Hub id, and stays."""
-    path = folder / files.expanded(source)
+    path = folder / expanded(source)
     return str(path) if os.path.lexists(path) or source.startswith(".") else source
 
 
 def _identity(source: str, folder: Path) -> object:
     """Equal for all spellings of one model."""
-    path = folder / files.expanded(source)
+    path = folder / expanded(source)
     try:
         if path.name == "config.json":
             path = path.parent
@@ -41,7 +42,7 @@ def _identity(source: str, folder: Path) -> object:
 
 def lasting_name(source: str) -> str:
     """A spelling of the model that does not depend on the working folder."""
-    path = files.expanded(source)
+    path = expanded(source)
     if not os.path.lexists(path):
         return source
     return str(path.resolve() if ".." in path.parts else path.absolute())
@@ -86,7 +87,7 @@ def _settings(path: Path, table: object, section: str | None = None) -> Settings
         raise ValueError(f"{path}:{where} {error}") from None
     for name in found.keys() & {"model", "sidecar", "draft_head", "draft"}:
         if found[name].startswith("text:"):
-            found[name] = f"text:{path.parent / files.expanded(found[name][5:])}"
+            found[name] = f"text:{path.parent / expanded(found[name][5:])}"
         elif found[name] not in _KEYWORDS:
             found[name] = _anchored(found[name], path.parent)
     return found
@@ -122,7 +123,7 @@ class Config:
     def read(cls, chosen: str | None, *, missing_ok: bool = False) -> Self:
         """Only a file that was chosen has to exist."""
         default = folders.config_folder() / "config.toml"
-        path = files.expanded(chosen or default).absolute()
+        path = expanded(chosen or default).absolute()
         return cls._parse(path, _read(path, missing_ok=missing_ok or not chosen))
 
     @classmethod

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from moe_sdk._checkpoints.files import expanded
+from moe_sdk._base.validate import expanded
 
 
 def _folder(variable: str, default: str) -> Path:

@@ -12,9 +12,9 @@ import moe_sdk
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import Bars
 from moe_sdk._cli.output import harmless, json_text
-from moe_sdk._compiled import compile_model
 from moe_sdk._compiler.damage import Damage, find_damage
-from moe_sdk._load_options import LoadOptions
+from moe_sdk._loader.resolve import compile_model
+from moe_sdk._types.load_options import LoadOptions
 
 
 def _damage_of(model: common.ModelOptions, plan: moe_sdk.Plan) -> list[Damage]:

@@ -9,8 +9,9 @@ from typing import Annotated
 import anyio
 import typer
 
-from moe_sdk import _hardware
-from moe_sdk._checkpoints import files, hub
+from moe_sdk._base import hardware
+from moe_sdk._base.validate import expanded
+from moe_sdk._checkpoints import hub
 from moe_sdk._checkpoints.source import open_checkpoint
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import Bars, errors
@@ -44,9 +45,9 @@ def pack(
         checkpoint = open_checkpoint(anyio.run(hub.locate, model, bars.show).path)
         program = bind(describe(checkpoint, None), checkpoint)
         default = default_path(program, experts)
-        path = default if output is None else files.expanded(output)
+        path = default if output is None else expanded(output)
         path = path / default.name if output is not None and path.is_dir() else path
-        threads = threads or _hardware.usable_cores()
+        threads = threads or hardware.usable_cores()
         write_sidecar(program, experts, path, threads=threads, on_progress=bars.show)
 
     result = {"path": str(path), "encoding": experts, "bytes": path.stat().st_size}

@@ -7,7 +7,7 @@ import anyio
 import typer
 
 import moe_sdk
-from moe_sdk._checkpoints.files import expanded
+from moe_sdk._base.validate import expanded
 from moe_sdk._cli import common
 from moe_sdk._cli.bars import errors
 from moe_sdk._cli.loading import load_with_progress

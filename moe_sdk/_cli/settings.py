@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, TypeAlias, get_args
 
 import moe_sdk
-from moe_sdk import _arguments, _load_options
+from moe_sdk._base import validate
 from moe_sdk._cli.generation import REASONING_LEVELS, SAMPLING_FIELDS
+from moe_sdk._types import load_options
 
 Settings: TypeAlias = dict[str, Any]
 """By the names of the options, and with the values that their flags would give."""
@@ -22,13 +23,13 @@ def device_indices(name: str, text: str) -> list[int]:
 
 def _devices(name: str, value: object) -> str:
     indices = device_indices(name, value) if isinstance(value, str) else value
-    return ",".join(map(str, _arguments.indices(name, indices)))
+    return ",".join(map(str, validate.indices(name, indices)))
 
 
 def _size(name: str, value: object, least: int = 1) -> str:
     if not isinstance(value, str | int):
         raise TypeError(f"{name} must be a size such as '12GiB', not {value!r}")
-    _arguments.size(name, value, least)
+    validate.size(name, value, least)
     return str(value)
 
 
@@ -39,7 +40,7 @@ def _switch(name: str, value: object) -> bool:
 
 
 def _word(name: str, value: object) -> str:
-    if not (text := _arguments.text(name, value)):
+    if not (text := validate.text(name, value)):
         raise ValueError(f"{name} must not be empty")
     return text
 
@@ -51,7 +52,7 @@ def _words(name: str, value: object) -> list[str]:
 def _reasoning(name: str, value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return _arguments.choice(name, value, REASONING_LEVELS)
+    return validate.choice(name, value, REASONING_LEVELS)
 
 
 def _sampling(name: str, value: Any) -> object:
@@ -60,29 +61,29 @@ def _sampling(name: str, value: Any) -> object:
 
 CHECKS: Mapping[str, Callable[[str, Any], object]] = {
     "model": _word,
-    "threads": partial(_arguments.integer, least=1),
+    "threads": partial(validate.integer, least=1),
     "memory": _size,
-    "backend": partial(_arguments.choice, options=get_args(_load_options.Backend)),
+    "backend": partial(validate.choice, options=get_args(load_options.Backend)),
     "devices": _devices,
     "device_memory": partial(_size, least=0),
     "isa": _word,
-    "context_length": partial(_arguments.integer, least=2),
-    "kv_dtype": partial(_arguments.choice, options=get_args(_load_options.KvDtype)),
-    "experts": partial(_arguments.choice, options=get_args(_load_options.ExpertMode)),
+    "context_length": partial(validate.integer, least=2),
+    "kv_dtype": partial(validate.choice, options=get_args(load_options.KvDtype)),
+    "experts": partial(validate.choice, options=get_args(load_options.ExpertMode)),
     "expert_cache": _size,
-    "cache_policy": partial(_arguments.choice, options=get_args(_load_options.CachePolicy)),
-    "io": partial(_arguments.choice, options=get_args(_load_options.IoMode)),
+    "cache_policy": partial(validate.choice, options=get_args(load_options.CachePolicy)),
+    "io": partial(validate.choice, options=get_args(load_options.IoMode)),
     "sidecar": _word,
     "draft_head": _word,
-    "system": _arguments.text,
-    "max_tokens": partial(_arguments.integer, least=1),
+    "system": validate.text,
+    "max_tokens": partial(validate.integer, least=1),
     "stop": _words,
     "reasoning": _reasoning,
-    "max_reasoning_tokens": partial(_arguments.integer, least=0),
+    "max_reasoning_tokens": partial(validate.integer, least=0),
     "hide_reasoning": _switch,
     "stream": _switch,
     "draft": _word,
-    "draft_length": partial(_arguments.integer, least=0),
+    "draft_length": partial(validate.integer, least=0),
     "metrics": _switch,
     **dict.fromkeys(SAMPLING_FIELDS, _sampling),
 }

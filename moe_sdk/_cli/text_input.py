@@ -7,7 +7,7 @@ whichever system saved it. Whatever is wrong raises a ValueError that names the 
 import io
 import sys
 
-from moe_sdk._checkpoints.files import expanded
+from moe_sdk._base.validate import expanded
 
 
 def decoded(name: str, content: bytes) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 import psutil
 
 import moe_sdk
-from moe_sdk import _hardware
+from moe_sdk._base import hardware
 from moe_sdk._cli import common, speed
 from moe_sdk._cli.settings import Settings
 
@@ -33,7 +33,7 @@ class Trial:
 
 def thread_counts() -> list[int]:
     """The default first. Fewer can win when memory is the limit, or some cores are slow."""
-    cores = _hardware.usable_cores()
+    cores = hardware.usable_cores()
     counts = [cores, cores - 1, cores * 3 // 4, cores // 2, cores // 4]
     if cores == psutil.cpu_count(logical=False) and hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))

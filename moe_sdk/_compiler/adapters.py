@@ -4,8 +4,8 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any, TypeVar
 
+from moe_sdk._base.errors import MoeError, UnsupportedModelError
 from moe_sdk._checkpoints.checkpoint import Checkpoint
-from moe_sdk._errors import MoeError, UnsupportedModelError
 from moe_sdk.ir import Adapter, Config, DraftHead, HeadAdapter, ModelIR
 
 _Described = TypeVar("_Described")

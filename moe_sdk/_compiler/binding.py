@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor
 from moe_sdk._compiler import scaled
-from moe_sdk._errors import ModelFileError, UnsupportedModelError
 from moe_sdk.ir import Mixture, ModelIR, Weight
 from moe_sdk.ir._weights import ANY_ROWS, Shapes
 

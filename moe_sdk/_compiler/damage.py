@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from moe_sdk._base.progress import Progress
 from moe_sdk._checkpoints import finite
 from moe_sdk._compiler.binding import Program
-from moe_sdk._progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from moe_sdk._base.errors import ModelFileError, MoeError
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._compiler.adapters import describe_head
 from moe_sdk._compiler.binding import Program, bind_weights, files_of
-from moe_sdk._errors import ModelFileError, MoeError
 from moe_sdk.ir import BlockHead, DraftHead
 
 

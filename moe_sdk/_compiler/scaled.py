@@ -6,9 +6,9 @@ The types of the two tensors tell the format, and the shape of the scales tells 
 import functools
 import math
 
+from moe_sdk._base.errors import UnsupportedModelError
 from moe_sdk._checkpoints.checkpoint import ScaleGrid, Tensor
 from moe_sdk._checkpoints.formats import StoredFormat
-from moe_sdk._errors import UnsupportedModelError
 from moe_sdk.ir import Weight
 
 _MXFP4 = StoredFormat("MXFP4", 32, 16)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from moe_sdk import _arguments
-from moe_sdk._text.json_values import Json, copied_json
+from moe_sdk._base import validate
+from moe_sdk._base.json_values import Json, copied_json
 from moe_sdk._text.markup.lark import json_value
 from moe_sdk._text.markup.protocol import Wanted
 from moe_sdk._text.tools import Tool, ToolLike, function_name
@@ -26,7 +26,7 @@ _RESPELLED |= {r"\d": "[0-9]", r"\D": "[^0-9]"}
 
 
 def _from_pattern(pattern: re.Pattern[Any]) -> str:
-    source = _arguments.text("the pattern of response_format", pattern.pattern)
+    source = validate.text("the pattern of response_format", pattern.pattern)
     if pattern.flags & re.VERBOSE:  # its comments and lines would not survive in a grammar
         keep = r"(\\.|\[\^?\]?(?:\\.|[^\]])*\])"
         source = re.sub(keep + r"|\s|#.*|\(\?x\)", lambda hit: hit[1] or "", source)
@@ -49,7 +49,7 @@ def checked_format(given: object) -> ResponseFormat | None:
     if given is None:
         return None
     if isinstance(given, str):
-        return _arguments.text("response_format", given)
+        return validate.text("response_format", given)
     if isinstance(given, re.Pattern):
         return _from_pattern(given)
     if isinstance(given, Mapping):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import anyio
 import anyio.to_thread
 
-from moe_sdk._errors import UnsupportedModelError
+from moe_sdk._base.errors import UnsupportedModelError
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.markup.lark import Lark
 from moe_sdk._text.markup.protocol import Wanted

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from moe_sdk import _limits
-from moe_sdk._arguments import TokenArray
+from moe_sdk._base import limits
+from moe_sdk._base.errors import MoeError, SnapshotError
+from moe_sdk._base.validate import TokenArray
 from moe_sdk._checkpoints import files, safetensors, writing
 from moe_sdk._checkpoints.checkpoint import Tensor
 from moe_sdk._checkpoints.json_text import check_structure
-from moe_sdk._engine.image import Image
-from moe_sdk._errors import MoeError, SnapshotError
-from moe_sdk._identity import Identity
+from moe_sdk._loader.fingerprint import Identity
+from moe_sdk._native.image import Image
 
 FORMAT = "moe-sdk-session"
 VERSION = "1"
@@ -57,7 +57,7 @@ class Contents:
 
 def _check_record(path: Path, record: bytes) -> None:
     try:
-        check_structure(path, record, _limits.SAVED_SESSION.values)
+        check_structure(path, record, limits.SAVED_SESSION.values)
     except MoeError as error:
         raise SnapshotError(str(error)) from None
 
@@ -68,7 +68,7 @@ def write(path: Path, identity: Identity, contents: Contents, check: Callable[[]
     small = [contents.tokens.tobytes(), image.outline.tobytes() if image else b"", contents.record]
     sizes = [*map(len, small), image.size_bytes if image else 0]
     # What could not be restored must not replace a file that can.
-    _limits.SAVED_SESSION.size.check(path, sum(sizes[:-1]))
+    limits.SAVED_SESSION.size.check(path, sum(sizes[:-1]))
     _check_record(path, contents.record)
 
     def header() -> bytes:
@@ -156,7 +156,7 @@ def read(path: Path, identity: Identity) -> Saved:
     with files.opened(path, SnapshotError) as (file, size):
         stamp = _stamp(file)
         metadata, tensors = _read_header(path, file, size)
-        _limits.SAVED_SESSION.size.check(path, sum(tensor.size_bytes for tensor in tensors[:-1]))
+        limits.SAVED_SESSION.size.check(path, sum(tensor.size_bytes for tensor in tensors[:-1]))
         small = []
         for tensor in tensors[:-1]:
             file.seek(tensor.offset)

@@ -12,20 +12,20 @@ from typing import Any, cast, get_args
 
 import orjson
 
-from moe_sdk import _arguments
-from moe_sdk._arguments import TokenArray
+from moe_sdk._base import validate
+from moe_sdk._base.json_values import object_from_json
+from moe_sdk._base.validate import TokenArray
+from moe_sdk._conversation.history import Edit, History
+from moe_sdk._conversation.reply_builder import Insert, ReplyRecord
+from moe_sdk._conversation.reply_options import ReplyOptions, option_changes
 from moe_sdk._guidance.formats import ToolChoice
-from moe_sdk._history import Edit, History
-from moe_sdk._loaded import LoadedModel
-from moe_sdk._options import ReplyOptions, option_changes
-from moe_sdk._record import Insert, ReplyRecord
-from moe_sdk._reply import FinishReason, Token, ToolCall
-from moe_sdk._sampling import Sampling, checked_sampling
-from moe_sdk._text.json_values import object_from_json
+from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._text.messages import checked_message
 from moe_sdk._text.settings import ChatSettings, checked_reasoning
 from moe_sdk._text.tools import Tool, checked_tools
 from moe_sdk._text.visible import VisibleText
+from moe_sdk._types.reply import FinishReason, Token, ToolCall
+from moe_sdk._types.sampling import Sampling, checked_sampling
 
 _Json = dict[str, Any]
 # Not every file has these.
@@ -143,17 +143,17 @@ def encode(record: Record) -> bytes:
 
 
 def _count(value: object) -> int:
-    return _arguments.integer("a count", value, 0, 2**63)
+    return validate.integer("a count", value, 0, 2**63)
 
 
 def _reason(value: object) -> FinishReason | None:
     if value is None:
         return None
-    return cast(FinishReason, _arguments.choice("finish_reason", value, get_args(FinishReason)))
+    return cast(FinishReason, validate.choice("finish_reason", value, get_args(FinishReason)))
 
 
 def _read_call(fields: _Json) -> ToolCall:
-    texts = {name: _arguments.text(name, fields[name]) for name in ("id", "name", "raw")}
+    texts = {name: validate.text(name, fields[name]) for name in ("id", "name", "raw")}
     written = fields["arguments"]
     return ToolCall(arguments=None if written is None else object_from_json(written), **texts)
 
@@ -172,15 +172,15 @@ class _Reader:
 
     def part(self, fields: _Json) -> Token | Insert:
         said: _Json = {
-            "text": _arguments.text("text", fields["text"]),
-            "reasoning": _arguments.text("reasoning", fields.get("reasoning", "")),
+            "text": validate.text("text", fields["text"]),
+            "reasoning": validate.text("reasoning", fields.get("reasoning", "")),
             "tool_calls": tuple(map(_read_call, fields.get("tool_calls", ()))),
         }
         if "span" in fields:
             first, end = map(_count, fields["span"])
             return Insert(first_position=first, end_position=end, **said)
         return Token(
-            id=_arguments.integer("id", fields["id"], 0, self._vocabulary_size - 1),
+            id=validate.integer("id", fields["id"], 0, self._vocabulary_size - 1),
             position=_count(fields["position"]),
             logprob=float(fields["logprob"]) if "logprob" in fields else None,
             top_logprobs=tuple(
@@ -199,7 +199,7 @@ class _Reader:
         reply = ReplyRecord(
             assets=self._model.assets,
             starts_message=bool(fields["starts_message"]),
-            first_position=_arguments.integer("first_position", fields["first_position"], 0),
+            first_position=validate.integer("first_position", fields["first_position"], 0),
             tools=checked_tools(fields.get("tools")),
             finish_reason=_reason(fields["finish_reason"]),
             seed=Sampling(seed=fields["seed"]).seed,
@@ -212,7 +212,7 @@ class _Reader:
         else:
             reply.begin(tokens, reply.first_position)
             reply.replay(parts, tokens)
-        held = _arguments.text("held", fields["held"])
+        held = validate.text("held", fields["held"])
         reply.visible = VisibleText(held, stopped=bool(fields["met_stop_string"]))
         reply.reader.pending = bytes.fromhex(fields["pending"])
         return reply
@@ -220,7 +220,7 @@ class _Reader:
     def edit(self, fields: _Json) -> Edit:
         piece = fields["appended"]
         if not isinstance(piece, str | None):
-            piece = _arguments.token_ids("appended", piece, self._vocabulary_size)
+            piece = validate.token_ids("appended", piece, self._vocabulary_size)
         return Edit(
             is_chat=bool(fields["is_chat"]),
             reply=None if fields["reply"] is None else self.reply(fields["reply"]),
@@ -234,7 +234,7 @@ def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
     """Unsound content raises LookupError, TypeError or ValueError."""
     fields, reader = orjson.loads(content), _Reader(model)
     earlier = fields["earlier_reply"]
-    tokens = _arguments.token_ids("tokens", tokens, model.plan.vocabulary_size)
+    tokens = validate.token_ids("tokens", tokens, model.plan.vocabulary_size)
     history = History(
         assets=model.assets,
         tokens=tokens,
@@ -245,7 +245,7 @@ def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
         now=datetime.fromisoformat(fields["now"]),
         accepted_as_chat=None if fields["is_chat"] is None else bool(fields["is_chat"]),
         accepted_messages=[checked_message(message) for message in fields["messages"]],
-        preamble_length=_arguments.integer("preamble_length", fields["preamble_length"], 0),
+        preamble_length=validate.integer("preamble_length", fields["preamble_length"], 0),
         accepted_reply=reader.reply(fields["reply"], tokens),
         earlier_reply=None if earlier is None else reader.reply(earlier),
         edits=[reader.edit(edit) for edit in fields["edits"]],
@@ -257,5 +257,5 @@ def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
     return Record(
         history=history,
         sampling=reader.sampling(fields["sampling"]),
-        priority=_arguments.integer("priority", fields["priority"], -(2**31)),
+        priority=validate.integer("priority", fields["priority"], -(2**31)),
     )

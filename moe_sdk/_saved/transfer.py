@@ -8,14 +8,14 @@ from typing import TypeVar
 
 import anyio.to_thread
 
-from moe_sdk._engine import image as images
-from moe_sdk._engine.image import Image
-from moe_sdk._engine.job import Tenant
-from moe_sdk._engine.sequence import Sequence, shared_length
-from moe_sdk._errors import ClosedError, ContextOverflowError, MemoryBudgetError
-from moe_sdk._loaded import LoadedModel
+from moe_sdk._base.errors import ClosedError, ContextOverflowError, MemoryBudgetError
+from moe_sdk._loader.resources import LoadedModel
+from moe_sdk._native import image as images
+from moe_sdk._native.image import Image
 from moe_sdk._saved import file
 from moe_sdk._saved.record import Record, decode, encode
+from moe_sdk._scheduler.request import Tenant
+from moe_sdk._scheduler.sequence import Sequence, shared_length
 
 _Result = TypeVar("_Result")
 

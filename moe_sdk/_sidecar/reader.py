@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
+from moe_sdk._base.progress import Progress, ProgressCallback, report
+from moe_sdk._base.threads import in_daemon_thread
+from moe_sdk._base.validate import expanded
 from moe_sdk._checkpoints import files, safetensors
 from moe_sdk._compiler.binding import Program
-from moe_sdk._errors import ModelFileError, UnsupportedModelError
-from moe_sdk._progress import Progress, ProgressCallback, report
 from moe_sdk._sidecar.layout import FORMAT, VERSION, Encoding, Layout, default_path
-from moe_sdk._threads import in_daemon_thread
 
 _PIECE_BYTES = 4 << 20
 _BYTES_PER_REPORT = 64 << 20
@@ -113,7 +114,7 @@ def open_sidecar(program: Program, choice: str | os.PathLike[str] | None) -> Sid
     if choice is None:
         return None
     if choice != "auto" and choice not in get_args(Encoding):
-        return _open(program, files.expanded(choice), None)
+        return _open(program, expanded(choice), None)
     encoding = cast(Encoding, "lossless" if choice == "auto" else choice)
     path = default_path(program, encoding)
     if os.path.lexists(path):

@@ -11,11 +11,11 @@ from typing import BinaryIO
 
 import numpy as np
 
+from moe_sdk._base.errors import ModelFileError, MoeError, NumericError, UnsupportedModelError
+from moe_sdk._base.progress import Progress
 from moe_sdk._checkpoints import files, writing
 from moe_sdk._checkpoints.checkpoint import Tensor
 from moe_sdk._compiler.binding import Program
-from moe_sdk._errors import ModelFileError, MoeError, NumericError, UnsupportedModelError
-from moe_sdk._progress import Progress
 from moe_sdk._sidecar.layout import ALIGNMENT, Encoding, Layout, PackedExpert, Part
 from moe_sdk._sidecar.quantize import quantize
 from moe_sdk._sidecar.reader import read_metadata

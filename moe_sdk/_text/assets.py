@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_sdk import _limits
+from moe_sdk._base import limits
+from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._checkpoints.folder import ModelFolder
-from moe_sdk._errors import ModelFileError, UnsupportedModelError
-from moe_sdk._sampling import DEFAULT_SAMPLING, Sampling
 from moe_sdk._text.gguf_tokenizer import tokenizer_spec
 from moe_sdk._text.markup import choose_markup, tags_of
 from moe_sdk._text.markup.protocol import Markup
 from moe_sdk._text.template import ChatTemplate
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._text.tokenizer_checks import check_gguf_tokens, checked_spec
+from moe_sdk._types.sampling import DEFAULT_SAMPLING, Sampling
 from moe_sdk.ir import ModelIR
 
 _SAMPLING_KEYS = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
@@ -104,14 +104,14 @@ def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
     folder, tokenizer = checkpoint.folder, None
     if folder.has("tokenizer.json"):
         file = folder.file("tokenizer.json")
-        tokenizer = _tokenizer(file, files.read_object(file, _limits.TOKENIZER), model)
+        tokenizer = _tokenizer(file, files.read_object(file, limits.TOKENIZER), model)
 
     template_file = folder.path / "tokenizer_config.json"
     settings = _optional(folder, "special_tokens_map.json") | _optional(folder, template_file.name)
     template = settings.get("chat_template")
     if folder.has("chat_template.jinja"):
         template_file = folder.file("chat_template.jinja")
-        content = files.read_utf8(template_file, _limits.SETTINGS.size)
+        content = files.read_utf8(template_file, limits.SETTINGS.size)
         template = content.decode(errors="surrogateescape")  # refused only if it is used
     elif isinstance(template, list):
         named = (each for each in template if isinstance(each, dict))

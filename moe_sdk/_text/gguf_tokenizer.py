@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_sdk._errors import ModelFileError, UnsupportedModelError
+from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._text.pre_tokenizers import PRE_TOKENIZERS, byte_level
 from moe_sdk._text.tokenizer import SPACE_MARK
 

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from moe_sdk import _arguments
-from moe_sdk._text.json_values import Json, copied_json, object_from_json
+from moe_sdk._base import validate
+from moe_sdk._base.json_values import Json, copied_json, object_from_json
 
 Message: TypeAlias = Json
 
@@ -34,9 +34,9 @@ def _is_call(call: object) -> bool:
 def checked_message(given: object) -> Message:
     """A copy that later changes by the caller cannot reach."""
     if isinstance(given, dict) and isinstance(given.get("content"), str):
-        _arguments.text("a message's content", given["content"])
+        validate.text("a message's content", given["content"])
     message = copied_json("a message", given)
-    if not _arguments.text("a message's role", message.get("role")):
+    if not validate.text("a message's role", message.get("role")):
         raise ValueError("a message's role must not be empty")
     content = message.get("content")
     if isinstance(content, list):

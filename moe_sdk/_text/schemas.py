@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from moe_sdk._text.json_values import Json, from_json
+from moe_sdk._base.json_values import Json, from_json
 
 _TYPES = {
     str: "string",

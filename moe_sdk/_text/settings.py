@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, cast, get_args
 
-from moe_sdk import _arguments
+from moe_sdk._base import validate
 from moe_sdk._text.tools import Tool
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -16,7 +16,7 @@ _EFFORTS: tuple[str, ...] = get_args(Effort)
 def checked_reasoning(reasoning: object) -> Reasoning:
     if isinstance(reasoning, bool | None):
         return reasoning
-    return cast(Effort, _arguments.choice("a reasoning that is not a bool", reasoning, _EFFORTS))
+    return cast(Effort, validate.choice("a reasoning that is not a bool", reasoning, _EFFORTS))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

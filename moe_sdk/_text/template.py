@@ -6,9 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from moe_sdk._errors import ModelFileError
+from moe_sdk._base.errors import ModelFileError
+from moe_sdk._base.json_values import Json
 from moe_sdk._text import sandbox
-from moe_sdk._text.json_values import Json
 from moe_sdk._text.markup.protocol import Markup
 from moe_sdk._text.messages import Message, flattened, with_empty_replies, with_one_system_message
 from moe_sdk._text.settings import ChatSettings

@@ -19,9 +19,9 @@ import orjson
 import tokenizers
 from numpy.typing import NDArray
 
-from moe_sdk import _arguments
-from moe_sdk._arguments import TokenArray
-from moe_sdk._errors import ContextOverflowError, ModelFileError, UnsupportedModelError
+from moe_sdk._base import validate
+from moe_sdk._base.errors import ContextOverflowError, ModelFileError, UnsupportedModelError
+from moe_sdk._base.validate import TokenArray
 from moe_sdk._text.tokenizer_checks import naming_failures
 
 # Byte-level vocabularies write each unprintable byte as a character from U+0100 on.
@@ -146,7 +146,7 @@ class Tokenizer:
 
     async def encode(self, text: str) -> list[int]:
         """The ids of `text`, worked out off the event loop."""
-        _arguments.text("text", text)
+        validate.text("text", text)
 
         def listed() -> list[int]:
             ids = self._encode(text)
@@ -156,7 +156,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with control tokens spelled out."""
-        checked = _arguments.token_ids("ids", ids, self._vocabulary_size)
+        checked = validate.token_ids("ids", ids, self._vocabulary_size)
         text = b"".join(map(self._spelling, checked)).decode(errors="replace")
         return text.removeprefix(" ") if self._strips_first_space else text
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moe_sdk import _limits
-from moe_sdk._errors import ModelFileError, MoeError, UnsupportedModelError
+from moe_sdk._base import limits
+from moe_sdk._base.errors import ModelFileError, MoeError, UnsupportedModelError
 
 _Spec = dict[str, Any]
 _NO_TOKEN = "\U0010fffc"  # for private use, so no text is made of it
@@ -36,9 +36,9 @@ def check_gguf_tokens(file: Path, metadata: Mapping[str, Any]) -> None:
     """Before their merges are worked out, which for SentencePiece tries every cut of each."""
     tokens = metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and tokens and isinstance(tokens[0], str):
-        _limits.VOCABULARY.check(file, len(tokens))
+        limits.VOCABULARY.check(file, len(tokens))
         if metadata.get("tokenizer.ggml.model") == "llama":
-            _limits.PIECE_CUTS.check(file, sum(len(token) ** 2 for token in tokens))
+            limits.PIECE_CUTS.check(file, sum(len(token) ** 2 for token in tokens))
 
 
 def _steps(step: _Spec | None) -> Iterator[_Spec]:
@@ -90,7 +90,7 @@ def _without_gaps(file: Path, vocabulary: dict[str, int]) -> dict[str, int]:
     """The library numbers added tokens from the count of the others, so past a gap they clash."""
     ids = set(vocabulary.values())
     end = max(ids, default=-1) + 1
-    _limits.VOCABULARY.check(file, end)
+    limits.VOCABULARY.check(file, end)
     if len(ids) == end:
         return vocabulary
     return vocabulary | {f"{_NO_TOKEN}{gap}": gap for gap in range(end) if gap not in ids}
@@ -100,18 +100,18 @@ def checked_spec(file: Path, spec: _Spec) -> _Spec:
     """`spec` is the content of a tokenizer.json."""
     with naming_failures(file):
         steps = [*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))]
-        _limits.TOKENIZER_STEPS.check(file, len(steps))
-        _limits.TOKENIZER_GROWTH.check(file, math.ceil(math.prod(map(_growth, steps))))
+        limits.TOKENIZER_STEPS.check(file, len(steps))
+        limits.TOKENIZER_GROWTH.check(file, math.ceil(math.prod(map(_growth, steps))))
         added = [token for token in spec.get("added_tokens") or () if token["content"]]
-        _limits.ADDED_TOKENS.check(file, sum(len(token["content"]) for token in added))
-        _limits.VOCABULARY.check(file, max((token["id"] + 1 for token in added), default=0))
+        limits.ADDED_TOKENS.check(file, sum(len(token["content"]) for token in added))
+        limits.VOCABULARY.check(file, max((token["id"] + 1 for token in added), default=0))
         model = spec["model"]
-        _limits.VOCABULARY.check(file, len(model["vocab"]))
+        limits.VOCABULARY.check(file, len(model["vocab"]))
         if "merges" in model:
             _check_merges(file, model)
         if isinstance(model["vocab"], dict):
             model = model | {"vocab": _without_gaps(file, model["vocab"])}
         else:  # Unigram, whose tokens go in a trie that is freed by recursion
-            _limits.UNIGRAM_TOKEN.check(file, max(len(token) for token, _ in model["vocab"]))
+            limits.UNIGRAM_TOKEN.check(file, max(len(token) for token, _ in model["vocab"]))
     # The post-processor only adds tokens, which is left to the template.
     return spec | {"added_tokens": added, "model": model, "post_processor": None}

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from moe_sdk._text.json_values import Json, copied_json
+from moe_sdk._base.json_values import Json, copied_json
 from moe_sdk._text.schemas import resolved
 
 ToolLike: TypeAlias = Mapping[str, Any] | Callable[..., object]

@@ -1,6 +1,6 @@
 """Drafters for `Session.stream`. Any object with the `propose` of `Drafter` is one too."""
 
-from moe_sdk._drafter import Drafter
+from moe_sdk._types.drafter import Drafter
 from moe_sdk.drafting._lookup import NGramDrafter, PredictionDrafter
 from moe_sdk.drafting._models import HeadDrafter, ModelDrafter
 

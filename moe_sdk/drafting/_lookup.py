@@ -4,8 +4,8 @@ import itertools
 from array import array
 from collections.abc import Iterable, Sequence
 
-from moe_sdk import _arguments
-from moe_sdk._speculation.target import current_target
+from moe_sdk._base import validate
+from moe_sdk._generation.target import current_target
 
 # Longer runs first, since they tell the repeated parts of a file apart.
 _RUNS = (32, 16, 8, 5, 3, 2)
@@ -53,7 +53,7 @@ class PredictionDrafter:
     again after the reply has departed from it. It follows one reply at a time."""
 
     def __init__(self, ids: Iterable[int]) -> None:
-        self._ids = _arguments.token_ids("ids", ids, 2**31)
+        self._ids = validate.token_ids("ids", ids, 2**31)
         self._text = self._ids.tobytes()
         self._start = self._seen = -1
         self._place = 0

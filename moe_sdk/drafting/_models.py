@@ -10,16 +10,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moe_sdk import _arguments
-from moe_sdk._arguments import TokenArray
-from moe_sdk._engine import head
-from moe_sdk._engine.job import Draw, DrawRules, Job, PromptMeter, Tenant
-from moe_sdk._engine.prefixes import Match
-from moe_sdk._errors import MemoryBudgetError, UnsupportedModelError
-from moe_sdk._loaded import LoadedModel
-from moe_sdk._model import Model
-from moe_sdk._sampling import DEFAULT_SAMPLING
-from moe_sdk._speculation.target import Target, current_target
+from moe_sdk._api.model import Model
+from moe_sdk._base import validate
+from moe_sdk._base.errors import MemoryBudgetError, UnsupportedModelError
+from moe_sdk._base.validate import TokenArray
+from moe_sdk._generation.target import Target, current_target
+from moe_sdk._loader.resources import LoadedModel
+from moe_sdk._native import head
+from moe_sdk._scheduler.prefixes import Match
+from moe_sdk._scheduler.request import Draw, DrawRules, Job, PromptMeter, Tenant
+from moe_sdk._types.sampling import DEFAULT_SAMPLING
 
 
 def _same_vocabulary(first: LoadedModel, second: LoadedModel) -> bool:
@@ -68,7 +68,7 @@ class _RunsAModel:
     def _context(self, tokens: Sequence[int], limit: int) -> tuple[TokenArray, int]:
         """With as much of the limit as the model's context has room for."""
         self._model.native.check_open()
-        ids = _arguments.token_ids("tokens", tokens, 2**31)
+        ids = validate.token_ids("tokens", tokens, 2**31)
         fits = (
             ids and np.frombuffer(ids, np.int32).max() < self._model.plan.vocabulary_size
         )  # padding rows may differ
@@ -120,7 +120,7 @@ class HeadDrafter(_RunsAModel):
 
     def __init__(self, model: Model, *, min_confidence: float = 0.5) -> None:
         super().__init__(model)
-        self._min_confidence = _arguments.number("min_confidence", min_confidence, 0, 1)
+        self._min_confidence = validate.number("min_confidence", min_confidence, 0, 1)
         if model.plan.draft_head is None:
             raise UnsupportedModelError(f"the model has no draft head: {self._model.why_no_head}")
 

@@ -6,7 +6,7 @@ It is outside `server`, so that the command line can show the defaults without t
 import re
 from dataclasses import dataclass, field
 
-from moe_sdk import _arguments
+from moe_sdk._base import validate
 
 MAX_BODY_SIZE = "8MiB"
 MAX_RUNNING = 16
@@ -33,16 +33,16 @@ def checked(
     max_queued: int,
     store_size: int | str,
 ) -> Settings:
-    if not _arguments.text("name", name):
+    if not validate.text("name", name):
         raise ValueError("name must not be empty")
     # An empty key is usually an unset variable, and must not leave the server open.
-    if api_key is not None and not re.fullmatch(r"[!-~]+", _arguments.text("api_key", api_key)):
+    if api_key is not None and not re.fullmatch(r"[!-~]+", validate.text("api_key", api_key)):
         raise ValueError("api_key must be one or more ASCII characters, without spaces")
     return Settings(
         name=name,
         api_key=api_key,
-        max_body_bytes=_arguments.size("max_body_size", max_body_size),
-        max_running=_arguments.integer("max_running", max_running, 1),
-        max_queued=_arguments.integer("max_queued", max_queued, 0),
-        store_bytes=_arguments.size("store_size", store_size, least=0),
+        max_body_bytes=validate.size("max_body_size", max_body_size),
+        max_running=validate.integer("max_running", max_running, 1),
+        max_queued=validate.integer("max_queued", max_queued, 0),
+        store_bytes=validate.size("store_size", store_size, least=0),
     )

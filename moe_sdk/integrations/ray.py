@@ -26,7 +26,7 @@ import anyio
 from starlette.types import ASGIApp
 
 import moe_sdk
-from moe_sdk import _arguments
+from moe_sdk._base import validate
 from moe_sdk.integrations import _server_settings
 from moe_sdk.integrations.server._app import Service
 from moe_sdk.integrations.server._errors import ApiError
@@ -193,9 +193,9 @@ def build_app(
     reserve otherwise. The other keywords are those of `create_app`, and `max_running` and
     `max_queued` count for each replica.
     """
-    if os.path.lexists(_arguments.path_text("source", source)):
+    if os.path.lexists(validate.path_text("source", source)):
         source = Path(source).absolute()  # a replica has another working folder
-    replicas = _arguments.integer("replicas", replicas, 1)
+    replicas = validate.integer("replicas", replicas, 1)
     options = {"structured_output": True, **(load_options or {})}
     inspect.signature(moe_sdk.load).bind(source, **options)
     each = _server_settings.checked(

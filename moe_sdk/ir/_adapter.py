@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, Protocol, Self, TypeVar
 
-from moe_sdk._errors import ModelFileError, UnsupportedModelError
+from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk.ir._heads import DraftHead
 from moe_sdk.ir._model import ModelIR
 

@@ -15,8 +15,8 @@ import anyio
 import anyio.from_thread
 
 import moe_sdk
-from moe_sdk import _compiled
-from moe_sdk._engine import step
+from moe_sdk._loader import resolve
+from moe_sdk._scheduler import step
 from moe_sdk.drafting import ModelDrafter
 
 INTERRUPTED = 130
@@ -58,7 +58,7 @@ async def reading_headers(folder):
         ready()
         time.sleep(60)
 
-    _compiled.open_checkpoint = slowly
+    resolve.open_checkpoint = slowly
     async with moe_sdk.load(folder):
         pass
 

@@ -91,13 +91,13 @@ async def test_a_pointer_in_place_of_a_text_file_is_recognised(copy_of, name):
 
 
 async def test_a_file_cut_between_its_header_and_its_weights_is_named(download, monkeypatch):
-    make_plan = moe_sdk._loading.make_plan
+    make_plan = moe_sdk._loader.load.make_plan
 
     def cut_and_plan(*arguments, **options):
         os.truncate(download.file, 10_000)
         return make_plan(*arguments, **options)
 
-    monkeypatch.setattr(moe_sdk._loading, "make_plan", cut_and_plan)
+    monkeypatch.setattr(moe_sdk._loader.load, "make_plan", cut_and_plan)
     await assert_refused(download.folder, download.file, "is truncated")
 
 

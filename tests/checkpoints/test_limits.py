@@ -11,7 +11,7 @@ import pytest
 import moe_sdk
 from benchmarks import hollow_checkpoint
 from moe_adapters import _limits as adapter_limits
-from moe_sdk import _limits
+from moe_sdk._base import limits
 from moe_sdk._checkpoints.source import open_checkpoint
 from tests.fuzz import layouts, targets, writing
 from tests.support.refusals import assert_refused, past
@@ -23,10 +23,10 @@ INDEX = "model.safetensors.index.json"
 
 
 def all_limits():
-    for value in vars(_limits).values():
-        if isinstance(value, _limits.JsonLimits):
+    for value in vars(limits).values():
+        if isinstance(value, limits.JsonLimits):
             yield from (value.size, value.values)
-        elif isinstance(value, _limits.Limit):
+        elif isinstance(value, limits.Limit):
             yield value
 
 
@@ -53,17 +53,17 @@ def length(limit):
 
 
 GGUF_HEADERS = {
-    _limits.TENSORS: writing.gguf_start(_limits.TENSORS.most + 1, 0),
-    _limits.GGUF_KEYS: writing.gguf_start(0, _limits.GGUF_KEYS.most + 1),
-    _limits.NAME_LENGTH: writing.gguf_start(1, 0) + length(_limits.NAME_LENGTH),
-    _limits.GGUF_STRING: key(8, length(_limits.GGUF_STRING)),
-    _limits.GGUF_ITEMS: key(9, array(8, _limits.GGUF_ITEMS.most + 1)),
-    _limits.GGUF_NESTING: key(9, array(9, 1) * 10_000),
+    limits.TENSORS: writing.gguf_start(limits.TENSORS.most + 1, 0),
+    limits.GGUF_KEYS: writing.gguf_start(0, limits.GGUF_KEYS.most + 1),
+    limits.NAME_LENGTH: writing.gguf_start(1, 0) + length(limits.NAME_LENGTH),
+    limits.GGUF_STRING: key(8, length(limits.GGUF_STRING)),
+    limits.GGUF_ITEMS: key(9, array(8, limits.GGUF_ITEMS.most + 1)),
+    limits.GGUF_NESTING: key(9, array(9, 1) * 10_000),
 }
 
 
 def unit(limit):
-    return limit.unit if isinstance(limit, _limits.Limit) else ""
+    return limit.unit if isinstance(limit, limits.Limit) else ""
 
 
 @pytest.mark.parametrize("limit", GGUF_HEADERS, ids=unit)
@@ -77,9 +77,9 @@ def test_more_gguf_parts_do_not_allow_more(tmp_path):
     header = key(8, struct.pack("<Q", 50 * MIB))
     for part in (1, 2, 3):
         writing.write_hollow(tmp_path / f"a-0000{part}-of-00003.gguf", header, 51 * MIB)
-    with past(_limits.HEADERS.size, 2 * _limits.HEADERS.size.most):
+    with past(limits.HEADERS.size, 2 * limits.HEADERS.size.most):
         open_checkpoint(tmp_path)
-    with past(_limits.SHARDS, MIB):
+    with past(limits.SHARDS, MIB):
         open_checkpoint(tmp_path / "a-00001-of-99999.gguf")
 
 
@@ -102,14 +102,14 @@ def shards(count):
 @pytest.mark.parametrize(
     ("name", "limit", "content"),
     [
-        ("model.safetensors", _limits.JSON_NESTING, lambda _: nested(100_000)),
-        ("model.safetensors", _limits.HEADERS.values, many),
-        ("model.safetensors", _limits.NAME_LENGTH, lambda limit: tensor("a" * 1025, [1])),
-        ("model.safetensors", _limits.DIMENSIONS, lambda limit: tensor("a", [1] * 9)),
-        (INDEX, _limits.SHARDS, lambda limit: shards(limit.most + 1)),
-        (INDEX, _limits.JSON_NESTING, lambda limit: nested(limit.most)),
-        ("config.json", _limits.JSON_NESTING, lambda limit: nested(limit.most)),
-        ("config.json", _limits.SETTINGS.values, many),
+        ("model.safetensors", limits.JSON_NESTING, lambda _: nested(100_000)),
+        ("model.safetensors", limits.HEADERS.values, many),
+        ("model.safetensors", limits.NAME_LENGTH, lambda limit: tensor("a" * 1025, [1])),
+        ("model.safetensors", limits.DIMENSIONS, lambda limit: tensor("a", [1] * 9)),
+        (INDEX, limits.SHARDS, lambda limit: shards(limit.most + 1)),
+        (INDEX, limits.JSON_NESTING, lambda limit: nested(limit.most)),
+        ("config.json", limits.JSON_NESTING, lambda limit: nested(limit.most)),
+        ("config.json", limits.SETTINGS.values, many),
     ],
     ids=unit,
 )
@@ -125,10 +125,10 @@ def test_json_is_refused_without_building_its_values(tmp_path, name, limit, cont
 def test_more_shards_do_not_allow_more_tensors(copy_of, monkeypatch):
     folder = copy_of("safetensors")
     count = len(open_checkpoint(folder).tensors)
-    monkeypatch.setattr(_limits, "TENSORS", _limits.Limit(count, "tensors"))
+    monkeypatch.setattr(limits, "TENSORS", limits.Limit(count, "tensors"))
     open_checkpoint(folder)
-    monkeypatch.setattr(_limits, "TENSORS", _limits.Limit(count - 1, "tensors"))
-    with past(_limits.TENSORS, MIB):
+    monkeypatch.setattr(limits, "TENSORS", limits.Limit(count - 1, "tensors"))
+    with past(limits.TENSORS, MIB):
         open_checkpoint(folder)
 
 
@@ -136,16 +136,16 @@ async def test_a_huge_file_is_refused_by_its_size(copy_of):
     folder = copy_of("safetensors")
     await moe_sdk.inspect(folder)
     # Each is read before those above it.
-    for name, limits in {
-        "generation_config.json": _limits.SETTINGS,
-        "chat_template.jinja": _limits.SETTINGS,
-        "tokenizer_config.json": _limits.SETTINGS,
-        "tokenizer.json": _limits.TOKENIZER,
-        INDEX: _limits.HEADERS,
-        "config.json": _limits.SETTINGS,
+    for name, most in {
+        "generation_config.json": limits.SETTINGS,
+        "chat_template.jinja": limits.SETTINGS,
+        "tokenizer_config.json": limits.SETTINGS,
+        "tokenizer.json": limits.TOKENIZER,
+        INDEX: limits.HEADERS,
+        "config.json": limits.SETTINGS,
     }.items():
-        writing.write_hollow(folder / name, b"{", limits.size.most)
-        with past(limits.size, 4 * MIB) as raised:
+        writing.write_hollow(folder / name, b"{", most.size.most)
+        with past(most.size, 4 * MIB) as raised:
             await moe_sdk.inspect(folder)
         assert name in str(raised.value)
 
@@ -163,14 +163,14 @@ async def test_a_saved_session_is_refused_before_it_is_parsed(model, tmp_path):
 
     entries, data = targets.signed(metadata, parts | {"record": nested(100_000)})
     path.write_bytes(writing.safetensors_header(entries) + data)
-    with pytest.raises(moe_sdk.SnapshotError, match=_limits.JSON_NESTING.unit):
+    with pytest.raises(moe_sdk.SnapshotError, match=limits.JSON_NESTING.unit):
         await model.restore(path)
 
     huge, size = writing.safetensors_entries(
         {"tokens": ["I32", 1 << 27], "outline": ["I32", 0], "record": ["U8", 2], "state": ["U8", 0]}
     )
     writing.write_hollow(path, writing.safetensors_header(entries | huge), size)
-    with past(_limits.SAVED_SESSION.size, MIB):
+    with past(limits.SAVED_SESSION.size, MIB):
         await model.restore(path)
 
 
@@ -204,7 +204,7 @@ def test_an_official_model_needs_under_an_eighth_of_each_limit(tmp_path, monkeyp
     def note(limit, _, amount):
         used[limit] = max(amount, used.get(limit, 0))
 
-    monkeypatch.setattr(_limits.Limit, "check", note)
+    monkeypatch.setattr(limits.Limit, "check", note)
     open_checkpoint(hollow_checkpoint.write(*hollow_checkpoint.official(name), tmp_path))
-    assert used.keys() >= {_limits.TENSORS, _limits.HEADERS.size, _limits.SETTINGS.values}
+    assert used.keys() >= {limits.TENSORS, limits.HEADERS.size, limits.SETTINGS.values}
     assert not {limit.unit: amount for limit, amount in used.items() if amount > limit.most / 8}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_sdk._speculation.tuner import Tuner
+from moe_sdk._generation.draft_length import Tuner
 from moe_sdk.drafting import NGramDrafter, PredictionDrafter
 
 

@@ -315,13 +315,13 @@ async def test_a_model_with_another_vocabulary_is_refused(model, spare_folder, m
 
 async def test_auto_stops_verifying_a_wrong_drafter_and_notices_when_it_mends(model, monkeypatch):
     # Time is left out: a step costs a tenth more for each drafted token, and a drafter nothing.
-    tuner = "moe_sdk._speculation.tuner.Tuner"
-    on_step = moe_sdk._speculation.tuner.Tuner.on_step
+    tuner = "moe_sdk._generation.draft_length.Tuner"
+    on_step = moe_sdk._generation.draft_length.Tuner.on_step
     monkeypatch.setattr(
         f"{tuner}.on_step", lambda t, n, _: on_step(t, n, t.plain_seconds * (1 + n / 10))
     )
     monkeypatch.setattr(f"{tuner}.on_proposal", lambda *_: None)
-    monkeypatch.setattr("moe_sdk._speculation.rounds._SHARE_OF_TIME_FOR_TRIALS", 1e9)
+    monkeypatch.setattr("moe_sdk._generation.speculation._SHARE_OF_TIME_FOR_TRIALS", 1e9)
 
     def change(ids):
         return CHANGES["wrong" if len(session.tokens) < len(PROMPT) + 150 else "perfect"](ids)

@@ -8,12 +8,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import moe_sdk
-from moe_sdk._compiler import devices as records
-from moe_sdk._compiler.devices import Device, ModelNeeds, Needs, Part, Pool, Sizes, Speed
-from moe_sdk._compiler.spreading import Terms, spread
-from moe_sdk._engine import devices
-from moe_sdk._engine.admission import Admission
-from moe_sdk._engine.native import lib
+from moe_sdk._native import devices
+from moe_sdk._native.binding import lib
+from moe_sdk._planner import devices as records
+from moe_sdk._planner.devices import Device, ModelNeeds, Needs, Part, Pool, Sizes, Speed
+from moe_sdk._planner.offload import Terms, spread
+from moe_sdk._scheduler.admission import Admission
 
 MIB, GIB = 1 << 20, 1 << 30
 # 400 GB/s against 40, and twenty times the arithmetic.

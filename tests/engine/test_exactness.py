@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import moe_sdk
-from moe_sdk._engine.core import instruction_sets
+from moe_sdk._native.engine import instruction_sets
 from tests.support import tiny
 from tests.support.measures import same_bits
 from tests.support.sessions import GREEDY, continuation, ids_of, logits_of, raw_session, use_chunks

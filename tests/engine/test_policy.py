@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_sdk._engine.native import lib
-from moe_sdk._engine.policy import MOST_ENTRIES, PROMPT_TOKENS_BESIDE_REPLIES, Room, long_weight
+from moe_sdk._native.binding import lib
+from moe_sdk._scheduler.lanes import MOST_ENTRIES, PROMPT_TOKENS_BESIDE_REPLIES, Room, long_weight
 
 STEP_TOKENS = 512
 

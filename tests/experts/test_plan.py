@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import moe_sdk
-from moe_sdk import _hardware
+from moe_sdk._base import hardware
 from tests.support import tiny
 from tests.support.caches import EXPERTS, KEYS, LAYERS, STORED_EXPERT_BYTES, TOP_K
 from tests.support.commands import cli
@@ -45,7 +45,7 @@ async def test_a_containers_limit_decides_between_eager_and_on_demand(sparse, mo
     eager = await moe_sdk.inspect(sparse)
     assert (eager.experts, eager.expert_cache_bytes) == ("eager", 0)
     limit = eager.least_budget_bytes + eager.expert_bytes // 2
-    monkeypatch.setattr(_hardware, "available_memory", lambda: limit)
+    monkeypatch.setattr(hardware, "available_memory", lambda: limit)
     plan = await moe_sdk.inspect(sparse)
     assert (plan.experts, plan.fits, plan.hardware.available_bytes) == ("on_demand", True, limit)
     parts = (plan.dense_bytes, plan.expert_cache_bytes, plan.scratch_bytes, plan.tokenizer_bytes)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import moe_sdk
-from moe_sdk import _limits
+from moe_sdk._base import limits
 from moe_sdk._checkpoints.json_text import check_structure
 from moe_sdk._checkpoints.source import open_checkpoint
 from tests.fuzz.choices import Choices
@@ -48,9 +48,9 @@ def test_json_values_are_counted_as_a_parser_would(tmp_path):
     values = [random_json(rng, 6) for _ in range(100)]
     for value in (*values, values * 30):  # the last is scanned in several parts
         content, count = json.dumps(value).encode(), count_values(value)
-        check_structure(tmp_path, content, _limits.Limit(count, "values"))
+        check_structure(tmp_path, content, limits.Limit(count, "values"))
         with pytest.raises(moe_sdk.ModelFileError, match="over the limit"):
-            check_structure(tmp_path, content, _limits.Limit(count - 1, "values"))
+            check_structure(tmp_path, content, limits.Limit(count - 1, "values"))
 
 
 @pytest.mark.parametrize("seed", range(5))

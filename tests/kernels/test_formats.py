@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moe_sdk._engine.core import instruction_sets
+from moe_sdk._native.engine import instruction_sets
 from tests.support import blocks, tiny
 from tests.support.measures import mean_divergence
 from tests.support.products import (

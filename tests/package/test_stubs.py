@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_sdk._engine.native import ffi, lib
+from moe_sdk._native.binding import ffi, lib
 
 CHECKOUT = Path(__file__).parents[2]
 STUB = ast.parse((CHECKOUT / "typings/_moe_sdk_native.pyi").read_text())
@@ -50,7 +50,7 @@ def built(*, functions):
 
 def filled_structs():
     """Those that the package allocates empty, for the core to fill in, and those inside them."""
-    source = "".join(path.read_text("utf-8") for path in CHECKOUT.glob("moe_sdk/_engine/*.py"))
+    source = "".join(path.read_text("utf-8") for path in CHECKOUT.glob("moe_sdk/_native/*.py"))
     structs = [ffi.typeof(name) for name in re.findall(r'ffi\.new\("(moe_\w+) \*"\)', source)]
     for struct in structs:
         for _, field in struct.fields:

@@ -118,8 +118,8 @@ def snapshot(session):
 )
 @pytest.mark.parametrize("tight", [False, True])
 async def test_any_interleaving_equals_cold_runs(source, tight, seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("moe_sdk._engine.job.READER_GRACE_SECONDS", 0.02)
-    monkeypatch.setattr("moe_sdk._engine.pressure.READER_GRACE_SECONDS", 0.02)
+    monkeypatch.setattr("moe_sdk._scheduler.request.READER_GRACE_SECONDS", 0.02)
+    monkeypatch.setattr("moe_sdk._scheduler.memory.READER_GRACE_SECONDS", 0.02)
     options, runs = {"context_length": CONTEXT, "experts": "eager"}, []
     if tight:
         options["memory"] = (await moe_sdk.inspect(source, **options)).least_budget_bytes

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import moe_sdk
-from moe_sdk._engine.states import MOST_LEFT_SEQUENCES
+from moe_sdk._scheduler.sequence_cache import MOST_LEFT_SEQUENCES
 from tests.support import tiny
 from tests.support.sessions import cold, raw_session, together
 from tests.support.turns import DIGITS, Work, answer, assert_as_if_cold, bits, digits

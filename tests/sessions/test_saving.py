@@ -14,8 +14,8 @@ import safetensors
 
 import moe_sdk
 from moe_sdk import Sampling
-from moe_sdk._engine.core import instruction_sets
-from moe_sdk._engine.image import Image
+from moe_sdk._native.engine import instruction_sets
+from moe_sdk._native.image import Image
 from moe_sdk._saved import file
 from tests.support import families, tiny
 from tests.support.caches import until
@@ -128,7 +128,7 @@ async def test_state_that_cannot_be_used_is_rebuilt(folder, saved, path, options
     if options.get("isa") == instruction_sets()[0]:
         pytest.skip("this CPU has one instruction set")
     if build := options.pop("build", None):
-        monkeypatch.setattr("moe_sdk._identity._build", lambda: build)
+        monkeypatch.setattr("moe_sdk._loader.fingerprint._build", lambda: build)
     async with moe_sdk.load(folder, **options) as model:
         restored = await model.restore(path)
         assert (restored.tokens, restored.reply) == (saved.tokens, saved.reply)

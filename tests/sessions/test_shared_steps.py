@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 import moe_sdk
-from moe_sdk._engine.policy import MOST_ENTRIES
+from moe_sdk._scheduler.lanes import MOST_ENTRIES
 from tests.support import tiny
 from tests.support.caches import Since, cached, until
 from tests.support.sessions import continuation, raw_session, together

@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass
 
-from moe_sdk._engine import step
-from moe_sdk._engine.job import Draw
+from moe_sdk._scheduler import step
+from moe_sdk._scheduler.request import Draw
 from tests.support import families, tiny
 
 DSML = "\uff5cDSML\uff5c"

@@ -6,8 +6,8 @@ import anyio
 import numpy as np
 
 import moe_sdk
-from moe_sdk._compiler.devices import Speed
-from moe_sdk._engine.devices import Devices
+from moe_sdk._native.devices import Devices
+from moe_sdk._planner.devices import Speed
 from tests.support import tiny
 from tests.support.measures import FLOAT_TOLERANCE, log_softmax
 from tests.support.sessions import logits_of

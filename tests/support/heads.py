@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import moe_sdk
-from moe_sdk._engine.head import HeadRequest
+from moe_sdk._native.head import HeadRequest
 from moe_sdk.drafting import HeadDrafter
 from tests.support import families, tiny
 

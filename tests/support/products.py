@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from moe_sdk._engine.core import instruction_sets
+from moe_sdk._native.engine import instruction_sets
 from tests.support import blocks
 from tests.support.measures import same_bits
 from tests.support.scaled import SCHEMES, random_matrix

@@ -5,7 +5,7 @@ import time
 import anyio
 
 import moe_sdk
-from moe_sdk._engine import policy, scheduler
+from moe_sdk._scheduler import lanes, scheduler
 
 GREEDY = moe_sdk.Sampling(temperature=0)
 SEEDED = moe_sdk.Sampling(temperature=1, seed=7)
@@ -42,8 +42,8 @@ def use_chunks(monkeypatch, tokens):
     """Makes every step evaluate at most that many tokens of prompts."""
 
     def room(long_tokens):
-        beside_replies = min(tokens, policy.PROMPT_TOKENS_BESIDE_REPLIES)
-        return policy.Room(long_tokens=min(long_tokens, tokens), prompt_tokens=beside_replies)
+        beside_replies = min(tokens, lanes.PROMPT_TOKENS_BESIDE_REPLIES)
+        return lanes.Room(long_tokens=min(long_tokens, tokens), prompt_tokens=beside_replies)
 
     monkeypatch.setattr(scheduler, "Room", room)
 

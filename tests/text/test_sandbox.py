@@ -8,7 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 import moe_sdk
-from moe_sdk import _limits
+from moe_sdk._base import limits
 from moe_sdk._text import sandbox
 from moe_sdk._text.template import _raise_exception
 from tests.support import tiny
@@ -97,13 +97,13 @@ TOO_MANY_BITS = [
     growing("3", "ns.x * ns.x"),
 ]
 REFUSED = {
-    _limits.TEMPLATE_VALUE: TOO_LARGE,
-    _limits.TEMPLATE_HELD: TOO_MUCH_AT_ONCE,
-    _limits.TEMPLATE_STEPS: TOO_SLOW,
-    _limits.TEMPLATE_CALLS: TOO_DEEP,
-    _limits.TEMPLATE_INTEGER: TOO_MANY_BITS,
-    _limits.TEMPLATE_LENGTH: ["a" * (_limits.TEMPLATE_LENGTH.most + 1)],
-    _limits.TEMPLATE_NODES: [kept("[" + "--------a," * (_limits.TEMPLATE_NODES.most // 8) + "]")],
+    limits.TEMPLATE_VALUE: TOO_LARGE,
+    limits.TEMPLATE_HELD: TOO_MUCH_AT_ONCE,
+    limits.TEMPLATE_STEPS: TOO_SLOW,
+    limits.TEMPLATE_CALLS: TOO_DEEP,
+    limits.TEMPLATE_INTEGER: TOO_MANY_BITS,
+    limits.TEMPLATE_LENGTH: ["a" * (limits.TEMPLATE_LENGTH.most + 1)],
+    limits.TEMPLATE_NODES: [kept("[" + "--------a," * (limits.TEMPLATE_NODES.most // 8) + "]")],
 }
 
 
@@ -116,8 +116,8 @@ REFUSED = {
     ],
 )
 def test_a_template_is_stopped_at_its_limit(monkeypatch, limit, source):
-    if limit is _limits.TEMPLATE_STEPS:  # tracing memory slows each step
-        monkeypatch.setattr(_limits, "TEMPLATE_STEPS", _limits.Limit(10_000, limit.unit))
+    if limit is limits.TEMPLATE_STEPS:  # tracing memory slows each step
+        monkeypatch.setattr(limits, "TEMPLATE_STEPS", limits.Limit(10_000, limit.unit))
     with past(limit, 32 * MIB):
         render(source, {})
 
@@ -197,7 +197,7 @@ def long_chat(rounds, characters):
 def test_the_limits_grow_with_the_chat(source):
     chat = long_chat(100, 4000)
     expected = _compile_jinja_template(source).render(chat)
-    assert len(expected) > _limits.TEMPLATE_VALUE.most
+    assert len(expected) > limits.TEMPLATE_VALUE.most
     assert render(source, chat) == expected
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_sdk import _limits
+from moe_sdk._base import limits
 from moe_sdk._checkpoints.source import open_checkpoint
 from moe_sdk._text.tokenizer_checks import check_gguf_tokens, checked_spec
 from tests.support.refusals import assert_refused, past
@@ -25,12 +25,12 @@ def replace(old, new):
 @pytest.mark.parametrize(
     ("limit", "changes"),
     [
-        (_limits.VOCABULARY, {"model": MODEL | {"vocab": {"a": 2**32 - 1}}}),
-        (_limits.VOCABULARY, {"added_tokens": [{"id": 2**32 - 1, "content": "c"}]}),
-        (_limits.ADDED_TOKENS, {"added_tokens": [{"id": 2, "content": "c" * 1000}] * 1100}),
-        (_limits.TOKENIZER_STEPS, normalizers(*[{"type": "NFC"}] * 65)),
-        (_limits.TOKENIZER_GROWTH, normalizers(*[replace("a", "aa")] * 40)),
-        (_limits.UNIGRAM_TOKEN, {"model": {"type": "Unigram", "vocab": [["a" * 1025, 0.0]]}}),
+        (limits.VOCABULARY, {"model": MODEL | {"vocab": {"a": 2**32 - 1}}}),
+        (limits.VOCABULARY, {"added_tokens": [{"id": 2**32 - 1, "content": "c"}]}),
+        (limits.ADDED_TOKENS, {"added_tokens": [{"id": 2, "content": "c" * 1000}] * 1100}),
+        (limits.TOKENIZER_STEPS, normalizers(*[{"type": "NFC"}] * 65)),
+        (limits.TOKENIZER_GROWTH, normalizers(*[replace("a", "aa")] * 40)),
+        (limits.UNIGRAM_TOKEN, {"model": {"type": "Unigram", "vocab": [["a" * 1025, 0.0]]}}),
     ],
 )
 def test_a_tokenizer_past_a_limit_is_refused(limit, changes):
@@ -40,7 +40,7 @@ def test_a_tokenizer_past_a_limit_is_refused(limit, changes):
 
 def test_long_sentence_pieces_are_refused_before_they_are_cut():
     metadata = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a" * 10_000]}
-    with past(_limits.PIECE_CUTS, MIB):
+    with past(limits.PIECE_CUTS, MIB):
         check_gguf_tokens(FILE, metadata)
 
 
@@ -68,9 +68,9 @@ def test_real_vocabularies_need_under_a_quarter_of_each_limit(peer_source, monke
     def note(limit, _, amount):
         used[limit] = max(amount, used.get(limit, 0))
 
-    monkeypatch.setattr(_limits.Limit, "check", note)
+    monkeypatch.setattr(limits.Limit, "check", note)
     for name in ("llama-spm", "qwen35", "gemma-4"):
         file = peer_source / f"models/ggml-vocab-{name}.gguf"
         check_gguf_tokens(file, open_checkpoint(file).settings)
-    assert used.keys() >= {_limits.GGUF_ITEMS, _limits.VOCABULARY, _limits.PIECE_CUTS}
+    assert used.keys() >= {limits.GGUF_ITEMS, limits.VOCABULARY, limits.PIECE_CUTS}
     assert not {limit.unit: amount for limit, amount in used.items() if amount > limit.most / 4}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_sdk._engine import devices
+from moe_sdk._native import devices
 
 HERE = Path(__file__).parent
 _WISHES = (

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 import moe_sdk
-from moe_sdk._engine import devices
+from moe_sdk._native import devices
 from tests.support import families, tiny
 from tests.support.devices import (
     DISCRETE,

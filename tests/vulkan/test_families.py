@@ -93,8 +93,8 @@ async def test_with_a_cache_that_thrashes(family, monkeypatch):
         ("MARGIN_TO_REPLACE", 0),
         ("USES_FOR_A_REPLACEMENT", 1),
     ):
-        monkeypatch.setattr(f"moe_sdk._engine.admission._{name}", value)
-    monkeypatch.setattr("moe_sdk._engine.residency._SECONDS_BETWEEN_REVIEWS", 0)
+        monkeypatch.setattr(f"moe_sdk._scheduler.admission._{name}", value)
+    monkeypatch.setattr("moe_sdk._scheduler.expert_prefetch._SECONDS_BETWEEN_REVIEWS", 0)
     most_bytes = await cache_for(family.folder, 0.3)
     async with on_device(family.folder, device_memory=most_bytes) as model:
         first = model.stats()

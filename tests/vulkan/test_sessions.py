@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moe_sdk
-from moe_sdk._compiler import spreading
+from moe_sdk._planner import offload
 from moe_sdk.drafting import HeadDrafter, PredictionDrafter
 from tests.support import families, heads, tiny
 from tests.support.devices import DISCRETE, assert_as_on_cpu, on_device, pretend_speed, reply_of
@@ -101,7 +101,7 @@ async def test_a_cancelled_prompt_leaves_no_stale_page(kind, driver):
 
 
 async def test_sessions_that_outgrow_the_devices_pages_attend_on_the_cpu(kind, monkeypatch):
-    monkeypatch.setattr(spreading, "_MOST_SOFTWARE_KV_TOKENS", 192)
+    monkeypatch.setattr(offload, "_MOST_SOFTWARE_KV_TOKENS", 192)
     async with on_device(kind) as model:
         assert model.plan.devices[0].kv_tokens == 192
         sessions = [raw_session(model, tiny.random_ids(140, seed)) for seed in range(3)]

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import anyio
 
 import moe_sdk
+from moe_sdk._base.concurrency import task_group
 from moe_sdk._cli.chat import commands
 from moe_sdk._cli.chat.reading import Reader
 from moe_sdk._cli.chat.turns import Turns
 from moe_sdk._cli.output import drop_unwritable_text
-from moe_sdk._tasks import task_group
 
 _HUNG_UP = 129  # 128 and SIGHUP
 

@@ -9,9 +9,9 @@ import rich.console
 import rich.live
 from rich.text import Text
 
+from moe_sdk._base.concurrency import task_group
 from moe_sdk._cli.bars import errors
 from moe_sdk._cli.output import PlainOutput, harmless
-from moe_sdk._tasks import task_group
 
 _REFRESH_SECONDS = 0.2
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from moe_sdk._text.json_values import Json, to_json
+from moe_sdk._base.json_values import Json, to_json
 from moe_sdk._text.markup.harmony_parser import (
     CALL,
     CHANNEL,

@@ -8,7 +8,7 @@ import enum
 import re
 from dataclasses import dataclass
 
-from moe_sdk._text.json_values import object_from_json
+from moe_sdk._base.json_values import object_from_json
 from moe_sdk._text.markup.protocol import Call, Parsed, Wanted
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"

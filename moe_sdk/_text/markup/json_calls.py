@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from moe_sdk._text.json_values import Json, from_json, object_from_json, to_json
+from moe_sdk._base.json_values import Json, from_json, object_from_json, to_json
 from moe_sdk._text.markup.lark import Lark, arguments, either
 from moe_sdk._text.markup.protocol import Call, Scan, Wanted
 from moe_sdk._text.tools import Tool

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from moe_sdk._text.json_values import Json
+from moe_sdk._base.json_values import Json
 from moe_sdk._text.schemas import mapped
 from moe_sdk._text.tokenizer import Tokenizer
 

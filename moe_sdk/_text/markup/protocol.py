@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from moe_sdk._text.json_values import Json
+from moe_sdk._base.json_values import Json
 from moe_sdk._text.markup.lark import Lark
 from moe_sdk._text.messages import Message
 from moe_sdk._text.tokenizer import Tokenizer

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from moe_sdk._text.json_values import Json, from_json, to_json
+from moe_sdk._base.json_values import Json, from_json, to_json
 from moe_sdk._text.markup.lark import Lark, either, tool_value
 from moe_sdk._text.markup.protocol import Call, Scan, Wanted
 from moe_sdk._text.schemas import alternatives, choices, standalone, typed_value, types_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from moe_sdk._text.json_values import Json
+from moe_sdk._base.json_values import Json
 from moe_sdk._text.markup.lark import Lark, either
 from moe_sdk._text.markup.prose import Prose
 from moe_sdk._text.markup.protocol import CallForm, Opening, Wanted

@@ -16,8 +16,8 @@ from jinja2.runtime import Context, LoopContext, markup_join, str_join
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from moe_sdk import _limits
-from moe_sdk._errors import ModelFileError
+from moe_sdk._base import limits
+from moe_sdk._base.errors import ModelFileError
 from moe_sdk._text.sandbox import growth, rewriting
 from moe_sdk._text.sandbox.meter import Meter
 
@@ -218,12 +218,12 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 def _parsed(environment: _Environment, file: Path, source: str) -> nodes.Template:
-    _limits.TEMPLATE_LENGTH.check(file, len(source))
+    limits.TEMPLATE_LENGTH.check(file, len(source))
     tree = environment.parse(source)
-    _limits.TEMPLATE_NODES.check(file, sum(1 for _ in tree.find_all(nodes.Node)))
+    limits.TEMPLATE_NODES.check(file, sum(1 for _ in tree.find_all(nodes.Node)))
     for constant in tree.find_all(nodes.Const):
         if isinstance(constant.value, int):
-            _limits.TEMPLATE_INTEGER.check(file, constant.value.bit_length())
+            limits.TEMPLATE_INTEGER.check(file, constant.value.bit_length())
     return tree
 
 

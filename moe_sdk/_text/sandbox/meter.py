@@ -6,7 +6,7 @@ from collections.abc import ItemsView, Iterable, KeysView, Mapping, ValuesView
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moe_sdk import _limits
+from moe_sdk._base import limits
 
 _Value = TypeVar("_Value")
 
@@ -40,9 +40,9 @@ class Meter:
         self._held = self._written = self._steps = self._calls = 0
         size = self._learn(variables)
         turns = sum(len(value) for value in variables.values() if isinstance(value, list))
-        self._most_size = _limits.TEMPLATE_VALUE.most + _VALUE_GROWTH * size
-        self._most_held = _limits.TEMPLATE_HELD.most + _HELD_GROWTH * size
-        self._most_steps = _limits.TEMPLATE_STEPS.most + _STEP_GROWTH * size
+        self._most_size = limits.TEMPLATE_VALUE.most + _VALUE_GROWTH * size
+        self._most_held = limits.TEMPLATE_HELD.most + _HELD_GROWTH * size
+        self._most_steps = limits.TEMPLATE_STEPS.most + _STEP_GROWTH * size
         self._most_steps += turns * (
             _STEPS_A_PAIR * turns + _COPIES_A_TURN * size // _CHARACTERS_A_STEP
         )
@@ -61,23 +61,23 @@ class Meter:
         self._inputs[id(value)] = size
         return size
 
-    def _exceeded(self, limit: _limits.Limit, most: int) -> Exception:
-        return _limits.Limit(most, limit.unit).exceeded(self._file)
+    def _exceeded(self, limit: limits.Limit, most: int) -> Exception:
+        return limits.Limit(most, limit.unit).exceeded(self._file)
 
     def step(self, count: int) -> None:
         self._steps += count
         if self._steps > self._most_steps:
-            raise self._exceeded(_limits.TEMPLATE_STEPS, self._most_steps)
+            raise self._exceeded(limits.TEMPLATE_STEPS, self._most_steps)
 
     def scan(self, characters: int) -> None:
         self.step(characters // _CHARACTERS_A_STEP)
 
     def expect(self, size: int) -> None:
         if size > self._most_size:
-            raise self._exceeded(_limits.TEMPLATE_VALUE, self._most_size)
+            raise self._exceeded(limits.TEMPLATE_VALUE, self._most_size)
 
     def expect_bits(self, bits: int) -> None:
-        _limits.TEMPLATE_INTEGER.check(self._file, bits)
+        limits.TEMPLATE_INTEGER.check(self._file, bits)
 
     def size(self, value: object) -> int:
         if isinstance(value, str):
@@ -164,11 +164,11 @@ class Meter:
                 del self._made[key]
         self._held = self._written + sum(entry[1] + _OBJECT for entry in self._made.values())
         if self._held > self._most_held:
-            raise self._exceeded(_limits.TEMPLATE_HELD, self._most_held)
+            raise self._exceeded(limits.TEMPLATE_HELD, self._most_held)
 
     def enter(self) -> None:
         self._calls += 1
-        _limits.TEMPLATE_CALLS.check(self._file, self._calls)
+        limits.TEMPLATE_CALLS.check(self._file, self._calls)
 
     def leave(self) -> None:
         self._calls -= 1

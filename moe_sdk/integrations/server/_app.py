@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from moe_sdk._tasks import task_group
+from moe_sdk._base.concurrency import task_group
 from moe_sdk.integrations._server_settings import Settings
 from moe_sdk.integrations.server import _chat, _fields, _http, _responses
 from moe_sdk.integrations.server._errors import ApiError

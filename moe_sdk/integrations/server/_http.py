@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
-from moe_sdk._tasks import task_group
+from moe_sdk._base.concurrency import task_group
 from moe_sdk.integrations.server._errors import ApiError
 from moe_sdk.integrations.server._generation import Json
 

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 import moe_sdk
-from moe_sdk._tasks import task_group
+from moe_sdk._base.concurrency import task_group
 from moe_sdk.drafting import PredictionDrafter
 from moe_sdk.integrations.server._errors import ApiError, from_engine, invalid, unsupported
 from moe_sdk.integrations.server._generation import (

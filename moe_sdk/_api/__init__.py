@@ -1,0 +1,1 @@
+"""The public classes: Runtime, Model, Session, Stream and Experts."""

@@ -1,0 +1,143 @@
+"""A loaded model: the source of sessions and of logits."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_sdk._api.experts import Experts
+from moe_sdk._api.session import Session
+from moe_sdk._base import validate
+from moe_sdk._base.errors import ContextOverflowError
+from moe_sdk._conversation.history import History
+from moe_sdk._generation.generator import Driver
+from moe_sdk._loader.resources import LoadedModel
+from moe_sdk._planner.plan import Plan
+from moe_sdk._saved import transfer
+from moe_sdk._scheduler.request import Job, PromptMeter, Tenant
+from moe_sdk._text.settings import Reasoning
+from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk._text.tools import ToolLike
+from moe_sdk._types.sampling import Sampling, checked_sampling
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelStats:
+    steps: int
+    """Forward passes that were completed, whatever their number of tokens and sessions."""
+    expert_hits: int
+    """Times that a layer of a step found an Expert in memory, with no read made for it."""
+    expert_misses: int
+    """Times that it did not. A read that the look-ahead started early is still a miss."""
+    prefetches_used: int
+    """Experts read ahead of need, by the look-ahead or the application, and then needed."""
+    prefetches_wasted: int
+    """Those that were guessed wrongly, or evicted before any use."""
+    bytes_read: int
+    """From the model's files, the load included."""
+    read_wait_seconds: float
+    """How long steps had nothing to do but wait for reads."""
+    resident_bytes: int
+    """The model's share of the memory budget."""
+    cached_expert_bytes: int
+    """The part of that which holds Experts."""
+    state_bytes: int
+    """The part that holds sequence state, that of closed sessions included."""
+    device_hits: int
+    """Times that a layer of a step ran an Expert on a device. These are neither hits nor misses."""
+    device_uploads: int
+    """Experts that were copied to a device."""
+    device_upload_bytes: int
+    device_expert_bytes: int
+    """Of the Experts that devices hold now."""
+    device_attention_tokens: int
+    """Tokens that attended on a device, counted once for each layer."""
+    device_submissions: int
+    """Those of steps, and not those that upload Experts."""
+    device_waits: int
+    device_wait_seconds: float
+    """How long steps had nothing to do but wait for a device."""
+    device_error: str | None
+    """Why a device failed, if one has. The CPU does its work from then on."""
+
+
+class Model:
+    """`load` and `Runtime.load` make one. It lives until `aclose` or the end of its Runtime."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self._experts = Experts(loaded)
+
+    @property
+    def experts(self) -> Experts:
+        return self._experts
+
+    @property
+    def plan(self) -> Plan:
+        return self._loaded.plan
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a checkpoint without one, where token ids still work."""
+        return self._loaded.assets.tokenizer
+
+    def stats(self) -> ModelStats:
+        return ModelStats(**self._loaded.native.statistics())
+
+    def session(
+        self,
+        *,
+        system: str | None = None,
+        tools: Iterable[ToolLike] | None = (),
+        sampling: Sampling | None = None,
+        reasoning: Reasoning = None,
+        priority: int = 0,
+    ) -> Session:
+        """A new session. It costs nothing until used, and shares steps and prefixes with others."""
+        self._loaded.native.check_open()
+        driver = Driver(self._loaded, History.empty(self._loaded.assets), Tenant())
+        session = Session(driver, checked_sampling(sampling, self.plan.vocabulary_size))
+        session.tools, session.reasoning, session.priority = tools, reasoning, priority
+        if system is not None:
+            session.add("system", validate.text("system", system))
+        return session
+
+    async def restore(self, path: str | os.PathLike[str]) -> Session:
+        """Opens what `Session.save` wrote. State that this model cannot use as it is, or has no
+        room for, is rebuilt from the tokens when it is next needed."""
+        source, tenant = validate.path("path", path), Tenant()
+        self._loaded.native.check_open()
+        record = await transfer.restore(self._loaded, source, tenant)
+        tenant.priority = record.priority
+        return Session(Driver(self._loaded, record.history, tenant), record.sampling)
+
+    async def logits(self, ids: Iterable[int], *, start: int = 0) -> NDArray[np.float32]:
+        """The logits of `ids` from `start` on: the row for token `i` predicts token `i + 1`.
+
+        The array is outside the memory budget. Cancelled, the work is dropped.
+        """
+        tokens = validate.token_ids("ids", ids, self.plan.vocabulary_size)
+        if not tokens:
+            raise ValueError("ids must not be empty")
+        start = validate.integer("start", start, 0, len(tokens) - 1)
+        if len(tokens) > self.plan.context_length:
+            raise ContextOverflowError(
+                f"there are {len(tokens)} ids, and the context holds {self.plan.context_length}"
+            )
+        self._loaded.native.check_open()
+        logits = np.empty((len(tokens) - start, self.plan.vocabulary_size), np.float32)
+        job = Job(tenant=Tenant(shares=False), tokens=tokens, prompt=PromptMeter(0), logits=logits)
+        try:
+            await self._loaded.scheduler.complete(job, len(tokens))
+        finally:
+            self._loaded.scheduler.states.leave(job.tenant)
+        if job.error is not None:
+            raise job.error
+        return logits
+
+    async def aclose(self) -> None:
+        """Frees the model; tasks that wait on it get ClosedError. Cancelled, it still closes."""
+        self._loaded.close()
+        await self._loaded.core.flush()

@@ -1,0 +1,313 @@
+"""One conversation, or one raw text, with a model."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from moe_sdk._api.stream import Stream
+from moe_sdk._base import validate
+from moe_sdk._base.json_values import copied_json
+from moe_sdk._base.progress import ProgressCallback
+from moe_sdk._conversation.reply_options import (
+    KEEP,
+    Keep,
+    ReplyOptions,
+    check_changes,
+    option_changes,
+)
+from moe_sdk._generation.generator import Driver
+from moe_sdk._generation.leases import Claim
+from moe_sdk._guidance.formats import ChoiceLike, FormatLike
+from moe_sdk._saved import transfer
+from moe_sdk._saved.record import Record
+from moe_sdk._text.messages import checked_message
+from moe_sdk._text.settings import ChatSettings, Reasoning, checked_reasoning
+from moe_sdk._text.tools import ToolLike, checked_tools
+from moe_sdk._types.drafter import Drafter, Verification
+from moe_sdk._types.reply import Reply
+from moe_sdk._types.sampling import Sampling
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SessionStats:
+    evaluated_tokens: int
+    """Tokens of prompts that the engine computed, and any that it had to compute again."""
+    reused_tokens: int
+    """Tokens of prompts whose state was already there."""
+    generated_tokens: int
+    drafted_tokens: int = 0
+    """Tokens of drafts that were verified."""
+    accepted_tokens: int = 0
+
+
+class Session:
+    """A chat or a raw text, as fixed by its first content. `Model.session` makes one.
+
+    `add`, `set_messages`, `append` and `stream` only record; tokenizing happens off the event
+    loop at the next await. Each takes the session over from an earlier stream, whose next read
+    raises SessionBusyError; if a task is waiting in that stream, the new call raises it instead.
+    """
+
+    def __init__(self, driver: Driver, sampling: Sampling) -> None:
+        self._model = driver.model
+        self._sampling = sampling
+        self._driver = driver
+        self._history = driver.history
+
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of the ids that were tokenized and delivered; never of those that ran ahead."""
+        return self._history.tokens.tolist()
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the chat, with as much of the latest reply as was delivered."""
+        return [copied_json("a message", message) for message in self._history.messages()]
+
+    @property
+    def reply(self) -> Reply | None:
+        """The latest reply from its start, or None before the first."""
+        return self._history.latest_reply()
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """As OpenAI's schemas. Assign those, or typed functions; the SDK never runs one.
+
+        Like `reasoning`, a change applies from the next reply that has not begun.
+        """
+        return [copied_json("a tool", tool.schema()) for tool in self._history.settings.tools]
+
+    @tools.setter
+    def tools(self, tools: Iterable[ToolLike] | None) -> None:
+        if checked := checked_tools(tools):
+            self._model.assets.check_takes_tools()
+        self._configure(replace(self._history.settings, tools=checked))
+
+    @property
+    def reasoning(self) -> Reasoning:
+        """False or True, an effort from "minimal" to "max", or None for the model's default."""
+        return self._history.settings.reasoning
+
+    @reasoning.setter
+    def reasoning(self, reasoning: Reasoning) -> None:
+        self._configure(replace(self._history.settings, reasoning=checked_reasoning(reasoning)))
+
+    def _configure(self, settings: ChatSettings) -> None:
+        self._driver.take_over()
+        self._history.configure(settings)
+
+    @property
+    def priority(self) -> int:
+        """When time or memory is short, higher goes first."""
+        return self._driver.tenant.priority
+
+    @priority.setter
+    def priority(self, priority: int) -> None:
+        self._driver.tenant.priority = validate.integer("priority", priority, -(2**31))
+        if self._driver.tenant.active_job() and self._model.native.is_open:
+            self._model.scheduler.reprioritise()
+
+    def stats(self) -> SessionStats:
+        return SessionStats(
+            evaluated_tokens=self._driver.tenant.evaluated_tokens,
+            reused_tokens=self._driver.tenant.reused_tokens,
+            generated_tokens=self._driver.generated_tokens,
+            drafted_tokens=self._driver.rounds.drafted_tokens,
+            accepted_tokens=self._driver.rounds.accepted_tokens,
+        )
+
+    def add(self, role: str, content: str | Sequence[Any] | None, **fields: Any) -> None:
+        """Adds a message to the chat. An unfinished reply ends where it was cut."""
+        self._edit_messages([{"role": role, "content": content, **fields}], replace=False)
+
+    def set_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
+        """Replaces the chat. Only the tokens from the first change on are evaluated again."""
+        if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+            raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}")
+        self._edit_messages(messages, replace=True)
+
+    def _edit_messages(self, messages: Iterable[object], *, replace: bool) -> None:
+        checked = [checked_message(message) for message in messages]
+        self._history.check_chat()
+        self._driver.take_over()
+        self._history.add_messages(checked, replace=replace)
+
+    def append(self, text_or_ids: str | Iterable[int]) -> None:
+        """Continues the tokens with no template. Text never becomes control tokens.
+
+        In a chat, this extends the unfinished reply or starts one.
+        """
+        piece: str | validate.TokenArray
+        if isinstance(text_or_ids, str):
+            piece = validate.text("text", text_or_ids)
+            self._model.assets.require_tokenizer()
+        else:
+            piece = validate.token_ids("ids", text_or_ids, self._model.plan.vocabulary_size)
+        self._driver.take_over()
+        if piece:
+            self._history.append(piece)
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        max_tokens: int | Keep | None = KEEP,
+        sampling: Sampling | Keep | None = KEEP,
+        stop: str | Iterable[str | int] | Keep | None = KEEP,
+        ignore_eos: bool | Keep | None = KEEP,
+        logprobs: int | Keep | None = KEEP,
+        response_format: FormatLike | Keep | None = KEEP,
+        tool_choice: ChoiceLike | Keep | None = KEEP,
+        max_reasoning_tokens: int | Keep | None = KEEP,
+        drafter: Drafter | Keep | None = KEEP,
+        draft_length: int | Literal["auto"] | Keep | None = KEEP,
+        on_verify: Callable[[Verification], object] | Keep | None = KEEP,
+        on_progress: ProgressCallback | Keep | None = KEEP,
+    ) -> Stream:
+        """Streams a reply to `prompt`, which is added as a user message.
+
+        Without a prompt, it answers what was added since the last reply, or else resumes that
+        reply, or yields nothing if that has finished. On a resume, a keyword that is left out
+        keeps its value and None clears it.
+
+        `max_tokens` counts from this call. `stop` holds strings and token ids that end the reply
+        and are not shown. `logprobs` asks for each token's log-probability and for that many of
+        the most likely tokens. `on_progress` follows the evaluation of the prompt.
+
+        The answer will match `response_format`: a JSON schema, a Pydantic model's class or a
+        regular expression. `tool_choice` is "auto", "none", "required", or the tool to call.
+        Neither can change within a reply. Reasoning is ended after `max_reasoning_tokens`.
+
+        A `drafter` makes the same reply come sooner. `draft_length` is the most that it is asked
+        for; by default that follows the measured gain. `on_verify` gets each `Verification`.
+        """
+        changes = option_changes(
+            self._model,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop=stop,
+            ignore_eos=ignore_eos,
+            logprobs=logprobs,
+            response_format=response_format,
+            tool_choice=tool_choice,
+            max_reasoning_tokens=max_reasoning_tokens,
+            drafter=drafter,
+            draft_length=draft_length,
+            on_verify=on_verify,
+            on_progress=on_progress,
+        )
+        self._driver.check_open()
+        if prompt is None:
+            return Stream(self._driver, self._open_reply(changes))
+        check_changes(ReplyOptions(), changes, self._history.settings.tools, has_begun=False)
+        self.add("user", validate.text("prompt", prompt))
+        claim = self._open_reply(changes)
+        claim.prompt_edit = self._history.edit_count - 1
+        return Stream(self._driver, claim)
+
+    def _open_reply(self, changes: dict[str, Any]) -> Claim:
+        self._driver.check_open()
+        if not (self._history.tokens or self._history.edits):
+            raise ValueError("the session is empty: give a prompt, or call add() or append() first")
+        if not (reply := self._history.reply).finished:
+            check_changes(reply.options, changes, reply.tools, has_begun=reply.has_draws)
+        claim = self._driver.take_over()
+        reply.open(changes, self._sampling)
+        return claim
+
+    async def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        max_tokens: int | Keep | None = KEEP,
+        sampling: Sampling | Keep | None = KEEP,
+        stop: str | Iterable[str | int] | Keep | None = KEEP,
+        ignore_eos: bool | Keep | None = KEEP,
+        logprobs: int | Keep | None = KEEP,
+        response_format: FormatLike | Keep | None = KEEP,
+        tool_choice: ChoiceLike | Keep | None = KEEP,
+        max_reasoning_tokens: int | Keep | None = KEEP,
+        drafter: Drafter | Keep | None = KEEP,
+        draft_length: int | Literal["auto"] | Keep | None = KEEP,
+        on_verify: Callable[[Verification], object] | Keep | None = KEEP,
+        on_progress: ProgressCallback | Keep | None = KEEP,
+    ) -> Reply:
+        """`stream`, collected. Cancelled, it keeps its progress, and another call resumes."""
+        stream = self.stream(
+            prompt,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop=stop,
+            ignore_eos=ignore_eos,
+            logprobs=logprobs,
+            response_format=response_format,
+            tool_choice=tool_choice,
+            max_reasoning_tokens=max_reasoning_tokens,
+            drafter=drafter,
+            draft_length=draft_length,
+            on_verify=on_verify,
+            on_progress=on_progress,
+        )
+        # Held now, because after a stop() the session may have moved on before this task wakes.
+        record = self._history.reply
+        async for _ in stream:
+            pass
+        return record.snapshot()
+
+    async def verify(
+        self, ids: Iterable[int], *, sampling: Sampling | Keep | None = KEEP
+    ) -> Verification:
+        """One speculative step by hand, which starts or resumes a reply. `ids` may be empty.
+
+        It commits those that would have been drawn anyway, and the model's next token. Cancelled
+        or stopped, it commits nothing.
+        """
+        draft = tuple(validate.token_ids("ids", ids, self._model.plan.vocabulary_size))
+        claim = self._open_reply(option_changes(self._model, sampling=sampling))
+        return await self._driver.verify(claim, draft)
+
+    async def prefill(self, *, on_progress: ProgressCallback | None = None) -> None:
+        """Evaluates what was added, ahead of need. Cancelled, it keeps the finished chunks."""
+        validate.callback("on_progress", on_progress)
+        await self._driver.prefill(self._driver.take_over(), on_progress)
+
+    def stop(self) -> None:
+        """The stop button, for any task. The current stream ends normally, the reply stays
+        unfinished, and the session is free at once."""
+        self._driver.stop()
+
+    def fork(self) -> "Session":
+        """A session with the same history, which shares this one's state until either changes it.
+
+        It does not disturb a stream. An unfinished reply keeps its seed and all but its drafter
+        and callbacks.
+        """
+        return Session(self._driver.fork(), self._sampling)
+
+    def rewind(self, length: int) -> None:
+        """Cuts the session back to that many tokens; in a chat, only within the latest reply.
+
+        A reply that is cut is unfinished, and resumes as it went before. Cut to its start, it
+        draws a new seed unless it was given one.
+        """
+        self._driver.rewind(validate.integer("length", length, 0))
+
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the session to one file, for `Model.restore`. It does not disturb a stream.
+
+        If it fails or is cancelled, a file that was at `path` stays as it was.
+        """
+        target = validate.path("path", path)
+        twin = self._driver.fork()
+        record = Record(history=twin.history, sampling=self._sampling, priority=self.priority)
+        try:
+            await twin.work.catch_up()
+            await transfer.save(self._model, record, twin.tenant, target)
+        finally:
+            twin.discard()
+
+    def close(self) -> None:
+        """Leaves the session's state for others to reuse while there is room, as dropping it
+        does. The snapshots stay readable."""
+        self._driver.close()

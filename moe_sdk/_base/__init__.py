@@ -1,0 +1,1 @@
+"""Errors, limits, validation and concurrency. It imports nothing else of the SDK."""

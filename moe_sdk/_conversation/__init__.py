@@ -1,0 +1,1 @@
+"""What a session holds: its history, its replies and their options. Nothing here runs a model."""

@@ -1,0 +1,133 @@
+"""The keywords of `Session.stream`, checked and turned into changes to a reply's options."""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
+
+from moe_sdk._base import validate
+from moe_sdk._base.progress import ProgressCallback
+from moe_sdk._guidance.formats import (
+    ResponseFormat,
+    ToolChoice,
+    check_choice,
+    checked_choice,
+    checked_format,
+)
+from moe_sdk._guidance.grammars import check_can_constrain
+from moe_sdk._loader.resources import LoadedModel
+from moe_sdk._scheduler.step import MOST_TOP_LOGPROBS
+from moe_sdk._text.tools import Tool
+from moe_sdk._types.drafter import Drafter, Verification
+from moe_sdk._types.sampling import Sampling, checked_sampling
+
+
+class Keep(enum.Enum):
+    """The default of a keyword that, left out, keeps the value that the reply already has."""
+
+    KEEP = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<keep>"
+
+
+KEEP: Final = Keep.KEEP
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ReplyOptions:
+    """The checked keywords of `Session.stream`, which a reply keeps through resumes."""
+
+    max_tokens: int | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_strings: tuple[str, ...] = ()
+    stop_tokens: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    tool_choice: ToolChoice | None = None
+    max_reasoning_tokens: int | None = None
+    drafter: Drafter | None = None
+    draft_length: int | None = None
+    """None for "auto"."""
+    on_verify: Callable[[Verification], object] | None = None
+    on_progress: ProgressCallback | None = None
+
+
+def _stops(model: LoadedModel, stop: object) -> dict[str, Any]:
+    if stop is None:
+        stop = ()
+    items = (
+        list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else [stop]
+    )
+    strings = tuple(validate.text("stop", item) for item in items if isinstance(item, str))
+    if "" in strings:
+        raise ValueError("a stop string must not be empty")
+    if strings:
+        model.assets.require_tokenizer()
+    last_token = model.plan.vocabulary_size - 1
+    tokens = frozenset(
+        validate.integer("a stop that is not a string", item, 0, last_token)
+        for item in items
+        if not isinstance(item, str)
+    )
+    return {"stop_strings": strings, "stop_tokens": tokens}
+
+
+def _check_drafter(model: LoadedModel, drafter: object) -> None:
+    if isinstance(drafter, type) or not callable(getattr(drafter, "propose", None)):
+        raise TypeError("drafter must be an instance of a class with an async propose() method")
+    if check_target := getattr(drafter, "_check_target", None):
+        check_target(model)
+
+
+def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
+    """Fields of ReplyOptions, for the keywords that were given."""
+    changes: dict[str, Any] = {name: value for name, value in keywords.items() if value is not KEEP}
+    if changes.get("max_tokens") is not None:
+        changes["max_tokens"] = validate.integer("max_tokens", changes["max_tokens"], 1, 2**63)
+    if "sampling" in changes:
+        changes["sampling"] = checked_sampling(changes["sampling"], model.plan.vocabulary_size)
+    if "stop" in changes:
+        changes |= _stops(model, changes.pop("stop"))
+    if not isinstance(changes.get("ignore_eos"), bool | None):
+        raise TypeError("ignore_eos must be True or False")
+    if isinstance(logprobs := changes.get("logprobs"), bool):
+        changes["logprobs"] = 0 if logprobs else None
+    elif logprobs is not None:
+        changes["logprobs"] = validate.integer("logprobs", logprobs, 0, MOST_TOP_LOGPROBS)
+    if "response_format" in changes:
+        changes["response_format"] = checked_format(changes["response_format"])
+        if changes["response_format"] is not None:
+            check_can_constrain(model.assets)
+    if "tool_choice" in changes:
+        changes["tool_choice"] = checked_choice(changes["tool_choice"])
+    if (most := changes.get("max_reasoning_tokens")) is not None:
+        changes["max_reasoning_tokens"] = validate.integer("max_reasoning_tokens", most, 0)
+    if (drafter := changes.get("drafter")) is not None:
+        _check_drafter(model, drafter)
+    if isinstance(length := changes.get("draft_length"), str):
+        validate.choice("a draft_length that is not a number", length, ["auto"])
+        changes["draft_length"] = None
+    elif length is not None:
+        changes["draft_length"] = validate.integer("draft_length", length, 0)
+    validate.callback("on_verify", changes.get("on_verify"))
+    validate.callback("on_progress", changes.get("on_progress"))
+    return changes
+
+
+def check_changes(
+    options: ReplyOptions, changes: dict[str, Any], tools: Sequence[Tool], *, has_begun: bool
+) -> None:
+    """That they go with each other, and with a reply that has these options and tools."""
+    changed = replace(options, **changes)
+    for name in ("response_format", "tool_choice"):
+        if has_begun and getattr(changed, name) != getattr(options, name):
+            raise ValueError(
+                f"{name} cannot change within a reply; leave it out to resume, or rewind() to "
+                "the reply's start"
+            )
+    check_choice(changed.tool_choice, tools)
+    forces_call = changed.tool_choice is not None and changed.tool_choice.mode == "required"
+    if changed.ignore_eos and (forces_call or changed.response_format is not None):
+        raise ValueError("ignore_eos cannot go with a response_format or a forced call, which end")

@@ -1,1 +1,0 @@
-"""Drives the native core. No other package touches cffi."""

@@ -1,0 +1,253 @@
+"""Fits a compiled model to the budget and the devices, and loads it."""
+
+import dataclasses
+import functools
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import anyio.abc
+import anyio.to_thread
+
+from moe_sdk._base import hardware
+from moe_sdk._base.errors import (
+    BackendError,
+    MemoryBudgetError,
+    ModelFileError,
+    UnsupportedModelError,
+)
+from moe_sdk._base.progress import ProgressCallback
+from moe_sdk._base.threads import in_daemon_thread
+from moe_sdk._compiler import heads
+from moe_sdk._guidance.grammars import Grammars, check_can_constrain, table_bytes
+from moe_sdk._loader.fingerprint import Identity, identify, weights_digest
+from moe_sdk._loader.fit import make_fitter
+from moe_sdk._loader.resolve import Compiled, compile_model
+from moe_sdk._loader.resources import LoadedModel
+from moe_sdk._native.devices import Devices
+from moe_sdk._native.engine import Core, instruction_sets
+from moe_sdk._native.model import NativeModel
+from moe_sdk._planner.devices import Spread
+from moe_sdk._planner.placement import Placement, Wishes, format_size
+from moe_sdk._planner.plan import Plan, Resources, make_plan
+from moe_sdk._scheduler.admission import Admission
+from moe_sdk._scheduler.expert_prefetch import Residency
+from moe_sdk._scheduler.memory import Pressure
+from moe_sdk._scheduler.scheduler import Scheduler
+from moe_sdk._types.load_options import LoadOptions
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Host:
+    """What the models of a Runtime share."""
+
+    core: Core
+    pressure: Pressure
+    devices: Devices
+    tasks: anyio.abc.TaskGroup
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _Planned:
+    compiled: Compiled
+    native: NativeModel
+    placement: Placement
+    spread: Spread
+    plan: Plan
+
+
+async def _described(
+    core: Core, options: LoadOptions, on_progress: ProgressCallback | None, *, headers_only: bool
+) -> tuple[Compiled, NativeModel]:
+    compiled = await compile_model(options, on_progress, headers_only=headers_only)
+    try:
+        return compiled, await NativeModel.describe(core, compiled.program, options.kv_dtype)
+    except (ModelFileError, UnsupportedModelError) as error:
+        if compiled.head_checkpoint is not None or compiled.program.model.draft_head is None:
+            raise
+        program = heads.without_head(compiled.program, str(error))
+    compiled = dataclasses.replace(compiled, program=program)
+    return compiled, await NativeModel.describe(core, program, options.kv_dtype)
+
+
+async def _free_bytes(core: Core, pressure: Pressure, fit: Callable[[int], Placement]) -> int:
+    """Of the budget. Other models' unused state is given up if the plan would be worse for it."""
+    await core.flush()  # memory that is on its way back counts as free
+    free_bytes = core.free_bytes()
+    now, best = fit(free_bytes), fit(free_bytes + pressure.state_bytes())
+    is_worse = (now.on_demand, now.context_length) != (best.on_demand, best.context_length)
+    if is_worse or now.least_budget_bytes > free_bytes:
+        pressure.evict_unused()
+        await core.flush()
+    return core.free_bytes()
+
+
+@asynccontextmanager
+async def _planned(
+    host: Host, options: LoadOptions, described: tuple[Compiled, NativeModel]
+) -> AsyncIterator[_Planned]:
+    """Closes the native model if the body raises."""
+    core, (compiled, native) = host.core, described
+    program, assets = compiled.program, compiled.assets
+    try:
+        machine = await anyio.to_thread.run_sync(hardware.survey, instruction_sets())
+        if options.structured_output:
+            check_can_constrain(assets)
+        tokenizer_bytes = assets.tokenizer._memory_bytes if assets.tokenizer else 0
+        wishes = Wishes(
+            experts=options.experts,
+            cache_bytes=options.expert_cache_bytes,
+            context_length=options.context_length,
+            longest_context=program.model.context_length,
+            host_bytes=tokenizer_bytes + table_bytes(assets) * options.structured_output,
+        )
+        fitter = await make_fitter(program, native, wishes, host.devices)
+        budget_bytes = await _free_bytes(core, host.pressure, fitter.on_host)
+        placement, spread = fitter.fit(budget_bytes)
+        host.devices.reserve(native, spread)
+        resources = Resources(
+            hardware=machine,
+            isa=core.isa,
+            threads=core.threads,
+            budget_bytes=budget_bytes,
+            spread=spread,
+        )
+        plan = make_plan(
+            program,
+            native.footprint,
+            placement,
+            resources,
+            options,
+            tokenizer_bytes=wishes.host_bytes,
+        )
+        yield _Planned(
+            compiled=compiled, native=native, placement=placement, spread=spread, plan=plan
+        )
+    except BaseException:
+        native.close()
+        raise
+
+
+async def plan_model(host: Host, options: LoadOptions) -> Plan:
+    described = await _described(host.core, options, None, headers_only=True)
+    async with _planned(host, options, described) as planned:
+        planned.native.close()
+        return planned.plan
+
+
+def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:
+    plan = planned.plan
+    remedies = ["raise memory="]
+    if options.experts == "eager" and plan.expert_bytes:
+        remedies.append("let experts='auto' read Experts on demand")
+    if options.expert_cache is not None:
+        remedies.append("lower expert_cache")
+    if plan.draft_head is not None:
+        remedies.append("pass draft_head=None")
+    if options.context_length is not None:
+        remedies.append("lower context_length")
+    file = planned.compiled.program.config_file
+    return MemoryBudgetError(
+        f"{file}: the model needs at least {plan.least_budget_bytes} bytes "
+        f"({format_size(plan.least_budget_bytes)}) for a context of {plan.context_length} tokens, "
+        f"and the budget has {format_size(plan.budget_bytes)}; {', '.join(remedies)}, or choose a "
+        "smaller quantization"
+    )
+
+
+def _identify(compiled: Compiled, plan: Plan) -> Identity:
+    encoding = compiled.sidecar.layout.encoding if compiled.sidecar else "lossless"
+    head = weights_digest(compiled.head_checkpoint) if compiled.head_checkpoint else ""
+    choices = (plan.backend, plan.isa, plan.kv_dtype, encoding, head)
+    return identify(compiled.checkpoint, compiled.program.model, *choices)
+
+
+def _admission(planned: _Planned) -> Admission | None:
+    if not planned.spread.pools:
+        return None
+    return Admission(
+        planned.spread.pools,
+        key_count=planned.native.footprint.expert_count,
+        uses_per_token=sum(each.top_k for each in planned.compiled.program.mixtures().values()),
+        fills_ahead=not planned.placement.on_demand,
+    )
+
+
+async def _charge_tables(native: NativeModel, pressure: Pressure, count: int) -> None:
+    while True:
+        try:
+            return await native.charge(count)
+        except MemoryBudgetError:
+            if not pressure.evict_unused():
+                raise MemoryBudgetError(
+                    f"the budget has no {format_size(count)} left for grammar tables; load the "
+                    "model with structured_output=True, which plans for them, or with more memory"
+                ) from None
+
+
+async def load_model(
+    host: Host, options: LoadOptions, on_progress: ProgressCallback | None
+) -> LoadedModel:
+    try:
+        return await _load(host, options, on_progress)
+    except BackendError as error:
+        if not host.devices.only_wins:
+            raise
+        none = Devices("cpu", None)
+        none.notes.append(str(error))
+    # From the start, so that the plan gives the host what the devices would have taken.
+    return await _load(dataclasses.replace(host, devices=none), options, on_progress)
+
+
+async def _load(
+    host: Host, options: LoadOptions, on_progress: ProgressCallback | None
+) -> LoadedModel:
+    core, pressure = host.core, host.pressure
+    described = await _described(core, options, on_progress, headers_only=False)
+    async with _planned(host, options, described) as planned:
+        native, plan = planned.native, planned.plan
+        if not plan.fits:
+            raise _refuse(planned, options)
+        if host.devices.required and not plan.devices:
+            raise BackendError(
+                f"no Vulkan device can take this model ({'; '.join(plan.device_notes)}); "
+                "backend='auto' uses the CPU in that case"
+            )
+        if planned.compiled.sidecar is not None:
+            await planned.compiled.sidecar.verify(on_progress)
+        may_borrow = options.expert_cache is None
+        io = await native.load(
+            plan, planned.placement, planned.spread, on_progress, may_borrow=may_borrow
+        )
+        plan = dataclasses.replace(plan, io=io)
+        identity = await in_daemon_thread(lambda: _identify(planned.compiled, plan))
+        charge = functools.partial(_charge_tables, native, pressure)
+        grammars = Grammars(planned.compiled.assets, None if options.structured_output else charge)
+        if options.structured_output:
+            await grammars.tables()
+        core.check_open()
+
+    mixtures = planned.compiled.program.mixtures()
+    counts = tuple(len(mixtures[n].experts) if n in mixtures else 0 for n in range(plan.layers))
+    borrowable_bytes = native.footprint.full_cache_bytes - planned.placement.own_cache_bytes
+    residency = Residency(native, host.tasks, _admission(planned))
+    residency.review_soon()
+    return LoadedModel(
+        core=core,
+        native=native,
+        pressure=pressure,
+        scheduler=Scheduler(
+            native,
+            pressure,
+            residency,
+            step_tokens=plan.step_tokens,
+            borrowable_bytes=borrowable_bytes if may_borrow and planned.placement.on_demand else 0,
+        ),
+        residency=residency,
+        assets=planned.compiled.assets,
+        grammars=grammars,
+        identity=identity,
+        plan=plan,
+        why_no_head=planned.compiled.program.why_no_head,
+        experts_by_layer=counts,
+    )

@@ -1,0 +1,1 @@
+"""The native core behind typed calls and events. No other package touches cffi."""

@@ -1,0 +1,165 @@
+"""Finds and opens a Runtime's Vulkan devices, and knows what its models have taken of them."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from moe_sdk._base.errors import BackendError
+from moe_sdk._native.binding import ffi, fields_of, lib
+from moe_sdk._native.engine import Core
+from moe_sdk._native.model import NativeModel
+from moe_sdk._native.ticket import Ticket
+from moe_sdk._planner.devices import Device, DeviceKind, Share, Speed, Spread
+from moe_sdk._types.load_options import Backend
+
+LOADER = {"darwin": "libvulkan.1.dylib", "win32": "vulkan-1.dll"}.get(
+    sys.platform, "libvulkan.so.1"
+)
+NOT_BUILT = (
+    "this build has no Vulkan backend; install the Vulkan headers and glslc (on Debian, "
+    "libvulkan-dev and glslc), and then build moe-sdk again"
+)
+# The rest is for the driver and the desktop.
+_SHARE_OF_FREE_MEMORY = 0.9
+_KINDS: dict[int, DeviceKind] = {
+    lib.MOE_DEVICE_DISCRETE: "discrete",
+    lib.MOE_DEVICE_INTEGRATED: "integrated",
+    lib.MOE_DEVICE_SOFTWARE: "software",
+}
+
+
+def is_built() -> bool:
+    return bool(lib.moe_has_vulkan())
+
+
+async def _ask(core: Core, function: Callable[..., int], *arguments: Any) -> None:
+    await Ticket.start(core, function, core.handle, *arguments).wait()
+
+
+def _found(core: Core) -> Iterator[tuple[Device, str]]:
+    """Each device, and what it lacks."""
+    info = ffi.new("moe_device_info *")
+    for index in itertools.count():
+        if not lib.moe_engine_device(core.handle, index, info):
+            return
+        fields = fields_of(info)
+        lacks, kind = fields.pop("lacks"), _KINDS[fields.pop("kind")]
+        yield Device(number=-1, index=index, kind=kind, **fields), lacks
+
+
+class Devices:
+    def __init__(self, backend: Backend, cache_bytes: int | None) -> None:
+        self.only_wins = backend == "auto"
+        self.required = backend == "vulkan"
+        self.notes: list[str] = [] if is_built() else [NOT_BUILT]
+        self._backend = backend
+        self._cache_bytes = cache_bytes
+        self._open: list[Device] = []
+        self._spreads: weakref.WeakKeyDictionary[NativeModel, Spread] = weakref.WeakKeyDictionary()
+
+    async def open(self, core: Core, indices: Sequence[int] | None) -> None:
+        """With "auto", what cannot be used becomes a note."""
+        if self._backend == "cpu" or (self.only_wins and not is_built()):
+            return
+        chosen: list[Device] = []
+        with self._noting_failure():
+            chosen = self._choose(await self._find(core), indices)
+        numbers = itertools.count()
+        for device in chosen:
+            with self._noting_failure():
+                await _ask(core, lib.moe_engine_open_device, device.index)
+                number = next(numbers)
+                speed = await self._probe(core, number) if self.only_wins or chosen[1:] else None
+                self._open.append(dataclasses.replace(device, number=number, speed=speed))
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BackendError as error:
+            if not self.only_wins:
+                raise
+            self.notes.append(str(error))
+
+    async def close(self, core: Core) -> None:
+        """Off the event loop, since drivers take their time. The engine must have been flushed."""
+        if self._backend != "cpu" and core.is_open:
+            lib.moe_engine_close_devices(core.handle)
+            await core.flush()
+
+    async def _find(self, core: Core) -> list[tuple[Device, str]]:
+        if not is_built():
+            raise BackendError(NOT_BUILT)
+        try:
+            await _ask(core, lib.moe_engine_find_devices, LOADER.encode())
+        except BackendError as error:
+            raise BackendError(
+                f"no Vulkan device can be used ({error}); install the Vulkan loader and the "
+                "driver of your GPU"
+            ) from None
+        return list(_found(core))
+
+    async def _probe(self, core: Core, number: int) -> Speed:
+        speed = ffi.new("moe_device_speed *")
+        await _ask(core, lib.moe_engine_probe_device, number, speed)
+        return Speed(**fields_of(speed))
+
+    def _choose(
+        self, found: Sequence[tuple[Device, str]], indices: Sequence[int] | None
+    ) -> list[Device]:
+        faults = {device: f"it lacks {lacks}" for device, lacks in found if lacks}
+        if self.only_wins:
+            software = "it is a software device, which only backend='vulkan' uses"
+            faults |= {device: software for device, _ in found if device.kind == "software"}
+        listing = "; ".join(f"{device}: {faults.get(device, 'usable')}" for device, _ in found)
+        listing = listing or "the system has none"
+        usable = {device.index: device for device, _ in found if device not in faults}
+        if indices is None:
+            # Slower kinds would hold the faster ones back.
+            kind = min(
+                (each.kind for each in usable.values()),
+                key=list(_KINDS.values()).index,
+                default=None,
+            )
+            cards = {each.card: each for each in reversed(usable.values()) if each.kind == kind}
+            indices = sorted(each.index for each in cards.values())
+            indices = indices if kind == "discrete" else indices[:1]
+        if not indices:
+            raise BackendError(f"no Vulkan device can be used ({listing})")
+        for index in indices:
+            if index not in usable:
+                raise BackendError(f"Vulkan device {index} cannot be used ({listing})")
+        self.notes += [
+            f"{device} is not used: {faults.get(device, 'devices= does not name it')}"
+            for device, _ in found
+            if device.index not in indices and device.kind != "software"
+        ]
+        return [usable[index] for index in indices]
+
+    def _shares(self) -> list[Share]:
+        spreads = [spread for model, spread in self._spreads.items() if model.is_open]
+        return [share for spread in spreads for share in spread.shares]
+
+    def available(self) -> list[Device]:
+        """With the memory that other models have left. One that was opened twice has half each."""
+        shares = self._shares()
+
+        def free_bytes(device: Device) -> int:
+            twins = sum(other.card == device.card for other in self._open)
+            taken = sum(each.device_bytes for each in shares if each.device.number == device.number)
+            return int(device.free_bytes * _SHARE_OF_FREE_MEMORY) // twins - taken
+
+        return [dataclasses.replace(each, free_bytes=free_bytes(each)) for each in self._open]
+
+    def free_cache_bytes(self) -> int | None:
+        if self._cache_bytes is None:
+            return None
+        return self._cache_bytes - sum(share.cache_bytes for share in self._shares())
+
+    def reserve(self, model: NativeModel, spread: Spread) -> None:
+        """Until the model is closed or dropped."""
+        self._spreads[model] = spread

@@ -1,0 +1,1 @@
+"""The memory plan, for the host and for devices. Plain arithmetic."""

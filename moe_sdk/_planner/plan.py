@@ -1,0 +1,166 @@
+"""What a model is and what it will take, known before any weight is read."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from moe_sdk._base.hardware import Hardware
+from moe_sdk._compiler.binding import Program
+from moe_sdk._planner.device_plan import DevicePlan, plan_of
+from moe_sdk._planner.devices import Spread
+from moe_sdk._planner.placement import Footprint, Placement, format_size
+from moe_sdk._types.load_options import CachePolicy, IoMode, LoadOptions
+from moe_sdk.ir import MtpHead
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Plan:
+    """What a model is, where it runs and what it takes. `str(plan)` is a readable table."""
+
+    family: str
+    layers: int
+    experts_per_layer: int
+    experts_per_token: int
+    vocabulary_size: int
+    formats: tuple[str, ...]
+    """How the weights are stored, from the most bytes to the fewest."""
+    sidecar: str | None
+    """The file that the Experts come from, if it is not the checkpoint."""
+    draft_head: Literal["mtp", "block"] | None
+    """The kind that is loaded. Its weights count among the model's."""
+    hardware: Hardware = field(compare=False)
+    backend: Literal["cpu", "vulkan"]
+    """The second if any part runs on a device."""
+    devices: tuple[DevicePlan, ...]
+    device_notes: tuple[str, ...]
+    """What does not run on a device, and why."""
+    isa: str
+    threads: int
+    kv_dtype: str
+    context_length: int
+    """The most tokens that a session can hold, prompt and reply together."""
+    step_tokens: int
+    """Prompts are evaluated in chunks of this many tokens at most."""
+    experts: Literal["eager", "on_demand"]
+    cache_policy: CachePolicy
+    io: IoMode
+    """Once the model is loaded, the mode in effect."""
+    dense_bytes: int
+    expert_bytes: int
+    """Of all Experts, whether or not they are held."""
+    expert_cache_bytes: int
+    """0 when eager. Unless its size was given, sequence state takes from it as sessions grow."""
+    scratch_bytes: int
+    tokenizer_bytes: int
+    """With the grammar tables if `structured_output` is set. It is an estimate."""
+    state_bytes_per_token: int
+    state_bytes_per_session: int
+    """The most that a session needs besides, for windows and recurrent state."""
+    checkpoint_tokens: int
+    """The most tokens that are evaluated again to go back; 0 without windows or recurrent state."""
+    budget_bytes: int
+    """What was left of the Runtime's `memory` for this model."""
+    least_budget_bytes: int
+    """The smallest budget with which the same keywords work."""
+    fits: bool
+    """If not, the other fields are those of the least budget."""
+
+    def _residency(self) -> str:
+        if self.experts == "eager":
+            return f"{format_size(self.expert_bytes)}, all in memory"
+        share = min(1, self.expert_cache_bytes / self.expert_bytes)
+        return (
+            f"{format_size(self.expert_bytes)}, "
+            f"on demand: {format_size(self.expert_cache_bytes)} of cache ({share:.0%}), "
+            f"{self.cache_policy} policy, io {self.io}"
+        )
+
+    def __str__(self) -> str:
+        experts = f", {self.experts_per_token} of {self.experts_per_layer} Experts a token"
+        verdict = "fits" if self.fits else "TOO SMALL"
+        least = f"{format_size(self.least_budget_bytes)} ({self.least_budget_bytes} bytes)"
+        state = f"{format_size(self.state_bytes_per_token)} a token ({self.kv_dtype})"
+        if self.state_bytes_per_session:
+            state += f", and up to {format_size(self.state_bytes_per_session)} a session"
+        rows = [
+            (
+                "model",
+                f"{self.family}, {self.layers} layers{experts * bool(self.experts_per_layer)}",
+            ),
+            ("formats", ", ".join(self.formats)),
+            ("sidecar", self.sidecar),
+            ("draft head", self.draft_head),
+            ("hardware", str(self.hardware)),
+            ("runs on", f"{self.backend}, {self.isa} kernels, {self.threads} threads"),
+            *((f"device {device.index}", str(device)) for device in self.devices),
+            ("device notes", "\n".join(self.device_notes)),
+            ("context", f"{self.context_length} tokens, in steps of up to {self.step_tokens}"),
+            ("dense weights", format_size(self.dense_bytes)),
+            ("Experts", self._residency() if self.expert_bytes else None),
+            ("scratch", format_size(self.scratch_bytes)),
+            ("tokenizer", format_size(self.tokenizer_bytes)),
+            ("state", state),
+            ("budget", f"{format_size(self.budget_bytes)}: {verdict}; the least is {least}"),
+        ]
+        return "\n".join(
+            f"{name:<15}{value}".replace("\n", "\n" + " " * 15) for name, value in rows if value
+        )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Resources:
+    hardware: Hardware
+    isa: str
+    threads: int
+    budget_bytes: int
+    spread: Spread
+
+
+def make_plan(
+    program: Program,
+    footprint: Footprint,
+    placement: Placement,
+    resources: Resources,
+    options: LoadOptions,
+    *,
+    tokenizer_bytes: int,
+) -> Plan:
+    format_bytes: Counter[str] = Counter()
+    for tensor in program.tensors.values():
+        format_bytes[tensor.format.name] += tensor.size_bytes
+    del format_bytes["I32"], format_bytes["I64"]  # tables, not weights
+    model, mixtures = program.model, program.mixtures().values()
+    head = model.draft_head
+    return Plan(
+        family=model.family,
+        layers=len(model.layers),
+        experts_per_layer=max((len(mixture.experts) for mixture in mixtures), default=0),
+        experts_per_token=max((mixture.top_k for mixture in mixtures), default=0),
+        vocabulary_size=model.vocabulary_size,
+        formats=tuple(name for name, _ in format_bytes.most_common()),
+        sidecar=None if program.sidecar is None else str(program.sidecar),
+        draft_head=None if head is None else "mtp" if isinstance(head, MtpHead) else "block",
+        hardware=resources.hardware,
+        backend="vulkan" if resources.spread.shares else "cpu",
+        devices=tuple(plan_of(share, footprint.page_tokens) for share in resources.spread.shares),
+        device_notes=tuple(resources.spread.notes),
+        isa=resources.isa,
+        threads=resources.threads,
+        kv_dtype=options.kv_dtype,
+        context_length=placement.context_length,
+        step_tokens=placement.step_tokens,
+        experts="on_demand" if placement.on_demand else "eager",
+        cache_policy=options.cache_policy,
+        io=options.io,
+        dense_bytes=footprint.dense_bytes,
+        expert_bytes=footprint.expert_bytes,
+        expert_cache_bytes=placement.cache_bytes,
+        scratch_bytes=placement.scratch_bytes,
+        tokenizer_bytes=tokenizer_bytes,
+        state_bytes_per_token=footprint.page_bytes // footprint.page_tokens,
+        state_bytes_per_session=footprint.state_bytes(0, placement.step_tokens),
+        checkpoint_tokens=footprint.checkpoint_tokens,
+        budget_bytes=resources.budget_bytes,
+        least_budget_bytes=placement.least_budget_bytes,
+        fits=placement.least_budget_bytes <= resources.budget_bytes,
+    )

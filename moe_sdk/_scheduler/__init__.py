@@ -1,0 +1,1 @@
+"""Continuous batching, prefix reuse and memory for sequence state. There is no cffi here."""

@@ -1,0 +1,1 @@
+"""The records and options that users see and every layer passes on."""
