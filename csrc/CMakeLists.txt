@@ -33,31 +33,31 @@ add_library(moe_core STATIC
   experts/read_queue.cpp
   experts/resident_store.cpp
   kernels/dispatch.cpp
-  layers/attention.cpp
-  layers/block_head.cpp
-  layers/compressed_attention.cpp
-  layers/compressor.cpp
-  layers/connection.cpp
-  layers/convolution.cpp
-  layers/delta_net.cpp
-  layers/draft_head.cpp
-  layers/embedding.cpp
-  layers/gated_products.cpp
-  layers/gated_streams.cpp
-  layers/indexer.cpp
-  layers/latent_attention.cpp
-  layers/listed_attention.cpp
-  layers/mixture.cpp
-  layers/mtp_head.cpp
-  layers/network.cpp
-  layers/ngram_embedding.cpp
-  layers/paged_cache.cpp
-  layers/products.cpp
-  layers/rope.cpp
-  layers/router.cpp
-  layers/sinkhorn_streams.cpp
-  layers/span_softmax.cpp
-  layers/sublayer.cpp
+  layers/embeddings/embedding.cpp
+  layers/embeddings/ngram_embedding.cpp
+  layers/feed_forwards/gated_products.cpp
+  layers/feed_forwards/mixture.cpp
+  layers/heads/block_head.cpp
+  layers/heads/draft_head.cpp
+  layers/heads/mtp_head.cpp
+  layers/mixers/attention.cpp
+  layers/mixers/compressed_attention.cpp
+  layers/mixers/compressor.cpp
+  layers/mixers/delta_net.cpp
+  layers/mixers/indexer.cpp
+  layers/mixers/latent_attention.cpp
+  layers/mixers/listed_attention.cpp
+  layers/mixers/paged_cache.cpp
+  layers/mixers/span_softmax.cpp
+  layers/network/network.cpp
+  layers/operations/convolution.cpp
+  layers/operations/products.cpp
+  layers/operations/rope.cpp
+  layers/operations/router.cpp
+  layers/residual/connection.cpp
+  layers/residual/gated_streams.cpp
+  layers/residual/sinkhorn_streams.cpp
+  layers/residual/sublayer.cpp
   state/image.cpp
   state/layout.cpp
   state/page_pool.cpp

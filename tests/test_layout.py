@@ -34,7 +34,11 @@ ORDER = [
 NATIVE_ORDER = [
     "engine",
     "vulkan",
-    "layers",
+    "layers/network",
+    "layers/heads",
+    "layers/residual",
+    "layers/embeddings layers/mixers layers/feed_forwards",
+    "layers/operations",
     "experts state",
     "weights",
     "kernels support/thread_pool",
@@ -86,7 +90,7 @@ def unit_of(path):
 
 
 def native_unit_of(path):
-    own_entry = path.relative_to("csrc").with_suffix("").as_posix()
+    own_entry = "/".join(path.with_suffix("").parts[1:3])
     return own_entry if own_entry in ranks(NATIVE_ORDER) else path.parts[1]
 
 

@@ -9,7 +9,7 @@
 #include <optional>
 #include <string>
 
-#include "layers/gated_products.h"
+#include "layers/feed_forwards/gated_products.h"
 #include "random_weights.h"
 #include "timing.h"
 

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <string>
 
-#include "layers/products.h"
+#include "layers/operations/products.h"
 #include "random_weights.h"
 #include "timing.h"
 

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "engine/events.h"
-#include "layers/block.h"
+#include "layers/operations/block.h"
 #include "support/budget.h"
 #include "support/error.h"
 

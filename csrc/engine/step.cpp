@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "layers/finite.h"
+#include "layers/operations/finite.h"
 #include "support/floats.h"
 
 namespace moe {

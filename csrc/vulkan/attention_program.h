@@ -2,7 +2,7 @@
 // more pages than the device has room for, only the projections run there.
 #pragma once
 
-#include "layers/attention.h"
+#include "layers/mixers/attention.h"
 #include "vulkan/kv_mirror.h"
 #include "vulkan/mixer_program.h"
 

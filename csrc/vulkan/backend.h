@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "layers/network.h"
+#include "layers/network/network.h"
 
 namespace moe::vulkan {
 

@@ -7,7 +7,7 @@
 #include <list>
 #include <unordered_map>
 
-#include "layers/paged_cache.h"
+#include "layers/mixers/paged_cache.h"
 #include "vulkan/station.h"
 
 namespace moe::vulkan {

@@ -2,7 +2,7 @@
 // starts again at the first byte of the device's scratch, and of the pinned memory beside it.
 #pragma once
 
-#include "layers/block.h"
+#include "layers/operations/block.h"
 #include "vulkan/weights.h"
 
 namespace moe::vulkan {

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "layers/mixer.h"
+#include "layers/mixers/mixer.h"
 #include "vulkan/program.h"
 
 namespace moe::vulkan {

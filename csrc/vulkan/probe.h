@@ -1,7 +1,7 @@
 // Times one product on a device and on the CPU, so that a plan can tell where each part is faster.
 #pragma once
 
-#include "layers/block.h"
+#include "layers/operations/block.h"
 #include "vulkan/device.h"
 
 namespace moe::vulkan {

@@ -4,7 +4,7 @@
 // and once every program has, each takes its place in the network.
 #pragma once
 
-#include "layers/network.h"
+#include "layers/network/network.h"
 #include "vulkan/operations.h"
 
 namespace moe::vulkan {

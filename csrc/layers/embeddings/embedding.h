@@ -1,0 +1,20 @@
+// Turns a token into the first residual.
+#pragma once
+
+#include "layers/operations/parts.h"
+
+namespace moe {
+
+class Embedding {
+ public:
+  Embedding(const moe_network& description, const Parts& parts);
+
+  // Fills that many streams.
+  void read(int32_t token, int streams, float* values) const;
+
+ private:
+  const Matrix* matrix_;
+  float scale_;
+};
+
+}  // namespace moe

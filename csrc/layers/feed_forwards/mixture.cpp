@@ -1,0 +1,194 @@
+#include "layers/feed_forwards/mixture.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "layers/operations/finite.h"
+#include "layers/operations/scalars.h"
+
+namespace moe {
+
+Mixture::Mixture(const moe_mixture& description, const Parts& parts)
+    : limits_(parts.limits),
+      expert_count_(description.experts_count),
+      top_k_(description.top_k),
+      router_(description, parts),
+      experts_(parts.experts),
+      layer_(experts_.catalog.add_layer(listed(description.experts, expert_count_),
+                                        limits_.hidden_size)),
+      shared_gate_(parts.weights.add_any_linear(description.shared_gate, 1, limits_.hidden_size)),
+      products_(gating_of(description.experts[0])) {
+  for (const moe_feed_forward& expert : listed(description.experts, expert_count_)) {
+    require(gating_of(expert) == gating_of(description.experts[0]),
+            "the Experts of a mixture must have one activation");
+  }
+  if (description.shared != nullptr) shared_.emplace(*description.shared, parts);
+}
+
+void Mixture::take_scratch(Arena& arena) {
+  const size_t slots = static_cast<size_t>(limits_.step_tokens) * top_k_;
+  router_.take_scratch(arena);
+  if (shared_) shared_->take_scratch(arena);
+  shared_gates_ = Rows(arena, limits_.step_tokens, 1);
+  choices_ = arena.take<Choice>(slots);
+  selections_ = arena.take<Selection>(expert_count_);
+  slot_rows_ = arena.take<int32_t>(slots);
+  demands_ = arena.take<Demand>(expert_count_);
+  device_demands_ = arena.take<Demand>(expert_count_);
+  host_demands_ = arena.take<Demand>(expert_count_);
+  in_part_ = arena.take<bool>(expert_count_);
+  votes_ = arena.take<float>(expert_count_);
+  guesses_ = arena.take<int>(expert_count_);
+  routes_ = arena.take<Route>(expert_count_);
+  slot_outputs_ = Rows(arena, slots, limits_.hidden_size);
+  products_.take_scratch(arena, limits_, layer_.width, layer_.hidden);
+}
+
+bool Mixture::wants_quantized_input() const {
+  return layer_.wants_quantized_input || router_wants_quantized_input() ||
+         moe::wants_quantized_input({shared_gate_}) ||
+         (shared_ && shared_->wants_quantized_input());
+}
+
+void Mixture::guess(const Compute& compute, const Batch& batch, const Activations& input) const {
+  router_.route(compute, batch, input, choices_);
+  std::fill_n(votes_, expert_count_, 0.0F);
+  for (const Choice& choice : std::span(choices_, batch.rows() * top_k_)) {
+    votes_[choice.expert] += choice.weight;
+  }
+  int* end = guesses_;
+  for (int expert = 0; expert < expert_count_; ++expert) {
+    const int key = layer_.first_key + expert;
+    if (votes_[expert] > 0 && (offload_ == nullptr || !offload_->takes_expert(key, batch.rows()))) {
+      *end++ = key;
+    }
+  }
+  std::sort(guesses_, end, [&](int first, int second) {
+    return votes_[first - layer_.first_key] > votes_[second - layer_.first_key];
+  });
+  experts_.store->guess({guesses_, end});
+}
+
+// A counting sort, which keeps each Expert's tokens in row order.
+std::span<const Demand> Mixture::group_by_expert(int rows) const {
+  const int slots = rows * top_k_;
+  std::fill_n(selections_, expert_count_, Selection{0, 0, slot_rows_});
+  // A table may give a token the same Expert twice, and both then share one slot.
+  const auto first_use = [&](int i) {
+    int first = i - i % top_k_;
+    while (choices_[first].expert != choices_[i].expert) ++first;
+    return first;
+  };
+  for (int i = 0; i < slots; ++i)
+    selections_[choices_[i].expert].count += first_use(i) == i ? 1 : 0;
+  size_t wanted = 0;
+  for (int expert = 0, first = 0; expert < expert_count_; ++expert) {
+    Selection& selection = selections_[expert];
+    if (selection.count > 0) demands_[wanted++] = {layer_.first_key + expert, selection.count};
+    selection.first = first;
+    first += std::exchange(selection.count, 0);
+  }
+  for (int i = 0; i < slots; ++i) {
+    Selection& selection = selections_[choices_[i].expert];
+    const int first = first_use(i);
+    choices_[i].slot = first == i ? selection.first + selection.count++ : choices_[first].slot;
+    slot_rows_[choices_[i].slot] = i / top_k_;
+  }
+  return {demands_, wanted};
+}
+
+void Mixture::fail_users(const Batch& batch, int expert, const std::exception_ptr& cause) const {
+  for (const Segment& segment : batch.segments) {
+    const std::span choices(choices_ + segment.first_row * top_k_, segment.rows * top_k_);
+    if (std::any_of(choices.begin(), choices.end(),
+                    [&](const Choice& choice) { return choice.expert == expert; })) {
+      batch.supervisor->fail(segment, cause);
+    }
+  }
+}
+
+// Gives the output its first term.
+void Mixture::run_shared(const Compute& compute, const Batch& batch, const Activations& input,
+                         const Rows& output) {
+  shared_->run(compute, batch, input, output);
+  if (shared_gate_.weight == nullptr) return;
+  project(compute, input, {0, batch.rows()}, {{shared_gate_, shared_gates_}});
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    multiply(output[row], limits_.hidden_size, sigmoid(shared_gates_[row][0]));
+  });
+}
+
+void Mixture::run_part(const Compute& compute, const Batch& batch, const Activations& input,
+                       const Part& part, const Rows& output) {
+  const auto meanwhile = [&] {
+    if (part.shared) run_shared(compute, batch, input, output);
+  };
+  const auto use = [&](std::span<const Expert> wave) {
+    std::transform(wave.begin(), wave.end(), routes_, [&](const Expert& expert) {
+      return Route{expert.weights, selections_[expert.key - layer_.first_key]};
+    });
+    products_.run(compute, input, {routes_, wave.size()}, slot_outputs_);
+  };
+  const auto lose = [&](int key, const std::exception_ptr& cause) {
+    fail_users(batch, key - layer_.first_key, cause);
+  };
+  const auto wanted = [&] {
+    return std::any_of(batch.segments.begin(), batch.segments.end(),
+                       [&](const Segment& segment) { return batch.supervisor->wants(segment); });
+  };
+  experts_.store->visit({layer_, batch.rows(), part.demands}, {meanwhile, use, lose, wanted});
+
+  std::fill_n(in_part_, expert_count_, false);
+  for (const Demand& demand : part.demands) in_part_[demand.key - layer_.first_key] = true;
+  compute.pool.for_rows(batch.rows(), [&](int row) {
+    if (!part.shared) std::fill_n(output[row], kernels::padded(limits_.hidden_size), 0.0F);
+    for (const Choice& choice : std::span(choices_ + row * top_k_, top_k_)) {
+      if (!in_part_[choice.expert]) continue;
+      compute.kernels.add_scaled(output[row], slot_outputs_[choice.slot], choice.weight,
+                                 limits_.hidden_size);
+    }
+  });
+}
+
+// The device runs the Experts that it holds while the CPU runs the others.
+bool Mixture::run_with_device(const Compute& compute, const Batch& batch, const Activations& input,
+                              std::span<const Demand> demands, const Rows& output) {
+  const auto [held_end, rest_end] = std::partition_copy(
+      demands.begin(), demands.end(), device_demands_, host_demands_,
+      [&](const Demand& demand) { return offload_->takes_expert(demand.key, batch.rows()); });
+  const Routing routing{batch.rows(), choices_, selections_, {device_demands_, held_end}};
+  const bool takes_shared = offload_->takes_shared(batch.rows());
+  if ((routing.held.empty() && !takes_shared) || !offload_->start(compute, routing, input.floats)) {
+    return false;
+  }
+  run_part(compute, batch, input, {{host_demands_, rest_end}, shared_ && !takes_shared}, output);
+  return offload_->finish(compute, routing, output);
+}
+
+void Mixture::run(const Compute& compute, const Batch& batch, const Activations& input,
+                  const Rows& output) {
+  router_.route(compute, batch, input, choices_);
+  const std::span<const Demand> demands = group_by_expert(batch.rows());
+  experts_.store->count(demands);
+  if (offload_ == nullptr || !run_with_device(compute, batch, input, demands, output)) {
+    run_part(compute, batch, input, {demands, shared_.has_value()}, output);
+  }
+}
+
+void Mixture::retrace(const Compute& compute, const Batch& batch, const Activations& input,
+                      const Rows& output) {
+  router_.route(compute, batch, input, choices_);
+  run_part(compute, batch, input, {group_by_expert(batch.rows()), false}, output);
+}
+
+int Mixture::culprit(const Compute& compute, int row) const {
+  for (const Choice& choice : std::span(choices_ + row * top_k_, top_k_)) {
+    if (!is_finite_row(compute.kernels, slot_outputs_[choice.slot], limits_.hidden_size)) {
+      return choice.expert;
+    }
+  }
+  return -1;
+}
+
+}  // namespace moe

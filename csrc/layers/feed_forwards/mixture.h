@@ -1,0 +1,85 @@
+// A router, its Experts, and perhaps a shared one that every token uses.
+//
+// Tokens are grouped by Expert, so each Expert is fetched and decoded once for all of its tokens.
+// Every (token, Expert) pair writes a slot of its own, and a token's slots are summed in routing
+// order: neither the grouping nor the order in which Experts arrive can change a result.
+#pragma once
+
+#include <optional>
+
+#include "layers/feed_forwards/feed_forward.h"
+#include "layers/feed_forwards/gated_products.h"
+#include "layers/operations/offload.h"
+
+namespace moe {
+
+class Mixture final : public Block {
+ public:
+  Mixture(const moe_mixture& description, const Parts& parts);
+
+  void take_scratch(Arena& arena) override;
+  bool wants_quantized_input() const override;
+  bool keeps_state() const override { return false; }
+  void run(const Compute& compute, const Batch& batch, const Activations& input,
+           const Rows& output) override;
+
+  // Routes an input that is only like the real one, and tells the store what it chose.
+  void guess(const Compute& compute, const Batch& batch, const Activations& input) const;
+  bool router_wants_quantized_input() const { return router_.wants_quantized_input(); }
+
+  // Runs a batch again on the CPU, so that `culprit` can tell what each Expert gave.
+  void retrace(const Compute& compute, const Batch& batch, const Activations& input,
+               const Rows& output);
+  // The first Expert whose output for that row was not finite, or -1.
+  int culprit(const Compute& compute, int row) const;
+
+  // For whoever gives part of it to a device.
+  const ExpertLayer& layer() const { return layer_; }
+  int top_k() const { return top_k_; }
+  const kernels::Gating& gating() const { return products_.gating(); }
+  const std::optional<DenseFeedForward>& shared() const { return shared_; }
+  const Linear& shared_gate() const { return shared_gate_; }
+  void offload_to(MixtureOffload* offload) { offload_ = offload; }
+
+ private:
+  // The CPU's part of the work.
+  struct Part {
+    std::span<const Demand> demands;
+    bool shared;
+  };
+
+  bool run_with_device(const Compute& compute, const Batch& batch, const Activations& input,
+                       std::span<const Demand> demands, const Rows& output);
+  void run_part(const Compute& compute, const Batch& batch, const Activations& input,
+                const Part& part, const Rows& output);
+  void run_shared(const Compute& compute, const Batch& batch, const Activations& input,
+                  const Rows& output);
+  std::span<const Demand> group_by_expert(int rows) const;
+  void fail_users(const Batch& batch, int expert, const std::exception_ptr& cause) const;
+
+  const Limits& limits_;
+  int expert_count_;
+  int top_k_;
+  Router router_;
+  Experts& experts_;
+  ExpertLayer layer_;
+  std::optional<DenseFeedForward> shared_;
+  Linear shared_gate_;
+  MixtureOffload* offload_ = nullptr;
+
+  Rows shared_gates_;
+  Choice* choices_ = nullptr;        // top_k_ for each row
+  Selection* selections_ = nullptr;  // for each Expert
+  int32_t* slot_rows_ = nullptr;
+  Demand* demands_ = nullptr;
+  Demand* device_demands_ = nullptr;
+  Demand* host_demands_ = nullptr;
+  bool* in_part_ = nullptr;  // for each Expert
+  float* votes_ = nullptr;   // for each Expert
+  int* guesses_ = nullptr;
+  Route* routes_ = nullptr;
+  Rows slot_outputs_;
+  GatedProducts products_;
+};
+
+}  // namespace moe

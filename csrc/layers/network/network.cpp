@@ -1,0 +1,244 @@
+#include "layers/network/network.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "layers/embeddings/ngram_embedding.h"
+#include "layers/operations/finite.h"
+
+namespace moe {
+
+Network::Network(const moe_network& description, const kernels::KvFormat& kv, int threads,
+                 WeightSet& weights, Experts& experts)
+    : limits_{description.embedding.columns, 1, threads, description.streams,
+              description.embedding.rows},
+      ropes_(weights),
+      parts_{limits_, weights, experts, ropes_, kv, state_},
+      embedding_(description, parts_),
+      head_(weights.add_matrix(description.head, vocabulary_size(), limits_.hidden_size)),
+      logit_scale_(description.logit_scale) {
+  require(limits_.streams >= 1 && limits_.streams <= kMostStreams, "a model has 1 to 8 streams");
+  weights.watch(damage_);
+  head_connection_ = make_connection(description.head_input, parts_, true);
+  weights.watch(draft_damage_);
+  draft_head_ = make_draft_head(description.draft_head, parts_, {embedding_, *head_connection_});
+  weights.watch(damage_);
+  head_carried_bytes_ = state_.carried_bytes();
+}
+
+void Network::set_step_tokens(int step_tokens) {
+  require(step_tokens >= 1 && step_tokens <= 1 << 14, "a step must hold from 1 to 16384 tokens");
+  require(!draft_head_ || step_tokens >= kLogitRows, "a step must hold a whole draft");
+  require(!draft_head_ || draft_head_->last_tap() < layers(),
+          "the draft head reads a layer that the model does not have");
+  limits_.step_tokens = step_tokens;
+}
+
+int Network::most_tokens(bool may_pause) const {
+  return may_pause ? limits_.step_tokens : std::min(limits_.step_tokens, MOE_QUICK_STEP_TOKENS);
+}
+
+void Network::add(Sublayer sublayer) {
+  auto* mixture = dynamic_cast<Mixture*>(&sublayer.block());
+  const auto previous = std::find_if(stages_.rbegin(), stages_.rend(),
+                                     [](const Stage& other) { return other.mixture != nullptr; });
+  if (mixture != nullptr && previous != stages_.rend()) previous->next_mixture = stages_.size();
+  if (sublayer.block().keeps_state() || draft_head_) stateful_stages_ = stages_.size() + 1;
+  stages_.push_back({.sublayer = std::move(sublayer), .mixture = mixture});
+}
+
+void Network::add(const moe_layer& layer) {
+  if (layer.ngrams != nullptr)
+    add(Sublayer(std::make_unique<NgramEmbedding>(*layer.ngrams, parts_)));
+  add({layer.mixer_input, layer.mixer, layer.residual_scale, parts_});
+  add({layer.feed_forward_input, layer.feed_forward, layer.residual_scale, parts_});
+  stages_.back().ends_layer = layers();
+  layer_ends_.push_back(stages_.size() - 1);
+}
+
+void Network::take_scratch(Arena& arena) {
+  const size_t tokens = limits_.step_tokens;
+  places_ = arena.take<Place>(tokens);
+  const int width =
+      limits_.streams * limits_.hidden_size + (draft_head_ ? draft_head_->extra_columns() : 0);
+  const Rows shares(arena, tokens, (2 + limits_.streams) * limits_.streams);
+  long_residual_ = {Rows(arena, most_tokens(true), width), shares};
+  short_residual_ = {Rows(arena, most_tokens(false), width), shares};
+  workspace_.input = Activations(arena, tokens, limits_.hidden_size);
+  workspace_.output = Rows(arena, tokens, limits_.hidden_size);
+  for (Rope& rope : ropes_) rope.take_scratch(arena, limits_);
+  if (draft_head_) draft_head_->take_own_scratch(arena);
+
+  SharedArena shared(arena);
+  logits_ = Rows(arena, kLogitRows, vocabulary_size());
+  shared.lend_to(*head_connection_);
+  for (const Stage& stage : stages_) stage.sublayer.take_scratch(shared);
+  if (draft_head_) draft_head_->take_shared_scratch(shared);
+}
+
+void Network::lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  int rows = 0;
+  for (Segment& segment : pass.segments) {
+    segment.first_row = rows;
+    for (int i = 0; i < segment.rows; ++i) {
+      places_[rows++] = {segment.sequence, segment.first_position + i};
+    }
+  }
+  current_ = &pass;
+  batch_ = {pass.segments, {places_, static_cast<size_t>(rows)}, &supervisor, batch_.number + 1};
+  workspace_.residual = pass.may_pause ? long_residual_ : short_residual_;
+  for (const Rope& rope : ropes_) rope.prepare(compute, batch_);
+}
+
+// Closes the gaps in the residual that removed segments, or unread rows, have left.
+void Network::pack(std::vector<Segment>& segments, bool outputs_only) const {
+  int target = 0;
+  for (Segment& segment : segments) {
+    const int skipped = outputs_only ? segment.rows - segment.output_rows : 0;
+    segment.first_position += skipped;
+    segment.rows -= skipped;
+    const int source = segment.first_row + skipped;
+    const Rows& streams = workspace_.residual.streams;
+    if (source != target)
+      std::copy(streams[source], streams[source + segment.rows], streams[target]);
+    target += segment.rows;
+  }
+}
+
+// One layer changes the residual little, so the next router can already tell most of its choices.
+void Network::look_ahead(const Compute& compute, size_t index) const {
+  const size_t next = stages_[index].next_mixture;
+  if (next == 0 || !parts_.experts.store->takes_guesses()) return;
+  const bool rows_will_go =
+      next >= stateful_stages_ &&
+      std::any_of(batch_.segments.begin(), batch_.segments.end(),
+                  [](const Segment& segment) { return segment.output_rows < segment.rows; });
+  if (rows_will_go) return;
+  const Stage& stage = stages_[next];
+  stage.sublayer.read(compute, batch_.rows(), workspace_,
+                      stage.mixture->router_wants_quantized_input());
+  stage.mixture->guess(compute, batch_, workspace_.input);
+}
+
+// Fails each segment that has a row which is not finite. A draft's row does not count: the step
+// turns that draft down, and so fails exactly where it would have without drafts.
+void Network::fail_spoiled(const Compute& compute, FunctionRef<Error(int row)> explain) const {
+  const int width = limits_.streams * limits_.hidden_size;
+  for (const Segment& segment : batch_.segments) {
+    if (!batch_.supervisor->wants(segment)) continue;
+    const int end = segment.first_row + segment.rows - segment.drafts;
+    for (int row = segment.first_row; row < end; ++row) {
+      if (is_finite_row(compute.kernels, workspace_.residual.streams[row], width)) continue;
+      batch_.supervisor->fail(segment, std::make_exception_ptr(explain(row)));
+      break;
+    }
+  }
+}
+
+void Network::blame(const Compute& compute, size_t index) const {
+  const Stage& stage = stages_[index];
+  const auto layer = std::lower_bound(layer_ends_.begin(), layer_ends_.end(), index);
+  const std::string place = "layer " + std::to_string(layer - layer_ends_.begin());
+  bool retraced = false;
+  fail_spoiled(compute, [&](int row) {
+    if (stage.sublayer.block().keeps_state()) {
+      return not_finite(place, ". If there are none, kv_dtype=\"bf16\" has more range than f16");
+    }
+    const float* input = workspace_.input.floats[row];
+    if (stage.mixture == nullptr || !is_finite_row(compute.kernels, input, limits_.hidden_size)) {
+      return not_finite(place);
+    }
+    if (!std::exchange(retraced, true)) {
+      stage.mixture->retrace(compute, batch_, workspace_.input, workspace_.output);
+    }
+    const int expert = stage.mixture->culprit(compute, row);
+    return not_finite(expert < 0 ? place : place + ", Expert " + std::to_string(expert));
+  });
+}
+
+void Network::run(const Compute& compute, size_t index) const {
+  const Stage& stage = stages_[index];
+  if (!stage.sublayer.run(compute, batch_, workspace_)) blame(compute, index);
+  if (!draft_head_ || stage.ends_layer < 0) return;
+  draft_head_->tap(compute, batch_.rows(), stage.ends_layer, workspace_.residual);
+  if (index + 1 == stages_.size()) draft_head_->remember(compute, batch_, workspace_);
+}
+
+void Network::prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only) {
+  const size_t removed = std::erase_if(
+      pass.segments, [&](const Segment& segment) { return !supervisor.wants(segment); });
+  if (removed == 0 && !outputs_only) return;
+  pack(pass.segments, outputs_only);
+  lay_out(compute, pass, supervisor);
+}
+
+void Network::begin(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  pass.next_stage = 0;
+  pass.was_interrupted = false;
+  lay_out(compute, pass, supervisor);
+  for (const Stage& stage : stages_) stage.sublayer.block().expect(compute, batch_);
+  compute.pool.for_rows(batch_.rows(), [&](int row) {
+    const auto [sequence, position] = batch_.places[row];
+    embedding_.read(sequence->tokens()[position], limits_.streams,
+                    workspace_.residual.streams[row]);
+  });
+  if (damage_) {
+    for (const Segment& segment : pass.segments) supervisor.fail(segment, damage_);
+  }
+  fail_spoiled(compute, [&](int row) {
+    const auto [sequence, position] = batch_.places[row];
+    return not_finite("the embedding of token " + std::to_string(sequence->tokens()[position]));
+  });
+}
+
+bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  if (current_ != &pass) {
+    pass.was_interrupted = true;
+    lay_out(compute, pass, supervisor);
+  }
+  prune(compute, pass, supervisor, false);
+  if (batch_.rows() > 0) {
+    // Another pass would evict what was read ahead, and it would be read twice.
+    if (!pass.was_interrupted) look_ahead(compute, pass.next_stage);
+    run(compute, pass.next_stage++);
+    // Past the last block with state, a token matters only if its logits do.
+    prune(compute, pass, supervisor, pass.next_stage == stateful_stages_);
+  }
+  if (batch_.rows() == 0) {
+    parts_.experts.store->drop_guesses();
+    return false;
+  }
+  if (pass.next_stage < stages_.size()) return true;
+  head_connection_->read(compute, batch_.rows(), workspace_.residual, workspace_.input,
+                         head_->format->quantized_input);
+  return false;
+}
+
+void Network::replay(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  lay_out(compute, pass, supervisor);
+  for (const Stage& stage : stages_) stage.sublayer.block().replay(compute, batch_);
+  if (draft_head_) draft_head_->replay(compute, batch_);
+}
+
+const Rows& Network::draft(const Compute& compute, Pass& pass, Supervisor& supervisor) {
+  static_assert(MOE_MAX_DRAFT_TOKENS <= kLogitRows);
+  if (draft_damage_) std::rethrow_exception(draft_damage_);
+  lay_out(compute, pass, supervisor);
+  draft_head_->draft(compute, batch_, workspace_);
+  return logits(compute, 0, batch_.rows());
+}
+
+const Rows& Network::logits(const Compute& compute, int first_row, int count) const {
+  Rows input = workspace_.input.floats;
+  input.values = input[first_row];
+  if (head_offload_ == nullptr || !head_offload_->run(compute, input, count, logits_)) {
+    project(compute, workspace_.input, {first_row, count}, {{{head_, nullptr}, logits_}});
+  }
+  if (logit_scale_ != 1) {
+    compute.pool.for_rows(
+        count, [&](int row) { multiply(logits_[row], vocabulary_size(), logit_scale_); });
+  }
+  return logits_;
+}
+
+}  // namespace moe

@@ -1,0 +1,115 @@
+// The whole forward pass: embedding, blocks joined by the residual streams, and the output head.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "layers/feed_forwards/mixture.h"
+#include "layers/heads/draft_head.h"
+
+namespace moe {
+
+// One run of some segments through the blocks. Between two blocks, all that it has in scratch
+// memory is its residual, so one pass at a time can pause there while others run.
+struct Pass {
+  bool may_pause = false;
+  std::vector<Segment> segments{};
+  size_t next_stage = 0;
+  bool was_interrupted = false;
+};
+
+class Network {
+ public:
+  // The head makes this many rows of logits at a time, since each is as wide as the vocabulary.
+  static constexpr int kLogitRows = 32;
+
+  Network(const moe_network& description, const kernels::KvFormat& kv, int threads,
+          WeightSet& weights, Experts& experts);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+
+  void add(const moe_layer& layer);
+
+  int vocabulary_size() const { return limits_.vocabulary_size; }
+  const Limits& limits() const { return limits_; }
+  const StateLayout& state() const { return state_; }
+  void set_step_tokens(int step_tokens);
+  void take_scratch(Arena& arena);
+
+  // For whoever gives parts of it to a device.
+  int layers() const { return static_cast<int>(layer_ends_.size()); }
+  Sublayer& mixer(int layer) { return stages_[layer_ends_[layer] - 1].sublayer; }
+  Sublayer& feed_forward(int layer) { return stages_[layer_ends_[layer]].sublayer; }
+  const Matrix& head() const { return *head_; }
+  void offload_head_to(LinearOffload* offload) { head_offload_ = offload; }
+
+  // The most tokens of a pass.
+  int most_tokens(bool may_pause) const;
+
+  // Starts on the staged tokens of each segment, whose first_row is set here.
+  void begin(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  // Runs the next block, and returns whether the pass has more to do. Segments that the supervisor
+  // turns down are removed. At the end, the rest hold only their output rows, packed from row 0.
+  bool advance(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  // The logits of up to kLogitRows of the output rows, valid until the next call.
+  const Rows& logits(const Compute& compute, int first_row, int count) const;
+
+  // Redoes the carried state of segments whose drafts were taken back. It overwrites the logits.
+  void replay(const Compute& compute, Pass& pass, Supervisor& supervisor);
+
+  // Null if there is none. Its Experts have the first keys, and its carried state the first bytes.
+  const DraftHead* draft_head() const { return draft_head_.get(); }
+  size_t head_carried_bytes() const { return head_carried_bytes_; }
+  // The head's logits for the one segment of the pass, before `refine_draft`. Throws if its
+  // weights are damaged.
+  const Rows& draft(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  float refine_draft(const Compute& compute, int row, int32_t previous, float* logits) const {
+    return draft_head_->refine(compute, workspace_, row, previous, logits);
+  }
+
+ private:
+  struct Stage {
+    Sublayer sublayer;
+    int ends_layer = -1;         // the layer's number, if this is its last
+    Mixture* mixture = nullptr;  // the block, if it is one
+    size_t next_mixture = 0;     // from a mixture, the stage of the next; else 0
+  };
+
+  void add(Sublayer sublayer);
+  void lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  void prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only);
+  void look_ahead(const Compute& compute, size_t index) const;
+  void pack(std::vector<Segment>& segments, bool outputs_only) const;
+  void run(const Compute& compute, size_t index) const;
+  void fail_spoiled(const Compute& compute, FunctionRef<Error(int row)> explain) const;
+  void blame(const Compute& compute, size_t index) const;
+
+  Limits limits_;
+  Ropes ropes_;
+  StateLayout state_;
+  Parts parts_;
+  Embedding embedding_;
+  std::vector<Stage> stages_;
+  std::vector<size_t> layer_ends_;  // the last stage of each
+  size_t stateful_stages_ = 0;      // up to and including the last that keeps state
+  std::unique_ptr<Connection> head_connection_;
+  const Matrix* head_;
+  LinearOffload* head_offload_ = nullptr;
+  float logit_scale_;
+  std::unique_ptr<DraftHead> draft_head_;
+  size_t head_carried_bytes_ = 0;
+  // Of weights that every token uses, found at load. Those of the draft head spoil only drafts.
+  std::exception_ptr damage_;
+  std::exception_ptr draft_damage_;
+
+  Place* places_ = nullptr;
+  Residual long_residual_;  // for the pass that may pause
+  Residual short_residual_;
+  // The pass that the places and the ropes are prepared for, and its batch and buffers.
+  const Pass* current_ = nullptr;
+  Batch batch_{};
+  Workspace workspace_;
+  Rows logits_;
+};
+
+}  // namespace moe

@@ -1,0 +1,38 @@
+// How a block reads the residual streams, and how its output joins them.
+#pragma once
+
+#include <memory>
+
+#include "layers/operations/parts.h"
+
+namespace moe {
+
+inline constexpr int kMostStreams = 8;
+
+struct Residual {
+  Rows streams;  // one after another
+  Rows shares;   // what a connection's `read` leaves for its `write`
+};
+
+class Connection {
+ public:
+  virtual ~Connection() = default;
+
+  // Only `read` uses it, so blocks may take the same bytes.
+  virtual void take_scratch(Arena& /*arena*/) {}
+  // The norm, if `read` is no more than that.
+  virtual const Norm* plain_norm() const { return nullptr; }
+  virtual void read(const Compute& compute, int rows, const Residual& residual,
+                    const Activations& input, bool quantize) const = 0;
+  virtual void write(const Compute& compute, const Residual& residual, int row, const float* output,
+                     float scale) const = 0;
+  // What the last `read` made of a row, before any norm.
+  virtual void mix(const Compute& compute, const Residual& residual, int row,
+                   float* values) const = 0;
+};
+
+// The head's is only ever read.
+std::unique_ptr<Connection> make_connection(const moe_input& description, const Parts& parts,
+                                            bool for_head);
+
+}  // namespace moe
