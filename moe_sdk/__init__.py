@@ -24,8 +24,7 @@ from moe_sdk._base.errors import (
 )
 from moe_sdk._base.hardware import Hardware
 from moe_sdk._base.progress import Progress
-from moe_sdk._planner.device_plan import DevicePlan
-from moe_sdk._planner.plan import Plan
+from moe_sdk._planner.plan import DevicePlan, Plan
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._types.drafter import Drafter, Verification
 from moe_sdk._types.reply import Reply, Token, ToolCall

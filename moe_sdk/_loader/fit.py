@@ -8,9 +8,9 @@ from moe_sdk._compiler.binding import Program
 from moe_sdk._native import shares
 from moe_sdk._native.devices import Devices
 from moe_sdk._native.model import NativeModel
-from moe_sdk._planner.devices import ModelNeeds, Spread
-from moe_sdk._planner.offload import Terms, spread
-from moe_sdk._planner.placement import Footprint, Placement, Wishes, place
+from moe_sdk._planner.devices import ModelNeeds, Offload
+from moe_sdk._planner.offload import OffloadOptions, plan_offload
+from moe_sdk._planner.placement import Footprint, Placement, PlacementOptions, place
 
 # Longer steps may take this much of a device's memory.
 _SHARE_FOR_LONGER_STEPS = 1 / 16
@@ -25,29 +25,29 @@ def _with_steps(footprint: Footprint, allows: Callable[[int], bool]) -> Footprin
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Fitter:
     footprint: Footprint
-    wishes: Wishes
+    wanted: PlacementOptions
     devices: Devices
     needs: dict[int, ModelNeeds]
     """For each length of step; empty without devices."""
     top_k: int
 
     def on_host(self, budget_bytes: int) -> Placement:
-        return place(self.footprint, self.wishes, budget_bytes)
+        return place(self.footprint, self.wanted, budget_bytes)
 
-    def fit(self, budget_bytes: int) -> tuple[Placement, Spread]:
+    def fit(self, budget_bytes: int) -> tuple[Placement, Offload]:
         """Devices take only what the host can spare, so they never make a budget too small."""
         devices, notes = self.devices.available(), self.devices.notes
         alone = self.on_host(budget_bytes)
         if not devices:
-            return alone, Spread(notes=notes)
+            return alone, Offload(notes=notes)
         most_bytes = min(
             min(device.largest_buffer_bytes, device.free_bytes * _SHARE_FOR_LONGER_STEPS)
             for device in devices
         )
         footprint = _with_steps(self.footprint, lambda n: self.needs[n].scratch_bytes <= most_bytes)
-        first = place(footprint, self.wishes, budget_bytes)
-        terms = Terms(
-            only_wins=self.devices.only_wins,
+        first = place(footprint, self.wanted, budget_bytes)
+        options = OffloadOptions(
+            only_if_faster=self.devices.only_if_faster,
             cache_bytes=self.devices.free_cache_bytes(),
             host_bytes=first.spare_bytes,
             context_length=first.context_length,
@@ -55,29 +55,29 @@ class Fitter:
             on_demand=first.on_demand,
             top_k=self.top_k,
         )
-        result = spread(devices, self.needs[first.step_tokens], terms)
+        result = plan_offload(devices, self.needs[first.step_tokens], options)
         result = dataclasses.replace(result, notes=[*notes, *result.notes])
         if not result.shares:
             return alone, result
-        wishes = dataclasses.replace(
-            self.wishes,
+        wanted = dataclasses.replace(
+            self.wanted,
             experts="on_demand" if first.on_demand else "eager",
-            host_bytes=self.wishes.host_bytes + result.host_bytes,
+            host_bytes=self.wanted.host_bytes + result.host_bytes,
         )
         second = place(
-            _with_steps(footprint, lambda n: n <= first.step_tokens), wishes, budget_bytes
+            _with_steps(footprint, lambda n: n <= first.step_tokens), wanted, budget_bytes
         )
         return dataclasses.replace(second, least_budget_bytes=alone.least_budget_bytes), result
 
 
 async def make_fitter(
-    program: Program, native: NativeModel, wishes: Wishes, devices: Devices
+    program: Program, native: NativeModel, wanted: PlacementOptions, devices: Devices
 ) -> Fitter:
     steps = native.footprint.scratch_bytes if devices.available() else ()
     layers = len(program.model.layers)
     return Fitter(
         footprint=native.footprint,
-        wishes=wishes,
+        wanted=wanted,
         devices=devices,
         needs={n: await shares.measure(lambda: native.handle, layers, n) for n in steps},
         top_k=max((mixture.top_k for mixture in program.mixtures().values()), default=0),

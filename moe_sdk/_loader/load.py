@@ -27,8 +27,8 @@ from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native.devices import Devices
 from moe_sdk._native.engine import Core, instruction_sets
 from moe_sdk._native.model import NativeModel
-from moe_sdk._planner.devices import Spread
-from moe_sdk._planner.placement import Placement, Wishes, format_size
+from moe_sdk._planner.devices import Offload
+from moe_sdk._planner.placement import Placement, PlacementOptions, format_size
 from moe_sdk._planner.plan import Plan, Resources, make_plan
 from moe_sdk._scheduler.admission import Admission
 from moe_sdk._scheduler.expert_prefetch import Residency
@@ -52,7 +52,7 @@ class _Planned:
     compiled: Compiled
     native: NativeModel
     placement: Placement
-    spread: Spread
+    offload: Offload
     plan: Plan
 
 
@@ -94,23 +94,23 @@ async def _planned(
         if options.structured_output:
             check_can_constrain(assets)
         tokenizer_bytes = assets.tokenizer._memory_bytes if assets.tokenizer else 0
-        wishes = Wishes(
+        wanted = PlacementOptions(
             experts=options.experts,
             cache_bytes=options.expert_cache_bytes,
             context_length=options.context_length,
             longest_context=program.model.context_length,
             host_bytes=tokenizer_bytes + table_bytes(assets) * options.structured_output,
         )
-        fitter = await make_fitter(program, native, wishes, host.devices)
+        fitter = await make_fitter(program, native, wanted, host.devices)
         budget_bytes = await _free_bytes(core, host.pressure, fitter.on_host)
-        placement, spread = fitter.fit(budget_bytes)
-        host.devices.reserve(native, spread)
+        placement, offload = fitter.fit(budget_bytes)
+        host.devices.reserve(native, offload)
         resources = Resources(
             hardware=machine,
             isa=core.isa,
             threads=core.threads,
             budget_bytes=budget_bytes,
-            spread=spread,
+            offload=offload,
         )
         plan = make_plan(
             program,
@@ -118,10 +118,10 @@ async def _planned(
             placement,
             resources,
             options,
-            tokenizer_bytes=wishes.host_bytes,
+            tokenizer_bytes=wanted.host_bytes,
         )
         yield _Planned(
-            compiled=compiled, native=native, placement=placement, spread=spread, plan=plan
+            compiled=compiled, native=native, placement=placement, offload=offload, plan=plan
         )
     except BaseException:
         native.close()
@@ -163,10 +163,10 @@ def _identify(compiled: Compiled, plan: Plan) -> Identity:
 
 
 def _admission(planned: _Planned) -> Admission | None:
-    if not planned.spread.pools:
+    if not planned.offload.pools:
         return None
     return Admission(
-        planned.spread.pools,
+        planned.offload.pools,
         key_count=planned.native.footprint.expert_count,
         uses_per_token=sum(each.top_k for each in planned.compiled.program.mixtures().values()),
         fills_ahead=not planned.placement.on_demand,
@@ -191,7 +191,7 @@ async def load_model(
     try:
         return await _load(host, options, on_progress)
     except BackendError as error:
-        if not host.devices.only_wins:
+        if not host.devices.only_if_faster:
             raise
         none = Devices("cpu", None)
         none.notes.append(str(error))
@@ -217,7 +217,7 @@ async def _load(
             await planned.compiled.sidecar.verify(on_progress)
         may_borrow = options.expert_cache is None
         io = await native.load(
-            plan, planned.placement, planned.spread, on_progress, may_borrow=may_borrow
+            plan, planned.placement, planned.offload, on_progress, may_borrow=may_borrow
         )
         plan = dataclasses.replace(plan, io=io)
         identity = await in_daemon_thread(lambda: _identify(planned.compiled, plan))

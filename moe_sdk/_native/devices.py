@@ -13,7 +13,7 @@ from moe_sdk._native.binding import ffi, fields_of, lib
 from moe_sdk._native.engine import Core
 from moe_sdk._native.model import NativeModel
 from moe_sdk._native.ticket import Ticket
-from moe_sdk._planner.devices import Device, DeviceKind, Share, Speed, Spread
+from moe_sdk._planner.devices import Device, DeviceKind, Offload, Share, Speed
 from moe_sdk._types.load_options import Backend
 
 LOADER = {"darwin": "libvulkan.1.dylib", "win32": "vulkan-1.dll"}.get(
@@ -53,17 +53,19 @@ def _found(core: Core) -> Iterator[tuple[Device, str]]:
 
 class Devices:
     def __init__(self, backend: Backend, cache_bytes: int | None) -> None:
-        self.only_wins = backend == "auto"
+        self.only_if_faster = backend == "auto"
         self.required = backend == "vulkan"
         self.notes: list[str] = [] if is_built() else [NOT_BUILT]
         self._backend = backend
         self._cache_bytes = cache_bytes
         self._open: list[Device] = []
-        self._spreads: weakref.WeakKeyDictionary[NativeModel, Spread] = weakref.WeakKeyDictionary()
+        self._offloads: weakref.WeakKeyDictionary[NativeModel, Offload] = (
+            weakref.WeakKeyDictionary()
+        )
 
     async def open(self, core: Core, indices: Sequence[int] | None) -> None:
         """With "auto", what cannot be used becomes a note."""
-        if self._backend == "cpu" or (self.only_wins and not is_built()):
+        if self._backend == "cpu" or (self.only_if_faster and not is_built()):
             return
         chosen: list[Device] = []
         with self._noting_failure():
@@ -73,7 +75,9 @@ class Devices:
             with self._noting_failure():
                 await _ask(core, lib.moe_engine_open_device, device.index)
                 number = next(numbers)
-                speed = await self._probe(core, number) if self.only_wins or chosen[1:] else None
+                speed = (
+                    await self._probe(core, number) if self.only_if_faster or chosen[1:] else None
+                )
                 self._open.append(dataclasses.replace(device, number=number, speed=speed))
 
     @contextlib.contextmanager
@@ -81,7 +85,7 @@ class Devices:
         try:
             yield
         except BackendError as error:
-            if not self.only_wins:
+            if not self.only_if_faster:
                 raise
             self.notes.append(str(error))
 
@@ -112,7 +116,7 @@ class Devices:
         self, found: Sequence[tuple[Device, str]], indices: Sequence[int] | None
     ) -> list[Device]:
         faults = {device: f"it lacks {lacks}" for device, lacks in found if lacks}
-        if self.only_wins:
+        if self.only_if_faster:
             software = "it is a software device, which only backend='vulkan' uses"
             faults |= {device: software for device, _ in found if device.kind == "software"}
         listing = "; ".join(f"{device}: {faults.get(device, 'usable')}" for device, _ in found)
@@ -141,8 +145,8 @@ class Devices:
         return [usable[index] for index in indices]
 
     def _shares(self) -> list[Share]:
-        spreads = [spread for model, spread in self._spreads.items() if model.is_open]
-        return [share for spread in spreads for share in spread.shares]
+        offloads = [offload for model, offload in self._offloads.items() if model.is_open]
+        return [share for offload in offloads for share in offload.shares]
 
     def available(self) -> list[Device]:
         """With the memory that other models have left. One that was opened twice has half each."""
@@ -160,6 +164,6 @@ class Devices:
             return None
         return self._cache_bytes - sum(share.cache_bytes for share in self._shares())
 
-    def reserve(self, model: NativeModel, spread: Spread) -> None:
+    def reserve(self, model: NativeModel, offload: Offload) -> None:
         """Until the model is closed or dropped."""
-        self._spreads[model] = spread
+        self._offloads[model] = offload

@@ -15,7 +15,7 @@ from moe_sdk._native.builder import build
 from moe_sdk._native.engine import Core, Listener
 from moe_sdk._native.shares import placement_fields
 from moe_sdk._native.ticket import Ticket
-from moe_sdk._planner.devices import Spread
+from moe_sdk._planner.devices import Offload
 from moe_sdk._planner.placement import STEP_TOKEN_CHOICES, Footprint, Placement
 from moe_sdk._planner.plan import Plan
 from moe_sdk._types.load_options import IoMode
@@ -75,16 +75,16 @@ class NativeModel:
         self.core.start(begin, listener)
 
     def _placement(
-        self, plan: Plan, placement: Placement, spread: Spread, *, may_borrow: bool
+        self, plan: Plan, placement: Placement, offload: Offload, *, may_borrow: bool
     ) -> dict[str, Any]:
         footprint = self.footprint
         # More than the plan's, since another model may yet give its memory back.
         most_bytes = min(self.core.memory_bytes, footprint.full_cache_bytes)
         taken_bytes = plan.dense_bytes + plan.scratch_bytes + plan.expert_cache_bytes
-        taken_bytes += spread.host_bytes
+        taken_bytes += offload.host_bytes
         uncached_bytes = footprint.expert_file_bytes - plan.expert_cache_bytes
-        return placement_fields(spread) | {
-            "host_bytes": plan.tokenizer_bytes + spread.host_bytes,
+        return placement_fields(offload) | {
+            "host_bytes": plan.tokenizer_bytes + offload.host_bytes,
             "step_tokens": plan.step_tokens,
             "io": _IO_MODES[plan.io],
             "least_cache_bytes": placement.own_cache_bytes,
@@ -99,7 +99,7 @@ class NativeModel:
         self,
         plan: Plan,
         placement: Placement,
-        spread: Spread,
+        offload: Offload,
         on_progress: ProgressCallback | None,
         *,
         may_borrow: bool,
@@ -109,7 +109,7 @@ class NativeModel:
         If this fails or is cancelled, `close` stops the reading.
         """
         counts = [0]
-        fields = self._placement(plan, placement, spread, may_borrow=may_borrow)
+        fields = self._placement(plan, placement, offload, may_borrow=may_borrow)
         load = self._begin(lib.moe_model_load, ffi.new("moe_placement *", fields), counts=counts)
         total = self.footprint.dense_file_bytes
         total += 0 if placement.on_demand else self.footprint.expert_file_bytes

@@ -6,7 +6,7 @@ from typing import Any
 import anyio.lowlevel
 
 from moe_sdk._native.binding import call, ffi, fields_of, lib
-from moe_sdk._planner.devices import MOST_PAGES, ModelNeeds, Needs, Part, Sizes, Spread
+from moe_sdk._planner.devices import MOST_PAGES, ModelNeeds, Needs, Offload, Part, Sizes
 
 
 def _needs(handle: Any, step_tokens: int, **share: int) -> Needs:
@@ -29,7 +29,7 @@ async def measure(handle: Callable[[], Any], layers: int, step_tokens: int) -> M
     return ModelNeeds(layers=needs, head=_needs(handle(), step_tokens, head=Sizes.ALL))
 
 
-def placement_fields(spread: Spread) -> dict[str, Any]:
+def placement_fields(offload: Offload) -> dict[str, Any]:
     """Of a `moe_placement`. They own the arrays that it points to."""
     shares = [
         {
@@ -39,11 +39,11 @@ def placement_fields(spread: Spread) -> dict[str, Any]:
             **{name: getattr(share, name) for name in ("dense", "experts", "head")},
             **{name: getattr(share, name) for name in ("pages", "window_pages")},
         }
-        for share in spread.shares
+        for share in offload.shares
     ]
     pools = [
         {"share": number, "slots": pool.slots, "slot_bytes": pool.slot_bytes}
-        for number, share in enumerate(spread.shares)
+        for number, share in enumerate(offload.shares)
         for pool in share.pools
     ]
     return {

@@ -131,7 +131,7 @@ class Share:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Spread:
+class Offload:
     shares: Sequence[Share] = ()
     notes: Sequence[str] = ()
     """What stays on the CPU, and why."""

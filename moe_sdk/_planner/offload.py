@@ -15,11 +15,11 @@ from moe_sdk._planner.devices import (
     Device,
     ModelNeeds,
     Needs,
+    Offload,
     Part,
     Pool,
     Share,
     Sizes,
-    Spread,
 )
 
 # Codebooks, and the padding of weights that are cut into pieces.
@@ -37,8 +37,8 @@ _NONE = Sizes(0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Terms:
-    only_wins: bool
+class OffloadOptions:
+    only_if_faster: bool
     """A part goes to a device only if that is faster there."""
     cache_bytes: int | None
     """For Experts, on all devices together."""
@@ -87,25 +87,25 @@ def _round_trips(layer: Needs) -> int:
     return mixer + (Part.FEED_FORWARD in layer.parts)
 
 
-def _offer(device: Device, room_bytes: int, needs: ModelNeeds, terms: Terms) -> _Offer:
+def _offer(device: Device, room_bytes: int, needs: ModelNeeds, options: OffloadOptions) -> _Offer:
     dense = experts = head = Sizes.ALL
     mixtures = [layer for layer in needs.layers if layer.experts]
-    if terms.only_wins:
+    if options.only_if_faster:
         layer_bytes = statistics.fmean(layer.weight_bytes for layer in needs.layers)
         round_trips = statistics.fmean(map(_round_trips, needs.layers))
         dense = _wins(device, layer_bytes, layer_bytes, round_trips)
         head = _wins(device, needs.head.weight_bytes, needs.head.weight_bytes, 1)
         # A device with memory of its own beats the disk, however slow it is.
-        if mixtures and (device.shares_memory or not terms.on_demand):
+        if mixtures and (device.shares_memory or not options.on_demand):
             half_bytes = statistics.fmean(layer.slot_bytes for layer in mixtures) / 2
-            experts = _wins(device, half_bytes * terms.top_k, half_bytes * mixtures[0].experts, 1)
-            if terms.on_demand:  # the host drops what a device holds, so every step must use it
+            experts = _wins(device, half_bytes * options.top_k, half_bytes * mixtures[0].experts, 1)
+            if options.on_demand:  # the host drops what a device holds, so every step must use it
                 experts = Sizes.ALL if Sizes.FEW in experts else _NONE
     return _Offer(
         device=device,
         room_bytes=room_bytes,
         dense=dense,
-        experts=experts if mixtures and terms.cache_bytes != 0 else _NONE,
+        experts=experts if mixtures and options.cache_bytes != 0 else _NONE,
         head=head if needs.head.parts else _NONE,
     )
 
@@ -115,14 +115,14 @@ def _pinned_bytes(needs: ModelNeeds) -> int:
 
 
 def _offers(
-    devices: Sequence[Device], needs: ModelNeeds, terms: Terms, notes: list[str]
+    devices: Sequence[Device], needs: ModelNeeds, options: OffloadOptions, notes: list[str]
 ) -> Iterator[_Offer]:
-    host_bytes = terms.host_bytes // len(devices) - _pinned_bytes(needs)
+    host_bytes = options.host_bytes // len(devices) - _pinned_bytes(needs)
     for device in devices:
         room_bytes = device.free_bytes
         room_bytes = min(room_bytes, host_bytes) if device.shares_memory else room_bytes
         room_bytes -= needs.scratch_bytes + _SLACK_BYTES
-        offer = _offer(device, room_bytes, needs, terms)
+        offer = _offer(device, room_bytes, needs, options)
         if needs.scratch_bytes > device.largest_buffer_bytes:
             notes.append(f"{device} is not used: its buffers are too small for this model")
         elif host_bytes < 0:
@@ -162,32 +162,36 @@ def _runs(offers: Sequence[_Offer], layers: Sequence[Needs]) -> Iterator[range]:
         first += count
 
 
-def _pages(device: Device, layers: Sequence[Needs], room_bytes: int, terms: Terms) -> int:
+def _pages(
+    device: Device, layers: Sequence[Needs], room_bytes: int, options: OffloadOptions
+) -> int:
     """For layers that share a pool of pages."""
     if not layers:
         return 0
     tokens = _LEAST_KV_TOKENS[device.kind]
     window = max(layer.window for layer in layers)
-    tokens = max(tokens, min(2 * window, terms.context_length) if window else terms.context_length)
+    tokens = max(
+        tokens, min(2 * window, options.context_length) if window else options.context_length
+    )
     if device.kind == "software":
         tokens = min(tokens, _MOST_SOFTWARE_KV_TOKENS)
     return min(
-        -(-tokens // terms.page_tokens),
+        -(-tokens // options.page_tokens),
         MOST_PAGES,
         room_bytes // sum(layer.page_bytes for layer in layers),
         device.largest_buffer_bytes // max(layer.page_bytes for layer in layers),
     )
 
 
-def _share(offer: _Offer, run: range, needs: ModelNeeds, terms: Terms) -> Share:
+def _share(offer: _Offer, run: range, needs: ModelNeeds, options: OffloadOptions) -> Share:
     layers = needs.layers[run.start : run.stop] if offer.dense else []
     weight_bytes = sum(layer.weight_bytes for layer in layers)
     room_bytes = int((offer.room_bytes - weight_bytes) * _SHARE_FOR_KV)
     windowed = [layer for layer in layers if layer.page_bytes and layer.window]
     full = [layer for layer in layers if layer.page_bytes and not layer.window]
-    window_pages = _pages(offer.device, windowed, room_bytes // (2 if full else 1), terms)
+    window_pages = _pages(offer.device, windowed, room_bytes // (2 if full else 1), options)
     window_bytes = window_pages * sum(layer.page_bytes for layer in windowed)
-    pages = _pages(offer.device, full, room_bytes - window_bytes, terms)
+    pages = _pages(offer.device, full, room_bytes - window_bytes, options)
 
     parts = {
         part: offer.dense
@@ -234,17 +238,17 @@ def _pools(keys: dict[int, list[int]], cache_bytes: int) -> Iterator[Pool]:
 
 
 def _with_pools(
-    shares: Sequence[Share], rooms: Sequence[int], needs: ModelNeeds, terms: Terms
+    shares: Sequence[Share], rooms: Sequence[int], needs: ModelNeeds, options: OffloadOptions
 ) -> list[Share]:
     """Each gets the same part of its Experts. What one has no room for goes to the others."""
     keys = [_keys_by_size(share, needs) for share in shares]
     wants = [_all_bytes(each) for each in keys]
     wanted_bytes, result = sum(wants), list(shares)
-    left_bytes = wanted_bytes if terms.cache_bytes is None else terms.cache_bytes
+    left_bytes = wanted_bytes if options.cache_bytes is None else options.cache_bytes
     for at in sorted(range(len(shares)), key=lambda at: rooms[at] / max(1, wants[at])):
         share = shares[at]
         # Unless it is told otherwise, it leaves the host half of the memory that they share.
-        halve = share.device.shares_memory and terms.cache_bytes is None
+        halve = share.device.shares_memory and options.cache_bytes is None
         fair_bytes = left_bytes * wants[at] // max(1, wanted_bytes)
         pools = list(_pools(keys[at], min(fair_bytes, rooms[at] // (2 if halve else 1))))
         experts = share.experts if pools else _NONE
@@ -274,19 +278,19 @@ def _left_behind(needs: ModelNeeds, shares: Sequence[Share]) -> Iterator[str]:
         yield "the head stays on the CPU: no device has the room for it, or the speed"
 
 
-def spread(devices: Sequence[Device], needs: ModelNeeds, terms: Terms) -> Spread:
+def plan_offload(devices: Sequence[Device], needs: ModelNeeds, options: OffloadOptions) -> Offload:
     notes: list[str] = []
-    offers = _with_one_head(list(_offers(devices, needs, terms, notes)), needs.head)
+    offers = _with_one_head(list(_offers(devices, needs, options, notes)), needs.head)
     runs = _runs(offers, needs.layers)
-    shares = [_share(offer, run, needs, terms) for offer, run in zip(offers, runs, strict=True)]
+    shares = [_share(offer, run, needs, options) for offer, run in zip(offers, runs, strict=True)]
     rooms = [
         offer.room_bytes
         - share.kv_bytes
         - sum(needs.layers[layer].weight_bytes for layer in share.layers if share.dense)
         for offer, share in zip(offers, shares, strict=True)
     ]
-    shares = _with_pools(shares, rooms, needs, terms)
+    shares = _with_pools(shares, rooms, needs, options)
     notes += [f"{each.device} is not used: it got no part" for each in shares if not each.parts]
     notes += _left_behind(needs, shares) if shares else ()
     used = [share for share in shares if share.parts]
-    return Spread(shares=used, notes=notes)
+    return Offload(shares=used, notes=notes)

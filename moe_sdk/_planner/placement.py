@@ -49,7 +49,7 @@ class Footprint:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Wishes:
+class PlacementOptions:
     experts: ExpertMode
     cache_bytes: int | None
     context_length: int | None
@@ -82,19 +82,19 @@ def _own_cache_bytes(footprint: Footprint, wanted_bytes: int | None) -> int:
     return min(wanted_bytes or least, footprint.full_cache_bytes)
 
 
-def place(footprint: Footprint, wishes: Wishes, budget_bytes: int) -> Placement:
+def place(footprint: Footprint, options: PlacementOptions, budget_bytes: int) -> Placement:
     """If the budget is too small, the placement is that of the least one that works."""
     shortest = min(footprint.scratch_bytes)
-    shared_bytes = footprint.dense_bytes + wishes.host_bytes + footprint.scratch_bytes[shortest]
-    own_cache_bytes = _own_cache_bytes(footprint, wishes.cache_bytes)
+    shared_bytes = footprint.dense_bytes + options.host_bytes + footprint.scratch_bytes[shortest]
+    own_cache_bytes = _own_cache_bytes(footprint, options.cache_bytes)
     eager_bytes = shared_bytes + footprint.expert_bytes
     cached_bytes = shared_bytes + footprint.cache_scratch_bytes + own_cache_bytes
-    least_state_bytes = footprint.state_bytes(wishes.context_length or 1)
-    ample = wishes.context_length or min(wishes.longest_context, _AMPLE_TOKENS)
+    least_state_bytes = footprint.state_bytes(options.context_length or 1)
+    ample = options.context_length or min(options.longest_context, _AMPLE_TOKENS)
 
-    if wishes.experts == "eager" or not footprint.expert_bytes:
+    if options.experts == "eager" or not footprint.expert_bytes:
         on_demand, least_bytes = False, eager_bytes
-    elif wishes.experts == "on_demand" or 0 < (wishes.cache_bytes or 0) < footprint.expert_bytes:
+    elif options.experts == "on_demand" or 0 < (options.cache_bytes or 0) < footprint.expert_bytes:
         on_demand, least_bytes = True, cached_bytes
     else:
         cramped = eager_bytes + footprint.state_bytes(ample) > budget_bytes
@@ -104,7 +104,7 @@ def place(footprint: Footprint, wishes: Wishes, budget_bytes: int) -> Placement:
     spare_bytes = max(budget_bytes, least_bytes) - (cached_bytes if on_demand else eager_bytes)
 
     def cache_bytes(spare_bytes: int) -> int:
-        borrowed = spare_bytes if wishes.cache_bytes is None else 0
+        borrowed = spare_bytes if options.cache_bytes is None else 0
         return min(own_cache_bytes + borrowed, footprint.full_cache_bytes)
 
     def extra_bytes(step_tokens: int) -> int:
@@ -120,7 +120,7 @@ def place(footprint: Footprint, wishes: Wishes, budget_bytes: int) -> Placement:
             for tokens in footprint.scratch_bytes
             if extra_bytes(tokens) + extra_state_bytes(tokens)
             <= (spare_bytes - least_state_bytes) * _SHARE_FOR_LONGER_STEPS
-            and tokens <= max(shortest, wishes.context_length or wishes.longest_context)
+            and tokens <= max(shortest, options.context_length or options.longest_context)
         )
     spare_bytes -= extra_bytes(step_tokens)
     room_bytes = spare_bytes - footprint.state_bytes(0, step_tokens)
@@ -132,10 +132,10 @@ def place(footprint: Footprint, wishes: Wishes, budget_bytes: int) -> Placement:
         + (footprint.cache_scratch_bytes if on_demand else 0),
         own_cache_bytes=own_cache_bytes if on_demand else 0,
         cache_bytes=cache_bytes(spare_bytes) if on_demand else 0,
-        context_length=wishes.context_length or min(wishes.longest_context, tokens_that_fit),
+        context_length=options.context_length or min(options.longest_context, tokens_that_fit),
         least_budget_bytes=least_bytes,
         spare_bytes=max(
             spare_bytes - footprint.state_bytes(ample, step_tokens),
-            (spare_bytes - footprint.state_bytes(wishes.context_length or 1, step_tokens)) // 2,
+            (spare_bytes - footprint.state_bytes(options.context_length or 1, step_tokens)) // 2,
         ),
     )

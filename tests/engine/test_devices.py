@@ -12,7 +12,7 @@ from moe_sdk._native import devices
 from moe_sdk._native.binding import lib
 from moe_sdk._planner import devices as records
 from moe_sdk._planner.devices import Device, ModelNeeds, Needs, Part, Pool, Sizes, Speed
-from moe_sdk._planner.offload import Terms, spread
+from moe_sdk._planner.offload import OffloadOptions, plan_offload
 from moe_sdk._scheduler.admission import Admission
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -56,9 +56,14 @@ def gpu(number, free_bytes, speed=FAST, kind="discrete"):
     )
 
 
-def terms(**changes):
-    usual = {"only_wins": False, "cache_bytes": None, "host_bytes": 8 * GIB, "on_demand": False}
-    return Terms(context_length=8192, page_tokens=32, top_k=8, **usual | changes)
+def options(**changes):
+    usual = {
+        "only_if_faster": False,
+        "cache_bytes": None,
+        "host_bytes": 8 * GIB,
+        "on_demand": False,
+    }
+    return OffloadOptions(context_length=8192, page_tokens=32, top_k=8, **usual | changes)
 
 
 def counts(result):
@@ -75,20 +80,27 @@ def test_the_records_have_the_cores_constants():
 
 
 def test_layers_go_by_memory_and_by_speed():
-    assert counts(spread([gpu(0, 24 * GIB), gpu(1, 8 * GIB)], model(), terms())) == [36, 12]
+    assert counts(plan_offload([gpu(0, 24 * GIB), gpu(1, 8 * GIB)], model(), options())) == [36, 12]
     slow = dataclasses.replace(FAST, few=3 * FAST.few)
-    assert counts(spread([gpu(0, 24 * GIB, slow), gpu(1, 24 * GIB)], model(), terms())) == [12, 36]
+    assert counts(plan_offload([gpu(0, 24 * GIB, slow), gpu(1, 24 * GIB)], model(), options())) == [
+        12,
+        36,
+    ]
 
 
 def test_a_slow_device_takes_what_a_fast_one_has_no_room_for():
     slow = dataclasses.replace(FAST, few=100 * FAST.few)
-    result = spread([gpu(0, 8 * GIB, slow), gpu(1, 2 * GIB)], model(layer_bytes=100 * MIB), terms())
+    result = plan_offload(
+        [gpu(0, 8 * GIB, slow), gpu(1, 2 * GIB)], model(layer_bytes=100 * MIB), options()
+    )
     assert counts(result) == [33, 15]
 
 
 def test_auto_takes_only_the_parts_that_win():
     def parts(speed, **changes):
-        result = spread([gpu(0, 8 * GIB, speed)], model(), terms(only_wins=True, **changes))
+        result = plan_offload(
+            [gpu(0, 8 * GIB, speed)], model(), options(only_if_faster=True, **changes)
+        )
         return {part.name: sizes for share in result.shares for part, sizes in share.parts.items()}
 
     assert set(parts(FAST).values()) == {Sizes.ALL}
@@ -102,7 +114,9 @@ def test_auto_takes_only_the_parts_that_win():
 def test_shared_memory_caches_experts_from_disk_only_if_decoding_gains():
     device = gpu(0, 8 * GIB, dataclasses.replace(FAST, round_trip_seconds=1e-3), "integrated")
     for on_demand, sizes in ((False, Sizes.MANY), (True, 0)):
-        (share,) = spread([device], model(), terms(only_wins=True, on_demand=on_demand)).shares
+        (share,) = plan_offload(
+            [device], model(), options(only_if_faster=True, on_demand=on_demand)
+        ).shares
         assert share.experts == sizes
 
 
@@ -126,8 +140,8 @@ def test_one_card_under_two_drivers_is_one_device():
 @example(sizes=[(461, "discrete")], cache=None, host=26, layer=176)
 def test_no_bound_is_passed(sizes, cache, host, layer):
     gpus = [gpu(number, size * MIB, kind=kind) for number, (size, kind) in enumerate(sizes)]
-    bounds = terms(cache_bytes=cache and cache * MIB, host_bytes=host * MIB)
-    result = spread(gpus, model(12, layer * MIB), bounds)
+    bounds = options(cache_bytes=cache and cache * MIB, host_bytes=host * MIB)
+    result = plan_offload(gpus, model(12, layer * MIB), bounds)
     assert result.host_bytes <= bounds.host_bytes
     assert all(share.device_bytes <= share.device.free_bytes for share in result.shares)
     assert cache is None or sum(share.cache_bytes for share in result.shares) <= cache * MIB
