@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from moe_sdk._base.errors import ModelFileError
-from moe_sdk._checkpoints.folder import ModelFolder
+from moe_sdk._checkpoints.files import ModelFolder
 from moe_sdk._checkpoints.formats import StoredFormat
 
 _SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1}

@@ -1,16 +1,117 @@
-"""Opens files to read, turning every failure into an error that names the file."""
+"""Reads the files of a download, which are not trusted.
+
+A name or a link may not lead out of the model's folder, JSON is measured before it is parsed, and
+every failure becomes an error that names the file.
+"""
 
 import codecs
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO, Self, TypeAlias
+
+import numpy as np
+import orjson
 
 from moe_sdk._base import limits
 from moe_sdk._base.errors import ModelFileError, MoeError
-from moe_sdk._checkpoints.json_text import parse_object
+
+# The Hub's cache links each name to a blob, which may link on to a store that repositories share.
+_BLOB = re.compile(r"/(models--[^/]+/blobs/[^/]+|([0-9a-f]{2})/\2[0-9a-f]{62})\Z")
+
+
+def check_name(listed_in: Path | str, name: str) -> str:
+    """A name from an index or from the Hub must stay within its folder on every system."""
+    parts = PurePosixPath(name).parts
+    if not parts or name.startswith("/") or ".." in parts or set(name) & set("\\:\0"):
+        raise ModelFileError(f"{listed_in}: the file {name!r:.200} is outside the model's folder")
+    return name
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Path.resolve raises for a loop of links
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFolder:
+    path: Path
+    homes: tuple[Path, ...]
+    """The folders, with no link in their paths, in which its files may really be."""
+
+    @classmethod
+    def of(cls, path: Path, named: str | None = None) -> Self:
+        """The user chose the folder and the `named` file in it, so those links lead anywhere."""
+        beside_named = [] if named is None else [_real(path / named).parent]
+        # A repository of the cache may itself be a link, to another disk.
+        blobs = [
+            _real(parent.with_name("blobs"))
+            for parent in path.absolute().parents
+            if parent.match("models--*/snapshots")
+        ]
+        return cls(path, (_real(path), *beside_named, *blobs))
+
+    def has(self, name: str) -> bool:
+        """A broken link counts, so that it is reported and not taken for an absent option."""
+        return os.path.lexists(self.path / name)
+
+    def file(self, name: str) -> Path:
+        path = self.path / name
+        real = _real(path)
+        if not any(map(real.is_relative_to, self.homes)) and not _BLOB.search(real.as_posix()):
+            raise ModelFileError(
+                f"{path}: links to {real}, outside the model's folder; if the link is your own, "
+                "give it as the model, or copy the file in"
+            )
+        return path
+
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
+_MARKS_AT_A_TIME = 1 << 16
+
+
+def check_structure(path: Path, content: bytes, values: limits.Limit) -> None:
+    """By the brackets and commas outside strings, so nothing is built. `content` is UTF-8."""
+    if b"\\" in content:
+        content = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = np.frombuffer(content.translate(_AS_ARRAYS, _NOT_STRUCTURE), np.uint8)
+    in_string, depth, count = False, 0, 0
+    for start in range(0, len(structure), _MARKS_AT_A_TIME):
+        marks = structure[start : start + _MARKS_AT_A_TIME]
+        quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+        opens, closes, commas = ((marks == mark) & ~quoted for mark in b"[],")
+        depths = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
+        limits.JSON_NESTING.check(path, depth + int(depths.max()))
+        count += int(np.count_nonzero(opens | commas))
+        values.check(path, count)
+        in_string, depth = bool(quoted[-1]), depth + int(depths[-1])
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return orjson.loads(content)
+    except orjson.JSONDecodeError:
+        if b"NaN" not in content and b"Infinity" not in content:
+            raise
+    value = json.loads(content.decode())  # Python writes those two, which are not JSON
+    json.dumps(value, ensure_ascii=False).encode()  # which refuses lone surrogates, as orjson does
+    return value
+
+
+def parse_object(path: Path, content: bytes, values: limits.Limit) -> dict[str, Any]:
+    check_structure(path, content, values)
+    try:
+        value = _parse(content)
+    except (ValueError, RecursionError) as error:
+        raise ModelFileError(f"{path}: is truncated or is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ModelFileError(f"{path}: must hold a JSON object")
+    return value
+
 
 Opener: TypeAlias = Callable[[Path], AbstractContextManager[tuple[BinaryIO, int]]]
 

@@ -10,7 +10,7 @@ from moe_sdk._base import limits
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
-from moe_sdk._checkpoints.folder import ModelFolder
+from moe_sdk._checkpoints.files import ModelFolder
 from moe_sdk._checkpoints.formats import GGUF_FORMATS
 
 _SPLIT_NAME = re.compile(r"(.*)-[0-9]{5}-of-((?!00000)[0-9]{5})\.gguf", re.DOTALL)

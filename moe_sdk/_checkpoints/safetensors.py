@@ -8,9 +8,8 @@ from moe_sdk._base import limits
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint, Tensor, by_name, check_ranges
-from moe_sdk._checkpoints.folder import ModelFolder, check_name
+from moe_sdk._checkpoints.files import ModelFolder, check_name, parse_object
 from moe_sdk._checkpoints.formats import SAFETENSORS_FORMATS
-from moe_sdk._checkpoints.json_text import parse_object
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -10,7 +10,7 @@ from moe_sdk._base.errors import ModelFileError
 from moe_sdk._base.validate import expanded
 from moe_sdk._checkpoints import files, gguf, safetensors
 from moe_sdk._checkpoints.checkpoint import Checkpoint
-from moe_sdk._checkpoints.folder import ModelFolder
+from moe_sdk._checkpoints.files import ModelFolder
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 

@@ -13,7 +13,7 @@ from moe_sdk._base.errors import MoeError, SnapshotError
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._checkpoints import files, safetensors, writing
 from moe_sdk._checkpoints.checkpoint import Tensor
-from moe_sdk._checkpoints.json_text import check_structure
+from moe_sdk._checkpoints.files import check_structure
 from moe_sdk._loader.fingerprint import Identity
 from moe_sdk._native.image import Image
 

@@ -9,7 +9,7 @@ from moe_sdk._base import limits
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint
-from moe_sdk._checkpoints.folder import ModelFolder
+from moe_sdk._checkpoints.files import ModelFolder
 from moe_sdk._text.gguf_tokenizer import tokenizer_spec
 from moe_sdk._text.markup import choose_markup, tags_of
 from moe_sdk._text.markup.protocol import Markup

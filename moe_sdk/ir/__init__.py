@@ -3,8 +3,6 @@
 from moe_sdk.ir._adapter import Adapter, Config, HeadAdapter
 from moe_sdk.ir._chat import ChatFormat, JsonCalls, Renderer, TaggedCalls, Thinking
 from moe_sdk.ir._feed_forwards import Activation, FeedForward, Mixture
-from moe_sdk.ir._heads import BlockHead, DraftHead, Markov, MtpHead
-from moe_sdk.ir._layers import Input, Layer, Mixer
 from moe_sdk.ir._mixers import (
     Attention,
     Bottleneck,
@@ -14,7 +12,7 @@ from moe_sdk.ir._mixers import (
     Indexer,
     LatentAttention,
 )
-from moe_sdk.ir._model import ModelIR
+from moe_sdk.ir._model import BlockHead, DraftHead, Input, Layer, Markov, Mixer, ModelIR, MtpHead
 from moe_sdk.ir._streams import GatedStreams, NgramEmbedding, SinkhornStreams
 from moe_sdk.ir._weights import Convolution, Linear, Norm, Rope, Weight
 

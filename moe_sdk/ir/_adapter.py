@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
-from moe_sdk.ir._heads import DraftHead
-from moe_sdk.ir._model import ModelIR
+from moe_sdk.ir._model import DraftHead, ModelIR
 
 _Item = TypeVar("_Item", int, float, bool, str)
 

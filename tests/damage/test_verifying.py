@@ -7,13 +7,12 @@ import shutil
 import numpy as np
 import pytest
 
-from moe_sdk._checkpoints import finite
 from moe_sdk._checkpoints.checkpoint import Tensor
 from moe_sdk._checkpoints.formats import GGUF_FORMATS
 from moe_sdk._checkpoints.source import open_checkpoint
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import bind
-from moe_sdk._compiler.damage import find_damage
+from moe_sdk._compiler.damage import find_damage, is_finite
 from tests.support import blocks, damage, scaled, sidecars
 from tests.support.commands import cli
 
@@ -44,7 +43,7 @@ def test_a_block_is_finite_if_its_values_are(kind, tmp_path):
         Tensor("", stored, shape, tmp_path / "blocks", offset)
         for offset in range(0, data.size, kind.block_bytes)
     ]
-    assert [finite.is_finite(tensor, id) for tensor in tensors] == expected
+    assert [is_finite(tensor, id) for tensor in tensors] == expected
     assert set(expected) == {False, True}
 
 
@@ -79,7 +78,7 @@ def test_every_tensor_of_each_family_is_read(source, tmp_path):
 
 
 def test_a_tensor_of_many_pieces_is_read_to_its_end(gguf_file, monkeypatch):
-    monkeypatch.setattr(finite, "_PIECE_BYTES", 1001)
+    monkeypatch.setattr("moe_sdk._compiler.damage._PIECE_BYTES", 1001)
     offset = damage.last_block_of(gguf_file, "token_embd.weight", blocks.FORMATS["F32"])
     reports = []
     with damage.overwritten(gguf_file, offset, np.float32("inf").tobytes()):

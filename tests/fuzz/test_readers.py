@@ -9,7 +9,7 @@ import pytest
 
 import moe_sdk
 from moe_sdk._base import limits
-from moe_sdk._checkpoints.json_text import check_structure
+from moe_sdk._checkpoints.files import check_structure
 from moe_sdk._checkpoints.source import open_checkpoint
 from tests.fuzz.choices import Choices
 from tests.fuzz.targets import TARGETS
