@@ -59,10 +59,8 @@ FAMILY = re.compile("deepseek|gpt.?oss|granite|llama|olmoe|qwen", re.IGNORECASE)
 OTHER_NAMES = {
     "moe_sdk/_cli/common.py": ["ibm-granite/granite-3.1-1b-a400m-instruct"],  # the default source
     # The values of two keys of GGUF, which the files of any family may have.
-    "moe_sdk/_text/gguf_tokenizer.py": ["llama"],
-    "moe_sdk/_text/tokenizer_checks.py": ["llama"],
-    "moe_sdk/_text/pre_tokenizers.py": [
-        *("llama-bpe", "qwen2", "qwen35", "deepseek-llm", "deepseek-v3")
+    "moe_sdk/_text/gguf_tokenizer.py": [
+        *("llama", "llama-bpe", "qwen2", "qwen35", "deepseek-llm", "deepseek-v3")
     ],
 }
 

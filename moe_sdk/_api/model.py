@@ -17,7 +17,7 @@ from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._planner.plan import Plan
 from moe_sdk._saved import transfer
 from moe_sdk._scheduler.request import Job, PromptMeter, Tenant
-from moe_sdk._text.settings import Reasoning
+from moe_sdk._text.messages import Reasoning
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._text.tools import ToolLike
 from moe_sdk._types.sampling import Sampling, checked_sampling

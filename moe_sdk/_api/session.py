@@ -21,8 +21,7 @@ from moe_sdk._generation.leases import Claim
 from moe_sdk._guidance.formats import ChoiceLike, FormatLike
 from moe_sdk._saved import transfer
 from moe_sdk._saved.record import Record
-from moe_sdk._text.messages import checked_message
-from moe_sdk._text.settings import ChatSettings, Reasoning, checked_reasoning
+from moe_sdk._text.messages import ChatSettings, Reasoning, checked_message, checked_reasoning
 from moe_sdk._text.tools import ToolLike, checked_tools
 from moe_sdk._types.drafter import Drafter, Verification
 from moe_sdk._types.reply import Reply

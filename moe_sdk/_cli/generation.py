@@ -7,7 +7,7 @@ import typer
 
 import moe_sdk
 from moe_sdk._cli.text_input import argument_text
-from moe_sdk._text.settings import Effort
+from moe_sdk._text.messages import Effort
 
 Reasoning = Literal["auto", "on", "off", Effort]
 REASONING_LEVELS: tuple[Reasoning, ...] = get_args(Reasoning)

@@ -14,8 +14,7 @@ from moe_sdk._base.validate import TokenArray
 from moe_sdk._conversation.reply_builder import ReplyRecord
 from moe_sdk._scheduler.sequence import shared_length
 from moe_sdk._text.assets import TextAssets
-from moe_sdk._text.messages import Message, is_system
-from moe_sdk._text.settings import ChatSettings
+from moe_sdk._text.messages import ChatSettings, Message, is_system
 from moe_sdk._types.reply import Reply
 
 

@@ -18,9 +18,8 @@ from moe_sdk._scheduler.request import Draw, DrawRules
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.markup.protocol import Opening, Parsed, Wanted
 from moe_sdk._text.messages import Message
-from moe_sdk._text.reader import Reader
+from moe_sdk._text.reader import Reader, VisibleText
 from moe_sdk._text.tools import Tool
-from moe_sdk._text.visible import VisibleText
 from moe_sdk._types.reply import FinishReason, Reply, Token, ToolCall
 from moe_sdk._types.sampling import Sampling
 

@@ -20,10 +20,9 @@ from moe_sdk._conversation.reply_builder import Insert, ReplyRecord
 from moe_sdk._conversation.reply_options import ReplyOptions, option_changes
 from moe_sdk._guidance.formats import ToolChoice
 from moe_sdk._loader.resources import LoadedModel
-from moe_sdk._text.messages import checked_message
-from moe_sdk._text.settings import ChatSettings, checked_reasoning
+from moe_sdk._text.messages import ChatSettings, checked_message, checked_reasoning
+from moe_sdk._text.reader import VisibleText
 from moe_sdk._text.tools import Tool, checked_tools
-from moe_sdk._text.visible import VisibleText
 from moe_sdk._types.reply import FinishReason, Token, ToolCall
 from moe_sdk._types.sampling import Sampling, checked_sampling
 

@@ -10,12 +10,11 @@ from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._checkpoints.files import ModelFolder
-from moe_sdk._text.gguf_tokenizer import tokenizer_spec
+from moe_sdk._text.gguf_tokenizer import check_gguf_tokens, tokenizer_spec
 from moe_sdk._text.markup import choose_markup, tags_of
 from moe_sdk._text.markup.protocol import Markup
 from moe_sdk._text.template import ChatTemplate
-from moe_sdk._text.tokenizer import Tokenizer
-from moe_sdk._text.tokenizer_checks import check_gguf_tokens, checked_spec
+from moe_sdk._text.tokenizer import Tokenizer, checked_spec
 from moe_sdk._types.sampling import DEFAULT_SAMPLING, Sampling
 from moe_sdk.ir import ModelIR
 

@@ -10,8 +10,13 @@ from moe_sdk._base.errors import ModelFileError
 from moe_sdk._base.json_values import Json
 from moe_sdk._text import sandbox
 from moe_sdk._text.markup.protocol import Markup
-from moe_sdk._text.messages import Message, flattened, with_empty_replies, with_one_system_message
-from moe_sdk._text.settings import ChatSettings
+from moe_sdk._text.messages import (
+    ChatSettings,
+    Message,
+    flattened,
+    with_empty_replies,
+    with_one_system_message,
+)
 from moe_sdk.ir import ChatFormat
 
 

@@ -3,13 +3,19 @@
 Plain text must never turn into control tokens. So the library is given each control token under
 an alias that no text will hold, and only a chat template's own markup is rewritten to aliases.
 Markers, such as `<think>`, are ordinary tokens everywhere but in messages, where they stay text.
+
+The library trusts its file. On a damaged one it panics, which prints and is not an Exception, or it
+aborts the process. So `checked_spec` first refuses all the damage that can be seen in the file.
 """
 
+import base64
+import math
 import re
 import secrets
 import time
 from array import array
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +25,108 @@ import orjson
 import tokenizers
 from numpy.typing import NDArray
 
-from moe_sdk._base import validate
-from moe_sdk._base.errors import ContextOverflowError, ModelFileError, UnsupportedModelError
+from moe_sdk._base import limits, validate
+from moe_sdk._base.errors import (
+    ContextOverflowError,
+    ModelFileError,
+    MoeError,
+    UnsupportedModelError,
+)
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._text.tokenizer_checks import naming_failures
+
+_Spec = dict[str, Any]
+_NO_TOKEN = "\U0010fffc"  # for private use, so no text is made of it
+_TRIE_BLOCK_BYTES = 1024
+
+
+@contextmanager
+def naming_failures(file: Path) -> Iterator[None]:
+    """Around calls of the library, which raises plain Exception or panics."""
+    try:
+        yield
+    except MoeError:
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise ModelFileError(f"{file}: does not hold a usable tokenizer: {error!r:.300}") from error
+
+
+def _steps(step: _Spec | None) -> Iterator[_Spec]:
+    if step is not None:
+        yield step
+        for inner in (*step.get("normalizers", ()), *step.get("pretokenizers", ())):
+            yield from _steps(inner)
+
+
+def _check_character_map(encoded: str) -> None:
+    content = base64.b64decode(encoded, validate=True)
+    trie_bytes = int.from_bytes(content[:4], "little")
+    if not 0 < trie_bytes <= len(content) - 4 or trie_bytes % _TRIE_BLOCK_BYTES:
+        raise ValueError("its character map is damaged")
+    content[4 + trie_bytes :].decode()
+
+
+def _growth(step: _Spec) -> float:
+    """By how many times a sound step can lengthen a text."""
+    match step:
+        case {"precompiled_charsmap": encoded}:
+            _check_character_map(encoded)
+        case {"type": "Precompiled"} | {"prepend": ""} | {"length": 0}:
+            raise ValueError(f"its {step.get('type')} step is empty")
+        case {"pattern": {"String": ""} | {"Regex": ""}, "content": _}:
+            raise ValueError("it replaces the empty string")
+        case {"pattern": pattern, "content": content}:
+            return max(1, len(content) / len(pattern.get("String", " ")))
+        case {"prepend": prefix}:
+            return 1 + len(prefix)
+        case {"type": "ByteLevel"}:
+            return 2
+    return 1
+
+
+def _check_merges(file: Path, model: _Spec) -> None:
+    if model.get("continuing_subword_prefix"):
+        raise UnsupportedModelError(f"{file}: continuing_subword_prefix is not supported")
+    merges = model["merges"]
+    if merges and isinstance(merges[0], str):
+        results = (each.replace(" ", "") for each in merges if not each.startswith("#version"))
+    else:
+        results = ("".join(each) for each in merges)
+    if not all(map(model["vocab"].__contains__, results)):
+        raise ValueError("a merge makes a token that is not in the vocabulary")
+
+
+def _without_gaps(file: Path, vocabulary: dict[str, int]) -> dict[str, int]:
+    """The library numbers added tokens from the count of the others, so past a gap they clash."""
+    ids = set(vocabulary.values())
+    end = max(ids, default=-1) + 1
+    limits.VOCABULARY.check(file, end)
+    if len(ids) == end:
+        return vocabulary
+    return vocabulary | {f"{_NO_TOKEN}{gap}": gap for gap in range(end) if gap not in ids}
+
+
+def checked_spec(file: Path, spec: _Spec) -> _Spec:
+    """`spec` is the content of a tokenizer.json."""
+    with naming_failures(file):
+        steps = [*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))]
+        limits.TOKENIZER_STEPS.check(file, len(steps))
+        limits.TOKENIZER_GROWTH.check(file, math.ceil(math.prod(map(_growth, steps))))
+        added = [token for token in spec.get("added_tokens") or () if token["content"]]
+        limits.ADDED_TOKENS.check(file, sum(len(token["content"]) for token in added))
+        limits.VOCABULARY.check(file, max((token["id"] + 1 for token in added), default=0))
+        model = spec["model"]
+        limits.VOCABULARY.check(file, len(model["vocab"]))
+        if "merges" in model:
+            _check_merges(file, model)
+        if isinstance(model["vocab"], dict):
+            model = model | {"vocab": _without_gaps(file, model["vocab"])}
+        else:  # Unigram, whose tokens go in a trie that is freed by recursion
+            limits.UNIGRAM_TOKEN.check(file, max(len(token) for token, _ in model["vocab"]))
+    # The post-processor only adds tokens, which is left to the template.
+    return spec | {"added_tokens": added, "model": model, "post_processor": None}
+
 
 # Byte-level vocabularies write each unprintable byte as a character from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 import moe_sdk
 from moe_sdk._checkpoints.files import read_object
-from moe_sdk._text.gguf_tokenizer import tokenizer_spec
-from moe_sdk._text.pre_tokenizers import PRE_TOKENIZERS
+from moe_sdk._text.gguf_tokenizer import PRE_TOKENIZERS, tokenizer_spec
+from moe_sdk._text.reader import VisibleText
 from moe_sdk._text.tokenizer import Tokenizer
-from moe_sdk._text.visible import VisibleText
 from tests.support import tiny
 
 pytestmark = pytest.mark.anyio

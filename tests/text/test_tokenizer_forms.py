@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 import moe_sdk
-from moe_sdk._text.pre_tokenizers import PRE_TOKENIZERS, byte_level
+from moe_sdk._text.gguf_tokenizer import PRE_TOKENIZERS, byte_level
 from moe_sdk._text.tokenizer import Tokenizer
 from tests.support import tiny
 

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable
 
 from moe_sdk._base.json_values import Json
-from moe_sdk._text.schemas import mapped
 from moe_sdk._text.tokenizer import Tokenizer
+from moe_sdk._text.tools import mapped
 
 # Enough for indented JSON, and an end to a model that would write spaces for ever.
 _WHITESPACE = r"[ \n\t]{1,24}"

@@ -96,33 +96,3 @@ class Markup(Protocol):
 
     def grammar(self, lark: Lark, wanted: Wanted) -> str:
         """The expression of a whole reply."""
-
-
-@dataclass(frozen=True, slots=True)
-class Scan:
-    """How far the search for a call's end has come."""
-
-    position: int = 0
-    depth: int = 0
-    in_string: bool = False
-
-
-class CallForm(Protocol):
-    """One way to write calls between tags."""
-
-    starts: tuple[str, ...]
-    end: str
-    heads: tuple[str, ...]
-    """How a call begins after a start, without whitespace."""
-
-    def is_in(self, template: str) -> bool: ...
-
-    def find_end(self, body: str, scan: Scan) -> int | Scan:
-        """The length of the call that `body` begins with, or else where to go on from."""
-
-    def read(self, raw: str, tools: Mapping[str, Tool]) -> list[Call]: ...
-
-    def write(self, functions: Sequence[Json]) -> str:
-        """For a template that leaves calls out."""
-
-    def grammar(self, lark: Lark, wanted: Wanted) -> str: ...

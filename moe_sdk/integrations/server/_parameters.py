@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from moe_sdk import Sampling
-from moe_sdk._text.settings import Effort
+from moe_sdk._text.messages import Effort
 from moe_sdk.integrations.server._errors import invalid
 from moe_sdk.integrations.server._fields import Fields
 from moe_sdk.integrations.server._generation import Json
