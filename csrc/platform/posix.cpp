@@ -13,7 +13,7 @@
 #include "platform/memory.h"
 #include "platform/thread.h"
 #include "support/error.h"
-#include "support/fences.h"
+#include "support/redzones.h"
 
 namespace moe::platform {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "support/fences.h"
+#include "support/redzones.h"
 
 namespace moe {
 

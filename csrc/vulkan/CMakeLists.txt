@@ -25,7 +25,9 @@ add_library(moe_vulkan OBJECT
   attention_program.cpp
   backend.cpp
   buffer.cpp
+  command_buffers.cpp
   device.cpp
+  device_context.cpp
   expert_tier.cpp
   instance.cpp
   kv_mirror.cpp
@@ -35,9 +37,7 @@ add_library(moe_vulkan OBJECT
   probe.cpp
   program.cpp
   program_set.cpp
-  script.cpp
   shaders.cpp
-  station.cpp
   stream.cpp
   uploader.cpp
   weights.cpp)

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "experts/expert_store.h"
-#include "vulkan/station.h"
+#include "vulkan/device_context.h"
 
 namespace moe::vulkan {
 

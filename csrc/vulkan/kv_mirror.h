@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "layers/mixers/paged_cache.h"
-#include "vulkan/station.h"
+#include "vulkan/device_context.h"
 
 namespace moe::vulkan {
 

@@ -1,7 +1,7 @@
 // The dispatches that several programs share. None of them adds a barrier before or after itself.
 #pragma once
 
-#include "vulkan/script.h"
+#include "vulkan/command_buffers.h"
 
 namespace moe::vulkan {
 

@@ -1,4 +1,4 @@
-#include "vulkan/station.h"
+#include "vulkan/device_context.h"
 
 #include <utility>
 

@@ -1,4 +1,4 @@
-#include "vulkan/script.h"
+#include "vulkan/command_buffers.h"
 
 #include <bit>
 

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "vulkan/station.h"
+#include "vulkan/device_context.h"
 
 namespace moe::vulkan {
 
