@@ -2,7 +2,8 @@
 //
 // Experts used once and those used again are kept apart, each in order of recency, and the
 // recently evicted of each kind are remembered. A miss on one of those moves the target between
-// the two. Experts that only a prompt or a guess brought in are in neither list, and leave first.
+// the two. Experts that only a prompt or a prefetch brought in are in neither list, and leave
+// first.
 #include <algorithm>
 #include <array>
 

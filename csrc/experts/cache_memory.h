@@ -43,7 +43,7 @@ class CacheMemory {
   std::vector<Page> pages_;
   int limit_ = 0;
   int touched_ = 0;
-  int first_free_ = kNone;  // of the touched pages
+  int first_free_ = kNone;  // among the pages that have been touched
   int free_pages_ = 0;
 };
 

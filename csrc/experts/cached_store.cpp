@@ -11,7 +11,7 @@ namespace {
 
 // A cancel is only a store to an atomic, so a visit that waits for the disk looks this often.
 constexpr auto kCancelPoll = std::chrono::milliseconds(2);
-// The share of the cache that one visit's misses may hold, and so may its guesses.
+// The share of the cache that one visit's misses may hold, and so may its prefetches.
 constexpr int kWindowsPerCache = 16;
 
 }  // namespace
@@ -30,8 +30,8 @@ CachedStore::CachedStore(const ExpertCatalog& catalog, ModelFiles& files,
           "the cache must hold the largest Expert");
   wanted_.reserve(catalog.widest_layer());
   wave_.reserve(catalog.widest_layer());
-  guesses_.reserve(catalog.widest_layer());
-  next_guesses_.reserve(catalog.widest_layer());
+  prefetch_keys_.reserve(catalog.widest_layer());
+  next_prefetch_keys_.reserve(catalog.widest_layer());
   loan_.emplace(std::move(budget), placement.most_cache_bytes - least_bytes_,
                 [this](uint64_t bytes) { resize(bytes); });
 }
@@ -81,7 +81,7 @@ void CachedStore::on_read_end(int key, const ReadQueue::Outcome& outcome) {
     if (!outcome.begun) entry.ahead = Ahead::kNo;  // nothing was wasted on it
     if (entry.claim == Claim::kWanted) entry.failure = outcome.failure;
     cache_.evict(key);
-  } else if (entry.ahead == Ahead::kGuess && entry.claim == Claim::kNone) {
+  } else if (entry.ahead == Ahead::kPrefetch && entry.claim == Claim::kNone) {
     entry.ahead = Ahead::kNo;
     ++cache_.prefetches_wasted;
   }
@@ -99,10 +99,10 @@ void CachedStore::claim(const Need& need) {
   for (const Demand& demand : need.demands) {
     Entry& entry = cache_[demand.key];
     entry.claim = Claim::kWanted;
-    const bool begun = !entry.loading || reads_.hurry(demand.key);
+    const bool begun = !entry.loading || reads_.promote(demand.key);
     const Ahead ahead = std::exchange(entry.ahead, Ahead::kNo);
     if (ahead != Ahead::kNo && begun) ++prefetches_used_;
-    if (entry.ready() && ahead != Ahead::kGuess) {
+    if (entry.ready() && ahead != Ahead::kPrefetch) {
       wanted_.push_back({demand.key, 0});
     } else {
       wanted_.push_back({demand.key, cache_.paging().pages_of(demand.key)});
@@ -113,24 +113,24 @@ void CachedStore::claim(const Need& need) {
   hits_ += wanted_.size() - misses;
 }
 
-void CachedStore::guess(std::span<const int> keys) {
-  next_guesses_.assign(keys.begin(), keys.end());
+void CachedStore::prefetch(std::span<const int> keys) {
+  next_prefetch_keys_.assign(keys.begin(), keys.end());
 }
 
-void CachedStore::drop_guesses() {
+void CachedStore::drop_prefetches() {
   const std::lock_guard lock(mutex_);
-  next_guesses_.clear();
-  replace_guesses();
+  next_prefetch_keys_.clear();
+  replace_prefetches();
   changed_.notify_all();
 }
 
-// Drops the old guesses that nothing has claimed since, and lets the new ones claim.
-void CachedStore::replace_guesses() {
-  for (const int key : guesses_) {
+// Drops the old prefetches that nothing has claimed since, and lets the new ones claim.
+void CachedStore::replace_prefetches() {
+  for (const int key : prefetch_keys_) {
     Entry& entry = cache_[key];
-    if (entry.claim != Claim::kGuessed) continue;
+    if (entry.claim != Claim::kPrefetched) continue;
     entry.claim = Claim::kNone;
-    if (entry.ahead != Ahead::kGuess) continue;
+    if (entry.ahead != Ahead::kPrefetch) continue;
     if (entry.loading) {
       reads_.withdraw(key);
     } else {
@@ -138,9 +138,9 @@ void CachedStore::replace_guesses() {
       ++cache_.prefetches_wasted;
     }
   }
-  guesses_.swap(next_guesses_);
-  next_guesses_.clear();
-  for (const int key : guesses_) cache_[key].claim = Claim::kGuessed;
+  prefetch_keys_.swap(next_prefetch_keys_);
+  next_prefetch_keys_.clear();
+  for (const int key : prefetch_keys_) cache_[key].claim = Claim::kPrefetched;
 }
 
 int CachedStore::window_pages() const {
@@ -167,14 +167,14 @@ bool CachedStore::start_misses() {
   return true;
 }
 
-void CachedStore::start_guesses() {
+void CachedStore::start_prefetches() {
   const auto unclaimed = [](const Entry& entry) { return entry.claim == Claim::kNone; };
   int pages = 0;
-  for (const int key : guesses_) {
+  for (const int key : prefetch_keys_) {
     if (cache_[key].expert != nullptr) continue;
     pages += cache_.paging().pages_of(key);
-    if (pages > window_pages() || !start_read(key, ReadQueue::kGuess, unclaimed)) return;
-    cache_[key].ahead = Ahead::kGuess;
+    if (pages > window_pages() || !start_read(key, ReadQueue::kPrefetch, unclaimed)) return;
+    cache_[key].ahead = Ahead::kPrefetch;
   }
 }
 
@@ -205,7 +205,7 @@ void CachedStore::abandon() {
     if (entry.loading && !entry.warming) reads_.withdraw(wanted.key);
   }
   wanted_.clear();
-  replace_guesses();
+  replace_prefetches();
   changed_.notify_all();
 }
 
@@ -213,10 +213,10 @@ void CachedStore::visit(const Need& need, const Visitor& visitor) {
   std::unique_lock lock(mutex_);
   cache_.policy().observe(need);
   claim(need);
-  replace_guesses();
+  replace_prefetches();
   bool all_started = false;
   const auto start_reads = [&] {
-    if (!all_started && (all_started = start_misses())) start_guesses();
+    if (!all_started && (all_started = start_misses())) start_prefetches();
   };
   start_reads();
   lock.unlock();
@@ -289,7 +289,7 @@ bool CachedStore::start_warming(int key, uint32_t request, std::unique_lock<std:
 void CachedStore::warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) {
   std::unique_lock lock(mutex_);
   require(warming_.loading == 0, "the cache is being warmed already");
-  replace_guesses();
+  replace_prefetches();
   // Counted as a read, so that those that end during a wait do not finish the request.
   warming_ = {std::move(on_warm), 0, 1, nullptr};
   for (const int key : keys) {
@@ -298,7 +298,7 @@ void CachedStore::warm(std::span<const int> keys, uint32_t request, OnWarm on_wa
       if (!start_warming(key, request, lock)) break;
       entry.ahead = Ahead::kWarm;
     } else if (entry.loading && !entry.warming) {
-      reads_.hurry(key);  // it was withdrawn, and has not ended
+      reads_.promote(key);  // it was withdrawn, and has not ended
       entry.ahead = Ahead::kWarm;
     }
     if (entry.loading && !std::exchange(entry.warming, true)) ++warming_.loading;

@@ -16,7 +16,7 @@ namespace moe {
 
 class CachedStore final : public ExpertStore {
  public:
-  // The caller has charged `least_cache_bytes`. The rest, up to the most, is borrowed.
+  // The caller has charged `least_cache_bytes`. The rest of the cache is borrowed from the budget.
   CachedStore(const ExpertCatalog& catalog, ModelFiles& files, const moe_placement& placement,
               std::shared_ptr<Budget> budget);
   ~CachedStore() override;
@@ -28,9 +28,9 @@ class CachedStore final : public ExpertStore {
 
   void visit(const Need& need, const Visitor& visitor) override;
   bool lend(int key, FunctionRef<void(const FeedForward&)> copy) override;
-  bool takes_guesses() const override { return true; }
-  void guess(std::span<const int> keys) override;
-  void drop_guesses() override;
+  bool can_prefetch() const override { return true; }
+  void prefetch(std::span<const int> keys) override;
+  void drop_prefetches() override;
   void warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) override;
   void report(moe_statistics& statistics) const override;
 
@@ -51,11 +51,11 @@ class CachedStore final : public ExpertStore {
   };
 
   void claim(const Need& need);
-  void replace_guesses();
+  void replace_prefetches();
   bool start_read(int key, ReadQueue::Urgency urgency, FunctionRef<bool(const Entry&)> may_evict);
   int window_pages() const;
   bool start_misses();
-  void start_guesses();
+  void start_prefetches();
   bool start_warming(int key, uint32_t request, std::unique_lock<std::mutex>& lock);
   void gather_wave(int most_pages, const Visitor& visitor);
   void abandon();
@@ -69,8 +69,8 @@ class CachedStore final : public ExpertStore {
   ExpertCache cache_;
   std::vector<Wanted> wanted_;  // not yet used; misses first
   std::vector<Expert> wave_;
-  std::vector<int> guesses_;  // those that have claims
-  std::vector<int> next_guesses_;
+  std::vector<int> prefetch_keys_;  // the Experts claimed as kPrefetched
+  std::vector<int> next_prefetch_keys_;
   Warming warming_;
 
   std::atomic<uint64_t> hits_{0};
@@ -78,7 +78,7 @@ class CachedStore final : public ExpertStore {
   std::atomic<uint64_t> prefetches_used_{0};
   std::atomic<uint64_t> waited_nanoseconds_{0};
 
-  // Last, since other threads call back through them.
+  // These are destroyed first, since their threads call back into the members above.
   ReadQueue reads_;
   std::optional<Loan> loan_;
 };

@@ -1,4 +1,4 @@
-// Every Expert of a model: where its tensors are stored, and nothing of where they are held.
+// Where each Expert's tensors are in the model's files. A store knows where they are in memory.
 //
 // An Expert's key is its number through all mixtures, in order.
 #pragma once
@@ -23,7 +23,7 @@ struct ExpertLayer {
 
 struct ExpertPart {
   TensorSource source;
-  Linear FeedForward::*linear;  // whose weight this is, or whose bias if it is a vector
+  Linear FeedForward::*linear;  // the projection that has this weight or bias
 };
 
 class ExpertCatalog {
@@ -52,7 +52,7 @@ class ExpertCatalog {
   const Staging::Sizes& staging_sizes() const { return staging_sizes_; }
 
  private:
-  // Returns whether its input is quantized.
+  // Returns whether the projection takes quantized input.
   bool add_linear(const moe_linear& description, Linear FeedForward::*linear, int rows,
                   int columns);
 

@@ -57,7 +57,7 @@ void ExpertCache::evict(int key) {
   held_bytes -= paging_.pages_of(key) * paging_.page_bytes();
 }
 
-// Whatever lies in the top pages goes, hot or not. That is a few Experts for each slab of
+// The Experts in the top pages are evicted, hot or not. That is a few Experts for each slab of
 // sequence state, and it keeps the rest in whole huge pages.
 bool ExpertCache::resize(uint64_t bytes) {
   const int pages = pages_within(paging_, bytes);

@@ -9,14 +9,14 @@ namespace moe {
 
 class ExpertCache {
  public:
-  enum class Claim : uint8_t { kNone, kGuessed, kWanted };
+  enum class Claim : uint8_t { kNone, kPrefetched, kWanted };
   // Why an Expert that has not been used yet was read.
-  enum class Ahead : uint8_t { kNo, kGuess, kWarm };
+  enum class Ahead : uint8_t { kNo, kPrefetch, kWarm };
 
   struct Entry {
     PagedExpert* expert = nullptr;  // null while it has no pages
     int chain = CacheMemory::kNone;
-    uint32_t request = 0;  // the last to warm it
+    uint32_t request = 0;  // the last request to warm this Expert
     bool loading = false;
     bool warming = false;  // a call of warm waits for it
     bool lent = false;

@@ -1,6 +1,6 @@
-// Where a mixture finds its Experts. Layers hold no Expert themselves, so whether one is resident
-// or has to be fetched is the store's business alone. Only the engine thread calls a store, except
-// for its statistics and `lend`.
+// Where a mixture finds its Experts. Layers hold no Expert themselves, so only the store knows
+// whether an Expert is resident or must be read. Only the engine thread calls a store, except for
+// its statistics and `lend`.
 #pragma once
 
 #include <atomic>
@@ -31,12 +31,12 @@ struct Need {
 };
 
 struct Visitor {
-  // Other work, which is done once the first reads have started.
+  // Work to overlap with the disk. It is called once the first reads have started.
   FunctionRef<void()> meanwhile;
-  // An Expert is valid only during the call that brings it.
+  // Runs a wave of Experts, whose weights are valid only during the call.
   FunctionRef<void(std::span<const Expert>)> use;
   FunctionRef<void(int key, const std::exception_ptr& cause)> lose;
-  // Once this is false, the visit ends without the rest.
+  // Once this returns false, the visit ends and skips the remaining Experts.
   FunctionRef<bool()> wanted;
 };
 
@@ -54,19 +54,21 @@ class ExpertStore {
       tokens_[demand.key].fetch_add(demand.tokens, std::memory_order_relaxed);
     }
   }
-  // Each Expert of the need is used or lost once, in any order and any number of waves.
+  // Passes each needed Expert once to `use`, or to `lose` if its read fails. The Experts come in
+  // any order, and in any number of waves.
   virtual void visit(const Need& need, const Visitor& visitor) = 0;
-  // Shows an Expert to one other thread, which keeps a copy, so a cache may then drop its own.
-  // Returns false if the Expert cannot be had now.
+  // Lets one other thread copy an Expert, as for a GPU. A cache may then drop its own copy. Returns
+  // false if the Expert cannot be had now.
   virtual bool lend(int key, FunctionRef<void(const FeedForward&)> copy) = 0;
 
-  virtual bool takes_guesses() const { return false; }
-  // Before a visit: what the visit after it will probably need, the likeliest first.
-  virtual void guess(std::span<const int> /*keys*/) {}
-  // For a pass that ends early.
-  virtual void drop_guesses() {}
-  // Brings Experts in ahead of need, until only those of this or a later request could make room.
-  // One call at a time.
+  virtual bool can_prefetch() const { return false; }
+  // Called before a visit, with the Experts that the following visit will probably need, the
+  // likeliest first.
+  virtual void prefetch(std::span<const int> /*keys*/) {}
+  // Cancels the prefetches of a pass that ends early.
+  virtual void drop_prefetches() {}
+  // Loads Experts ahead of need. It stops where it would have to evict an Expert that this request
+  // or a later one has warmed. Only one call may be pending.
   virtual void warm(std::span<const int> keys, uint32_t request, OnWarm on_warm) = 0;
 
   // Fills in the store's own figures.

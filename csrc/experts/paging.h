@@ -9,7 +9,7 @@
 
 namespace moe {
 
-// It starts an Expert's first page, and the tables of its groups follow.
+// The header at the start of an Expert's first page. The tables of its row groups follow it.
 struct PagedExpert {
   FeedForward weights;
   std::array<uint8_t**, ExpertCatalog::kMostParts> groups;

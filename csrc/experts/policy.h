@@ -1,4 +1,5 @@
-// Which Expert leaves the cache. A policy only ranks; the cache knows what may be evicted.
+// Chooses the Expert to evict from the cache. A policy only ranks; the cache knows what may be
+// evicted.
 #pragma once
 
 #include <memory>
@@ -15,14 +16,14 @@ class Policy {
 
   virtual ~Policy() = default;
 
-  // In the unit of the Experts' sizes.
+  // The capacity has the same unit as the Experts' sizes.
   virtual void set_capacity(int64_t /*capacity*/) {}
   // Called before any of the need's misses is added.
   virtual void observe(const Need& need) = 0;
   // The application expects this Expert to be used.
   virtual void favour(int key) = 0;
   virtual void add(int key) = 0;
-  // Also for an Expert that was observed and then never added.
+  // This is also called for an Expert that was observed but never added.
   virtual void remove(int key) = 0;
   virtual int victim(FunctionRef<bool(int key)> evictable) = 0;
 };

@@ -8,7 +8,7 @@
 namespace moe {
 namespace {
 
-// A read cannot be called back, so a demand may find this many lesser ones ahead of it.
+// A started read cannot be cancelled, so a demand may wait behind this many less urgent reads.
 constexpr int kMostLesserReads = 4;
 // Experts are queued by rising key, so a neighbour in the file is near the front or nowhere.
 constexpr int kNeighbours = 8;
@@ -64,7 +64,7 @@ void ReadQueue::submit(int key, PagedExpert& target, Urgency urgency) {
   work_.notify_one();
 }
 
-bool ReadQueue::hurry(int key) {
+bool ReadQueue::promote(int key) {
   if (!jobs_[key].failure && !all_claimed(key)) {
     queues_.push_back(kDemand, key);
     work_.notify_one();

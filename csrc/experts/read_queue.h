@@ -21,12 +21,12 @@ class ReadQueue {
  public:
   static constexpr int kThreads = 8;
 
-  enum Urgency { kDemand, kGuess, kWarm, kUrgencies };
+  enum Urgency { kDemand, kPrefetch, kWarm, kUrgencies };
 
   struct Outcome {
     bool begun;
     bool whole;
-    std::exception_ptr failure;  // if it is not whole and there is none, it was withdrawn
+    std::exception_ptr failure;  // null if the read is whole, or was withdrawn
   };
   // Called once for each submission, with the mutex held, when no thread touches the pages.
   using OnEnd = std::function<void(int key, const Outcome& outcome)>;
@@ -39,9 +39,9 @@ class ReadQueue {
   static size_t memory_bytes(const ExpertCatalog& catalog);
 
   void submit(int key, PagedExpert& target, Urgency urgency);
-  // Makes a submission a demand, even if it was withdrawn and has not ended yet. Returns
-  // whether its reading had begun.
-  bool hurry(int key);
+  // Raises a submission to kDemand, even if it was withdrawn and has not ended yet. Returns whether
+  // its reading had begun.
+  bool promote(int key);
   void withdraw(int key);
 
  private:

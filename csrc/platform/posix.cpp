@@ -36,11 +36,11 @@ Memory::Memory(size_t bytes)
   // Whole huge pages only: a last, partly used one would be resident without being counted.
   madvise(data_, bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
 #endif
-  fence(data_ + bytes, kFenceBytes);
+  poison(data_ + bytes, kRedzoneBytes);
 }
 
 Memory::~Memory() {
-  unfence(data_, bytes_ + kFenceBytes);
+  unpoison(data_, bytes_ + kRedzoneBytes);
   munmap(mapping_, bytes_ + kHugePageBytes);
 }
 

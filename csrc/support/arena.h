@@ -16,8 +16,8 @@ class Arena {
   template <class Item>
   Item* take(size_t count) {
     Item* items = base_ == nullptr ? nullptr : reinterpret_cast<Item*>(base_ + used_);
-    used_ += rounded(count * sizeof(Item)) + kFenceBytes;
-    if (base_ != nullptr) fence(base_ + used_ - kFenceBytes, kFenceBytes);
+    used_ += rounded(count * sizeof(Item)) + kRedzoneBytes;
+    if (base_ != nullptr) poison(base_ + used_ - kRedzoneBytes, kRedzoneBytes);
     return items;
   }
 
@@ -32,14 +32,16 @@ class Arena {
   size_t used_ = 0;
 };
 
-// Gives each of its users, who never work at the same time, the same bytes.
+// Gives the same scratch bytes to several users that never run at the same time.
 class SharedArena {
  public:
   explicit SharedArena(Arena& arena) : start_(arena), arena_(arena) {}
 
   template <class User>
   void lend_to(User& user) {
-    Arena own = kFenceBytes == 0 ? start_ : arena_;  // one's fences would be in another's way
+    // Under AddressSanitizer nothing is shared, since one user's redzones would cover another's
+    // data.
+    Arena own = kRedzoneBytes == 0 ? start_ : arena_;
     user.take_scratch(own);
     if (own.used_bytes() > arena_.used_bytes()) arena_ = own;
   }

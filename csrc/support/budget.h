@@ -19,7 +19,7 @@ class Budget {
  public:
   explicit Budget(uint64_t bytes) : free_bytes_(bytes) {}
 
-  // Lent bytes included. It never blocks.
+  // Bytes that are lent to caches count as free. This never blocks.
   uint64_t free_bytes() const { return free_bytes_.load(); }
 
  private:
@@ -30,10 +30,10 @@ class Budget {
 
   std::mutex mutex_;
   std::atomic<uint64_t> free_bytes_;
-  std::vector<Loan*> loans_;  // by the most that each wants, rising
+  std::vector<Loan*> loans_;  // in rising order of `most_bytes_`
 };
 
-// Making one may wait for a cache to shrink, so the host's thread must not.
+// The constructor may wait for a cache to shrink, so the host's thread must not create a Charge.
 class Charge {
  public:
   Charge(std::shared_ptr<Budget> budget, uint64_t bytes, const char* purpose);
@@ -48,7 +48,8 @@ class Charge {
 
 class Loan {
  public:
-  // `resize` is called from any thread, and returns once the borrower holds no more than that.
+  // `resize` is called from any thread, and returns once the borrower holds no more than the bytes
+  // that it is given.
   Loan(std::shared_ptr<Budget> budget, uint64_t most_bytes, std::function<void(uint64_t)> resize);
   ~Loan();
   Loan(const Loan&) = delete;

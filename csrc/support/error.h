@@ -60,7 +60,7 @@ moe_status guarded(moe_message& message, Body&& body) noexcept {
   }
 }
 
-// The same for an exception that was caught earlier, or for none.
+// Turns an exception that was caught earlier into a status and a message. Null gives MOE_OK.
 inline moe_status explain(const std::exception_ptr& failure, moe_message& message) noexcept {
   return guarded(message, [&] {
     if (failure) std::rethrow_exception(failure);

@@ -1,8 +1,8 @@
 // Runs the pieces of one job on several threads, the caller's among them.
 //
-// Each thread starts on its own contiguous share, which keeps its reads of weights sequential,
-// and then steals from the far end of the others'. A job ends when its pieces are done, not when
-// every thread has shown up, so a thread that the application has displaced delays nobody.
+// Each thread starts on its own contiguous share, which keeps its reads of weights sequential, and
+// then steals from the far end of the others'. A job ends when its pieces are done, not when every
+// thread has shown up, so a thread that has been preempted outside a piece delays nobody.
 #pragma once
 
 #include <atomic>
@@ -42,7 +42,7 @@ class ThreadPool {
   }
 
  private:
-  // Aligned, or Clang calls a library for its atomic operations.
+  // Without the alignment, Clang calls libatomic for operations on a Range.
   struct alignas(8) Range {
     int32_t next;
     int32_t end;

@@ -37,7 +37,7 @@ struct Api {
 #undef MOE_DECLARE
 };
 
-// A failure of the device, and not of the host, which can therefore do the work instead.
+// The device has failed. The host is unharmed, so the CPU can do the work instead.
 class DeviceError final : public Error {
  public:
   explicit DeviceError(std::string message, bool out_of_memory = false)

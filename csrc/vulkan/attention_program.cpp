@@ -7,7 +7,7 @@ namespace {
 
 using kernels::kPageTokens;
 
-// Few rows share out their positions, so that even one token fills a device with workgroups.
+// For a small batch, positions are split among workgroups, so that even one token fills a device.
 constexpr Word kMostSplits = 32;
 Word splits_for(Word rows) { return std::max<Word>(1, kMostSplits / rows); }
 
@@ -34,42 +34,40 @@ Word kv_type_of(std::string_view name) {
 }  // namespace
 
 bool AttentionProgram::can_run(const Attention& attention, const Limits& limits) {
-  const auto recipe = attention.recipe();
-  return recipe && recipe->cache.shape().head_size <= static_cast<int>(kLargestHead) &&
-         most_tasks(recipe->cache.shape(), limits.step_tokens) <= UINT16_MAX;
+  const auto spec = attention.spec();
+  return spec && spec->cache.shape().head_size <= static_cast<int>(kLargestHead) &&
+         most_tasks(spec->cache.shape(), limits.step_tokens) <= UINT16_MAX;
 }
 
-AttentionProgram::AttentionProgram(Inventory& inventory, Sublayer& sublayer,
+AttentionProgram::AttentionProgram(Requirements& requirements, Sublayer& sublayer,
                                    const Attention& attention, KvMirror& mirror, int sizes)
-    : recipe_(attention.recipe().value()),
-      shape_(recipe_.cache.shape()),
-      kv_type_(kv_type_of(recipe_.cache.format().name)),
+    : spec_(attention.spec().value()),
+      shape_(spec_.cache.shape()),
+      kv_type_(kv_type_of(spec_.cache.format().name)),
       head_elements_(kernels::kv_head_elements(shape_.head_size)),
-      most_rows_(inventory.limits.step_tokens),
+      most_rows_(requirements.limits.step_tokens),
       sizes_(sizes),
       mirror_(mirror),
-      layer_(mirror.add(recipe_.cache)),
-      projections_only_(inventory, sublayer, attention, sizes),
-      layout_(inventory),
-      ends_(inventory, layout_, sublayer),
-      sinks_(inventory.weights.add(recipe_.cache.sinks(), shape_.heads)) {
-  Weights& weights = inventory.weights;
+      layer_(mirror.add(spec_.cache)),
+      projections_only_(requirements, sublayer, attention, sizes),
+      layout_(requirements),
+      io_(requirements, layout_, sublayer),
+      sinks_(requirements.weights.add(spec_.cache.sinks(), shape_.heads)) {
+  Weights& weights = requirements.weights;
   const int size = shape_.head_size;
-  query_ = weights.add(recipe_.query);
-  key_ = weights.add(recipe_.key);
-  value_ = weights.add(recipe_.value);
-  output_ = weights.add(recipe_.output);
-  query_norm_ =
-      weights.add(recipe_.query_norm, (recipe_.norms_span_heads ? shape_.heads : 1) * size);
-  key_norm_ =
-      weights.add(recipe_.key_norm, (recipe_.norms_span_heads ? shape_.kv_heads : 1) * size);
+  query_ = weights.add(spec_.query);
+  key_ = weights.add(spec_.key);
+  value_ = weights.add(spec_.value);
+  output_ = weights.add(spec_.output);
+  query_norm_ = weights.add(spec_.query_norm, (spec_.norms_span_heads ? shape_.heads : 1) * size);
+  key_norm_ = weights.add(spec_.key_norm, (spec_.norms_span_heads ? shape_.kv_heads : 1) * size);
 
-  angles_ = layout_.port(most_rows_, Layout::row_bytes(recipe_.rope.width()));
-  cells_ = layout_.port(most_rows_, sizeof(Word));
-  tasks_ = layout_.port(most_tasks(shape_, most_rows_), sizeof(Task));
-  table_ = layout_.port(mirror.most_entries(), sizeof(Word));
-  keys_ = layout_.port(most_rows_, Layout::row_bytes(shape_.kv_heads * size));
-  values_ = layout_.port(most_rows_, keys_.row_bytes);
+  angles_ = layout_.staged_area(most_rows_, Layout::row_bytes(spec_.rope.width()));
+  cells_ = layout_.staged_area(most_rows_, sizeof(Word));
+  tasks_ = layout_.staged_area(most_tasks(shape_, most_rows_), sizeof(Task));
+  table_ = layout_.staged_area(mirror.most_entries(), sizeof(Word));
+  keys_ = layout_.staged_area(most_rows_, Layout::row_bytes(shape_.kv_heads * size));
+  values_ = layout_.staged_area(most_rows_, keys_.row_bytes);
   queries_ = layout_.area(most_rows_, Layout::row_bytes(shape_.heads * shape_.query_stride));
   partials_ = layout_.area(std::max<size_t>(most_rows_, kMostSplits) * shape_.heads,
                            (size + 2) * sizeof(float));
@@ -77,7 +75,7 @@ AttentionProgram::AttentionProgram(Inventory& inventory, Sublayer& sublayer,
 }
 
 void AttentionProgram::record_rotations(const Recorder& recorder) const {
-  const bool spanning = recipe_.norms_span_heads;
+  const bool spanning = spec_.norms_span_heads;
   if (spanning) {
     if (query_norm_.weight != nullptr) {
       normalise(recorder, query_norm_, queries_, shape_.heads * shape_.head_size);
@@ -97,9 +95,9 @@ void AttentionProgram::record_rotations(const Recorder& recorder) const {
     arguments.head_stride = head_stride;
     arguments.size = shape_.head_size;
     arguments.angle_stride = angles_.stride();
-    arguments.pairs = recipe_.rope.width() / 2;
-    arguments.start = recipe_.rope.start();
-    arguments.adjacent = recipe_.rope.adjacent() ? 1 : 0;
+    arguments.pairs = spec_.rope.width() / 2;
+    arguments.start = spec_.rope.start();
+    arguments.adjacent = spec_.rope.adjacent() ? 1 : 0;
     arguments.epsilon = norm.epsilon;
     arguments.scale = 1;
     return arguments;
@@ -108,7 +106,7 @@ void AttentionProgram::record_rotations(const Recorder& recorder) const {
   const Word rows = row_workgroups(recorder.rows());
 
   RotateArguments queries = rotation(queries_, shape_.query_stride, query_norm_);
-  queries.scale = recipe_.scale;
+  queries.scale = spec_.scale;
   recorder.dispatch(kernel, queries, {static_cast<Word>(shape_.heads), rows});
 
   RotateArguments keys = rotation(keys_, shape_.head_size, key_norm_);
@@ -159,19 +157,19 @@ void AttentionProgram::record_attention(const Recorder& recorder) const {
   recorder.dispatch({Shader::kMerge}, merge, {heads, row_workgroups(recorder.rows())});
 }
 
-void AttentionProgram::record(Station& station) {
-  station_ = &station;
-  projections_only_.record(station);
-  script_.record(station, most_rows_, sizes_, [&](const Recorder& recorder) {
+void AttentionProgram::record(DeviceContext& context) {
+  context_ = &context;
+  projections_only_.record(context);
+  command_buffers_.record(context, most_rows_, sizes_, [&](const Recorder& recorder) {
     recorder.send(angles_, recorder.rows());
     recorder.send(cells_, recorder.rows());
     recorder.send(tasks_, most_tasks(shape_, static_cast<int>(recorder.rows())));
     // One sequence lists no page twice.
     recorder.send(table_, std::min(mirror_.most_entries(), mirror_.slots() * recorder.rows()));
-    ends_.record_entry(recorder);
-    project(recorder, query_, ends_.input(), queries_);
-    project(recorder, key_, ends_.input(), keys_);
-    project(recorder, value_, ends_.input(), values_);
+    io_.record_entry(recorder);
+    project(recorder, query_, io_.input(), queries_);
+    project(recorder, key_, io_.input(), keys_);
+    project(recorder, value_, io_.input(), values_);
     recorder.barrier();
     record_rotations(recorder);
     recorder.barrier();
@@ -179,16 +177,16 @@ void AttentionProgram::record(Station& station) {
     recorder.fetch(values_);
     record_attention(recorder);
     recorder.barrier();
-    project(recorder, output_, mixed_, ends_.output());
-    ends_.record_exit(recorder);
+    project(recorder, output_, mixed_, io_.output());
+    io_.record_exit(recorder);
   });
 }
 
 void AttentionProgram::put_tasks(const Batch& batch) const {
   const std::span<const Word> table = mirror_.table();
-  std::copy(table.begin(), table.end(), station_->items<Word>(table_));
-  Word* cells = station_->items<Word>(cells_);
-  Task* tasks = station_->items<Task>(tasks_);
+  std::copy(table.begin(), table.end(), context_->items<Word>(table_));
+  Word* cells = context_->items<Word>(cells_);
+  Task* tasks = context_->items<Task>(tasks_);
   Word count = 0;
   for (size_t index = 0; index < batch.segments.size(); ++index) {
     const Segment& segment = batch.segments[index];
@@ -205,29 +203,29 @@ void AttentionProgram::put_tasks(const Batch& batch) const {
                         std::min(kTaskQueries, queries - first), static_cast<Word>(start)};
     }
   }
-  station_->items<Counts>(Layout::kCounts)->tasks = count;
+  context_->items<Counts>(Layout::kCounts)->tasks = count;
 }
 
 bool AttentionProgram::run(const Compute& compute, const Batch& batch, const Workspace& workspace) {
   const int rows = batch.rows();
-  const moe_device_kind kind = station_->stream().device().hardware().info.kind;
+  const moe_device_kind kind = context_->stream().device().hardware().info.kind;
   const bool wanted = covers(sizes_, rows) && ends_in_time(shape_, batch, kind);
   bool fits = false;
-  station_->attempt([&] { fits = mirror_.prepare(batch, layer_, wanted); });
+  context_->attempt([&] { fits = mirror_.prepare(batch, layer_, wanted); });
   if (!fits) return projections_only_.run(compute, batch, workspace);
 
-  return station_->begin({static_cast<Word>(rows)}, [&] {
-    ends_.put_input(*station_, compute, rows, workspace);
-    station_->put(compute, recipe_.rope.table(), rows, recipe_.rope.width(), angles_);
+  return context_->begin({static_cast<Word>(rows)}, [&] {
+    io_.put_input(*context_, compute, rows, workspace);
+    context_->put(compute, spec_.rope.table(), rows, spec_.rope.width(), angles_);
     put_tasks(batch);
-    station_->stream().submit(script_.for_rows(rows));
-    station_->wait(compute);
-    const Rows keys = station_->rows(keys_);
-    const Rows values = station_->rows(values_);
+    context_->stream().submit(command_buffers_.for_rows(rows));
+    context_->wait(compute);
+    const Rows keys = context_->rows(keys_);
+    const Rows values = context_->rows(values_);
     compute.pool.for_rows(
-        rows, [&](int row) { recipe_.cache.store(batch.places[row], keys[row], values[row]); });
-    station_->get(compute, ends_.output(), rows, workspace.output);
-    station_->counters().attention_tokens += rows;
+        rows, [&](int row) { spec_.cache.store(batch.places[row], keys[row], values[row]); });
+    context_->get(compute, io_.output(), rows, workspace.output);
+    context_->counters().attention_tokens += rows;
   });
 }
 

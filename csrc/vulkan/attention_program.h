@@ -12,11 +12,11 @@ class AttentionProgram final : public Program, SublayerOffload {
  public:
   static bool can_run(const Attention& attention, const Limits& limits);
 
-  AttentionProgram(Inventory& inventory, Sublayer& sublayer, const Attention& attention,
+  AttentionProgram(Requirements& requirements, Sublayer& sublayer, const Attention& attention,
                    KvMirror& mirror, int sizes);
 
-  void record(Station& station) override;
-  void take_over() noexcept override { ends_.sublayer().offload_to(this); }
+  void record(DeviceContext& context) override;
+  void install() noexcept override { io_.sublayer().offload_to(this); }
 
  private:
   bool run(const Compute& compute, const Batch& batch, const Workspace& workspace) override;
@@ -24,7 +24,7 @@ class AttentionProgram final : public Program, SublayerOffload {
   void record_attention(const Recorder& recorder) const;
   void put_tasks(const Batch& batch) const;
 
-  Attention::Recipe recipe_;
+  Attention::Spec spec_;
   const PagedCache::Shape& shape_;
   Word kv_type_;
   Word head_elements_;
@@ -35,14 +35,14 @@ class AttentionProgram final : public Program, SublayerOffload {
   MixerProgram projections_only_;
 
   Layout layout_;
-  SublayerEnds ends_;
+  SublayerIo io_;
   DeviceLinear query_, key_, value_, output_;
   DeviceNorm query_norm_, key_norm_;
   const Blob* sinks_;
-  Port angles_, cells_, tasks_, table_, keys_, values_;
+  StagedArea angles_, cells_, tasks_, table_, keys_, values_;
   Area queries_, partials_, mixed_;
-  Station* station_ = nullptr;
-  Script script_;
+  DeviceContext* context_ = nullptr;
+  CommandBuffers command_buffers_;
 };
 
 }  // namespace moe::vulkan

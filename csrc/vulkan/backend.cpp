@@ -14,52 +14,53 @@ Device& numbered(const Devices& devices, int number) {
 }
 
 // One device's share of a model.
-struct Site {
-  Site(Device& device, const Placing& placing, int number, ExpertTier& tier, Counters& counters)
-      : set(placing.network, placing.experts.catalog, placing.shares[number], number, &tier) {
+struct DeviceShare {
+  DeviceShare(Device& device, const Placement& placement, int number, ExpertTier& tier,
+              Counters& counters)
+      : set(placement.network, placement.experts.catalog, placement.shares[number], number, &tier) {
     if (set.programs().empty()) return;
-    station.emplace(device, set.inventory(), counters);
+    context.emplace(device, set.requirements(), counters);
     background.emplace(device, counters.uploads);
-    set.inventory().weights.upload(device, *background, placing.carry_on);
+    set.requirements().weights.upload(device, *background, placement.check_abandoned);
     for (KvMirror& mirror : set.mirrors()) {
       if (mirror.empty()) continue;
       if (!foreground) foreground.emplace(device, counters.passes);
       mirror.allocate(device, *foreground);
     }
     for (const auto& program : set.programs()) {
-      placing.carry_on();
-      program->record(*station);
+      placement.check_abandoned();
+      program->record(*context);
     }
   }
 
   ProgramSet set;
-  std::optional<Station> station;
+  std::optional<DeviceContext> context;
   std::optional<Uploader> background;  // for the load, and then for Experts
   std::optional<Uploader> foreground;  // for KV pages, which a pass waits for
 };
 
-class Sites final : public Backend {
+class VulkanBackend final : public Backend {
  public:
-  Sites(Devices devices, const Placing& placing)
-      : devices_(std::move(devices)), tier_(placing.experts, placing.pools, counters_) {
-    const auto count = static_cast<int>(placing.shares.size());
+  VulkanBackend(Devices devices, const Placement& placement)
+      : devices_(std::move(devices)), tier_(placement.experts, placement.pools, counters_) {
+    const auto count = static_cast<int>(placement.shares.size());
     for (int number = 0; number < count; ++number) {
-      Device& device = numbered(devices_, placing.shares[number].device);
-      sites_.emplace_back(device, placing, number, tier_, counters_);
+      Device& device = numbered(devices_, placement.shares[number].device);
+      shares_.emplace_back(device, placement, number, tier_, counters_);
     }
-    for (const moe_expert_pool& pool : placing.pools) {
-      require(pool.share >= 0 && pool.share < count && sites_[pool.share].station,
+    for (const moe_expert_pool& pool : placement.pools) {
+      require(pool.share >= 0 && pool.share < count && shares_[pool.share].context,
               "a pool of Experts belongs to no share");
     }
     // Last, since the pools alone can make do with less.
     for (int number = 0; number < count; ++number) {
-      Site& site = sites_[number];
-      if (site.station && !tier_.allocate(number, *site.station, *site.background)) {
-        site.background.reset();
+      DeviceShare& share = shares_[number];
+      if (share.context && !tier_.allocate(number, *share.context, *share.background)) {
+        share.background.reset();
       }
     }
-    for (const Site& site : sites_) {
-      for (const auto& program : site.set.programs()) program->take_over();
+    for (const DeviceShare& share : shares_) {
+      for (const auto& program : share.set.programs()) program->install();
     }
   }
 
@@ -77,8 +78,8 @@ class Sites final : public Backend {
  private:
   Devices devices_;
   Counters counters_;
-  std::deque<Site> sites_;
-  ExpertTier tier_;  // its thread uses the sites, so it goes first
+  std::deque<DeviceShare> shares_;
+  ExpertTier tier_;  // destroyed first, since its thread uses the shares
 };
 
 class Loader final : public Driver {
@@ -86,7 +87,7 @@ class Loader final : public Driver {
   explicit Loader(const char* library) : instance_(std::make_shared<Instance>(library)) {}
 
   const moe_device_info* hardware(int index) const override {
-    const std::span<const Hardware> all = instance_->hardware();
+    const std::span<const PhysicalDevice> all = instance_->hardware();
     return static_cast<size_t>(index) < all.size() ? &all[index].info : nullptr;
   }
   void open(int index) override {
@@ -97,8 +98,8 @@ class Loader final : public Driver {
   moe_device_speed probe(const Compute& compute, int device, size_t host_bytes) const override {
     return measure_speed(compute, numbered(devices_, device), host_bytes);
   }
-  std::unique_ptr<Backend> place(const Placing& placing) const override {
-    return std::make_unique<Sites>(devices_, placing);
+  std::unique_ptr<Backend> place(const Placement& placement) const override {
+    return std::make_unique<VulkanBackend>(devices_, placement);
   }
 
  private:

@@ -11,40 +11,41 @@
 
 namespace moe::vulkan {
 
-// The parts of one model that devices run. It must go before the network and the Experts do.
+// The parts of one model that devices run. Destroy it before the network and the Experts.
 class Backend {
  public:
   using OnDone = std::function<void(const std::exception_ptr& failure)>;
 
   virtual ~Backend() = default;
 
-  // On the engine thread, and one at a time. `on_done` comes from another.
+  // Evicts and uploads Experts. Call it on the engine thread, with one call pending at a time.
+  // `on_done` is called from another thread.
   virtual void admit(std::span<const int> evicted, std::vector<int> admitted, OnDone on_done) = 0;
   // These two may be called from any thread.
   virtual void describe_experts(std::span<uint8_t> held, std::span<int32_t> slots) const = 0;
   virtual void report(moe_statistics& statistics) const = 0;
 };
 
-struct Placing {
+struct Placement {
   Network& network;  // loaded
   const Experts& experts;
   std::span<const moe_device_share> shares;
   std::span<const moe_expert_pool> pools;
-  FunctionRef<void()> carry_on;  // throws to give up
+  FunctionRef<void()> check_abandoned;  // throws to give up
 };
 
-// The loader, and the devices that have been opened. These are numbered in that order.
+// The Vulkan loader, and the open devices, which are numbered in the order of opening.
 class Driver {
  public:
   virtual ~Driver() = default;
 
-  // Null past the last.
+  // Returns null if `index` is past the last physical device.
   virtual const moe_device_info* hardware(int index) const = 0;
-  // Each of these two is called on the engine thread, before any model is placed.
+  // `open` and `probe` are called on the engine thread, before any model is placed.
   virtual void open(int index) = 0;
   virtual moe_device_speed probe(const Compute& compute, int device, size_t host_bytes) const = 0;
   // If it throws, the network is as it was.
-  virtual std::unique_ptr<Backend> place(const Placing& placing) const = 0;
+  virtual std::unique_ptr<Backend> place(const Placement& placement) const = 0;
 };
 
 bool is_built();

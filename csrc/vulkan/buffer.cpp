@@ -6,7 +6,7 @@ namespace moe::vulkan {
 namespace {
 
 // Drivers list the plainest of the types that have some properties first.
-Word memory_type(const Hardware& hardware, Word allowed, Buffer::Side side) {
+Word memory_type(const PhysicalDevice& hardware, Word allowed, Buffer::Side side) {
   constexpr Word kMapped =
       VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
   const bool on_host = side == Buffer::Side::kHost;

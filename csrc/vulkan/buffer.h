@@ -13,7 +13,7 @@ class Buffer {
 
   VkBuffer handle() const { return buffer_.get(); }
   size_t bytes() const { return bytes_; }
-  // Each is for one side only.
+  // Only a device buffer has an address, and only a host buffer has data.
   Address address() const { return address_; }
   uint8_t* data() const { return data_; }
 
@@ -26,12 +26,12 @@ class Buffer {
 };
 
 // A place in a buffer on the device.
-struct Spot {
+struct DevicePointer {
   const Buffer* buffer = nullptr;
   size_t offset = 0;
 
   Address address() const { return buffer->address() + offset; }
-  Spot operator+(size_t bytes) const { return {buffer, offset + bytes}; }
+  DevicePointer operator+(size_t bytes) const { return {buffer, offset + bytes}; }
 };
 
 }  // namespace moe::vulkan

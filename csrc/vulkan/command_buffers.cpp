@@ -4,21 +4,21 @@
 
 namespace moe::vulkan {
 
-void Recorder::send(const Port& port, size_t rows) const {
-  const VkBufferCopy range{port.pinned_offset, port.offset, rows * port.row_bytes};
-  station_.stream().device().api().CmdCopyBuffer(commands_, station_.pinned().handle(),
-                                                 station_.scratch().handle(), 1, &range);
+void Recorder::send(const StagedArea& staged, size_t rows) const {
+  const VkBufferCopy range{staged.pinned_offset, staged.offset, rows * staged.row_bytes};
+  context_.stream().device().api().CmdCopyBuffer(commands_, context_.pinned().handle(),
+                                                 context_.scratch().handle(), 1, &range);
 }
 
-void Recorder::fetch(const Port& port) const {
-  const VkBufferCopy range{port.offset, port.pinned_offset, rows_ * port.row_bytes};
-  station_.stream().device().api().CmdCopyBuffer(commands_, station_.scratch().handle(),
-                                                 station_.pinned().handle(), 1, &range);
+void Recorder::fetch(const StagedArea& staged) const {
+  const VkBufferCopy range{staged.offset, staged.pinned_offset, rows_ * staged.row_bytes};
+  context_.stream().device().api().CmdCopyBuffer(commands_, context_.scratch().handle(),
+                                                 context_.pinned().handle(), 1, &range);
 }
 
 void Recorder::dispatch(const Kernel& kernel, const void* arguments, Word bytes,
                         const Grid& grid) const {
-  Device& device = station_.stream().device();
+  Device& device = context_.stream().device();
   const auto& most = device.hardware().limits.maxComputeWorkGroupCount;
   if (grid.x > most[0] || grid.y > most[1] || grid.z > most[2]) {
     throw DeviceError("a step of this model has more workgroups than the device can run");
@@ -30,26 +30,26 @@ void Recorder::dispatch(const Kernel& kernel, const void* arguments, Word bytes,
   api.CmdDispatch(commands_, grid.x, grid.y, grid.z);
 }
 
-void Script::record(Station& station, int most_rows, int sizes,
-                    FunctionRef<void(const Recorder&)> write) {
+void CommandBuffers::record(DeviceContext& context, int most_rows, int sizes,
+                            FunctionRef<void(const Recorder&)> write) {
   static_assert(std::has_single_bit(Word{MOE_MOST_FEW_ROWS}));
-  Stream& stream = station.stream();
+  Stream& stream = context.stream();
   for (int power = 1; power / 2 < most_rows; power *= 2) {
-    VkCommandBuffer& commands = recordings_.emplace_back();
+    VkCommandBuffer& commands = buffers_.emplace_back();
     if (!covers(sizes, power)) continue;
     commands = stream.allocate();
     stream.record(commands, [&] {
-      write({station, commands, std::min(power, most_rows)});
+      write({context, commands, std::min(power, most_rows)});
       stream.barrier(commands);
-      stream.device().api().CmdFillBuffer(commands, station.pinned().handle(),
+      stream.device().api().CmdFillBuffer(commands, context.pinned().handle(),
                                           Layout::kCounts.pinned_offset + offsetof(Counts, done),
                                           sizeof(Word), 1);
     });
   }
 }
 
-VkCommandBuffer Script::for_rows(int rows) const {
-  return recordings_[std::bit_width(static_cast<Word>(rows - 1))];
+VkCommandBuffer CommandBuffers::for_rows(int rows) const {
+  return buffers_[std::bit_width(static_cast<Word>(rows - 1))];
 }
 
 }  // namespace moe::vulkan

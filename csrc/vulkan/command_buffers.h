@@ -1,4 +1,5 @@
-// Commands that are recorded at load, once for each power of two of rows, and then only submitted.
+// A program's command buffers. They are recorded at load, one for each power of two of rows, so a
+// step only has to submit one.
 #pragma once
 
 #include <cstddef>
@@ -21,19 +22,19 @@ struct Grid {
 // Commands run in any order, except across a barrier.
 class Recorder {
  public:
-  Recorder(Station& station, VkCommandBuffer commands, int rows)
-      : station_(station), commands_(commands), rows_(rows) {}
+  Recorder(DeviceContext& context, VkCommandBuffer commands, int rows)
+      : context_(context), commands_(commands), rows_(rows) {}
 
-  // The most that the commands will get.
+  // The most rows that this command buffer will be submitted for.
   Word rows() const { return rows_; }
-  Address at(const Area& area) const { return station_.scratch().address() + area.offset; }
+  Address at(const Area& area) const { return context_.scratch().address() + area.offset; }
   Address row_count() const { return at(Layout::kCounts) + offsetof(Counts, rows); }
   Address slot_count() const { return at(Layout::kCounts) + offsetof(Counts, slots); }
   Address task_count() const { return at(Layout::kCounts) + offsetof(Counts, tasks); }
 
-  void send(const Port& port, size_t rows) const;
-  void fetch(const Port& port) const;
-  void barrier() const { station_.stream().barrier(commands_); }
+  void send(const StagedArea& staged, size_t rows) const;
+  void fetch(const StagedArea& staged) const;
+  void barrier() const { context_.stream().barrier(commands_); }
   template <class Arguments>
   void dispatch(const Kernel& kernel, const Arguments& arguments, const Grid& grid) const {
     static_assert(sizeof arguments <= Device::kArgumentBytes);
@@ -43,18 +44,19 @@ class Recorder {
  private:
   void dispatch(const Kernel& kernel, const void* arguments, Word bytes, const Grid& grid) const;
 
-  Station& station_;
+  DeviceContext& context_;
   VkCommandBuffer commands_;
   Word rows_;
 };
 
-class Script {
+class CommandBuffers {
  public:
-  void record(Station& station, int most_rows, int sizes, FunctionRef<void(const Recorder&)> write);
+  void record(DeviceContext& context, int most_rows, int sizes,
+              FunctionRef<void(const Recorder&)> write);
   VkCommandBuffer for_rows(int rows) const;
 
  private:
-  std::vector<VkCommandBuffer> recordings_;
+  std::vector<VkCommandBuffer> buffers_;
 };
 
 }  // namespace moe::vulkan

@@ -2,7 +2,7 @@
 
 namespace moe::vulkan {
 
-Device::Device(std::shared_ptr<const Instance> instance, const Hardware& hardware)
+Device::Device(std::shared_ptr<const Instance> instance, const PhysicalDevice& hardware)
     : instance_(std::move(instance)), hardware_(hardware) {
   const float priority = 1;
   auto queue = blank<VkDeviceQueueCreateInfo>(VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO);

@@ -15,14 +15,14 @@ class Device {
  public:
   static constexpr Word kArgumentBytes = 128;  // what every device has for push constants
 
-  Device(std::shared_ptr<const Instance> instance, const Hardware& hardware);
+  Device(std::shared_ptr<const Instance> instance, const PhysicalDevice& hardware);
   ~Device();
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
 
   const Api& api() const { return instance_->api(); }
   VkDevice handle() const { return handle_; }
-  const Hardware& hardware() const { return hardware_; }
+  const PhysicalDevice& hardware() const { return hardware_; }
   size_t largest_buffer_bytes() const { return hardware_.info.largest_buffer_bytes; }
   VkPipelineLayout layout() const { return layout_; }
 
@@ -36,7 +36,7 @@ class Device {
   VkPipeline compile(const Kernel& kernel) const;
 
   std::shared_ptr<const Instance> instance_;
-  const Hardware& hardware_;
+  const PhysicalDevice& hardware_;
   VkDevice handle_ = nullptr;
   VkPipelineLayout layout_{};
   std::mutex queue_mutex_;
@@ -45,8 +45,8 @@ class Device {
   std::map<Kernel, VkPipeline> pipelines_;
 };
 
-// An object of a device. It drains the queue before it goes, since a failure may have left work
-// there that uses it.
+// Owns a Vulkan handle. The destructor waits for the queue to be idle, since a failure may have
+// left work in the queue that uses the handle.
 template <class Handle, auto kDestroy>
 class Owned {
  public:

@@ -21,18 +21,18 @@ void Counters::report(moe_statistics& statistics) const {
   statistics.device_error = failure_;
 }
 
-Station::Station(Device& device, const Inventory& inventory, Counters& counters)
+DeviceContext::DeviceContext(Device& device, const Requirements& requirements, Counters& counters)
     : counters_(counters),
-      scratch_(device, inventory.scratch_bytes, Buffer::Side::kDevice),
-      pinned_(device, inventory.pinned_bytes, Buffer::Side::kHost),
+      scratch_(device, requirements.scratch_bytes, Buffer::Side::kDevice),
+      pinned_(device, requirements.pinned_bytes, Buffer::Side::kHost),
       stream_(device, counters.passes) {}
 
-void Station::fail(const DeviceError& error) noexcept {
+void DeviceContext::fail(const DeviceError& error) noexcept {
   counters_.fail(error.what());
   failed_ = true;
 }
 
-bool Station::attempt(FunctionRef<void()> body) {
+bool DeviceContext::attempt(FunctionRef<void()> body) {
   if (failed_) return false;
   try {
     body();
@@ -47,7 +47,7 @@ bool Station::attempt(FunctionRef<void()> body) {
   }
 }
 
-bool Station::begin(const Counts& counts, FunctionRef<void()> body) {
+bool DeviceContext::begin(const Counts& counts, FunctionRef<void()> body) {
   return attempt([&] {
     stream_.wait();  // a mixture whose CPU part threw has left its program running
     *items<Counts>(Layout::kCounts) = counts;
@@ -55,7 +55,7 @@ bool Station::begin(const Counts& counts, FunctionRef<void()> body) {
   });
 }
 
-void Station::wait(const Compute& compute) {
+void DeviceContext::wait(const Compute& compute) {
   compute.pool.rest();
   stream_.wait();
   // Vulkan lets a wait succeed on a lost device, whose results are then stale.
@@ -64,22 +64,23 @@ void Station::wait(const Compute& compute) {
   }
 }
 
-Rows Station::rows(const Port& port) const {
+Rows DeviceContext::rows(const StagedArea& staged) const {
   Rows view;
-  view.values = items<float>(port);
-  view.stride = port.stride();
+  view.values = items<float>(staged);
+  view.stride = staged.stride();
   return view;
 }
 
-void Station::put(const Compute& compute, const Rows& source, int count, int width,
-                  const Port& port) const {
-  const Rows target = rows(port);
+void DeviceContext::put(const Compute& compute, const Rows& source, int count, int width,
+                        const StagedArea& staged) const {
+  const Rows target = rows(staged);
   compute.pool.for_rows(count, [&](int row) { std::copy_n(source[row], width, target[row]); });
 }
 
-void Station::get(const Compute& compute, const Port& port, int count, const Rows& target) const {
-  const Rows source = rows(port);
-  const size_t width = port.stride() - Rows::stride_for(0);  // the gap is nobody's to write
+void DeviceContext::get(const Compute& compute, const StagedArea& staged, int count,
+                        const Rows& target) const {
+  const Rows source = rows(staged);
+  const size_t width = staged.stride() - Rows::stride_for(0);  // without the gap between rows
   compute.pool.for_rows(count, [&](int row) { std::copy_n(source[row], width, target[row]); });
 }
 

@@ -1,20 +1,21 @@
-// Where one model's programs run on one device. Only the engine thread runs them.
+// The stream, scratch buffer and staging buffer that one model's programs share on one device. Only
+// the engine thread runs programs.
 //
-// After a first failure a station declines everything, and so the CPU does it.
+// After the device's first failure, the context refuses all work, and the CPU does it instead.
 #pragma once
 
 #include "vulkan/layout.h"
 
 namespace moe::vulkan {
 
-// What the stations of a model report. Any thread may read it.
+// The statistics of all of a model's devices. Any thread may read them.
 class Counters {
  public:
   void fail(const char* cause) noexcept;
   void report(moe_statistics& statistics) const;
 
-  Traffic passes;
-  Traffic uploads;  // in the background, which no pass waits for
+  QueueCounters passes;
+  QueueCounters uploads;  // in the background, which no pass waits for
   std::atomic<uint64_t> attention_tokens{0};
   std::atomic<uint64_t> expert_hits{0};
   std::atomic<uint64_t> expert_uploads{0};
@@ -25,9 +26,9 @@ class Counters {
   moe_message failure_{};
 };
 
-class Station {
+class DeviceContext {
  public:
-  Station(Device& device, const Inventory& inventory, Counters& counters);
+  DeviceContext(Device& device, const Requirements& requirements, Counters& counters);
 
   Stream& stream() { return stream_; }
   Counters& counters() const { return counters_; }
@@ -38,19 +39,20 @@ class Station {
   void fail(const DeviceError& error) noexcept;
   // Returns false if the device fails, or has failed before. Other errors pass through.
   bool attempt(FunctionRef<void()> body);
-  // The same, for a body that starts a program and so writes to pinned memory.
+  // Like `attempt`, for a body that starts a program. It first waits until the staging buffer is
+  // free, and writes the counts there.
   bool begin(const Counts& counts, FunctionRef<void()> body);
   void wait(const Compute& compute);
 
   template <class Item>
-  Item* items(const Port& port) const {
-    return reinterpret_cast<Item*>(pinned_.data() + port.pinned_offset);
+  Item* items(const StagedArea& staged) const {
+    return reinterpret_cast<Item*>(pinned_.data() + staged.pinned_offset);
   }
-  Rows rows(const Port& port) const;
+  Rows rows(const StagedArea& staged) const;
   void put(const Compute& compute, const Rows& source, int count, int width,
-           const Port& port) const;
-  // Whole rows, which must be as far apart as the port's.
-  void get(const Compute& compute, const Port& port, int count, const Rows& target) const;
+           const StagedArea& staged) const;
+  // Copies whole rows, so `target` must have the area's stride.
+  void get(const Compute& compute, const StagedArea& staged, int count, const Rows& target) const;
 
  private:
   Counters& counters_;

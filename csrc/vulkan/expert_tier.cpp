@@ -95,13 +95,13 @@ void ExpertTier::fill(Pool& pool, Device& device) {
   pool.plan.slots = static_cast<int32_t>(pool.free_slots.size());
 }
 
-bool ExpertTier::allocate(int share, Station& station, Uploader& uploader) {
+bool ExpertTier::allocate(int share, DeviceContext& context, Uploader& uploader) {
   bool any = false;
   for (Pool& pool : pools_) {
     if (pool.plan.share != share) continue;
-    pool.station = &station;
+    pool.context = &context;
     pool.uploader = &uploader;
-    fill(pool, station.stream().device());
+    fill(pool, context.stream().device());
     any = true;
   }
   return any;
@@ -127,7 +127,7 @@ void ExpertTier::upload(Pool& pool, std::span<const int> keys) {
   for (const int key : keys) {
     Entry& entry = entries_[key];
     if (entry.pool != &pool || entry.slot.buffer != nullptr) continue;
-    if (pool.free_slots.empty() || stopping_ || !pool.station->works()) break;
+    if (pool.free_slots.empty() || stopping_ || !pool.context->works()) break;
     experts_.store->lend(key, [&](const FeedForward& weights) {
       entry.slot = pool.free_slots.back();
       pool.free_slots.pop_back();
@@ -159,7 +159,7 @@ void ExpertTier::admit(std::span<const int> evicted, std::vector<int> admitted, 
       try {
         upload(pool, keys);
       } catch (const DeviceError& error) {
-        pool.station->fail(error);
+        pool.context->fail(error);
       } catch (...) {
         failure = std::current_exception();
       }
@@ -178,17 +178,17 @@ void ExpertTier::admit(std::span<const int> evicted, std::vector<int> admitted, 
 
 void ExpertTier::describe(std::span<uint8_t> held, std::span<int32_t> slots) const {
   for (size_t key = 0; key < std::min(held.size(), entries_.size()); ++key) {
-    held[key] = entries_[key].address != 0 && entries_[key].pool->station->works() ? 1 : 0;
+    held[key] = entries_[key].address != 0 && entries_[key].pool->context->works() ? 1 : 0;
   }
   for (size_t index = 0; index < std::min(slots.size(), pools_.size()); ++index) {
-    slots[index] = pools_[index].station->works() ? pools_[index].plan.slots : 0;
+    slots[index] = pools_[index].context->works() ? pools_[index].plan.slots : 0;
   }
 }
 
 uint64_t ExpertTier::held_bytes() const {
   uint64_t bytes = 0;
   for (const Entry& entry : entries_) {
-    if (entry.address != 0 && entry.pool->station->works()) bytes += entry.layout->bytes;
+    if (entry.address != 0 && entry.pool->context->works()) bytes += entry.layout->bytes;
   }
   return bytes;
 }

@@ -1,7 +1,7 @@
 // The Experts that a model's devices hold, in pools of equal slots. The host decides which.
 //
-// An Expert leaves on the engine thread, between blocks, and arrives on a thread of the tier's
-// own. Its address is published only once all of its bytes are on the device.
+// An Expert is evicted on the engine thread, between blocks, and uploaded on the tier's own thread.
+// Its address is published only once all of its bytes are on the device.
 #pragma once
 
 #include <functional>
@@ -22,7 +22,7 @@ struct SlotLayout {
     bool operator==(const Part& other) const;
   };
 
-  // There is none if the Experts differ, since one dispatch runs them all.
+  // Returns nothing if the layer's Experts differ in layout, since one dispatch runs them all.
   static std::optional<SlotLayout> of(const ExpertCatalog& catalog, const ExpertLayer& layer);
   FeedForward shapes() const;
   bool operator==(const SlotLayout&) const = default;
@@ -43,9 +43,9 @@ class ExpertTier {
   // Returns false if that share has no pool with such slots. The layout must outlive the tier.
   bool add(int share, const ExpertLayer& layer, const SlotLayout& layout);
   // A pool makes do with fewer slots if the driver refuses. Returns false if the share has none.
-  bool allocate(int share, Station& station, Uploader& uploader);
+  bool allocate(int share, DeviceContext& context, Uploader& uploader);
 
-  // 0 unless the Expert is there.
+  // Returns 0 unless the Expert is on a device.
   Address address(int key) const { return entries_[key].address.load(std::memory_order_acquire); }
   // Keys that are held already, that have no free slot or that cannot be read are passed over.
   void admit(std::span<const int> evicted, std::vector<int> admitted, OnDone on_done);
@@ -56,15 +56,15 @@ class ExpertTier {
  private:
   struct Pool {
     moe_expert_pool plan;
-    Station* station = nullptr;
+    DeviceContext* context = nullptr;
     Uploader* uploader = nullptr;
     std::deque<Buffer> buffers{};
-    std::vector<Spot> free_slots{};
+    std::vector<DevicePointer> free_slots{};
   };
   struct Entry {
     Pool* pool = nullptr;
     const SlotLayout* layout = nullptr;
-    Spot slot{};
+    DevicePointer slot{};
     std::atomic<Address> address{0};
   };
 

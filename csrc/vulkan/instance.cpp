@@ -25,12 +25,13 @@ void set_text(char (&field)[Size], std::string_view text) {
 }  // namespace
 
 Features::Features()
-    : second(blank<decltype(second)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES)),
-      first(blank<decltype(first)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES, &second)),
-      all(blank<decltype(all)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, &first)) {
-  first.storageBuffer16BitAccess = VK_TRUE;
-  second.bufferDeviceAddress = VK_TRUE;
-  second.timelineSemaphore = VK_TRUE;
+    : vulkan12(blank<decltype(vulkan12)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES)),
+      vulkan11(blank<decltype(vulkan11)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
+                                         &vulkan12)),
+      all(blank<decltype(all)>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, &vulkan11)) {
+  vulkan11.storageBuffer16BitAccess = VK_TRUE;
+  vulkan12.bufferDeviceAddress = VK_TRUE;
+  vulkan12.timelineSemaphore = VK_TRUE;
 }
 
 Instance::Instance(const char* loader) {
@@ -68,10 +69,10 @@ void Instance::find_hardware() {
   for (Word index = 0; index < count; ++index) hardware_.push_back(describe(handles[index]));
 }
 
-Hardware Instance::describe(VkPhysicalDevice handle) const {
+PhysicalDevice Instance::describe(VkPhysicalDevice handle) const {
   VkPhysicalDeviceProperties properties{};
   api_.GetPhysicalDeviceProperties(handle, &properties);
-  Hardware hardware{.handle = handle, .limits = properties.limits};
+  PhysicalDevice hardware{.handle = handle, .limits = properties.limits};
   moe_device_info& info = hardware.info;
   set_text(info.name, text_of(properties.deviceName));
   info.kind = kind_of(properties.deviceType);
@@ -85,7 +86,7 @@ Hardware Instance::describe(VkPhysicalDevice handle) const {
 }
 
 // A family without graphics does not queue behind the desktop.
-bool Instance::find_queue_family(Hardware& hardware) const {
+bool Instance::find_queue_family(PhysicalDevice& hardware) const {
   Word count = 0;
   api_.GetPhysicalDeviceQueueFamilyProperties(hardware.handle, &count, nullptr);
   std::vector<VkQueueFamilyProperties> families(count);
@@ -100,13 +101,13 @@ bool Instance::find_queue_family(Hardware& hardware) const {
   return found;
 }
 
-const char* Instance::missing_feature(const Hardware& hardware) const {
+const char* Instance::missing_feature(const PhysicalDevice& hardware) const {
   Features features;
   api_.GetPhysicalDeviceFeatures2(hardware.handle, &features.all);
   const VkPhysicalDeviceLimits& limits = hardware.limits;
-  if (features.second.bufferDeviceAddress == VK_FALSE) return "buffer device addresses";
-  if (features.second.timelineSemaphore == VK_FALSE) return "timeline semaphores";
-  if (features.first.storageBuffer16BitAccess == VK_FALSE) return "16-bit storage";
+  if (features.vulkan12.bufferDeviceAddress == VK_FALSE) return "buffer device addresses";
+  if (features.vulkan12.timelineSemaphore == VK_FALSE) return "timeline semaphores";
+  if (features.vulkan11.storageBuffer16BitAccess == VK_FALSE) return "16-bit storage";
   if (std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) <
       kWideGroup) {
     return "workgroups of 256 threads";
@@ -114,7 +115,7 @@ const char* Instance::missing_feature(const Hardware& hardware) const {
   return limits.maxComputeSharedMemorySize < kSharedBytes ? "32 KiB of shared memory" : "";
 }
 
-void Instance::measure_memory(Hardware& hardware) const {
+void Instance::measure_memory(PhysicalDevice& hardware) const {
   Word count = 0;
   api_.EnumerateDeviceExtensionProperties(hardware.handle, nullptr, &count, nullptr);
   std::vector<VkExtensionProperties> extensions(count);

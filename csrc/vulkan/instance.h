@@ -8,7 +8,7 @@
 
 namespace moe::vulkan {
 
-struct Hardware {
+struct PhysicalDevice {
   VkPhysicalDevice handle = nullptr;
   moe_device_info info{};
   VkPhysicalDeviceLimits limits{};
@@ -16,14 +16,14 @@ struct Hardware {
   Word queue_family = 0;
 };
 
-// The features that the shaders and the streams use, as a chain from `all`.
+// The features that the shaders and the streams use, as a pNext chain that starts at `all`.
 struct Features {
   Features();
   Features(const Features&) = delete;
   Features& operator=(const Features&) = delete;
 
-  VkPhysicalDeviceVulkan12Features second;
-  VkPhysicalDeviceVulkan11Features first;
+  VkPhysicalDeviceVulkan12Features vulkan12;
+  VkPhysicalDeviceVulkan11Features vulkan11;
   VkPhysicalDeviceFeatures2 all;
 };
 
@@ -35,18 +35,18 @@ class Instance {
   Instance& operator=(const Instance&) = delete;
 
   const Api& api() const { return api_; }
-  std::span<const Hardware> hardware() const { return hardware_; }
+  std::span<const PhysicalDevice> hardware() const { return hardware_; }
 
  private:
   void find_hardware();
-  Hardware describe(VkPhysicalDevice handle) const;
-  bool find_queue_family(Hardware& hardware) const;
-  const char* missing_feature(const Hardware& hardware) const;
-  void measure_memory(Hardware& hardware) const;
+  PhysicalDevice describe(VkPhysicalDevice handle) const;
+  bool find_queue_family(PhysicalDevice& hardware) const;
+  const char* missing_feature(const PhysicalDevice& hardware) const;
+  void measure_memory(PhysicalDevice& hardware) const;
 
   VkInstance handle_ = nullptr;
   Api api_;
-  std::vector<Hardware> hardware_;
+  std::vector<PhysicalDevice> hardware_;
 };
 
 }  // namespace moe::vulkan

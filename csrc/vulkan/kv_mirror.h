@@ -1,7 +1,8 @@
 // A device's copy of the most recently read KV pages of one pool, for the layers that it runs.
 //
-// The host's pages stay the truth: a program writes each new position to both. So forks, rewinds
-// and saves need nothing from the device, and a page that is missing here is simply uploaded.
+// This is a write-through cache: a program writes each new position to the host's page too. So
+// forks, rewinds and saves need nothing from the device, and a page that is missing here is simply
+// uploaded.
 #pragma once
 
 #include <list>
@@ -22,11 +23,11 @@ class KvMirror {
 
   explicit KvMirror(int slots) : slots_(slots) {}
 
-  // Returns the layer's number here. Layers run in the order in which they are added.
+  // Returns the layer's number within the mirror. Layers run in the order in which they are added.
   int add(const PagedCache& cache);
   bool empty() const { return layers_.empty(); }
   size_t slots() const { return slots_; }
-  // Sequences that share pages list each of them.
+  // The table is longer than the slots, since a shared page has an entry for each sequence.
   size_t most_entries() const { return 4 * slots(); }
 
   void allocate(Device& device, Uploader& uploader);

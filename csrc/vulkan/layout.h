@@ -1,5 +1,6 @@
-// Where a program keeps its activations. A device runs one program at a time, so each of them
-// starts again at the first byte of the device's scratch, and of the pinned memory beside it.
+// Where a program keeps its activations. A device runs one program at a time, so all programs share
+// one scratch buffer on the device and one pinned staging buffer on the host, each from its first
+// byte.
 #pragma once
 
 #include "layers/operations/block.h"
@@ -7,8 +8,8 @@
 
 namespace moe::vulkan {
 
-// All that some programs will need of a device.
-struct Inventory {
+// The weights and the memory that a set of programs needs on a device.
+struct Requirements {
   const Limits& limits;
   Weights weights{};
   size_t scratch_bytes = 0;
@@ -24,31 +25,36 @@ struct Area {
   Area from_column(size_t column) const { return {offset + column * sizeof(float), row_bytes}; }
 };
 
-// An area with a twin in pinned memory. Shaders reread their inputs often, so never across the bus.
-struct Port : Area {
+// An area with a staging copy in pinned memory. Shaders reread their inputs often, so they read the
+// device's copy and never the host's.
+struct StagedArea : Area {
   size_t pinned_offset = 0;
 };
 
-// A command buffer is recorded for the most that it may get. These say what there is.
+// A command buffer is recorded for its largest batch. Shaders read the actual sizes from here.
 struct Counts {
   Word rows;
   Word slots = 0;
   Word tasks = 0;  // of attention, or a mixture's tiles
-  Word done = 0;   // set by a script's last command
+  Word done = 0;   // set by the last command of a command buffer
 };
 
 class Layout {
  public:
-  static constexpr Port kCounts{{0, sizeof(Counts)}, 0};
+  static constexpr StagedArea kCounts{{0, sizeof(Counts)}, 0};
 
-  explicit Layout(Inventory& inventory) : inventory_(inventory) { port(1, sizeof(Counts)); }
+  explicit Layout(Requirements& requirements) : requirements_(requirements) {
+    staged_area(1, sizeof(Counts));
+  }
 
   Area area(size_t rows, size_t row_bytes) {
-    return {take(scratch_bytes_, inventory_.scratch_bytes, rows * row_bytes), row_bytes};
+    return {take(scratch_bytes_, requirements_.scratch_bytes, rows * row_bytes), row_bytes};
   }
-  Port port(size_t rows, size_t row_bytes) { return with_twin(area(rows, row_bytes), rows); }
-  Port with_twin(const Area& area, size_t rows) {
-    return {area, take(pinned_bytes_, inventory_.pinned_bytes, rows * area.row_bytes)};
+  StagedArea staged_area(size_t rows, size_t row_bytes) {
+    return with_staging(area(rows, row_bytes), rows);
+  }
+  StagedArea with_staging(const Area& area, size_t rows) {
+    return {area, take(pinned_bytes_, requirements_.pinned_bytes, rows * area.row_bytes)};
   }
 
   // Rows are as far apart as on the host.
@@ -61,7 +67,7 @@ class Layout {
     return offset;
   }
 
-  Inventory& inventory_;
+  Requirements& requirements_;
   size_t scratch_bytes_ = 0;
   size_t pinned_bytes_ = 0;
 };

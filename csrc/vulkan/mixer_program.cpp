@@ -8,8 +8,9 @@ namespace moe::vulkan {
 // another has written.
 class MixerProgram::Translator final : public Projector {
  public:
-  Translator(Inventory& inventory, Layout& layout, Half& half, const Rows& end, const Area& area)
-      : inventory_(inventory), layout_(layout), half_(half), areas_{{&end, area}} {}
+  Translator(Requirements& requirements, Layout& layout, Half& half, const Rows& end,
+             const Area& area)
+      : requirements_(requirements), layout_(layout), half_(half), areas_{{&end, area}} {}
 
   // What was read before it was written comes from the CPU, and what was written can go to it.
   void cross_with_inputs() const { cross_with(inputs_); }
@@ -19,7 +20,8 @@ class MixerProgram::Translator final : public Projector {
     const Area source = read(input.floats);
     for (const Projection& projection : projections) {
       if (projection.linear.weight == nullptr) continue;
-      add_product(inventory_.weights.add(projection.linear), source, write(projection.output), {});
+      add_product(requirements_.weights.add(projection.linear), source, write(projection.output),
+                  {});
     }
   }
 
@@ -27,14 +29,14 @@ class MixerProgram::Translator final : public Projector {
                const Rows& output) override {
     const Area source = read(input.floats);
     const Area target = write(output);
-    const Steps steps{static_cast<Word>(grouped.shape().input_stride),
-                      static_cast<Word>(grouped.shape().output_stride)};
+    const Strides strides{static_cast<Word>(grouped.shape().input_stride),
+                          static_cast<Word>(grouped.shape().output_stride)};
     const std::span<const Linear> all = grouped.linears();
     for (size_t first = 0, end = 0; first < all.size(); first = end) {
       while (end < all.size() && all[end].weight->format == all[first].weight->format) ++end;
-      add_product({inventory_.weights.add(all.subspan(first, end - first))},
-                  source.from_column(first * steps.input), target.from_column(first * steps.output),
-                  steps);
+      add_product({requirements_.weights.add(all.subspan(first, end - first))},
+                  source.from_column(first * strides.input),
+                  target.from_column(first * strides.output), strides);
     }
   }
 
@@ -43,7 +45,7 @@ class MixerProgram::Translator final : public Projector {
   void normalise(const Norm& norm, const Activations& values, int width) override {
     add_barrier();
     half_.commands.emplace_back(
-        [own = inventory_.weights.add(norm, width), area = write(values.floats),
+        [own = requirements_.weights.add(norm, width), area = write(values.floats),
          width](const Recorder& recorder) { vulkan::normalise(recorder, own, area, width); });
   }
 
@@ -52,7 +54,7 @@ class MixerProgram::Translator final : public Projector {
  private:
   Area area_of(const Rows& rows, std::vector<const Rows*>& newcomers) {
     if (!areas_.contains(&rows)) {
-      areas_[&rows] = layout_.area(inventory_.limits.step_tokens, rows.stride * sizeof(float));
+      areas_[&rows] = layout_.area(requirements_.limits.step_tokens, rows.stride * sizeof(float));
       newcomers.push_back(&rows);
     }
     return areas_[&rows];
@@ -69,19 +71,19 @@ class MixerProgram::Translator final : public Projector {
     half_.commands.emplace_back([](const Recorder& recorder) { recorder.barrier(); });
     unsettled_.clear();
   }
-  void add_product(DeviceLinear linear, Area source, Area target, Steps steps) {
+  void add_product(DeviceLinear linear, Area source, Area target, Strides strides) {
     half_.commands.emplace_back([=](const Recorder& recorder) {
-      vulkan::project(recorder, linear, source, target, steps);
+      vulkan::project(recorder, linear, source, target, strides);
     });
   }
   void cross_with(const std::vector<const Rows*>& list) const {
     for (const Rows* rows : list) {
-      half_.crossings.push_back(
-          {rows, layout_.with_twin(areas_.at(rows), inventory_.limits.step_tokens)});
+      half_.transfers.push_back(
+          {rows, layout_.with_staging(areas_.at(rows), requirements_.limits.step_tokens)});
     }
   }
 
-  Inventory& inventory_;
+  Requirements& requirements_;
   Layout& layout_;
   Half& half_;
   std::map<const Rows*, Area> areas_;
@@ -90,56 +92,59 @@ class MixerProgram::Translator final : public Projector {
   std::set<const Rows*> unsettled_;
 };
 
-MixerProgram::MixerProgram(Inventory& inventory, Sublayer& sublayer, const Mixer& mixer, int sizes)
+MixerProgram::MixerProgram(Requirements& requirements, Sublayer& sublayer, const Mixer& mixer,
+                           int sizes)
     : mixer_(mixer),
-      most_rows_(inventory.limits.step_tokens),
+      most_rows_(requirements.limits.step_tokens),
       sizes_(sizes),
-      layout_(inventory),
-      ends_(inventory, layout_, sublayer) {
+      layout_(requirements),
+      io_(requirements, layout_, sublayer) {
   const Activations input;
-  Translator entering(inventory, layout_, entering_, input.floats, ends_.input());
+  Translator entering(requirements, layout_, entering_, input.floats, io_.input());
   mixer.enter(entering, input);
   entering.cross_with_outputs();
 
   const Rows output;
-  Translator leaving(inventory, layout_, leaving_, output, ends_.output());
+  Translator leaving(requirements, layout_, leaving_, output, io_.output());
   mixer.leave(leaving, output);
   leaving.cross_with_inputs();
 }
 
-void MixerProgram::record(Station& station) {
-  station_ = &station;
-  entering_.script.record(station, most_rows_, sizes_, [&](const Recorder& recorder) {
-    ends_.record_entry(recorder);
+void MixerProgram::record(DeviceContext& context) {
+  context_ = &context;
+  entering_.command_buffers.record(context, most_rows_, sizes_, [&](const Recorder& recorder) {
+    io_.record_entry(recorder);
     for (const auto& command : entering_.commands) command(recorder);
     recorder.barrier();
-    for (const Crossing& crossing : entering_.crossings) recorder.fetch(crossing.port);
+    for (const Transfer& transfer : entering_.transfers) recorder.fetch(transfer.staged);
   });
-  leaving_.script.record(station, most_rows_, sizes_, [&](const Recorder& recorder) {
-    for (const Crossing& crossing : leaving_.crossings)
-      recorder.send(crossing.port, recorder.rows());
+  leaving_.command_buffers.record(context, most_rows_, sizes_, [&](const Recorder& recorder) {
+    for (const Transfer& transfer : leaving_.transfers)
+      recorder.send(transfer.staged, recorder.rows());
     recorder.barrier();
     for (const auto& command : leaving_.commands) command(recorder);
-    ends_.record_exit(recorder);
+    io_.record_exit(recorder);
   });
 }
 
 bool MixerProgram::run(const Compute& compute, const Batch& batch, const Workspace& workspace) {
   const int rows = batch.rows();
-  return covers(sizes_, rows) && station_->begin({static_cast<Word>(rows)}, [&] {
-    ends_.put_input(*station_, compute, rows, workspace);
-    station_->stream().submit(entering_.script.for_rows(rows), leaving_.script.for_rows(rows));
-    station_->wait(compute);
-    for (const auto& [own, port] : entering_.crossings) station_->get(compute, port, rows, *own);
+  return covers(sizes_, rows) && context_->begin({static_cast<Word>(rows)}, [&] {
+    io_.put_input(*context_, compute, rows, workspace);
+    context_->stream().submit(entering_.command_buffers.for_rows(rows),
+                              leaving_.command_buffers.for_rows(rows));
+    context_->wait(compute);
+    for (const auto& [own, staged] : entering_.transfers)
+      context_->get(compute, staged, rows, *own);
 
     mixer_.mix(compute, batch);
 
-    for (const auto& [own, port] : leaving_.crossings) {
-      station_->put(compute, *own, rows, static_cast<int>(own->stride), port);
+    for (const auto& [own, staged] : leaving_.transfers) {
+      context_->put(compute, *own, rows, static_cast<int>(own->stride), staged);
     }
-    station_->stream().open_gate();
-    station_->wait(compute);
-    station_->get(compute, ends_.output(), rows, workspace.output);
+    context_->stream().open_gate();
+    context_->wait(compute);
+    context_->get(compute, io_.output(), rows, workspace.output);
   });
 }
 

@@ -12,34 +12,34 @@ namespace moe::vulkan {
 class MixerProgram final : public Program, public SublayerOffload {
  public:
   // The mixer's scratch must have been measured, which gives its rows their strides.
-  MixerProgram(Inventory& inventory, Sublayer& sublayer, const Mixer& mixer, int sizes);
+  MixerProgram(Requirements& requirements, Sublayer& sublayer, const Mixer& mixer, int sizes);
 
-  void record(Station& station) override;
-  void take_over() noexcept override { ends_.sublayer().offload_to(this); }
+  void record(DeviceContext& context) override;
+  void install() noexcept override { io_.sublayer().offload_to(this); }
   bool run(const Compute& compute, const Batch& batch, const Workspace& workspace) override;
 
  private:
   class Translator;
 
-  // Rows of the mixer's own that cross between the CPU and the device.
-  struct Crossing {
+  // Rows of the mixer's scratch that are copied to or from the device.
+  struct Transfer {
     const Rows* rows;
-    Port port;
+    StagedArea staged;
   };
   struct Half {
     std::vector<std::function<void(const Recorder&)>> commands;
-    std::vector<Crossing> crossings;
-    Script script;
+    std::vector<Transfer> transfers;
+    CommandBuffers command_buffers;
   };
 
   const Mixer& mixer_;
   int most_rows_;
   int sizes_;
   Layout layout_;
-  SublayerEnds ends_;
+  SublayerIo io_;
   Half entering_;
   Half leaving_;
-  Station* station_ = nullptr;
+  DeviceContext* context_ = nullptr;
 };
 
 }  // namespace moe::vulkan

@@ -4,53 +4,54 @@
 
 namespace moe::vulkan {
 
-MixtureProgram::MixtureProgram(Inventory& inventory, Mixture& mixture, const SlotLayout* slot,
+MixtureProgram::MixtureProgram(Requirements& requirements, Mixture& mixture, const SlotLayout* slot,
                                const ExpertTier* tier, Sizes sizes)
     : mixture_(mixture),
       tier_(tier),
       sizes_(sizes),
-      most_rows_(inventory.limits.step_tokens),
+      most_rows_(requirements.limits.step_tokens),
       top_k_(mixture.top_k()),
-      width_(inventory.limits.hidden_size),
-      layout_(inventory),
-      input_(layout_.port(most_rows_, Layout::row_bytes(width_))),
-      output_(layout_.port(most_rows_, input_.row_bytes)),
+      width_(requirements.limits.hidden_size),
+      layout_(requirements),
+      input_(layout_.staged_area(most_rows_, Layout::row_bytes(width_))),
+      output_(layout_.staged_area(most_rows_, input_.row_bytes)),
       first_slots_(mixture.layer().count) {
-  Weights& weights = inventory.weights;
+  Weights& weights = requirements.weights;
   if (sizes.experts != 0) {
     const size_t slots = static_cast<size_t>(most_rows_) * top_k_;
     const FeedForward shapes = slot->shapes();
     routed_.emplace(Routed{
-        *slot, weights.coding_of(slot->gate.shape),
-        shapes.up.weight != nullptr ? weights.coding_of(slot->up.shape) : Coding{},
-        weights.coding_of(slot->down.shape), layout_.port(slots, sizeof(Tile)),
-        layout_.port(most_rows_, top_k_ * sizeof(Word)),
-        layout_.port(most_rows_, top_k_ * sizeof(Term)),
+        *slot, weights.encoding_of(slot->gate.shape),
+        shapes.up.weight != nullptr ? weights.encoding_of(slot->up.shape) : Encoding{},
+        weights.encoding_of(slot->down.shape), layout_.staged_area(slots, sizeof(Tile)),
+        layout_.staged_area(most_rows_, top_k_ * sizeof(Word)),
+        layout_.staged_area(most_rows_, top_k_ * sizeof(Term)),
         Hidden(layout_, slots, shapes, mixture.gating()), layout_.area(slots, input_.row_bytes)});
   }
   if (sizes.shared != 0) {
     const DenseFeedForward& block = mixture.shared().value();
-    shared_.emplace(Shared{FeedForwardStages(inventory, layout_, block.weights(), block.gating()),
-                           weights.add(mixture.shared_gate()),
-                           layout_.area(most_rows_, Layout::row_bytes(1)),
-                           layout_.area(most_rows_, input_.row_bytes)});
+    shared_.emplace(
+        Shared{FeedForwardStages(requirements, layout_, block.weights(), block.gating()),
+               weights.add(mixture.shared_gate()), layout_.area(most_rows_, Layout::row_bytes(1)),
+               layout_.area(most_rows_, input_.row_bytes)});
   }
 }
 
 // Large tiles pay only when an Expert usually has more tokens than a small one holds.
-Multiplier MixtureProgram::multiplier_for(Word recorded_rows) const {
+MatmulKernel MixtureProgram::matmul_kernel_for(Word recorded_rows) const {
   const bool sparse = recorded_rows * top_k_ <= 4 * first_slots_.size();
-  return Multiplier::suited_to(sparse ? std::min<Word>(recorded_rows, MOE_MOST_FEW_ROWS)
-                                      : recorded_rows);
+  return MatmulKernel::suited_to(sparse ? std::min<Word>(recorded_rows, MOE_MOST_FEW_ROWS)
+                                        : recorded_rows);
 }
 
 Word MixtureProgram::most_tiles(Word recorded_rows) const {
   const Word slots = recorded_rows * top_k_;
-  return std::min<Word>(slots, slots / multiplier_for(recorded_rows).tokens + first_slots_.size());
+  return std::min<Word>(slots,
+                        slots / matmul_kernel_for(recorded_rows).tokens + first_slots_.size());
 }
 
 void MixtureProgram::record_product(const Recorder& recorder, const SlotLayout::Part& part,
-                                    const Coding& coding, const Area& input,
+                                    const Encoding& encoding, const Area& input,
                                     const Area& output) const {
   if (part.shape.format == nullptr) return;
   ProductArguments arguments{};
@@ -59,9 +60,9 @@ void MixtureProgram::record_product(const Recorder& recorder, const SlotLayout::
   arguments.bias = part.bias_offset;
   arguments.tiles = recorder.at(routed_->tiles);
   if (&part != &routed_->slot.down) arguments.gather = recorder.at(routed_->gather);
-  multiplier_for(recorder.rows())
-      .dispatch(recorder, coding, input, output, arguments,
-                {static_cast<Word>(coding.groups), most_tiles(recorder.rows())});
+  matmul_kernel_for(recorder.rows())
+      .dispatch(recorder, encoding, input, output, arguments,
+                {static_cast<Word>(encoding.groups), most_tiles(recorder.rows())});
 }
 
 void MixtureProgram::record_sum(const Recorder& recorder, bool routed, bool shared) const {
@@ -119,27 +120,27 @@ void MixtureProgram::record_all(const Recorder& recorder) const {
   recorder.fetch(output_);
 }
 
-void MixtureProgram::record(Station& station) {
-  station_ = &station;
-  script_.record(station, static_cast<int>(most_rows_), sizes_.shared | sizes_.experts,
-                 [&](const Recorder& recorder) { record_all(recorder); });
+void MixtureProgram::record(DeviceContext& context) {
+  context_ = &context;
+  command_buffers_.record(context, static_cast<int>(most_rows_), sizes_.shared | sizes_.experts,
+                          [&](const Recorder& recorder) { record_all(recorder); });
 }
 
 bool MixtureProgram::takes_expert(int key, int rows) const {
-  return covers(sizes_.experts, rows) && tier_->address(key) != 0 && station_->works();
+  return covers(sizes_.experts, rows) && tier_->address(key) != 0 && context_->works();
 }
 
 bool MixtureProgram::takes_shared(int rows) const {
-  return covers(sizes_.shared, rows) && station_->works();
+  return covers(sizes_.shared, rows) && context_->works();
 }
 
 // The device numbers its own slots, which leave out those of the CPU's Experts.
 void MixtureProgram::put_routes(const Routing& routing) {
   const Word tokens =
-      multiplier_for(std::min(std::bit_ceil<Word>(routing.rows), most_rows_)).tokens;
-  Counts& counts = *station_->items<Counts>(Layout::kCounts);
-  Tile* tiles = station_->items<Tile>(routed_->tiles);
-  Word* gather = station_->items<Word>(routed_->gather);
+      matmul_kernel_for(std::min(std::bit_ceil<Word>(routing.rows), most_rows_)).tokens;
+  Counts& counts = *context_->items<Counts>(Layout::kCounts);
+  Tile* tiles = context_->items<Tile>(routed_->tiles);
+  Word* gather = context_->items<Word>(routed_->gather);
   std::fill(first_slots_.begin(), first_slots_.end(), kNoSlot);
   for (const Demand& demand : routing.held) {
     const int expert = demand.key - mixture_.layer().first_key;
@@ -153,7 +154,7 @@ void MixtureProgram::put_routes(const Routing& routing) {
     first_slots_[expert] = std::exchange(counts.slots, counts.slots + count);
   }
   std::transform(routing.choices, routing.choices + routing.rows * top_k_,
-                 station_->items<Term>(routed_->terms), [&](const Choice& choice) {
+                 context_->items<Term>(routed_->terms), [&](const Choice& choice) {
                    const Word first = first_slots_[choice.expert];
                    const Word index = choice.slot - routing.selections[choice.expert].first;
                    return Term{first == kNoSlot ? kNoSlot : first + index, choice.weight};
@@ -161,21 +162,21 @@ void MixtureProgram::put_routes(const Routing& routing) {
 }
 
 bool MixtureProgram::start(const Compute& compute, const Routing& routing, const Rows& input) {
-  return station_->begin({static_cast<Word>(routing.rows)}, [&] {
-    station_->put(compute, input, routing.rows, width_, input_);
+  return context_->begin({static_cast<Word>(routing.rows)}, [&] {
+    context_->put(compute, input, routing.rows, width_, input_);
     if (covers(sizes_.experts, routing.rows)) put_routes(routing);
-    station_->stream().submit(script_.for_rows(routing.rows));
+    context_->stream().submit(command_buffers_.for_rows(routing.rows));
   });
 }
 
 bool MixtureProgram::finish(const Compute& compute, const Routing& routing, const Rows& output) {
-  return station_->attempt([&] {
-    station_->wait(compute);
-    const Rows sums = station_->rows(output_);
+  return context_->attempt([&] {
+    context_->wait(compute);
+    const Rows sums = context_->rows(output_);
     compute.pool.for_rows(routing.rows, [&](int row) {
       compute.kernels.add_scaled(output[row], sums[row], 1, width_);
     });
-    station_->counters().expert_hits += routing.held.size();
+    context_->counters().expert_hits += routing.held.size();
   });
 }
 

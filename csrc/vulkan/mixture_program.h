@@ -11,24 +11,24 @@ namespace moe::vulkan {
 
 class MixtureProgram final : public Program, MixtureOffload {
  public:
-  // Each is 0 to leave that part to the CPU.
+  // The batch sizes at which the device runs each part, as for `covers`. 0 leaves it to the CPU.
   struct Sizes {
     int shared;
     int experts;
   };
 
-  // `slot` is needed only to run Experts, and `tier` only to run at all.
-  MixtureProgram(Inventory& inventory, Mixture& mixture, const SlotLayout* slot,
+  // `slot` may be null if no routed Expert is to run, and `tier` if the program is only measured.
+  MixtureProgram(Requirements& requirements, Mixture& mixture, const SlotLayout* slot,
                  const ExpertTier* tier, Sizes sizes);
 
-  void record(Station& station) override;
-  void take_over() noexcept override { mixture_.offload_to(this); }
+  void record(DeviceContext& context) override;
+  void install() noexcept override { mixture_.offload_to(this); }
 
  private:
   struct Routed {
     const SlotLayout& slot;
-    Coding gate, up, down;
-    Port tiles, gather, terms;
+    Encoding gate, up, down;
+    StagedArea tiles, gather, terms;
     Hidden hidden;
     Area outputs;
   };
@@ -43,10 +43,10 @@ class MixtureProgram final : public Program, MixtureOffload {
   bool start(const Compute& compute, const Routing& routing, const Rows& input) override;
   bool finish(const Compute& compute, const Routing& routing, const Rows& output) override;
 
-  Multiplier multiplier_for(Word recorded_rows) const;
+  MatmulKernel matmul_kernel_for(Word recorded_rows) const;
   Word most_tiles(Word recorded_rows) const;
-  void record_product(const Recorder& recorder, const SlotLayout::Part& part, const Coding& coding,
-                      const Area& input, const Area& output) const;
+  void record_product(const Recorder& recorder, const SlotLayout::Part& part,
+                      const Encoding& encoding, const Area& input, const Area& output) const;
   void record_sum(const Recorder& recorder, bool routed, bool shared) const;
   void record_all(const Recorder& recorder) const;
   void put_routes(const Routing& routing);
@@ -58,13 +58,13 @@ class MixtureProgram final : public Program, MixtureOffload {
   Word top_k_;
   int width_;
   Layout layout_;
-  Port input_;
-  Port output_;
+  StagedArea input_;
+  StagedArea output_;
   std::optional<Routed> routed_;
   std::optional<Shared> shared_;
   std::vector<Word> first_slots_;  // for each Expert
-  Station* station_ = nullptr;
-  Script script_;
+  DeviceContext* context_ = nullptr;
+  CommandBuffers command_buffers_;
 };
 
 }  // namespace moe::vulkan

@@ -4,43 +4,43 @@ namespace moe::vulkan {
 
 using kernels::kRowGroup;
 
-void Multiplier::dispatch(const Recorder& recorder, const Coding& coding, const Area& input,
-                          const Area& output, ProductArguments arguments, Grid grid) const {
-  arguments.codebook = address_of(coding.codebook);
+void MatmulKernel::dispatch(const Recorder& recorder, const Encoding& encoding, const Area& input,
+                            const Area& output, ProductArguments arguments, Grid grid) const {
+  arguments.codebook = address_of(encoding.codebook);
   arguments.inputs = recorder.at(input);
   arguments.outputs = recorder.at(output);
   arguments.groups = grid.x;
-  arguments.group_bytes = coding.group_bytes;
-  arguments.columns = coding.columns;
+  arguments.group_bytes = encoding.group_bytes;
+  arguments.columns = encoding.columns;
   arguments.input_stride = input.stride();
   arguments.output_stride = output.stride();
-  const Word ragged = coding.columns % 32 != 0 ? 1 : 0;
+  const Word ragged = encoding.columns % 32 != 0 ? 1 : 0;
   if (tokens == kTileTokens) {
     grid.x = parts_of(grid.x, kTileRows / kRowGroup);
-    recorder.dispatch({Shader::kProductMany, {coding.format, ragged}}, arguments, grid);
+    recorder.dispatch({Shader::kProductMany, {encoding.format, ragged}}, arguments, grid);
   } else {
-    recorder.dispatch({Shader::kProductFew, {coding.format, ragged, tokens}}, arguments, grid);
+    recorder.dispatch({Shader::kProductFew, {encoding.format, ragged, tokens}}, arguments, grid);
   }
 }
 
 void project(const Recorder& recorder, const DeviceLinear& linear, const Area& input,
-             const Area& output, Steps steps) {
+             const Area& output, Strides strides) {
   if (linear.weight == nullptr) return;
-  const Multiplier multiplier = Multiplier::suited_to(recorder.rows());
+  const MatmulKernel matmul = MatmulKernel::suited_to(recorder.rows());
   for (const Stack::Piece& piece : linear.weight->pieces) {
     const size_t first_row = static_cast<size_t>(piece.first_group) * kRowGroup;
     ProductArguments arguments{};
     arguments.count = recorder.row_count();
-    arguments.weights = piece.spot.address();
+    arguments.weights = piece.location.address();
     if (linear.bias != nullptr)
       arguments.bias = address_of(linear.bias) + first_row * sizeof(float);
-    arguments.input_step = steps.input;
-    arguments.output_step = steps.output;
-    multiplier.dispatch(
-        recorder, linear.weight->coding, input.from_column(piece.first_matrix * steps.input),
-        output.from_column(piece.first_matrix * steps.output + first_row), arguments,
-        {static_cast<Word>(piece.groups), parts_of(recorder.rows(), multiplier.tokens),
-         static_cast<Word>(piece.matrices)});
+    arguments.input_step = strides.input;
+    arguments.output_step = strides.output;
+    matmul.dispatch(recorder, linear.weight->encoding,
+                    input.from_column(piece.first_matrix * strides.input),
+                    output.from_column(piece.first_matrix * strides.output + first_row), arguments,
+                    {static_cast<Word>(piece.groups), parts_of(recorder.rows(), matmul.tokens),
+                     static_cast<Word>(piece.matrices)});
   }
 }
 
@@ -81,12 +81,12 @@ void Hidden::activate(const Recorder& recorder, Address count, size_t most_rows)
                     {parts_of(width_, kWideGroup), row_workgroups(most_rows)});
 }
 
-FeedForwardStages::FeedForwardStages(Inventory& inventory, Layout& layout,
+FeedForwardStages::FeedForwardStages(Requirements& requirements, Layout& layout,
                                      const FeedForward& weights, const kernels::Gating& gating)
-    : gate_(inventory.weights.add(weights.gate)),
-      up_(inventory.weights.add(weights.up)),
-      down_(inventory.weights.add(weights.down)),
-      hidden_(layout, inventory.limits.step_tokens, weights, gating) {}
+    : gate_(requirements.weights.add(weights.gate)),
+      up_(requirements.weights.add(weights.up)),
+      down_(requirements.weights.add(weights.down)),
+      hidden_(layout, requirements.limits.step_tokens, weights, gating) {}
 
 void FeedForwardStages::widen(const Recorder& recorder, const Area& input) const {
   project(recorder, gate_, input, hidden_.gates());

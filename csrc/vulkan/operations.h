@@ -6,39 +6,39 @@
 namespace moe::vulkan {
 
 // The kernel that takes up to `tokens` in a workgroup: 1, 4 or kTileTokens.
-struct Multiplier {
+struct MatmulKernel {
   Word tokens;
 
-  // For this many tokens to each matrix.
-  static Multiplier suited_to(Word rows) {
+  // Chooses the kernel for matrices that each get `rows` tokens.
+  static MatmulKernel suited_to(Word rows) {
     return {rows == 1 ? 1 : rows <= MOE_MOST_FEW_ROWS ? 4 : kTileTokens};
   }
-  // It fills in what the coding and the areas say. `grid.x` counts row groups.
-  void dispatch(const Recorder& recorder, const Coding& coding, const Area& input,
+  // Completes `arguments` from the encoding and the areas. `grid.x` counts row groups.
+  void dispatch(const Recorder& recorder, const Encoding& encoding, const Area& input,
                 const Area& output, ProductArguments arguments, Grid grid) const;
 };
 
-// From one matrix of a stack to the next, in floats.
-struct Steps {
+// How many floats apart the inputs, and the outputs, of a stack's consecutive matrices are.
+struct Strides {
   Word input = 0;
   Word output = 0;
 };
 
 void project(const Recorder& recorder, const DeviceLinear& linear, const Area& input,
-             const Area& output, Steps steps = {});
+             const Area& output, Strides strides = {});
 
-// In place.
+// Applies the RMS norm in place.
 void normalise(const Recorder& recorder, const DeviceNorm& norm, const Area& values, int width);
 
 // For the shaders that loop over rows.
 inline Word row_workgroups(size_t rows) { return std::min<size_t>(rows, 1 << 14); }
 
-// The inside of a feed-forward, for some rows.
+// The hidden activations of a feed-forward.
 class Hidden {
  public:
   Hidden(Layout& layout, size_t rows, const FeedForward& shapes, const kernels::Gating& gating);
 
-  // Where the products go, and then what the last one reads.
+  // The gate and up projections write the first two areas. The down projection reads the third.
   const Area& gates() const { return gates_; }
   const Area& ups() const { return ups_; }
   const Area& activated() const { return ups_; }
@@ -56,7 +56,7 @@ class Hidden {
 // A dense feed-forward, as three stages with a barrier due after each.
 class FeedForwardStages {
  public:
-  FeedForwardStages(Inventory& inventory, Layout& layout, const FeedForward& weights,
+  FeedForwardStages(Requirements& requirements, Layout& layout, const FeedForward& weights,
                     const kernels::Gating& gating);
 
   void widen(const Recorder& recorder, const Area& input) const;

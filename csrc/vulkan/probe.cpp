@@ -11,7 +11,7 @@ namespace {
 constexpr int kColumns = 4096;
 // Larger than most caches, so that both sides read from memory as they do for a model.
 constexpr size_t kLargestBytes = size_t{64} << 20;
-// A device that takes this long is not fast enough for caches to have misled.
+// A device that takes this long is too slow for its caches to have distorted the timing.
 constexpr double kLongEnoughSeconds = 0.005;
 static_assert(MOE_PROBE_ROWS <= Network::kLogitRows);
 
@@ -60,13 +60,13 @@ class Sample {
 
   Seconds on(Device& device) const {
     const Limits limits{kColumns, MOE_PROBE_ROWS, 1};
-    Inventory inventory{limits};
-    LinearProgram program(inventory, matrix_, MOE_FEW_ROWS | MOE_MANY_ROWS);
+    Requirements requirements{limits};
+    LinearProgram program(requirements, matrix_, MOE_FEW_ROWS | MOE_MANY_ROWS);
     Counters counters;
-    Station station(device, inventory, counters);
+    DeviceContext context(device, requirements, counters);
     Uploader uploader(device, counters.uploads);
-    inventory.weights.upload(device, uploader, [] {});
-    program.record(station);
+    requirements.weights.upload(device, uploader, [] {});
+    program.record(context);
     return least_seconds([&](int rows) {
       if (program.run(compute_, input_.floats, rows, output_)) return;
       moe_statistics statistics{};

@@ -1,7 +1,8 @@
 // A program does one part of the network on a device: usually in one submission, never in more.
 //
-// It is made without a device, and lists what it needs. Given a station it records its commands,
-// and once every program has, each takes its place in the network.
+// A program is constructed without a device, and adds what it needs to the Requirements. `record`
+// then builds its command buffers. Once all programs are recorded, `install` makes the network call
+// them.
 #pragma once
 
 #include "layers/network/network.h"
@@ -13,40 +14,41 @@ class Program {
  public:
   virtual ~Program() = default;
 
-  virtual void record(Station& station) = 0;
-  virtual void take_over() noexcept = 0;
+  virtual void record(DeviceContext& context) = 0;
+  virtual void install() noexcept = 0;
 };
 
-// The way into a sublayer and out of it. A plain norm is the device's to do.
-class SublayerEnds {
+// Copies a sublayer's input to the device, and its output back. If the input needs only a plain
+// norm, the device applies it.
+class SublayerIo {
  public:
-  SublayerEnds(Inventory& inventory, Layout& layout, Sublayer& sublayer);
+  SublayerIo(Requirements& requirements, Layout& layout, Sublayer& sublayer);
 
   Sublayer& sublayer() const { return sublayer_; }
-  const Port& input() const { return input_; }
-  const Port& output() const { return output_; }
+  const StagedArea& input() const { return input_; }
+  const StagedArea& output() const { return output_; }
 
   // Sends the counts and the input, and ends with a barrier.
   void record_entry(const Recorder& recorder) const;
   void record_exit(const Recorder& recorder) const;
-  void put_input(Station& station, const Compute& compute, int rows,
+  void put_input(DeviceContext& context, const Compute& compute, int rows,
                  const Workspace& workspace) const;
 
  private:
   Sublayer& sublayer_;
   int width_;
   DeviceNorm norm_;
-  Port input_;
-  Port output_;
+  StagedArea input_;
+  StagedArea output_;
 };
 
 class FeedForwardProgram final : public Program, SublayerOffload {
  public:
-  FeedForwardProgram(Inventory& inventory, Sublayer& sublayer, const DenseFeedForward& block,
+  FeedForwardProgram(Requirements& requirements, Sublayer& sublayer, const DenseFeedForward& block,
                      int sizes);
 
-  void record(Station& station) override;
-  void take_over() noexcept override { ends_.sublayer().offload_to(this); }
+  void record(DeviceContext& context) override;
+  void install() noexcept override { io_.sublayer().offload_to(this); }
 
  private:
   bool run(const Compute& compute, const Batch& batch, const Workspace& workspace) override;
@@ -54,19 +56,19 @@ class FeedForwardProgram final : public Program, SublayerOffload {
   int most_rows_;
   int sizes_;
   Layout layout_;
-  SublayerEnds ends_;
+  SublayerIo io_;
   FeedForwardStages stages_;
-  Station* station_ = nullptr;
-  Script script_;
+  DeviceContext* context_ = nullptr;
+  CommandBuffers command_buffers_;
 };
 
-// One matrix, for as many rows as the head gets.
+// Multiplies by one matrix, for up to Network::kLogitRows rows.
 class LinearProgram : public Program, public LinearOffload {
  public:
-  LinearProgram(Inventory& inventory, const Matrix& matrix, int sizes);
+  LinearProgram(Requirements& requirements, const Matrix& matrix, int sizes);
 
-  void record(Station& station) final;
-  void take_over() noexcept override {}
+  void record(DeviceContext& context) final;
+  void install() noexcept override {}
   bool run(const Compute& compute, const Rows& input, int rows, const Rows& output) final;
 
  private:
@@ -74,18 +76,18 @@ class LinearProgram : public Program, public LinearOffload {
   int sizes_;
   DeviceLinear linear_;
   Layout layout_;
-  Port input_;
-  Port output_;
-  Station* station_ = nullptr;
-  Script script_;
+  StagedArea input_;
+  StagedArea output_;
+  DeviceContext* context_ = nullptr;
+  CommandBuffers command_buffers_;
 };
 
 class HeadProgram final : public LinearProgram {
  public:
-  HeadProgram(Inventory& inventory, Network& network, int sizes)
-      : LinearProgram(inventory, network.head(), sizes), network_(network) {}
+  HeadProgram(Requirements& requirements, Network& network, int sizes)
+      : LinearProgram(requirements, network.head(), sizes), network_(network) {}
 
-  void take_over() noexcept override { network_.offload_head_to(this); }
+  void install() noexcept override { network_.offload_head_to(this); }
 
  private:
   Network& network_;

@@ -8,7 +8,7 @@ ProgramSet::ProgramSet(Network& network, const ExpertCatalog& catalog,
       share_(share),
       share_number_(share_number),
       tier_(tier),
-      inventory_{network.limits()},
+      requirements_{network.limits()},
       mirrors_{KvMirror(share.pages), KvMirror(share.window_pages)} {
   require(share.first_layer >= 0 && share.layers >= 0 &&
               share.layers <= network.layers() - share.first_layer,
@@ -23,8 +23,8 @@ ProgramSet::ProgramSet(Network& network, const ExpertCatalog& catalog,
   add_head(network);
 }
 
-bool ProgramSet::can_read(moe_device_part part, FunctionRef<void(Inventory&)> list) {
-  Inventory trial{inventory_.limits};
+bool ProgramSet::can_read(moe_device_part part, FunctionRef<void(Requirements&)> list) {
+  Requirements trial{requirements_.limits};
   list(trial);
   const std::string& format = trial.weights.unknown_format();
   if (format.empty()) return true;
@@ -36,40 +36,41 @@ bool ProgramSet::can_read(moe_device_part part, FunctionRef<void(Inventory&)> li
 void ProgramSet::add_mixer(Sublayer& sublayer) {
   const auto* mixer = dynamic_cast<const Mixer*>(&sublayer.block());
   if (share_.dense == 0 || mixer == nullptr ||
-      !can_read(MOE_PART_PROJECTIONS, [&](Inventory& trial) {
+      !can_read(MOE_PART_PROJECTIONS, [&](Requirements& trial) {
         const MixerProgram program(trial, sublayer, *mixer, 0);
       })) {
     return;
   }
   needs_.parts |= MOE_PART_PROJECTIONS;
   const auto* attention = dynamic_cast<const Attention*>(mixer);
-  if (attention != nullptr && AttentionProgram::can_run(*attention, inventory_.limits)) {
-    const PagedCache& cache = attention->recipe()->cache;
+  if (attention != nullptr && AttentionProgram::can_run(*attention, requirements_.limits)) {
+    const PagedCache& cache = attention->spec()->cache;
     KvMirror& mirror = mirrors_[cache.shape().window > 0 ? 1 : 0];
     if (mirror.slots() > 0) {
       needs_.parts |= MOE_PART_ATTENTION;
       needs_.page_bytes = cache.page_bytes();
       needs_.window = cache.shape().window;
-      programs_.push_back(std::make_unique<AttentionProgram>(inventory_, sublayer, *attention,
+      programs_.push_back(std::make_unique<AttentionProgram>(requirements_, sublayer, *attention,
                                                              mirror, share_.dense));
       return;
     }
   }
-  programs_.push_back(std::make_unique<MixerProgram>(inventory_, sublayer, *mixer, share_.dense));
+  programs_.push_back(
+      std::make_unique<MixerProgram>(requirements_, sublayer, *mixer, share_.dense));
 }
 
 void ProgramSet::add_feed_forward(Sublayer& sublayer) {
   if (auto* mixture = dynamic_cast<Mixture*>(&sublayer.block())) return add_mixture(*mixture);
   const auto* block = dynamic_cast<const DenseFeedForward*>(&sublayer.block());
-  const auto make = [&](Inventory& inventory) {
-    return std::make_unique<FeedForwardProgram>(inventory, sublayer, *block, share_.dense);
+  const auto make = [&](Requirements& requirements) {
+    return std::make_unique<FeedForwardProgram>(requirements, sublayer, *block, share_.dense);
   };
   if (share_.dense == 0 || block == nullptr ||
-      !can_read(MOE_PART_FEED_FORWARD, [&](Inventory& trial) { make(trial); })) {
+      !can_read(MOE_PART_FEED_FORWARD, [&](Requirements& trial) { make(trial); })) {
     return;
   }
   needs_.parts |= MOE_PART_FEED_FORWARD;
-  programs_.push_back(make(inventory_));
+  programs_.push_back(make(requirements_));
 }
 
 const SlotLayout* ProgramSet::add_experts(Mixture& mixture) {
@@ -81,7 +82,7 @@ const SlotLayout* ProgramSet::add_experts(Mixture& mixture) {
     return nullptr;
   }
   const SlotLayout& slot = slot_layouts_.emplace_back(*layout);
-  const auto list = [&](Inventory& trial) {
+  const auto list = [&](Requirements& trial) {
     const MixtureProgram program(trial, mixture, &slot, nullptr, {0, share_.experts});
   };
   if (!can_read(MOE_PART_EXPERTS, list)) return nullptr;
@@ -95,7 +96,7 @@ const SlotLayout* ProgramSet::add_experts(Mixture& mixture) {
 
 void ProgramSet::add_mixture(Mixture& mixture) {
   const SlotLayout* slot = add_experts(mixture);
-  const auto list = [&](Inventory& trial) {
+  const auto list = [&](Requirements& trial) {
     const MixtureProgram program(trial, mixture, nullptr, nullptr, {share_.dense, 0});
   };
   const bool shared =
@@ -104,24 +105,24 @@ void ProgramSet::add_mixture(Mixture& mixture) {
   if (slot == nullptr && !shared) return;
   const MixtureProgram::Sizes sizes{shared ? share_.dense : 0,
                                     slot != nullptr ? share_.experts : 0};
-  programs_.push_back(std::make_unique<MixtureProgram>(inventory_, mixture, slot, tier_, sizes));
+  programs_.push_back(std::make_unique<MixtureProgram>(requirements_, mixture, slot, tier_, sizes));
 }
 
 void ProgramSet::add_head(Network& network) {
-  if (share_.head == 0 || !can_read(MOE_PART_HEAD, [&](Inventory& trial) {
+  if (share_.head == 0 || !can_read(MOE_PART_HEAD, [&](Requirements& trial) {
         trial.weights.add(Linear{&network.head()});
       })) {
     return;
   }
   needs_.parts |= MOE_PART_HEAD;
-  programs_.push_back(std::make_unique<HeadProgram>(inventory_, network, share_.head));
+  programs_.push_back(std::make_unique<HeadProgram>(requirements_, network, share_.head));
 }
 
 moe_device_needs ProgramSet::needs() const {
   moe_device_needs needs = needs_;
-  needs.weight_bytes = inventory_.weights.bytes();
-  needs.scratch_bytes = inventory_.scratch_bytes;
-  needs.pinned_bytes = inventory_.pinned_bytes;
+  needs.weight_bytes = requirements_.weights.bytes();
+  needs.scratch_bytes = requirements_.scratch_bytes;
+  needs.pinned_bytes = requirements_.pinned_bytes;
   return needs;
 }
 

@@ -14,15 +14,16 @@ class ProgramSet {
   ProgramSet(Network& network, const ExpertCatalog& catalog, const moe_device_share& share,
              int share_number, ExpertTier* tier);
 
-  Inventory& inventory() { return inventory_; }
+  Requirements& requirements() { return requirements_; }
   std::span<KvMirror> mirrors() { return mirrors_; }
   std::span<const std::unique_ptr<Program>> programs() const { return programs_; }
-  // The figures that are not sums are those of the last layer.
+  // Figures that are not summed over the layers describe the last layer.
   moe_device_needs needs() const;
 
  private:
-  // Whether the shaders read all formats of a part. `list` gets an inventory that is thrown away.
-  bool can_read(moe_device_part part, FunctionRef<void(Inventory&)> list);
+  // Whether the shaders can read all formats of a part. `list` adds the part's weights to temporary
+  // Requirements.
+  bool can_read(moe_device_part part, FunctionRef<void(Requirements&)> list);
   void add_mixer(Sublayer& sublayer);
   void add_feed_forward(Sublayer& sublayer);
   void add_mixture(Mixture& mixture);
@@ -33,7 +34,7 @@ class ProgramSet {
   moe_device_share share_;
   int share_number_;
   ExpertTier* tier_;
-  Inventory inventory_;
+  Requirements requirements_;
   std::array<KvMirror, 2> mirrors_;  // of the pages, and of the window pages
   std::deque<SlotLayout> slot_layouts_;
   std::vector<std::unique_ptr<Program>> programs_;

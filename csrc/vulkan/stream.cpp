@@ -28,7 +28,7 @@ void order(const Api& api, VkCommandBuffer commands, Scope before, Scope after) 
 
 }  // namespace
 
-Stream::Stream(Device& device, Traffic& traffic)
+Stream::Stream(Device& device, QueueCounters& traffic)
     : device_(device), traffic_(traffic), pool_(device), progress_(device), gate_(device) {
   auto pool = blank<VkCommandPoolCreateInfo>(VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO);
   pool.flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT;

@@ -8,7 +8,7 @@
 
 namespace moe::vulkan {
 
-struct Traffic {
+struct QueueCounters {
   std::atomic<uint64_t> submissions{0};
   std::atomic<uint64_t> waits{0};
   std::atomic<uint64_t> wait_nanoseconds{0};
@@ -16,7 +16,7 @@ struct Traffic {
 
 class Stream {
  public:
-  Stream(Device& device, Traffic& traffic);
+  Stream(Device& device, QueueCounters& traffic);
   ~Stream() { settle(); }
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
@@ -31,14 +31,14 @@ class Stream {
   // `gated` goes in the same submission, and starts at `open_gate`. Until then it holds the queue.
   void submit(VkCommandBuffer first, VkCommandBuffer gated = nullptr);
   void open_gate();
-  // For all but what is behind the gate.
+  // Waits for all submitted work, except a gated command buffer whose gate is still shut.
   void wait();
   // Opens the gate and waits, whatever fails.
   void settle() noexcept;
 
  private:
   Device& device_;
-  Traffic& traffic_;
+  QueueCounters& traffic_;
   Owned<VkCommandPool, &Api::DestroyCommandPool> pool_;
   Owned<VkSemaphore, &Api::DestroySemaphore> progress_;
   Owned<VkSemaphore, &Api::DestroySemaphore> gate_;

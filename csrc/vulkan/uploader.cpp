@@ -4,7 +4,7 @@
 
 namespace moe::vulkan {
 
-Uploader::Uploader(Device& device, Traffic& traffic)
+Uploader::Uploader(Device& device, QueueCounters& traffic)
     : stream_(device, traffic), commands_(stream_.allocate()) {
   constexpr size_t kLeastBytes = 64 << 10;
   for (size_t bytes = MOE_UPLOAD_BYTES; !staging_; bytes /= 2) {
@@ -16,7 +16,7 @@ Uploader::Uploader(Device& device, Traffic& traffic)
   }
 }
 
-void Uploader::write(Spot target, const void* source, size_t bytes) {
+void Uploader::write(DevicePointer target, const void* source, size_t bytes) {
   for (size_t done = 0; done < bytes;) {
     if (used_bytes_ == staging_->bytes()) flush();
     const size_t count = std::min(bytes - done, staging_->bytes() - used_bytes_);
@@ -34,7 +34,7 @@ void Uploader::write(Spot target, const void* source, size_t bytes) {
   }
 }
 
-void Uploader::write(Spot target, const Matrix& matrix, int first_group, int groups) {
+void Uploader::write(DevicePointer target, const Matrix& matrix, int first_group, int groups) {
   const size_t bytes = matrix.group_bytes;
   group_.resize(bytes);
   for (int index = 0; index < groups; ++index) {

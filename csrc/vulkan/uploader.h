@@ -13,12 +13,12 @@ namespace moe::vulkan {
 
 class Uploader {
  public:
-  Uploader(Device& device, Traffic& traffic);
+  Uploader(Device& device, QueueCounters& traffic);
 
   // The source is free again on return. The bytes have arrived after `flush`.
-  void write(Spot target, const void* source, size_t bytes);
-  // Some row groups, in the order in which the shaders read them.
-  void write(Spot target, const Matrix& matrix, int first_group, int groups);
+  void write(DevicePointer target, const void* source, size_t bytes);
+  // Uploads row groups of a matrix, rearranged into the order in which the shaders read them.
+  void write(DevicePointer target, const Matrix& matrix, int first_group, int groups);
   void flush();
 
  private:

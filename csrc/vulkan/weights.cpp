@@ -26,15 +26,15 @@ std::span<const uint32_t> codebook_of(std::string_view name) {
 
 void cut(Stack& stack, size_t most_bytes) {
   constexpr size_t kMostGroups = 1 << 15;  // well within any device's grid
-  const Coding& coding = stack.coding;
+  const Encoding& encoding = stack.encoding;
   const auto fitting =
-      static_cast<int>(std::clamp<size_t>(most_bytes / coding.group_bytes, 1, kMostGroups));
+      static_cast<int>(std::clamp<size_t>(most_bytes / encoding.group_bytes, 1, kMostGroups));
   const int count = static_cast<int>(stack.matrices.size());
-  const int together = std::max(1, fitting / coding.groups);
+  const int together = std::max(1, fitting / encoding.groups);
   for (int matrix = 0; matrix < count; matrix += together) {
-    for (int group = 0; group < coding.groups; group += fitting) {
+    for (int group = 0; group < encoding.groups; group += fitting) {
       stack.pieces.push_back({matrix, std::min(together, count - matrix), group,
-                              std::min(fitting, coding.groups - group)});
+                              std::min(fitting, encoding.groups - group)});
     }
   }
 }
@@ -55,7 +55,7 @@ const Blob* Weights::add(const Vector* vector, int length) {
   return add_blob(vector, {vector, nullptr, kernels::padded(length) * sizeof(float)});
 }
 
-Coding Weights::coding_of(const Matrix& matrix) {
+Encoding Weights::encoding_of(const Matrix& matrix) {
   const std::optional<Word> number = number_of_format(matrix.format->name);
   if (!number) unknown_format_ = matrix.format->name;
   const std::span<const uint32_t> entries = codebook_of(matrix.format->name);
@@ -71,7 +71,7 @@ const Stack* Weights::add(std::span<const Linear> alike) {
   for (const Linear& linear : alike) matrices.push_back(linear.weight);
   const Stack*& known = known_stacks_[matrices];
   if (known == nullptr) {
-    known = &stacks_.emplace_back(Stack{coding_of(*matrices[0]), matrices});
+    known = &stacks_.emplace_back(Stack{encoding_of(*matrices[0]), matrices});
     bytes_ += aligned(matrices.size() * matrices[0]->bytes());
   }
   return known;
@@ -85,25 +85,25 @@ DeviceLinear Weights::add(const Linear& linear) {
 // Fills one buffer after another, and makes each only as large as what it got.
 void Weights::allocate(Device& device) {
   const size_t most_bytes = device.largest_buffer_bytes();
-  std::vector<Spot*> waiting;
+  std::vector<DevicePointer*> waiting;
   size_t used_bytes = 0;
   const auto close = [&] {
     if (waiting.empty()) return;
     const Buffer& buffer = buffers_.emplace_back(device, used_bytes, Buffer::Side::kDevice);
-    for (Spot* spot : waiting) spot->buffer = &buffer;
+    for (DevicePointer* location : waiting) location->buffer = &buffer;
     waiting.clear();
     used_bytes = 0;
   };
-  const auto place = [&](Spot& spot, size_t bytes) {
+  const auto place = [&](DevicePointer& location, size_t bytes) {
     if (used_bytes + aligned(bytes) > most_bytes) close();
-    spot.offset = std::exchange(used_bytes, used_bytes + aligned(bytes));
-    waiting.push_back(&spot);
+    location.offset = std::exchange(used_bytes, used_bytes + aligned(bytes));
+    waiting.push_back(&location);
   };
-  for (Blob& blob : blobs_) place(blob.spot, blob.bytes);
+  for (Blob& blob : blobs_) place(blob.location, blob.bytes);
   for (Stack& stack : stacks_) {
     cut(stack, most_bytes);
     for (Stack::Piece& piece : stack.pieces) {
-      place(piece.spot, stack.coding.group_bytes * piece.groups * piece.matrices);
+      place(piece.location, stack.encoding.group_bytes * piece.groups * piece.matrices);
     }
   }
   close();
@@ -112,14 +112,14 @@ void Weights::allocate(Device& device) {
 void Weights::upload(Device& device, Uploader& uploader, FunctionRef<void()> on_piece) {
   allocate(device);
   for (const Blob& blob : blobs_) {
-    uploader.write(blob.spot, blob.vector != nullptr ? blob.vector->values : blob.constant,
+    uploader.write(blob.location, blob.vector != nullptr ? blob.vector->values : blob.constant,
                    blob.bytes);
   }
   for (const Stack& stack : stacks_) {
     for (const Stack::Piece& piece : stack.pieces) {
       on_piece();
       for (int index = 0; index < piece.matrices; ++index) {
-        uploader.write(piece.spot + stack.coding.group_bytes * piece.groups * index,
+        uploader.write(piece.location + stack.encoding.group_bytes * piece.groups * index,
                        *stack.matrices[piece.first_matrix + index], piece.first_group,
                        piece.groups);
       }

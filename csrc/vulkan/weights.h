@@ -13,16 +13,18 @@ namespace moe::vulkan {
 
 // Bytes that go to the device as they are.
 struct Blob {
-  const Vector* vector;  // or else
+  const Vector* vector;  // if null, the bytes are at `constant`
   const void* constant;
   size_t bytes;
-  Spot spot{};
+  DevicePointer location{};
 };
 
-inline Address address_of(const Blob* blob) { return blob != nullptr ? blob->spot.address() : 0; }
+inline Address address_of(const Blob* blob) {
+  return blob != nullptr ? blob->location.address() : 0;
+}
 
 // What a product kernel must know of a matrix.
-struct Coding {
+struct Encoding {
   Word format = 0;
   const Blob* codebook = nullptr;
   int groups = 0;
@@ -37,10 +39,10 @@ struct Stack {
     int matrices;
     int first_group;
     int groups;
-    Spot spot{};
+    DevicePointer location{};
   };
 
-  Coding coding;
+  Encoding encoding;
   std::vector<const Matrix*> matrices;
   std::vector<Piece> pieces{};
 };
@@ -57,13 +59,13 @@ struct DeviceNorm {
 
 class Weights {
  public:
-  // Each gives nothing for nothing, and lists the same thing only once.
+  // Each `add` returns null for an absent weight, and lists a weight that is added twice only once.
   DeviceLinear add(const Linear& linear);
   const Stack* add(std::span<const Linear> alike);
   const Blob* add(const Vector* vector, int length);
   DeviceNorm add(const Norm& norm, int width) { return {add(norm.weight, width), norm.epsilon}; }
-  // For a matrix that is held elsewhere.
-  Coding coding_of(const Matrix& matrix);
+  // Describes a matrix that is not uploaded here, such as an Expert's.
+  Encoding encoding_of(const Matrix& matrix);
 
   size_t bytes() const { return bytes_; }
   // Empty, unless a format was listed that no shader reads. Such a list must not be uploaded.

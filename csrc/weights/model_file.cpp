@@ -29,8 +29,8 @@ std::shared_ptr<const ModelFile::Opened> ModelFile::reopen() {
   return opened_ = opened;
 }
 
-// What is left of a file that was cut short may still be read, if more than its header vouches for
-// it: another model of the same shape has the same one.
+// The rest of a truncated file may still be read, but only if samples beyond its header match:
+// another model of the same shape has the same header.
 void ModelFile::check_identity(const Opened& opened) {
   const uint64_t bytes = first_bytes_.value_or(opened.stamp.bytes);
   bool same = opened.stamp.bytes <= bytes;

@@ -21,7 +21,7 @@ using platform::ByteRange;
 
 // Where one thread's reads land.
 struct ReadBuffer {
-  uint8_t* memory = nullptr;  // as platform::File wants it
+  uint8_t* memory = nullptr;  // sized and aligned for platform::File
   platform::Mapping mapping;
 };
 

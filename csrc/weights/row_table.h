@@ -14,7 +14,7 @@ namespace moe {
 
 class RowTable {
  public:
-  // The rows of `shards`, one after another.
+  // The table is the concatenation of the rows of `shards`.
   RowTable(const TensorSource::Context& context, std::span<const moe_tensor> shards, int columns,
            int threads);
 
@@ -25,7 +25,7 @@ class RowTable {
 
   // Starts to read a row, and does not wait.
   void expect(int64_t row);
-  // Each thread may be in one call at a time.
+  // Threads may read at once, each with its own `thread` number.
   void read(int64_t row, int thread, float* values);
 
  private:

@@ -1,4 +1,5 @@
-// Scales that lie in a tensor of their own, spread out so that each row has its own.
+// Quantization scales that are stored in a separate tensor. They are expanded so that each row of
+// the matrix has its own scales.
 #pragma once
 
 #include "moe.h"
@@ -16,7 +17,7 @@ class Scales {
   platform::ByteRange range(int first_row, int rows) const;
   // The most bytes that `range` gives for this many rows.
   size_t most_bytes(int rows) const;
-  // From the bytes of that range, to floats as kernels::Stored wants them.
+  // Converts the bytes of `range(first_row, rows)` to floats, laid out for kernels::Stored.
   void widen(const uint8_t* stored, int first_row, int rows, float* scales) const;
 
   struct Encoding;

@@ -9,7 +9,7 @@
 
 namespace moe {
 
-// One thread's.
+// The buffers of one thread.
 struct Staging {
   struct Sizes {
     size_t piece_bytes = 0;
@@ -22,7 +22,7 @@ struct Staging {
     using platform::File;
     piece.memory = arena.take<uint8_t>(File::buffer_bytes(sizes.piece_bytes));
     scales.memory = arena.take<uint8_t>(File::buffer_bytes(sizes.scale_bytes));
-    // Whole blocks, like those two, which keeps the next thread's aligned.
+    // These are whole disk blocks too, which keeps the next thread's buffers aligned.
     widened = arena.take<float>(File::buffer_bytes(sizes.widened_bytes) / sizeof(float));
     group = arena.take<uint8_t>(File::buffer_bytes(sizes.group_bytes));
   }
@@ -33,7 +33,8 @@ struct Staging {
   uint8_t* group = nullptr;  // for rows that are wanted as floats
 };
 
-// Every thread's, in one allocation: in huge pages, a direct read is one transfer and not many.
+// The buffers of all threads, in one allocation. That gets them huge pages, in which a direct read
+// is one transfer and not many.
 class StagingSet {
  public:
   StagingSet(int threads, const Staging::Sizes& sizes)

@@ -1,4 +1,4 @@
-// A tensor in its file, checked, and the way from its stored rows to row groups in memory.
+// A validated tensor in its file, and the conversion of its stored rows to row groups in memory.
 #pragma once
 
 #include <optional>
@@ -24,9 +24,9 @@ class TensorSource {
 
   static TensorSource matrix(const Context& context, const moe_tensor& tensor, int rows,
                              int columns);
-  // In memory it is one group: all of the tensor's values as floats.
+  // In memory a vector is one group: all of the tensor's values as floats.
   static TensorSource vector(const Context& context, const moe_tensor& tensor, int length);
-  // One that is only ever read by the row, and so may have any number of them.
+  // A table is only read a row at a time, so its number of rows has no limit.
   static TensorSource table(const Context& context, const moe_tensor& tensor, int columns);
 
   const Matrix& shape() const { return shape_; }
@@ -42,7 +42,7 @@ class TensorSource {
   size_t stored_bytes() const { return range(0, stored_.rows).bytes; }
   // The rows of the piece that starts at `first_row`: whole groups, or all that are left.
   int piece_rows(int first_row) const;
-  // For reads of this many rows at most.
+  // Enlarges `sizes` to hold a read of up to `rows` rows.
   void grow(Staging::Sizes& sizes, int rows) const;
 
   // Puts a piece into the groups that `place` gives. `stored` holds the piece's range.

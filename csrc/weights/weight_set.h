@@ -40,7 +40,7 @@ class WeightSet {
   Norm add_norm(const moe_norm& norm, int width);
   Linear add_linear(const moe_linear& linear, int rows, int columns);
   FeedForward add_feed_forward(const moe_feed_forward& block, int hidden_size);
-  // Each of these gives nothing for a part that the model does not have.
+  // The `add_any_` functions return an empty result for a part that the model does not have.
   const Vector* add_any_vector(const moe_tensor& tensor, int length);
   Norm add_any_norm(const moe_norm* norm, int width) {
     return norm != nullptr ? add_norm(*norm, width) : Norm{};

@@ -9,7 +9,7 @@ class Embedding {
  public:
   Embedding(const moe_network& description, const Parts& parts);
 
-  // Fills that many streams.
+  // Writes the token's embedding to each of `streams` residual streams.
   void read(int32_t token, int streams, float* values) const;
 
  private:

@@ -8,7 +8,7 @@
 
 namespace moe {
 
-// It works on the residual streams themselves: they are both its input and its output.
+// This block reads and updates the residual streams directly.
 class NgramEmbedding final : public Block {
  public:
   NgramEmbedding(const moe_ngram_embedding& description, const Parts& parts);

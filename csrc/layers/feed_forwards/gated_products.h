@@ -9,7 +9,7 @@ namespace moe {
 struct Route {
   const FeedForward* weights;
   Selection tokens;
-  int first_hidden = 0;  // GatedProducts' own
+  int first_hidden = 0;  // set by GatedProducts
 };
 
 // down(gating(gate x, up x)) for any number of routes, whatever their formats: two jobs for each

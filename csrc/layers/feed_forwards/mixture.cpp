@@ -39,7 +39,7 @@ void Mixture::take_scratch(Arena& arena) {
   host_demands_ = arena.take<Demand>(expert_count_);
   in_part_ = arena.take<bool>(expert_count_);
   votes_ = arena.take<float>(expert_count_);
-  guesses_ = arena.take<int>(expert_count_);
+  prefetch_keys_ = arena.take<int>(expert_count_);
   routes_ = arena.take<Route>(expert_count_);
   slot_outputs_ = Rows(arena, slots, limits_.hidden_size);
   products_.take_scratch(arena, limits_, layer_.width, layer_.hidden);
@@ -51,23 +51,23 @@ bool Mixture::wants_quantized_input() const {
          (shared_ && shared_->wants_quantized_input());
 }
 
-void Mixture::guess(const Compute& compute, const Batch& batch, const Activations& input) const {
+void Mixture::prefetch(const Compute& compute, const Batch& batch, const Activations& input) const {
   router_.route(compute, batch, input, choices_);
   std::fill_n(votes_, expert_count_, 0.0F);
   for (const Choice& choice : std::span(choices_, batch.rows() * top_k_)) {
     votes_[choice.expert] += choice.weight;
   }
-  int* end = guesses_;
+  int* end = prefetch_keys_;
   for (int expert = 0; expert < expert_count_; ++expert) {
     const int key = layer_.first_key + expert;
     if (votes_[expert] > 0 && (offload_ == nullptr || !offload_->takes_expert(key, batch.rows()))) {
       *end++ = key;
     }
   }
-  std::sort(guesses_, end, [&](int first, int second) {
+  std::sort(prefetch_keys_, end, [&](int first, int second) {
     return votes_[first - layer_.first_key] > votes_[second - layer_.first_key];
   });
-  experts_.store->guess({guesses_, end});
+  experts_.store->prefetch({prefetch_keys_, end});
 }
 
 // A counting sort, which keeps each Expert's tokens in row order.
@@ -108,7 +108,7 @@ void Mixture::fail_users(const Batch& batch, int expert, const std::exception_pt
   }
 }
 
-// Gives the output its first term.
+// Writes the shared Expert's term to the output. The routed Experts' terms are added later.
 void Mixture::run_shared(const Compute& compute, const Batch& batch, const Activations& input,
                          const Rows& output) {
   shared_->run(compute, batch, input, output);

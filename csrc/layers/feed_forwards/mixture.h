@@ -23,8 +23,8 @@ class Mixture final : public Block {
   void run(const Compute& compute, const Batch& batch, const Activations& input,
            const Rows& output) override;
 
-  // Routes an input that is only like the real one, and tells the store what it chose.
-  void guess(const Compute& compute, const Batch& batch, const Activations& input) const;
+  // Routes an earlier layer's residual, and has the store prefetch the Experts that were chosen.
+  void prefetch(const Compute& compute, const Batch& batch, const Activations& input) const;
   bool router_wants_quantized_input() const { return router_.wants_quantized_input(); }
 
   // Runs a batch again on the CPU, so that `culprit` can tell what each Expert gave.
@@ -33,7 +33,7 @@ class Mixture final : public Block {
   // The first Expert whose output for that row was not finite, or -1.
   int culprit(const Compute& compute, int row) const;
 
-  // For whoever gives part of it to a device.
+  // A GPU backend uses these to offload part of the mixture.
   const ExpertLayer& layer() const { return layer_; }
   int top_k() const { return top_k_; }
   const kernels::Gating& gating() const { return products_.gating(); }
@@ -76,7 +76,7 @@ class Mixture final : public Block {
   Demand* host_demands_ = nullptr;
   bool* in_part_ = nullptr;  // for each Expert
   float* votes_ = nullptr;   // for each Expert
-  int* guesses_ = nullptr;
+  int* prefetch_keys_ = nullptr;
   Route* routes_ = nullptr;
   Rows slot_outputs_;
   GatedProducts products_;

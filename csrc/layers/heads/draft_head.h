@@ -26,18 +26,19 @@ class DraftHead {
 
   const Shape& shape() const { return shape_; }
   void take_shared_scratch(SharedArena& arena);
-  // What it needs while the logits are in the shared scratch.
+  // Takes the scratch that `refine` uses. That cannot be shared, since the logits are in the shared
+  // scratch by then.
   virtual void take_own_scratch(Arena& /*arena*/) {}
   virtual void take_scratch(Arena& arena) = 0;
 
-  // How many values it keeps after the streams, in each row of the model's residual.
+  // How many values the head keeps after the streams, in each row of the model's residual.
   virtual int extra_columns() const = 0;
   // Called after each layer of the model, and after the last.
   virtual void tap(const Compute& /*compute*/, int /*rows*/, int /*layer*/,
                    const Residual& /*residual*/) const {}
   virtual void remember(const Compute& compute, const Batch& batch, const Workspace& model) = 0;
   void replay(const Compute& compute, const Batch& batch) const;
-  // The last layer that it reads.
+  // The last layer of the model whose output the head reads.
   virtual int last_tap() const { return 0; }
 
   // Leaves in `workspace.input` what the model's output head turns into logits.
@@ -62,7 +63,7 @@ struct Borrowed {
   const Connection& head_connection;
 };
 
-// Null if the description has none.
+// Returns null if the model has no draft head.
 std::unique_ptr<DraftHead> make_draft_head(const moe_draft_head& description, const Parts& parts,
                                            const Borrowed& borrowed);
 

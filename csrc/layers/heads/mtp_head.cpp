@@ -87,7 +87,7 @@ void MtpHead::draft(const Compute& compute, const Batch& batch, const Workspace&
   join(compute, batch, workspace);
   for (const Sublayer& sublayer : sublayers_) sublayer.run(compute, batch, workspace);
   head_connection_->read(compute, batch.rows(), workspace.residual, workspace.input, true);
-  // Its own result stands in for the model's in the next pass.
+  // In the next drafting pass, the head's hidden state stands in for the model's.
   store_hidden(compute, batch, after_norm_ ? workspace.input.floats : workspace.residual.streams);
 }
 

@@ -44,10 +44,10 @@ Attention::Attention(const moe_attention& description, const Parts& parts)
       Sparse{{*description.indexer, parts, hidden}, {parts, 2 * kv_size}, {parts, shape, sinks}});
 }
 
-std::optional<Attention::Recipe> Attention::recipe() const {
+std::optional<Attention::Spec> Attention::spec() const {
   if (!dense_) return std::nullopt;
-  return Recipe{*dense_,           rope_, query_, key_, value_, output_, query_norm_, key_norm_,
-                norms_span_heads_, scale_};
+  return Spec{*dense_,           rope_, query_, key_, value_, output_, query_norm_, key_norm_,
+              norms_span_heads_, scale_};
 }
 
 void Attention::take_scratch(Arena& arena) {

@@ -12,7 +12,7 @@ namespace moe {
 class Attention final : public Mixer {
  public:
   // All that a device needs to do the whole block.
-  struct Recipe {
+  struct Spec {
     const PagedCache& cache;
     const Rope& rope;
     Linear query, key, value, output;
@@ -23,8 +23,8 @@ class Attention final : public Mixer {
 
   Attention(const moe_attention& description, const Parts& parts);
 
-  // There is none with an indexer.
-  std::optional<Recipe> recipe() const;
+  // Returns nothing for sparse attention, which a device cannot run whole.
+  std::optional<Spec> spec() const;
 
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;

@@ -18,7 +18,7 @@ class Bottleneck {
   void take_scratch(Arena& arena) { output_ = Activations(arena, limits_.step_tokens, size_); }
   bool wants_quantized_input() const { return moe::wants_quantized_input({down_}); }
 
-  // The result is in both forms.
+  // The result is written both as floats and quantized.
   const Activations& run(Projector& projector, const Activations& input) const {
     projector.project(input, {{down_, output_.floats}});
     projector.normalise(norm_, output_, size_);

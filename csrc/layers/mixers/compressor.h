@@ -24,13 +24,13 @@ class Compressor {
 
   void take_scratch(Arena& arena);
   bool wants_quantized_input() const;
-  // The first two parts of a mixer.
+  // The owning mixer calls these from its own `enter` and `mix`.
   void enter(Projector& projector, const Activations& input) const;
   void mix(const Compute& compute, const Batch& batch) const;
   void replay(const Compute& compute, const Batch& batch) const;
 
  private:
-  // For one run of kRowGroup channels.
+  // The running means of kRowGroup consecutive channels.
   struct Means {
     kernels::SoftmaxMean current;
     kernels::SoftmaxMean next;

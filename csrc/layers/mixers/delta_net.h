@@ -1,5 +1,4 @@
-// The gated delta net: each head carries a matrix from keys to values, and corrects it by the
-// token.
+// The gated delta net: each head carries a matrix from keys to values, which each token updates.
 //
 // The columns of that matrix are independent, so it is kept and shared among threads in strips of
 // kRowGroup columns, each of which stays in L1 through a whole prompt.

@@ -17,12 +17,12 @@ class Indexer {
   void take_scratch(Arena& arena);
   bool wants_quantized_input() const;
   bool wants_quantized_query_input() const { return moe::wants_quantized_input({query_}); }
-  // The first two parts of a mixer.
+  // The owning mixer calls these from its own `enter` and `mix`.
   void enter(Projector& projector, const Activations& input, const Activations& query_input) const;
   void mix(const Compute& compute, const Batch& batch) const;
 
   int count(const Place& place) const { return std::min(top_k_, keys_.entries(place)); }
-  // By rising number.
+  // The groups chosen for a row, in rising order.
   const int32_t* chosen(int row) const { return chosen_ + static_cast<size_t>(row) * top_k_; }
 
  private:

@@ -6,18 +6,20 @@
 
 namespace moe {
 
-// Works on every row of a batch. It may tell buffers apart by the address of their `Rows`.
+// Runs a mixer's projections on every row of a batch, or records them for a device. It may tell
+// buffers apart by the address of their `Rows`.
 class Projector {
  public:
-  // The input must be in the form that the CPU needs for these readers.
+  // The input must already be quantized if any of the projections takes it so on the CPU.
   virtual void project(const Activations& input, std::initializer_list<Projection> projections) = 0;
   virtual void project(const GroupedLinear& linears, const Activations& input,
                        const Rows& output) = 0;
-  // Gives it that form.
+  // Quantizes the input, if `reader` takes it so.
   virtual void ready(const Linear& reader, const Activations& input) = 0;
-  // In place. The result is in both forms.
+  // Normalises in place, and writes the result both as floats and quantized.
   virtual void normalise(const Norm& norm, const Activations& values, int width) = 0;
-  // False only if no token passes the test, so that work for those that do may be left out.
+  // Returns false only if no token passes the test. The caller may then skip the work that such
+  // tokens would need.
   virtual bool any(FunctionRef<bool(const Place&)> test) = 0;
 
  protected:
@@ -57,7 +59,8 @@ class CpuProjector final : public Projector {
 class Mixer : public Block {
  public:
   virtual void enter(Projector& projector, const Activations& input) const = 0;
-  // Reads what `enter` has left. All three parts can be done again after any of them.
+  // Reads the projections that `enter` wrote. After any of the three parts, the CPU can start again
+  // from `enter`, as it does when a device fails.
   virtual void mix(const Compute& compute, const Batch& batch) const = 0;
   virtual void leave(Projector& projector, const Rows& output) const = 0;
 

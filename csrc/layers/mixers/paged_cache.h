@@ -24,7 +24,7 @@ class PagedCache {
   const Shape& shape() const { return shape_; }
   const kernels::KvFormat& format() const { return kv_; }
   const Vector* sinks() const { return sinks_; }
-  // Its part of each page.
+  // Where this layer's keys and values are within each page.
   size_t page_offset() const { return page_offset_; }
   size_t page_bytes() const { return head_bytes_ * shape_.kv_heads; }
 

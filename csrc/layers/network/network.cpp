@@ -108,7 +108,7 @@ void Network::pack(std::vector<Segment>& segments, bool outputs_only) const {
 // One layer changes the residual little, so the next router can already tell most of its choices.
 void Network::look_ahead(const Compute& compute, size_t index) const {
   const size_t next = stages_[index].next_mixture;
-  if (next == 0 || !parts_.experts.store->takes_guesses()) return;
+  if (next == 0 || !parts_.experts.store->can_prefetch()) return;
   const bool rows_will_go =
       next >= stateful_stages_ &&
       std::any_of(batch_.segments.begin(), batch_.segments.end(),
@@ -117,7 +117,7 @@ void Network::look_ahead(const Compute& compute, size_t index) const {
   const Stage& stage = stages_[next];
   stage.sublayer.read(compute, batch_.rows(), workspace_,
                       stage.mixture->router_wants_quantized_input());
-  stage.mixture->guess(compute, batch_, workspace_.input);
+  stage.mixture->prefetch(compute, batch_, workspace_.input);
 }
 
 // Fails each segment that has a row which is not finite. A draft's row does not count: the step
@@ -205,7 +205,7 @@ bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor
     prune(compute, pass, supervisor, pass.next_stage == stateful_stages_);
   }
   if (batch_.rows() == 0) {
-    parts_.experts.store->drop_guesses();
+    parts_.experts.store->drop_prefetches();
     return false;
   }
   if (pass.next_stage < stages_.size()) return true;

@@ -36,7 +36,7 @@ class Network {
   void set_step_tokens(int step_tokens);
   void take_scratch(Arena& arena);
 
-  // For whoever gives parts of it to a device.
+  // A GPU backend uses these to offload parts of the network.
   int layers() const { return static_cast<int>(layer_ends_.size()); }
   Sublayer& mixer(int layer) { return stages_[layer_ends_[layer] - 1].sublayer; }
   Sublayer& feed_forward(int layer) { return stages_[layer_ends_[layer]].sublayer; }
@@ -57,7 +57,8 @@ class Network {
   // Redoes the carried state of segments whose drafts were taken back. It overwrites the logits.
   void replay(const Compute& compute, Pass& pass, Supervisor& supervisor);
 
-  // Null if there is none. Its Experts have the first keys, and its carried state the first bytes.
+  // Null if the model has no draft head. The head's Experts have the first keys, and its carried
+  // state comes first in a sequence's.
   const DraftHead* draft_head() const { return draft_head_.get(); }
   size_t head_carried_bytes() const { return head_carried_bytes_; }
   // The head's logits for the one segment of the pass, before `refine_draft`. Throws if its
@@ -70,7 +71,7 @@ class Network {
  private:
   struct Stage {
     Sublayer sublayer;
-    int ends_layer = -1;         // the layer's number, if this is its last
+    int ends_layer = -1;         // the layer's number, if this is its last stage
     Mixture* mixture = nullptr;  // the block, if it is one
     size_t next_mixture = 0;     // from a mixture, the stage of the next; else 0
   };
@@ -98,7 +99,8 @@ class Network {
   float logit_scale_;
   std::unique_ptr<DraftHead> draft_head_;
   size_t head_carried_bytes_ = 0;
-  // Of weights that every token uses, found at load. Those of the draft head spoil only drafts.
+  // The errors for dense weights that were found at load not to be finite. Damage to the draft
+  // head's weights spoils only drafts.
   std::exception_ptr damage_;
   std::exception_ptr draft_damage_;
 

@@ -18,7 +18,7 @@ struct Segment {
   int first_row;
   int rows;
   int output_rows;  // how many of the last rows need logits
-  int entry;        // the step's own number for it
+  int entry;        // the index of its entry in the step
   int drafts = 0;   // how many of the last rows may yet be taken back
 };
 
@@ -27,8 +27,9 @@ struct Place {
   int position;
 };
 
-// Whoever runs a pass. A segment that fails or stops being wanted stays out for the rest of it,
-// so a block may leave that segment's rows unfinished.
+// The owner of a pass, which can cancel its segments and is told of their failures. A segment that
+// fails or stops being wanted stays out for the rest of it, so a block may leave that segment's
+// rows unfinished.
 class Supervisor {
  public:
   virtual bool wants(const Segment& segment) = 0;
@@ -75,10 +76,11 @@ class Block {
   virtual void expect(const Compute& /*compute*/, const Batch& /*batch*/) const {}
   virtual void run(const Compute& compute, const Batch& batch, const Activations& input,
                    const Rows& output) = 0;
-  // Caches what later tokens would attend to, and no more. Only the mixers of draft heads can.
+  // Writes the batch's keys and values to the cache, and computes no output. Only the mixers of
+  // draft heads implement this.
   virtual void remember(const Compute& /*compute*/, const Batch& /*batch*/,
                         const Activations& /*input*/) {}
-  // Writes its carried state again from its logs, after drafts have been taken back.
+  // Recomputes the block's recurrent state from its logs, after drafts have been rejected.
   virtual void replay(const Compute& /*compute*/, const Batch& /*batch*/) {}
 };
 

@@ -15,7 +15,7 @@ class Convolution {
   void remember(const Compute& compute, const Batch& batch, const Rows& inputs) const;
 
  private:
-  // `first_row` is that of the sequence's first staged position.
+  // `first_row` is the row of `inputs` that holds the sequence's first staged position.
   const float* input_at(const Sequence& sequence, int position, const Rows& inputs,
                         int first_row) const;
 

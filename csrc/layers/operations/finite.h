@@ -9,7 +9,8 @@
 
 namespace moe {
 
-// For a padded row. One whose squares overflow does not count as finite, as no norm could read it.
+// The row must be padded. A row whose squares overflow does not count as finite, since no norm
+// could read it.
 inline bool is_finite_row(const kernels::Kernels& kernels, const float* values, int width) {
   return std::isfinite(kernels.dot(values, values, width));
 }

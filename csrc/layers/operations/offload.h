@@ -37,11 +37,12 @@ struct Routing {
 
 class MixtureOffload {
  public:
-  // Each is for a batch of that many rows. An Expert may arrive at any time, but leaves only
-  // between blocks.
+  // Whether the device would run that part for a batch of `rows` rows. An Expert may be uploaded at
+  // any time, but is evicted only between blocks.
   virtual bool takes_expert(int key, int rows) const = 0;
   virtual bool takes_shared(int rows) const = 0;
-  // Returns at once. If either of these returns false, the whole mixture is the CPU's to do.
+  // Submits the device's part without waiting. If `start` or `finish` returns false, the CPU runs
+  // the whole mixture.
   virtual bool start(const Compute& compute, const Routing& routing, const Rows& input) = 0;
   // Adds the device's part to the output.
   virtual bool finish(const Compute& compute, const Routing& routing, const Rows& output) = 0;

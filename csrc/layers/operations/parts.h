@@ -18,14 +18,14 @@ struct Parts {
   int origin = 0;  // the first position that attention reads, and from which groups count
 };
 
-// For a size at which a row is cut into pieces, since kernels have no tails.
+// Checks a size by which a row is split, such as a head's. Kernels take whole row groups only.
 inline int whole_groups(int size, const char* what, int most = kernels::kLargestHead) {
   if (size >= 1 && size <= most && size % kernels::kRowGroup == 0) return size;
   throw Error(MOE_UNSUPPORTED, std::string(what) + " must be a multiple of 32 up to " +
                                    std::to_string(most) + ", not " + std::to_string(size));
 }
 
-// For a number that multiplies such a size.
+// Checks a count that multiplies such a size, such as the number of heads.
 inline int checked_count(int count, const char* what) {
   constexpr int kMost = 1024;
   if (count >= 1 && count <= kMost) return count;

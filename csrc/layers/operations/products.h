@@ -1,4 +1,5 @@
-// Matrix products as jobs for the pool. Threads share out weight rows, never a sum.
+// Matrix products as jobs for the pool. Threads divide the weight rows among them and never split a
+// sum, so results do not depend on the number of threads.
 #pragma once
 
 #include <span>
@@ -32,7 +33,7 @@ struct Projection {
 void project(const Compute& compute, const Activations& input, Selection tokens,
              std::initializer_list<Projection> projections);
 
-// Gives a row of floats the form in which `reader` takes it.
+// Quantizes one row of the input, if `reader` takes quantized input.
 inline void ready_for(const Compute& compute, const Linear& reader, const Activations& input,
                       int row) {
   if (!wants_quantized_input({reader})) return;
@@ -43,7 +44,7 @@ inline void multiply(float* values, int count, float factor) {
   for (int i = 0; i < count; ++i) values[i] *= factor;
 }
 
-// In place, with the norm's weights from `first_weight` on, if it has any.
+// Normalises in place, with the norm's weights from `first_weight` on, if it has any.
 inline void normalise(const Compute& compute, const Norm& norm, float* values, int width,
                       int first_weight = 0) {
   const float* weight = norm.weight != nullptr ? norm.weight->values + first_weight : nullptr;
@@ -53,7 +54,7 @@ inline void normalise(const Compute& compute, const Norm& norm, float* values, i
 // Matrices that each read their own slice of a row, and write their own slice of another.
 class GroupedLinear {
  public:
-  // All are multiples of kRowGroup.
+  // Every field is a multiple of kRowGroup.
   struct Shape {
     int outputs;
     int inputs;
@@ -66,7 +67,7 @@ class GroupedLinear {
   const Shape& shape() const { return shape_; }
   std::span<const Linear> linears() const { return linears_; }
 
-  // It quantizes the input itself, if it has to.
+  // Quantizes the input first, if the matrices take it so.
   void run(const Compute& compute, int rows, const Activations& input, const Rows& output) const;
 
  private:

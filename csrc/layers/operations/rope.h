@@ -22,8 +22,8 @@ class Rope {
   void take_scratch(Arena& arena, const Limits& limits);
   // Fills the table for a batch's positions.
   void prepare(const Compute& compute, const Batch& batch) const;
-  // Each of these turns one head: that of the token in `row`, the same backwards, or that of any
-  // position.
+  // `rotate` turns one head by the position of the token in `row`, and `unrotate` turns it back.
+  // `rotate_at` takes any position, and does not use the table.
   void rotate(int row, float* head) const { turn(table_[row], 1, head); }
   void unrotate(int row, float* head) const { turn(table_[row], -1, head); }
   void rotate_at(int position, float* head) const;

@@ -8,7 +8,7 @@ namespace moe {
 struct Choice {
   int expert;
   float weight;
-  int slot;  // the mixture's own
+  int slot;  // set by the mixture
 };
 
 class Router {

@@ -18,9 +18,9 @@ class Connection {
  public:
   virtual ~Connection() = default;
 
-  // Only `read` uses it, so blocks may take the same bytes.
+  // Only `read` uses this scratch, so blocks may take the same bytes.
   virtual void take_scratch(Arena& /*arena*/) {}
-  // The norm, if `read` is no more than that.
+  // Returns the norm if `read` does nothing but normalise, and otherwise null.
   virtual const Norm* plain_norm() const { return nullptr; }
   virtual void read(const Compute& compute, int rows, const Residual& residual,
                     const Activations& input, bool quantize) const = 0;
@@ -31,7 +31,7 @@ class Connection {
                    float* values) const = 0;
 };
 
-// The head's is only ever read.
+// A connection made `for_head` feeds the output head, so its `write` is never called.
 std::unique_ptr<Connection> make_connection(const moe_input& description, const Parts& parts,
                                             bool for_head);
 

@@ -55,7 +55,7 @@ void GatedStreams::read(const Compute& compute, int rows, const Residual& residu
   });
 }
 
-// It normalises before it mixes, so the plain mean has to do.
+// `read` normalises before it mixes, so no mix exists before the norm. This gives the plain mean.
 void GatedStreams::mix(const Compute& compute, const Residual& residual, int row,
                        float* values) const {
   std::fill_n(values, limits_.hidden_size, 0.0F);

@@ -23,7 +23,7 @@ class Sublayer {
   Block& block() const { return *block_; }
   const Norm* plain_norm() const { return connection_->plain_norm(); }
   void offload_to(SublayerOffload* offload) { offload_ = offload; }
-  // Its connection and its block each take theirs from the same bytes.
+  // The connection and the block take their scratch from the same bytes.
   void take_scratch(SharedArena& arena) const;
   // Leaves the block's input in the workspace.
   void read(const Compute& compute, int rows, const Workspace& workspace, bool quantize) const;
