@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import moe_sdk
 from moe_sdk._text.messages import Message
-from moe_sdk.integrations._hosts import Host
+from moe_sdk.integrations._host import Host
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,23 +11,38 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("install moe-sdk with its extra `langchain`") from error
 
+import itertools
+import json
+from operator import itemgetter
+
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.exceptions import OutputParserException
 from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
 from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
-from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.outputs import ChatGenerationChunk, ChatResult
-from langchain_core.runnables import Runnable
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    ChatMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
+from langchain_core.messages.ai import UsageMetadata
+from langchain_core.messages.tool import tool_call_chunk
+from langchain_core.output_parsers import JsonOutputParser, PydanticOutputParser
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, Generation
+from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
 from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation
 
 import moe_sdk
-from moe_sdk.integrations import _langchain_output as output
-from moe_sdk.integrations._background import LOAD_KEYWORDS
+from moe_sdk._guidance.formats import checked_format
+from moe_sdk._text.messages import Message
 from moe_sdk.integrations._completion import Completion, Request
-from moe_sdk.integrations._hosts import Host, ModelOrSource
-from moe_sdk.integrations._langchain_messages import PROVIDER, Chunker, chat_message
-from moe_sdk.integrations._messages import with_instructions
+from moe_sdk.integrations._host import LOAD_KEYWORDS, Host, ModelOrSource
+from moe_sdk.integrations._request import arguments_text, assistant_message, with_instructions
 
 __all__ = ["ChatMoe"]
 
@@ -88,7 +103,7 @@ class ChatMoe(BaseChatModel):
 
     @property
     def _llm_type(self) -> str:
-        return PROVIDER
+        return _PROVIDER
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
@@ -111,9 +126,9 @@ class ChatMoe(BaseChatModel):
             raise TypeError(f"unknown keywords {unknown}; a call takes {sorted(_CALL_KEYWORDS)}")
         given = {**self._settings(), **keywords}
         response_format = given.get("response_format")
-        chat = [chat_message(message) for message in messages]
+        chat = [_chat_message(message) for message in messages]
         return Request(
-            messages=with_instructions(chat, output.instructions(response_format)),
+            messages=with_instructions(chat, _schema_instructions(response_format)),
             tools=given.get("tools") or (),
             reasoning=given.get("reasoning"),
             parallel_tool_calls=given.get("parallel_tool_calls") is not False,
@@ -145,7 +160,7 @@ class ChatMoe(BaseChatModel):
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
         with self._completing(self._request(messages, stop, kwargs)) as completion:
-            chunker = Chunker(completion, self.model_name, as_blocks=self.output_version == "v1")
+            chunker = _Chunker(completion, self.model_name, as_blocks=self.output_version == "v1")
             yield from filter(None, map(chunker.chunk, completion))
         yield chunker.last()
 
@@ -157,7 +172,7 @@ class ChatMoe(BaseChatModel):
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
         with self._completing(self._request(messages, stop, kwargs)) as completion:
-            chunker = Chunker(completion, self.model_name, as_blocks=self.output_version == "v1")
+            chunker = _Chunker(completion, self.model_name, as_blocks=self.output_version == "v1")
             async for token in completion:
                 if chunk := chunker.chunk(token):
                     yield chunk
@@ -223,12 +238,12 @@ class ChatMoe(BaseChatModel):
                 raise ValueError(f"method={method!r} needs a schema")
             if method == "function_calling":
                 return super().with_structured_output(schema, include_raw=include_raw)
-            response_format = output.response_format(schema)
+            response_format = _schema_format(schema)
         model = self.bind(
             response_format=response_format,
             ls_structured_output_format={"kwargs": {"method": method}, "schema": schema},
         )
-        return output.parsed(model, schema, include_raw=include_raw)
+        return _parsed(model, schema, include_raw=include_raw)
 
     def close(self) -> None:
         """Refuses further calls, and frees a model that was loaded from a source unless another
@@ -242,3 +257,155 @@ class ChatMoe(BaseChatModel):
 
 def _sampling(settings: Mapping[str, Any]) -> moe_sdk.Sampling:
     return moe_sdk.Sampling(**{name: settings.get(name) for name in _SAMPLING})
+
+
+_PROVIDER = "moe-sdk"
+# With content in blocks, LangChain numbers text and reasoning from 0, and would merge a call into
+# the block that has its index.
+_PAST_ALL_BLOCKS = 2**30
+
+
+def _chat_message(message: BaseMessage) -> Message:
+    if isinstance(message, AIMessage):
+        return _assistant(message)
+    content = "\n".join(map(_text, _blocks(message)))
+    if isinstance(message, HumanMessage):
+        return {"role": "user", "content": content}
+    if isinstance(message, SystemMessage):
+        return {"role": "system", "content": content}
+    if isinstance(message, ToolMessage):
+        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": content}
+    if isinstance(message, ChatMessage):
+        return {"role": message.role, "content": content}
+    raise TypeError(f"a {type(message).__name__} cannot be sent to this model")
+
+
+def _blocks(message: BaseMessage) -> list[Any]:
+    return [message.content] if isinstance(message.content, str) else message.content
+
+
+def _text(block: str | Mapping[str, Any]) -> str:
+    if isinstance(block, str):
+        return block
+    if block.get("type") in ("text", "text-plain") and isinstance(block.get("text"), str):
+        return str(block["text"])
+    raise ValueError(f"this model reads only text, and was given a {block.get('type')!r} block")
+
+
+def _assistant(message: AIMessage) -> Message:
+    """What only another provider understands, such as the calls of its own tools, is left out."""
+    reasoning = "".join(
+        block.get("reasoning", "")
+        for block in message.content_blocks
+        if block["type"] == "reasoning"
+    )
+    calls = [
+        (call["id"], call["name"], json.dumps(call["args"], ensure_ascii=False))
+        for call in message.tool_calls
+    ]
+    calls += [
+        (call["id"], call["name"] or "", call["args"] or "") for call in message.invalid_tool_calls
+    ]
+    return assistant_message(str(message.text), reasoning, calls)
+
+
+class _Chunker:
+    """Makes the chunks of one reply."""
+
+    def __init__(self, completion: Completion, model_name: str, *, as_blocks: bool) -> None:
+        self._completion = completion
+        self._model_name = model_name
+        self._indices = itertools.count(_PAST_ALL_BLOCKS if as_blocks else 0)
+
+    def chunk(self, token: moe_sdk.Token) -> ChatGenerationChunk | None:
+        if not (token.text or token.reasoning or token.tool_calls):
+            return None
+        calls = [
+            tool_call_chunk(name=call.name, args=arguments_text(call), id=call.id, index=index)
+            for call, index in zip(token.tool_calls, self._indices, strict=False)
+        ]
+        extra = {"reasoning_content": token.reasoning} if token.reasoning else {}
+        return ChatGenerationChunk(
+            message=AIMessageChunk(
+                content=token.text, tool_call_chunks=calls, additional_kwargs=extra
+            )
+        )
+
+    def last(self) -> ChatGenerationChunk:
+        usage, reason = self._completion.usage, self._completion.finish_reason
+        message = AIMessageChunk(
+            content="",
+            chunk_position="last",
+            usage_metadata=UsageMetadata(
+                input_tokens=usage.input_tokens,
+                output_tokens=usage.output_tokens,
+                total_tokens=usage.input_tokens + usage.output_tokens,
+                input_token_details={"cache_read": usage.cached_tokens},
+            ),
+            response_metadata={
+                "finish_reason": "length" if reason == "context" else reason,
+                "model_name": self._model_name,
+                "model_provider": _PROVIDER,
+            },
+        )
+        return ChatGenerationChunk(message=message)
+
+
+def _schema_format(schema: dict[str, Any] | type) -> dict[str, Any]:
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        schema = schema.model_json_schema()
+    elif isinstance(schema, dict) and isinstance(schema.get("schema"), dict):
+        schema = schema["schema"]  # OpenAI's {"name": ..., "schema": ...}
+    elif not isinstance(schema, dict) or {"function", "parameters", "input_schema"} & schema.keys():
+        schema = convert_to_json_schema(schema)
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def _schema_instructions(wanted: object) -> list[str]:
+    """For a `response_format`. A grammar only forbids tokens, so the model has to be told too."""
+    schema = checked_format(wanted)
+    is_any_object = isinstance(wanted, Mapping) and wanted.get("type") == "json_object"
+    if is_any_object or not isinstance(schema, dict):
+        return []
+    return [f"Answer in JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"]
+
+
+class _WholeJsonParser(JsonOutputParser):
+    """LangChain's own closes JSON that was cut short, which then passes for the whole answer."""
+
+    def parse_result(self, result: list[Generation], *, partial: bool = False) -> Any:
+        first = result[0]
+        metadata = first.message.response_metadata if isinstance(first, ChatGeneration) else {}
+        if metadata.get("finish_reason") == "length" and not _is_json(first.text):
+            raise OutputParserException(
+                "the answer was cut short; raise max_tokens or context_length",
+                llm_output=first.text,
+            )
+        return super().parse_result(result, partial=partial)
+
+
+class _WholePydanticParser(_WholeJsonParser, PydanticOutputParser[BaseModel]):
+    pass
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _parsed(model: Runnable[Any, Any], schema: object, *, include_raw: bool) -> Runnable[Any, Any]:
+    parser = _WholeJsonParser()
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        parser = _WholePydanticParser(pydantic_object=schema)
+    if not include_raw:
+        return model | parser
+    succeeded = RunnablePassthrough.assign(
+        parsed=itemgetter("raw") | parser, parsing_error=lambda _: None
+    )
+    failed = RunnablePassthrough.assign(parsed=lambda _: None)
+    return RunnableMap(raw=model) | succeeded.with_fallbacks(
+        [failed], exception_key="parsing_error"
+    )

@@ -29,9 +29,8 @@ import moe_sdk
 from moe_sdk._base import validate
 from moe_sdk.integrations import _server_settings
 from moe_sdk.integrations.server._app import Service
-from moe_sdk.integrations.server._errors import ApiError
-from moe_sdk.integrations.server._generation import Accepted, Emit, Order, Piece, Usage
 from moe_sdk.integrations.server._local import LocalBackend
+from moe_sdk.integrations.server._protocol import Accepted, ApiError, Emit, Order, Piece, Usage
 
 __all__ = ["build_app"]
 

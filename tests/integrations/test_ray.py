@@ -20,8 +20,7 @@ from ray import serve
 
 import moe_sdk
 from moe_sdk.integrations.ray import _Relay, build_app
-from moe_sdk.integrations.server._errors import ApiError
-from moe_sdk.integrations.server._generation import Piece
+from moe_sdk.integrations.server._protocol import ApiError, Piece
 from tests.integrations.servers import HELLO, Verdict, client_of, until
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]

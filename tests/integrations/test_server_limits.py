@@ -17,7 +17,7 @@ import httpx
 import openai
 
 import moe_sdk
-from moe_sdk.integrations.server import _fields, _http, create_app
+from moe_sdk.integrations.server import _http, _parsing, create_app
 from tests.integrations.servers import ADD, HELLO, hosting, serving, until
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
@@ -294,13 +294,13 @@ async def test_a_silent_stream_is_kept_alive(agent_model, held, monkeypatch):
 
 
 async def test_a_large_body_is_parsed_off_the_event_loop(agent_model, monkeypatch):
-    threads, parse = [], _fields.parse
+    threads, parse = [], _parsing.parse
 
     def watched(body):
         threads.append(threading.current_thread())
         return parse(body)
 
-    monkeypatch.setattr(_fields, "parse", watched)
+    monkeypatch.setattr(_parsing, "parse", watched)
     async with raw_client(agent_model) as http:
         response = await http.post(RESPONSES, json={"input": "x" * 100_000})
     assert refusal(response) == (400, "context_length_exceeded")

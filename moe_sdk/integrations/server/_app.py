@@ -17,11 +17,17 @@ from starlette.types import Receive, Scope, Send
 
 from moe_sdk._base.concurrency import task_group
 from moe_sdk.integrations._server_settings import Settings
-from moe_sdk.integrations.server import _chat, _fields, _http, _responses
-from moe_sdk.integrations.server._errors import ApiError
-from moe_sdk.integrations.server._generation import Accepted, Backend, Json, Order, Piece, Writer
-from moe_sdk.integrations.server._response_events import ResponseWriter
-from moe_sdk.integrations.server._store import Store
+from moe_sdk.integrations.server import _chat, _http, _parsing, _responses
+from moe_sdk.integrations.server._protocol import (
+    Accepted,
+    ApiError,
+    Backend,
+    Json,
+    Order,
+    Piece,
+    Writer,
+)
+from moe_sdk.integrations.server._responses import ResponseWriter, Store
 
 _MOST_BYTES_READ_ON_THE_LOOP = 32 << 10
 _UNEXPECTED = ApiError(500, "the server failed; its log has the cause", "server_error")
@@ -101,16 +107,16 @@ class Service:
             self._store.delete(response_id)
             return _http.json_response({"id": response_id, "object": "response", "deleted": True})
         streams = request.query_params.get("stream") == "true"
-        _fields.Fields({"stream": streams}).refuse("stream", "a stream cannot be replayed")
+        _parsing.Fields({"stream": streams}).refuse("stream", "a stream cannot be replayed")
         return _http.json_response(self._store.response(response_id))
 
     def _read_chat(self, body: bytes) -> _Exchange:
-        request = _chat.read(_fields.parse(body))
+        request = _chat.read(_parsing.parse(body))
         writer = _chat.ChatWriter(request, self._settings.name)
         return _Exchange(request.order, writer, request.stream, b"data: [DONE]\n\n")
 
     def _read_response(self, body: bytes) -> _Exchange:
-        request = _responses.read(_fields.parse(body), self._store.messages)
+        request = _responses.read(_parsing.parse(body), self._store.messages)
         writer = ResponseWriter(request, self._settings.name, self._store)
         return _Exchange(request.order, writer, request.stream)
 

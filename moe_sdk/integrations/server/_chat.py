@@ -4,10 +4,9 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
-from moe_sdk.integrations.server import _parameters
-from moe_sdk.integrations.server._errors import invalid
-from moe_sdk.integrations.server._fields import Fields
-from moe_sdk.integrations.server._generation import Call, Finish, Json, Order, Piece, Usage
+from moe_sdk.integrations.server import _parsing
+from moe_sdk.integrations.server._parsing import Fields
+from moe_sdk.integrations.server._protocol import Call, Finish, Json, Order, Piece, Usage, invalid
 
 _MOST_CHOICES = 16
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -25,7 +24,7 @@ def _assistant_fields(given: Fields) -> Json:
         fields["reasoning_content"] = reasoning
     for call in given.children("tool_calls"):
         call.choice("type", ["function"])
-        made = _parameters.tool_call(call.need("id", str), _nested(call, "function"))
+        made = _parsing.tool_call(call.need("id", str), _nested(call, "function"))
         fields.setdefault("tool_calls", []).append(made)
     return fields
 
@@ -63,22 +62,22 @@ def read(body: Fields) -> ChatRequest:
     if body.get("modalities", list) not in (None, ["text"]):
         raise invalid("modalities", 'must be ["text"]', "unsupported_value")
 
-    top_logprobs = body.integer("top_logprobs", 0, _parameters.MOST_TOP_LOGPROBS)
+    top_logprobs = body.integer("top_logprobs", 0, _parsing.MOST_TOP_LOGPROBS)
     logprobs = body.get("logprobs", bool)
     if top_logprobs and not logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
     limits = [body.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
     messages = [_message(message) for message in body.children("messages")]
     order = Order(
-        messages=_parameters.checked_messages("messages", messages),
+        messages=_parsing.checked_messages("messages", messages),
         messages_param="messages",
-        response_format=_parameters.response_format(body.child("response_format"), _nested),
-        reasoning=body.choice("reasoning_effort", _parameters.EFFORTS),
+        response_format=_parsing.response_format(body.child("response_format"), _nested),
+        reasoning=body.choice("reasoning_effort", _parsing.EFFORTS),
         max_tokens=min(filter(None, limits), default=None),
         logprobs=(top_logprobs or 0) if logprobs else None,
         choices=body.integer("n", 1, _MOST_CHOICES) or 1,
         prediction=body.child("prediction").text("content", ["text"]),
-        **_parameters.shared(body, _nested),
+        **_parsing.shared(body, _nested),
     )
     request = ChatRequest(
         order=order,

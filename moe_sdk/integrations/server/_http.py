@@ -11,8 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Send
 
 from moe_sdk._base.concurrency import task_group
-from moe_sdk.integrations.server._errors import ApiError
-from moe_sdk.integrations.server._generation import Json
+from moe_sdk.integrations.server._protocol import ApiError, Json
 
 # A client that stops sending or reading must not hold its place for ever.
 _PATIENCE_SECONDS = 120

@@ -13,9 +13,9 @@ import anyio
 import moe_sdk
 from moe_sdk._base.concurrency import task_group
 from moe_sdk.drafting import PredictionDrafter
-from moe_sdk.integrations.server._errors import ApiError, from_engine, invalid, unsupported
-from moe_sdk.integrations.server._generation import (
+from moe_sdk.integrations.server._protocol import (
     Accepted,
+    ApiError,
     Call,
     Emit,
     Finish,
@@ -23,6 +23,9 @@ from moe_sdk.integrations.server._generation import (
     Order,
     Piece,
     Usage,
+    from_engine,
+    invalid,
+    unsupported,
 )
 
 _LARGE_BODY_BYTES = 256 << 10

@@ -1,12 +1,91 @@
-"""A request of the Responses API as an order, and its items as chat messages."""
+"""The Responses API: its stored responses, its request, and its items and events."""
 
+import secrets
+import threading
+import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from moe_sdk.integrations.server import _parameters
-from moe_sdk.integrations.server._errors import invalid
-from moe_sdk.integrations.server._fields import Fields
-from moe_sdk.integrations.server._generation import Json, Order
+import orjson
+
+from moe_sdk.integrations.server import _parsing
+from moe_sdk.integrations.server._http import encoded
+from moe_sdk.integrations.server._parsing import Fields
+from moe_sdk.integrations.server._protocol import (
+    ApiError,
+    Call,
+    Finish,
+    Json,
+    Order,
+    Piece,
+    Usage,
+    invalid,
+)
+
+_OVERHEAD_BYTES = 400  # of an entry's key and Python objects
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    response: bytes
+    messages: bytes
+    """The whole conversation, so that no entry needs an earlier one."""
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.response) + len(self.messages) + _OVERHEAD_BYTES
+
+
+class Store:
+    def __init__(self, capacity_bytes: int) -> None:
+        self._free_bytes = self._capacity_bytes = capacity_bytes
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._lock = threading.Lock()  # large requests are read in threads
+
+    def put(self, response: Json, messages: list[Json]) -> None:
+        if not self._capacity_bytes:
+            return
+        entry = _Entry(encoded(response), orjson.dumps(messages))
+        if entry.size_bytes > self._capacity_bytes:
+            return
+        with self._lock:
+            while self._free_bytes < entry.size_bytes:
+                self._free_bytes += self._entries.popitem(last=False)[1].size_bytes
+            self._entries[response["id"]] = entry
+            self._free_bytes -= entry.size_bytes
+
+    def _use(self, response_id: str) -> _Entry | None:
+        with self._lock:
+            if entry := self._entries.get(response_id):
+                self._entries.move_to_end(response_id)
+            return entry
+
+    def _absence(self, response_id: str) -> str:
+        return (
+            f"the response {response_id[:80]!r} is not stored: this server keeps the latest "
+            f"{self._capacity_bytes} bytes of responses, until it restarts"
+        )
+
+    def messages(self, response_id: str) -> list[Json]:
+        if (entry := self._use(response_id)) is None:
+            message = f"{self._absence(response_id)}; resend the conversation as input"
+            raise ApiError(400, message, "previous_response_not_found", "previous_response_id")
+        messages: list[Json] = orjson.loads(entry.messages)
+        return messages
+
+    def response(self, response_id: str) -> bytes:
+        if (entry := self._use(response_id)) is None:
+            raise ApiError(404, self._absence(response_id), "not_found")
+        return entry.response
+
+    def delete(self, response_id: str) -> None:
+        with self._lock:
+            if (entry := self._entries.pop(response_id, None)) is None:
+                raise ApiError(404, self._absence(response_id), "not_found")
+            self._free_bytes += entry.size_bytes
+
 
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
 _ROLES = ("system", "developer", "user", "assistant")
@@ -43,7 +122,7 @@ def messages_of(items: Iterable[Fields]) -> list[Json]:
             if text := text or item.text("summary", ["summary_text"]):
                 reply()["reasoning_content"] = reply().get("reasoning_content", "") + text
         elif kind == "function_call":
-            call = _parameters.tool_call(item.need("call_id", str), item)
+            call = _parsing.tool_call(item.need("call_id", str), item)
             reply().setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
             content, call_id = _need_text(item, "output"), item.need("call_id", str)
@@ -113,15 +192,15 @@ def read(body: Fields, history_of: Callable[[str], list[Json]]) -> ResponsesRequ
     text, reasoning = body.child("text"), body.child("reasoning")
     text.allow("verbosity")
     reasoning.allow("summary", "generate_summary", "context")
-    top_logprobs = body.integer("top_logprobs", 0, _parameters.MOST_TOP_LOGPROBS)
+    top_logprobs = body.integer("top_logprobs", 0, _parsing.MOST_TOP_LOGPROBS)
     order = Order(
-        messages=_parameters.checked_messages("input", messages),
+        messages=_parsing.checked_messages("input", messages),
         messages_param="input",
-        response_format=_parameters.response_format(text.child("format"), _flat),
-        reasoning=reasoning.choice("effort", _parameters.EFFORTS),
+        response_format=_parsing.response_format(text.child("format"), _flat),
+        reasoning=reasoning.choice("effort", _parsing.EFFORTS),
         max_tokens=body.integer("max_output_tokens", 1),
         logprobs=(top_logprobs or 0) if top_logprobs or _LOGPROBS in include else None,
-        **_parameters.shared(body, _flat),
+        **_parsing.shared(body, _flat),
     )
     request = ResponsesRequest(
         order=order,
@@ -133,3 +212,163 @@ def read(body: Fields, history_of: Callable[[str], list[Json]]) -> ResponsesRequ
     for fields in (text, reasoning, body):
         fields.finish()
     return request
+
+
+_PartType = Literal["reasoning_text", "output_text"]
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(24)}"
+
+
+@dataclass(slots=True)
+class _TextItem:
+    """A reasoning item or a message, with its one part."""
+
+    part_type: _PartType
+    id: str
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+
+    def part(self) -> Json:
+        part = {"type": self.part_type, "text": "".join(self.texts)}
+        if self.part_type == "reasoning_text":
+            return part
+        return part | {"annotations": [], "logprobs": list(self.logprobs)}
+
+    def item(self, status: str, content: list[Json]) -> Json:
+        item = {"id": self.id, "status": status, "content": content}
+        if self.part_type == "reasoning_text":
+            return item | {"type": "reasoning", "summary": []}
+        return item | {"type": "message", "role": "assistant"}
+
+    def with_logprobs(self, logprobs: list[Json]) -> Json:
+        return {"logprobs": logprobs} if self.part_type == "output_text" else {}
+
+
+class ResponseWriter:
+    def __init__(self, request: ResponsesRequest, model_name: str, store: Store) -> None:
+        self._request = request
+        self._store = store
+        self._response: Json = request.echo | {
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model_name,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+        self._output: list[Json] = []
+        self._open: _TextItem | None = None
+        self._finish: Finish | None = None
+        self._events: list[Json] = []
+        self._event_count = 0
+
+    def _tell(self, kind: str, **fields: Any) -> None:
+        self._events.append({"type": kind, "sequence_number": self._event_count, **fields})
+        self._event_count += 1
+
+    def _tell_of_item(self, kind: str, **fields: Any) -> None:
+        self._tell(f"response.{kind}", output_index=len(self._output), **fields)
+
+    def _tell_of_part(self, kind: str, item: _TextItem, **fields: Any) -> None:
+        self._tell_of_item(kind, item_id=item.id, content_index=0, **fields)
+
+    def _told(self) -> list[Json]:
+        events, self._events = self._events, []
+        return events
+
+    def _complete(self, item: Json) -> None:
+        self._tell_of_item("output_item.done", item=item)
+        self._output.append(item)
+
+    def _close(self, status: str = "completed") -> None:
+        if item := self._open:
+            self._open, part = None, item.part()
+            logprobs = item.with_logprobs(item.logprobs)
+            self._tell_of_part(f"{item.part_type}.done", item, text=part["text"], **logprobs)
+            self._tell_of_part("content_part.done", item, part=part)
+            self._complete(item.item(status, [part]))
+
+    def _item(self, part_type: _PartType) -> _TextItem:
+        if self._open is None or self._open.part_type != part_type:
+            self._close()
+            item = _TextItem(part_type, _new_id("msg" if part_type == "output_text" else "rs"))
+            self._tell_of_item("output_item.added", item=item.item("in_progress", []))
+            self._tell_of_part("content_part.added", item, part=item.part())
+            self._open = item
+        return self._open
+
+    def _write(self, part_type: _PartType, text: str, logprobs: list[Json]) -> None:
+        item = self._item(part_type)
+        item.texts.append(text)
+        item.logprobs += logprobs
+        self._tell_of_part(f"{part_type}.delta", item, delta=text, **item.with_logprobs(logprobs))
+
+    def _call(self, call: Call) -> None:
+        self._close()
+        item_id, arguments = _new_id("fc"), call.arguments
+        item = {"type": "function_call", "id": item_id, "call_id": call.id, "name": call.name}
+        begun = item | {"arguments": "", "status": "in_progress"}
+        self._tell_of_item("output_item.added", item=begun)
+        self._tell_of_item("function_call_arguments.delta", item_id=item_id, delta=arguments)
+        self._tell_of_item(
+            "function_call_arguments.done", item_id=item_id, name=call.name, arguments=arguments
+        )
+        self._complete(item | {"arguments": arguments, "status": "completed"})
+
+    def start(self) -> list[Json]:
+        self._tell("response.created", response=self.whole())
+        self._tell("response.in_progress", response=self.whole())
+        return self._told()
+
+    def add(self, piece: Piece) -> list[Json]:
+        if piece.reasoning:
+            self._write("reasoning_text", piece.reasoning, [])
+        if piece.text:
+            self._write("output_text", piece.text, piece.logprobs)
+        for call in piece.calls:
+            self._call(call)
+        self._finish = piece.finish
+        return self._told()
+
+    def finish(self, usage: Usage) -> list[Json]:
+        status = "incomplete" if self._finish == "length" else "completed"
+        if self._finish == "stop" and not any(item["type"] == "message" for item in self._output):
+            self._item("output_text")  # an empty answer is still one, or an agent would ask again
+        self._close(status)
+        self._response["status"] = status
+        if status == "incomplete":
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            self._response["completed_at"] = int(time.time())
+        self._response["usage"] = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": usage.cached_tokens,
+                "cache_write_tokens": usage.prompt_tokens - usage.cached_tokens,
+            },
+            "output_tokens": usage.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+        }
+        if self._request.store:  # before the client hears of the end, and can refer to it
+            reply = messages_of(map(Fields, self._output))
+            self._store.put(self.whole(), self._request.history + reply)
+        self._tell(f"response.{status}", response=self.whole())
+        return self._told()
+
+    def fail(self, error: Json) -> list[Json]:
+        self._close("incomplete")
+        self._response["status"] = "failed"
+        self._response["error"] = {"code": "server_error", "message": error["message"]}
+        self._tell("response.failed", response=self.whole())
+        # The official client raises only for an event that has the key "error".
+        flat = {name: error[name] for name in ("code", "message", "param")}
+        self._tell("error", **flat, error=error)
+        return self._told()
+
+    def whole(self) -> Json:
+        return self._response | {"output": list(self._output)}

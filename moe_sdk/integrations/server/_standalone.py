@@ -10,8 +10,8 @@ import uvicorn
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moe_sdk.integrations.server._errors import ApiError
 from moe_sdk.integrations.server._http import error_response
+from moe_sdk.integrations.server._protocol import ApiError
 
 _FAREWELL_SECONDS = 1
 

@@ -1,4 +1,4 @@
-"""What both of OpenAI's APIs come down to: an order, and the pieces of its replies.
+"""What both of OpenAI's APIs come down to: an order, the pieces of its replies, and errors.
 
 All of it can be pickled, so that the model may be in another process than the app.
 """
@@ -7,7 +7,55 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
-from moe_sdk import Sampling
+from moe_sdk import ClosedError, MemoryBudgetError, MoeError, Sampling
+
+_RETRY_AFTER_SECONDS = 1
+
+
+@dataclass(eq=False)
+class ApiError(Exception):
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, self.message, self.code, self.param)
+
+    def __str__(self) -> str:
+        return self.message
+
+    def details(self) -> dict[str, Any]:
+        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        return {
+            "message": self.message,
+            "type": "server_error" if self.status >= 500 else kind,
+            "param": self.param,
+            "code": self.code,
+        }
+
+    def headers(self) -> dict[str, str]:
+        if self.status in (429, 503):
+            return {"retry-after": str(_RETRY_AFTER_SECONDS)}
+        return {"www-authenticate": "Bearer"} if self.status == 401 else {}
+
+
+def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
+    return ApiError(400, f"{param} {problem}", code, param)
+
+
+def unsupported(param: str, reason: str) -> ApiError:
+    return ApiError(400, f"{param} is not supported: {reason}", "unsupported_parameter", param)
+
+
+def from_engine(error: MoeError) -> ApiError:
+    """For a failure that is not the request's fault."""
+    if isinstance(error, ClosedError):
+        return ApiError(503, "the model was closed", "model_unavailable")
+    if isinstance(error, MemoryBudgetError):
+        return ApiError(503, str(error), "out_of_memory")
+    return ApiError(500, str(error), "server_error")
+
 
 Json: TypeAlias = dict[str, Any]
 Finish: TypeAlias = Literal["stop", "length", "tool_calls"]
