@@ -5,13 +5,8 @@ import sys
 import typer
 
 from moe_sdk import MoeError
-from moe_sdk._cli.bench import bench
-from moe_sdk._cli.chat.command import chat
-from moe_sdk._cli.inspect import inspect
+from moe_sdk._cli import bench, chat, inspect, pack, run, serve
 from moe_sdk._cli.output import tolerate_any_text
-from moe_sdk._cli.pack import pack
-from moe_sdk._cli.run import run
-from moe_sdk._cli.serve import serve
 
 app = typer.Typer(
     help="Run mixture-of-experts language models on a desktop.",
@@ -19,12 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(run)
-app.command()(chat)
-app.command()(serve)
-app.command()(inspect)
-app.command()(pack)
-app.command()(bench)
+for _command in (run.run, chat.chat, serve.serve, inspect.inspect, pack.pack, bench.bench):
+    app.command()(_command)
 
 
 def main() -> None:

@@ -1,30 +1,205 @@
 """`moe-sdk bench`: reports the speed, or finds the settings that give the most."""
 
 import dataclasses
+import gc
+import os
+import random
+import statistics
 import sys
-from typing import Annotated
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, TypeAlias
 
 import anyio
+import psutil
 import typer
 
-from moe_sdk._cli import common, speed, tuning
-from moe_sdk._cli.config import Config
+import moe_sdk
+from moe_sdk._base import hardware
+from moe_sdk._cli import common
+from moe_sdk._cli.config import Config, Settings, is_given, with_model_options
+from moe_sdk._cli.loading import load_with_progress
 from moe_sdk._cli.output import json_text
 
+Results: TypeAlias = dict[str, dict[str, Any]]
+"""For "prefill" and "decode", as `bench --json` prints them."""
 
-def _tune(model: common.ModelOptions, work: speed.Workload, free: list[str], as_json: bool) -> None:
+_LOOKUPS = ("device_hits", "expert_hits", "expert_misses")
+
+
+class _Bench:
+    """Each prompt is new random tokens, so that no state is reused."""
+
+    def __init__(self, model: moe_sdk.Model, depth: int, source: random.Random) -> None:
+        self._model = model
+        self._depth = depth
+        self._random = source
+        self._counts: Counter[str] = Counter()
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self._model.plan.vocabulary_size), k=count)
+
+    async def _rate(self, prompt_tokens: int, new_tokens: int, counted: int) -> float:
+        session = self._model.session(sampling=moe_sdk.Sampling(seed=self._random.getrandbits(32)))
+        session.append(self._tokens(self._depth))
+        await session.prefill()
+        session.append(self._tokens(prompt_tokens))
+        before, started = self._model.stats(), time.perf_counter()
+        await session.generate(max_tokens=new_tokens, ignore_eos=True)
+        seconds = time.perf_counter() - started
+        after = self._model.stats()
+        session.close()
+        self._counts["tokens"] += counted
+        for name in ("device_submissions", *_LOOKUPS):
+            self._counts[name] += getattr(after, name) - getattr(before, name)
+        return counted / seconds
+
+    def device_figures(self) -> dict[str, float]:
+        """Over all runs so far. There are none if the model uses no device."""
+        counts = self._counts
+        if not self._model.plan.devices:
+            return {}
+        return {
+            "submissions_per_token": counts["device_submissions"] / counts["tokens"],
+            "device_hit_rate": counts["device_hits"] / max(1, sum(counts[n] for n in _LOOKUPS)),
+        }
+
+    async def prefill(self, tokens: int) -> float:
+        """Up to the first token of the reply."""
+        return await self._rate(tokens, 1, tokens)
+
+    async def decode(self, tokens: int) -> float:
+        """Sampling, detokenizing and delivery included."""
+        return await self._rate(1, tokens, tokens)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class Workload:
+    prefill: int
+    decode: int
+    depth: int
+    repeats: int
+
+
+async def measure(
+    options: common.ModelOptions, work: Workload, seed: int | None = None
+) -> tuple[moe_sdk.Plan, Results]:
+    """Loads the model and times it. With the same `seed`, the tokens are the same."""
+    length = options.context_length or work.depth + max(work.prefill, work.decode) + 2
+    options = dataclasses.replace(options, context_length=length)
+    source = random.Random(seed)
+    async with load_with_progress(options) as (loaded,):
+        results = {}
+        for name, tokens in (("prefill", work.prefill), ("decode", work.decode)):
+            if tokens:
+                await getattr(_Bench(loaded, 0, source), name)(min(tokens, 512))  # to warm up
+                test = _Bench(loaded, work.depth, source)
+                runs = [await getattr(test, name)(tokens) for _ in range(work.repeats)]
+                results[name] = {
+                    "tokens": tokens,
+                    "tokens_per_second": statistics.median(runs),
+                    "runs": runs,
+                    **test.device_figures(),
+                }
+        if (error := loaded.stats().device_error) and loaded.plan.devices:
+            raise moe_sdk.BackendError(f"a device failed during the runs: {error}")
+        return loaded.plan, results
+
+
+# A gain below this is noise, and no reason to leave the usual setting.
+_LEAST_GAIN = 1.03
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class Trial:
+    threads: int
+    io: str | None
+    """The mode in effect; None if all Experts are in memory."""
+    seconds: float
+    """For the prefill and the decode together."""
+    tokens_per_second: dict[str, float]
+
+    def __str__(self) -> str:
+        setting = f"threads {self.threads:<3}" + (f" io {self.io:<9}" if self.io else "")
+        rates = "".join(f"{name} {rate:8.1f}/s   " for name, rate in self.tokens_per_second.items())
+        return f"{setting}  {rates}{self.seconds:.2f} s"
+
+
+def thread_counts() -> list[int]:
+    """The default first. Fewer can win when memory is the limit, or some cores are slow."""
+    cores = hardware.usable_cores()
+    counts = [cores, cores - 1, cores * 3 // 4, cores // 2, cores // 4]
+    if cores == psutil.cpu_count(logical=False) and hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    return [count for count in dict.fromkeys(counts) if count]
+
+
+def fastest(trials: list[Trial]) -> Trial:
+    """The first, unless another is clearly faster."""
+    best = min(trials, key=lambda trial: trial.seconds)
+    return best if best.seconds * _LEAST_GAIN < trials[0].seconds else trials[0]
+
+
+async def search(
+    options: common.ModelOptions,
+    work: Workload,
+    free: Collection[str],
+    show: Callable[[Trial], None],
+) -> tuple[list[Trial], Settings]:
+    """All the trials, and the best values for those of "threads" and "io" that are `free`."""
+    trials: list[Trial] = []
+
+    async def attempt(**changes: object) -> Trial:
+        gc.collect()  # or the last model's memory would count against this one's budget
+        changed = dataclasses.replace(options, **changes)  # type: ignore[arg-type]
+        plan, results = await measure(changed, work, seed=0)
+        rates = {name: result["tokens_per_second"] for name, result in results.items()}
+        trial = Trial(
+            threads=plan.threads,
+            io=plan.io if plan.experts == "on_demand" else None,
+            seconds=sum(results[name]["tokens"] / rate for name, rate in rates.items()),
+            tokens_per_second=rates,
+        )
+        trials.append(trial)
+        show(trial)
+        return trial
+
+    counts = thread_counts() if "threads" in free else [options.threads or 1]
+    # The tests need only a short context, but the placement must be that of ordinary use.
+    plan = await moe_sdk.inspect(options.model, **options.keywords())
+    options = dataclasses.replace(options, threads=counts[0])
+    if plan.experts == "on_demand":
+        options = dataclasses.replace(options, experts="on_demand")
+
+    best: Settings = {}
+    if plan.experts == "on_demand" and "io" in free:
+        # Never mmap: its pages are outside the budget. Direct reads may fall back to buffered.
+        if (await attempt(io="direct")).io == "direct":
+            await attempt(io="buffered")
+        first = fastest(trials)
+        best["io"] = first.io
+        options = dataclasses.replace(options, io=best["io"])
+    if "threads" in free:
+        first = first if trials else await attempt()
+        others = [await attempt(threads=count) for count in counts[1:]]
+        best = {"threads": fastest([first, *others]).threads} | best
+    return trials, best
+
+
+def _tune(model: common.ModelOptions, work: Workload, free: list[str], as_json: bool) -> None:
     if not (work.prefill or work.decode):
         raise typer.BadParameter("--tune needs --prefill or --decode above 0")
     if not free:
         raise typer.BadParameter("--threads and --io leave nothing for --tune to choose")
     config = Config.read(model.config, missing_ok=True)
 
-    def show(trial: tuning.Trial) -> None:
+    def show(trial: Trial) -> None:
         if not as_json:
             sys.stdout.write(f"{trial}\n")
             sys.stdout.flush()
 
-    trials, best = anyio.run(tuning.search, model, work, free, show)
+    trials, best = anyio.run(search, model, work, free, show)
     if not best:
         raise ValueError("there is nothing to tune: --threads is given, and all Experts fit")
     config.store(model.model, best)
@@ -36,7 +211,7 @@ def _tune(model: common.ModelOptions, work: speed.Workload, free: list[str], as_
         sys.stdout.write(f"\nWrote {chosen} for this model to {config.path}\n")
 
 
-@common.with_model_options
+@with_model_options
 def bench(
     context: typer.Context,
     model: common.ModelOptions,
@@ -51,12 +226,12 @@ def bench(
     as_json: common.Json = False,
 ) -> None:
     """Measure tokens per second, as the median of several runs."""
-    work = speed.Workload(prefill=prefill, decode=decode, depth=depth, repeats=repeats)
+    work = Workload(prefill=prefill, decode=decode, depth=depth, repeats=repeats)
     if tune:
-        free = [name for name in ("threads", "io") if not common.is_given(context, name)]
+        free = [name for name in ("threads", "io") if not is_given(context, name)]
         _tune(model, work, free, as_json)
         return
-    plan, results = anyio.run(speed.measure, model, work)
+    plan, results = anyio.run(measure, model, work)
     if as_json:
         report = {"model": model.model, "plan": dataclasses.asdict(plan), "depth": depth} | results
         sys.stdout.write(json_text(report) + "\n")

@@ -1,15 +1,14 @@
-"""The options that commands share, and how the config file fills those that are left out."""
+"""The options that commands share: how a model is loaded, and how a reply is drawn and shown."""
 
 import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
-from moe_sdk._cli import settings
-from moe_sdk._cli.config import Config
+import moe_sdk
+from moe_sdk._cli.text_input import argument_text
+from moe_sdk._text.messages import Effort
 from moe_sdk._types.load_options import Backend, CachePolicy, ExpertMode, IoMode, KvDtype
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -27,6 +26,12 @@ ConfigFile = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def device_indices(name: str, text: str) -> list[int]:
+    if not re.fullmatch(r"\s*[0-9]+(\s*,\s*[0-9]+)*\s*", text):
+        raise ValueError(f"{name} must be indices such as 0,1, not {text!r}")
+    return [int(index) for index in text.split(",")]
 
 
 def _option(text: str) -> Any:
@@ -59,47 +64,88 @@ class ModelOptions:
     def keywords(self) -> dict[str, Any]:
         given = {key: value for key, value in vars(self).items() if key not in ("model", "config")}
         if self.devices is not None:
-            given["devices"] = settings.device_indices("--devices", self.devices)
+            given["devices"] = device_indices("--devices", self.devices)
         return given | {name: None for name in ("sidecar", "draft_head") if given[name] == "none"}
 
 
-def is_given(context: typer.Context, name: str) -> bool:
-    """Whether the user typed the option, even with its default value."""
-    source = context.get_parameter_source(name)
-    return source is not None and source.name != "DEFAULT"
+Reasoning = Literal["auto", "on", "off", Effort]
+REASONING_LEVELS: tuple[Reasoning, ...] = get_args(Reasoning)
+
+SAMPLING_FIELDS = tuple(
+    field.name for field in dataclasses.fields(moe_sdk.Sampling) if field.name != "logit_bias"
+)
 
 
-def _configured(context: typer.Context, values: dict[str, Any]) -> settings.Settings:
-    given = {name: value for name, value in values.items() if is_given(context, name)}
-    # Tuning makes the file that it is given.
-    config = Config.read(values["config"], missing_ok=values.get("tune", False))
-    source = (config.general | given).get("model", DEFAULT_MODEL)
-    return settings.layered(config.settings_of(source), given)
+def session_reasoning(level: Reasoning) -> Any:
+    """As `Session.reasoning` takes it."""
+    return {"auto": None, "on": True, "off": False}.get(level, level)
 
 
-def _filled(group: Any, chosen: settings.Settings) -> object:
-    names = (field.name for field in dataclasses.fields(group))
-    return group(**{name: chosen[name] for name in names if name in chosen})
+def _system(value: str | None) -> str | None:
+    return value and argument_text("--system", value)
 
 
-def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of ModelOptions, and of any other dataclass that the command takes,
-    in place of those parameters. Fields whose flags are left out come from the config file."""
-    own = inspect.signature(command).parameters
-    plain = [name for name in own if not dataclasses.is_dataclass(own[name].annotation)]
-    groups = {name: own[name].annotation for name in own if name not in plain}
+def _reply(**settings: Any) -> Any:
+    return typer.Option(**settings, rich_help_panel="Replies")
 
-    @functools.wraps(command)
-    def expanded(**values: Any) -> None:
-        chosen = _configured(values["context"], values)
-        filled = {name: _filled(group, chosen) for name, group in groups.items()}
-        command(**filled, **{name: values[name] for name in plain})
 
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    parameters = {"context": inspect.Parameter("context", keyword, annotation=typer.Context)}
-    parameters |= {name: own[name].replace(kind=keyword) for name in plain}
-    for group in groups.values():
-        parameters |= inspect.signature(group).parameters
-    expanded.__signature__ = inspect.Signature([*parameters.values()])  # type: ignore[attr-defined]
-    expanded.__annotations__ = {name: each.annotation for name, each in parameters.items()}
-    return expanded
+def _switch(flags: str, text: str) -> Any:
+    return typer.Option(flags, help=text, rich_help_panel="Display")
+
+
+def _sampling(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Sampling")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    system: Annotated[str | None, _reply(help="A system message.", callback=_system)] = None
+    max_tokens: Annotated[int | None, _reply(min=1, help="The most in a reply.")] = None
+    stop: Annotated[list[str] | None, _reply(help="A stop string; may be repeated.")] = None
+    reasoning: Annotated[
+        Reasoning, _reply(metavar="LEVEL", help=f"One of {', '.join(REASONING_LEVELS)}.")
+    ] = "auto"
+    max_reasoning_tokens: Annotated[
+        int | None, _reply(min=0, help="After this many, the model must answer.")
+    ] = None
+    hide_reasoning: Annotated[
+        bool, _switch("--hide-reasoning/--show-reasoning", "Show only the answer.")
+    ] = False
+    stream: Annotated[bool, _switch("--stream/--no-stream", "Show a reply as it is written.")] = (
+        True
+    )
+    draft: Annotated[
+        str | None,
+        _reply(help="ngram, head, text:FILE for an expected reply, a model, or none."),
+    ] = None
+    draft_length: Annotated[
+        int | None, _reply(min=0, help="Default: follow the measured gain.")
+    ] = None
+    temperature: Annotated[float | None, _sampling("0 takes the most likely token.")] = None
+    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, _sampling("Keep the tokens that reach this sum.")] = None
+    min_p: Annotated[float | None, _sampling("Drop those below this share of the best.")] = None
+    repetition_penalty: Annotated[float | None, _sampling("Over the whole context.")] = None
+    presence_penalty: Annotated[float | None, _sampling("Once for a token in the reply.")] = None
+    frequency_penalty: Annotated[float | None, _sampling("For each use in the reply.")] = None
+    seed: Annotated[int | None, _sampling("Default: a new one for each reply.")] = None
+
+    def sampling(self) -> moe_sdk.Sampling:
+        return moe_sdk.Sampling(**{name: getattr(self, name) for name in SAMPLING_FIELDS})
+
+    def stream_keywords(self) -> dict[str, Any]:
+        """All but the drafter, which needs a loaded model."""
+        return {
+            "sampling": self.sampling(),
+            "max_tokens": self.max_tokens,
+            "max_reasoning_tokens": self.max_reasoning_tokens,
+            "stop": self.stop,
+            "draft_length": self.draft_length,
+        }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatOptions(GenerationOptions):
+    metrics: Annotated[
+        bool, typer.Option(help="Show speed, cache hits and disk reads.", rich_help_panel="Display")
+    ] = False

@@ -1,20 +1,146 @@
 """The user's config file: defaults for all models, and a section for each."""
 
 import codecs
+import dataclasses
+import difflib
+import functools
+import inspect
 import os
 import re
 import tomllib
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeAlias, get_args
 
+import typer
+
+import moe_sdk
+from moe_sdk._base import validate
 from moe_sdk._base.validate import expanded
 from moe_sdk._checkpoints import gguf, writing
-from moe_sdk._cli import folders, settings
-from moe_sdk._cli.settings import Settings
+from moe_sdk._cli.common import DEFAULT_MODEL, REASONING_LEVELS, SAMPLING_FIELDS, device_indices
 from moe_sdk._cli.text_input import decoded
 from moe_sdk._sidecar.layout import Encoding
+from moe_sdk._types import load_options
+
+
+def _folder(variable: str, default: str) -> Path:
+    chosen = expanded(os.environ.get(variable, ""))
+    return (chosen if chosen.is_absolute() else expanded(default)) / "moe-sdk"
+
+
+def config_folder() -> Path:
+    return _folder("XDG_CONFIG_HOME", "~/.config")
+
+
+def data_folder() -> Path:
+    return _folder("XDG_DATA_HOME", "~/.local/share")
+
+
+Settings: TypeAlias = dict[str, Any]
+"""By the names of the options, and with the values that their flags would give."""
+
+
+def _devices(name: str, value: object) -> str:
+    indices = device_indices(name, value) if isinstance(value, str) else value
+    return ",".join(map(str, validate.indices(name, indices)))
+
+
+def _size(name: str, value: object, least: int = 1) -> str:
+    if not isinstance(value, str | int):
+        raise TypeError(f"{name} must be a size such as '12GiB', not {value!r}")
+    validate.size(name, value, least)
+    return str(value)
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be true or false, with no quotes, not {value!r}")
+    return value
+
+
+def _word(name: str, value: object) -> str:
+    if not (text := validate.text(name, value)):
+        raise ValueError(f"{name} must not be empty")
+    return text
+
+
+def _words(name: str, value: object) -> list[str]:
+    return [_word(name, each) for each in (value if isinstance(value, list) else [value])]
+
+
+def _reasoning(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return validate.choice(name, value, REASONING_LEVELS)
+
+
+def _sampling(name: str, value: Any) -> object:
+    return getattr(moe_sdk.Sampling(**{name: value}), name)
+
+
+CHECKS: Mapping[str, Callable[[str, Any], object]] = {
+    "model": _word,
+    "threads": partial(validate.integer, least=1),
+    "memory": _size,
+    "backend": partial(validate.choice, options=get_args(load_options.Backend)),
+    "devices": _devices,
+    "device_memory": partial(_size, least=0),
+    "isa": _word,
+    "context_length": partial(validate.integer, least=2),
+    "kv_dtype": partial(validate.choice, options=get_args(load_options.KvDtype)),
+    "experts": partial(validate.choice, options=get_args(load_options.ExpertMode)),
+    "expert_cache": _size,
+    "cache_policy": partial(validate.choice, options=get_args(load_options.CachePolicy)),
+    "io": partial(validate.choice, options=get_args(load_options.IoMode)),
+    "sidecar": _word,
+    "draft_head": _word,
+    "system": validate.text,
+    "max_tokens": partial(validate.integer, least=1),
+    "stop": _words,
+    "reasoning": _reasoning,
+    "max_reasoning_tokens": partial(validate.integer, least=0),
+    "hide_reasoning": _switch,
+    "stream": _switch,
+    "draft": _word,
+    "draft_length": partial(validate.integer, least=0),
+    "metrics": _switch,
+    **dict.fromkeys(SAMPLING_FIELDS, _sampling),
+}
+
+
+def checked(table: Mapping[str, Any]) -> Settings:
+    """Raises ValueError or TypeError, which names the key."""
+    settings: Settings = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in CHECKS:
+            close = difflib.get_close_matches(name.lower(), [*CHECKS, "models"], n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(CHECKS)}"
+            raise ValueError(f"{key!r} is not a setting; {hint}")
+        if name in settings:
+            raise ValueError(f"{name} is set twice")
+        settings[name] = CHECKS[name](name, value)
+    return settings
+
+
+def layered(*layers: Settings) -> Settings:
+    """A later layer wins, also over the other keys that could not go with its own."""
+    merged: Settings = {}
+    for layer in layers:
+        overruled = {
+            "devices": layer.get("backend") == "cpu",
+            "device_memory": layer.get("backend") == "cpu",
+            "expert_cache": layer.get("experts") == "eager",
+            "experts": "expert_cache" in layer and merged.get("experts") == "eager",
+            "system": layer.get("raw"),
+        }
+        merged = {name: value for name, value in merged.items() if not overruled.get(name)} | layer
+    return merged
+
 
 _SECTION_HINT = 'a model\'s section is written [models."NAME"], with the quotes'
 _KEYWORDS = ("auto", "none", "ngram", "head", *get_args(Encoding))
@@ -81,7 +207,7 @@ def _settings(path: Path, table: object, section: str | None = None) -> Settings
                 raise TypeError(f"{key!r} is not a known section; {_SECTION_HINT}")
         if section is not None and "model" in table:
             raise ValueError("model must come before the first section")
-        found = settings.checked(table)
+        found = checked(table)
     except (ValueError, TypeError) as error:
         where = "" if section is None else f' [models."{section}"]:'
         raise ValueError(f"{path}:{where} {error}") from None
@@ -122,7 +248,7 @@ class Config:
     @classmethod
     def read(cls, chosen: str | None, *, missing_ok: bool = False) -> Self:
         """Only a file that was chosen has to exist."""
-        default = folders.config_folder() / "config.toml"
+        default = config_folder() / "config.toml"
         path = expanded(chosen or default).absolute()
         return cls._parse(path, _read(path, missing_ok=missing_ok or not chosen))
 
@@ -141,7 +267,7 @@ class Config:
 
     def settings_of(self, source: str) -> Settings:
         own = (self.sections[name] for name in self._sections_of(source))
-        return settings.layered(self.general, *own)
+        return layered(self.general, *own)
 
     def store(self, source: str, values: Settings) -> None:
         """Sets these keys of the model's section, and keeps the rest of the file as it is now."""
@@ -162,3 +288,45 @@ class Config:
                 file.write(edited)
         except OSError as error:
             raise ValueError(f"{self.path}: cannot be written: {error.strerror}") from None
+
+
+def is_given(context: typer.Context, name: str) -> bool:
+    """Whether the user typed the option, even with its default value."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
+def _configured(context: typer.Context, values: dict[str, Any]) -> Settings:
+    given = {name: value for name, value in values.items() if is_given(context, name)}
+    # Tuning makes the file that it is given.
+    config = Config.read(values["config"], missing_ok=values.get("tune", False))
+    source = (config.general | given).get("model", DEFAULT_MODEL)
+    return layered(config.settings_of(source), given)
+
+
+def _filled(group: Any, chosen: Settings) -> object:
+    names = (field.name for field in dataclasses.fields(group))
+    return group(**{name: chosen[name] for name in names if name in chosen})
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of ModelOptions, and of any other dataclass that the command takes,
+    in place of those parameters. Fields whose flags are left out come from the config file."""
+    own = inspect.signature(command).parameters
+    plain = [name for name in own if not dataclasses.is_dataclass(own[name].annotation)]
+    groups = {name: own[name].annotation for name in own if name not in plain}
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        chosen = _configured(values["context"], values)
+        filled = {name: _filled(group, chosen) for name, group in groups.items()}
+        command(**filled, **{name: values[name] for name in plain})
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = {"context": inspect.Parameter("context", keyword, annotation=typer.Context)}
+    parameters |= {name: own[name].replace(kind=keyword) for name in plain}
+    for group in groups.values():
+        parameters |= inspect.signature(group).parameters
+    expanded.__signature__ = inspect.Signature([*parameters.values()])  # type: ignore[attr-defined]
+    expanded.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+    return expanded

@@ -10,8 +10,8 @@ import typer
 
 import moe_sdk
 from moe_sdk._cli import common
-from moe_sdk._cli.bars import Bars
-from moe_sdk._cli.output import harmless, json_text
+from moe_sdk._cli.config import with_model_options
+from moe_sdk._cli.output import Bars, harmless, json_text
 from moe_sdk._compiler.damage import Damage, find_damage
 from moe_sdk._loader.resolve import compile_model
 from moe_sdk._types.load_options import LoadOptions
@@ -43,7 +43,7 @@ def _as_text(plan: moe_sdk.Plan, damage: list[Damage] | None) -> str:
     return "\n".join([str(plan), *rows])
 
 
-@common.with_model_options
+@with_model_options
 def inspect(
     model: common.ModelOptions,
     verify: Annotated[

@@ -14,9 +14,8 @@ from moe_sdk._base.validate import expanded
 from moe_sdk._checkpoints import hub
 from moe_sdk._checkpoints.source import open_checkpoint
 from moe_sdk._cli import common
-from moe_sdk._cli.bars import Bars, errors
-from moe_sdk._cli.config import Config
-from moe_sdk._cli.output import json_text
+from moe_sdk._cli.config import Config, is_given
+from moe_sdk._cli.output import Bars, errors, json_text
 from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import bind
 from moe_sdk._sidecar.layout import Encoding, default_path
@@ -38,7 +37,7 @@ def pack(
     as_json: common.Json = False,
 ) -> None:
     """Write a sidecar in which each Expert is contiguous and aligned."""
-    if not common.is_given(context, "model"):
+    if not is_given(context, "model"):
         model = Config.read(config).general.get("model", model)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the partial file is removed
     with Bars(sidecar_label="Packing Experts") as bars:

@@ -11,11 +11,10 @@ import typer
 
 import moe_sdk
 from moe_sdk._cli import common, text_input
-from moe_sdk._cli.bars import errors
-from moe_sdk._cli.drafts import DraftChoice
-from moe_sdk._cli.generation import GenerationOptions, session_reasoning
-from moe_sdk._cli.loading import load_with_progress
-from moe_sdk._cli.output import PlainOutput, json_text
+from moe_sdk._cli.common import GenerationOptions, session_reasoning
+from moe_sdk._cli.config import with_model_options
+from moe_sdk._cli.loading import DraftChoice, load_with_progress
+from moe_sdk._cli.output import PlainOutput, errors, json_text
 
 
 def _read_schema(name: str) -> dict[str, Any]:
@@ -91,7 +90,7 @@ async def _stream_reply(
     )
 
 
-@common.with_model_options
+@with_model_options
 def run(
     prompt: Annotated[str, typer.Argument(help="The user's message, or - to read it from stdin.")],
     model: common.ModelOptions,

@@ -9,8 +9,9 @@ import typer
 import moe_sdk
 from moe_sdk._base.validate import expanded
 from moe_sdk._cli import common
-from moe_sdk._cli.bars import errors
+from moe_sdk._cli.config import with_model_options
 from moe_sdk._cli.loading import load_with_progress
+from moe_sdk._cli.output import errors
 from moe_sdk.integrations._server_settings import MAX_BODY_SIZE, MAX_QUEUED, MAX_RUNNING, STORE_SIZE
 
 
@@ -24,7 +25,7 @@ def _name_of(source: str) -> str:
     return path.absolute().name.removesuffix(".gguf") if os.path.lexists(path) else source
 
 
-@common.with_model_options
+@with_model_options
 def serve(
     model: common.ModelOptions,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",

@@ -6,8 +6,7 @@ import pytest
 import rich.console
 
 import moe_sdk
-from moe_sdk._cli.chat.meter import Meter
-from moe_sdk._cli.chat.screen import TerminalScreen
+from moe_sdk._cli.chat.screen import Meter, TerminalScreen
 
 SEEDED = ("--seed", 5, "--temperature", 1, "--reasoning", "off")
 

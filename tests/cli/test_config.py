@@ -5,10 +5,9 @@ import tomllib
 
 import pytest
 
-from moe_sdk._cli import settings, speed, tuning
-from moe_sdk._cli.chat.options import ChatOptions
-from moe_sdk._cli.common import ModelOptions
-from moe_sdk._cli.config import Config
+from moe_sdk._cli import bench
+from moe_sdk._cli.common import ChatOptions, ModelOptions
+from moe_sdk._cli.config import CHECKS, Config
 
 
 @pytest.fixture
@@ -23,7 +22,7 @@ def plan(command):
 
 def test_every_option_can_be_set():
     fields = (*dataclasses.fields(ModelOptions), *dataclasses.fields(ChatOptions))
-    assert {field.name for field in fields} - {"config"} == set(settings.CHECKS)
+    assert {field.name for field in fields} - {"config"} == set(CHECKS)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +161,7 @@ def test_tuning_writes_what_later_commands_use(command, plan, folder, tmp_path, 
     monkeypatch.chdir(folder.parent)
     config = ("--config", tmp_path / "new/config.toml")
     report = json.loads(command("bench", "-m", folder.name, *config, *QUICK).out)
-    assert [trial["threads"] for trial in report["trials"]] == tuning.thread_counts()
+    assert [trial["threads"] for trial in report["trials"]] == bench.thread_counts()
     assert tomllib.loads(config[1].read_text()) == {"models": {str(folder): report["best"]}}
     assert report["best"] == {"threads": plan("-m", folder, *config)["threads"]}
 
@@ -179,15 +178,15 @@ def test_tuning_chooses_the_fastest_of_what_flags_leave_open(
     command, config_file, folder, monkeypatch, flags, best
 ):
     async def measure(options, work, seed):
-        found = await tuning.moe_sdk.inspect(options.model, **options.keywords())
+        found = await bench.moe_sdk.inspect(options.model, **options.keywords())
         rate = {4: 10, 2: 20, 1: 5}[found.threads] * {"direct": 1, "buffered": 2, "mmap": 9}[
             found.io
         ]
         return found, {"decode": {"tokens": 2, "tokens_per_second": rate}}
 
-    monkeypatch.setattr(speed, "measure", measure)
-    monkeypatch.setattr(tuning.gc, "collect", lambda: 0)
-    monkeypatch.setattr(tuning, "thread_counts", lambda: [4, 2, 1])
+    monkeypatch.setattr(bench, "measure", measure)
+    monkeypatch.setattr(bench.gc, "collect", lambda: 0)
+    monkeypatch.setattr(bench, "thread_counts", lambda: [4, 2, 1])
     config_file.write_text("threads = 1\nio = 'mmap'\nexperts = 'on_demand'")
     assert json.loads(command("bench", "-m", folder, *QUICK, *flags).out)["best"] == best
 

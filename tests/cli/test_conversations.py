@@ -7,7 +7,7 @@ import pytest
 import moe_sdk
 from moe_sdk._checkpoints import writing
 from moe_sdk._cli.chat import store
-from moe_sdk._cli.chat.transcript import Transcript
+from moe_sdk._cli.chat.store import Transcript
 from tests.support import chats
 
 SAMPLE = Path(__file__).with_name("format_1")

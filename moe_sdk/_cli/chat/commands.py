@@ -6,9 +6,9 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 
 from moe_sdk._cli.chat import store
-from moe_sdk._cli.chat.transcript import ChatError, Message, Transcript
-from moe_sdk._cli.chat.turns import Turns
-from moe_sdk._cli.generation import REASONING_LEVELS
+from moe_sdk._cli.chat.conversation import Turns
+from moe_sdk._cli.chat.store import ChatError, Message, Transcript
+from moe_sdk._cli.common import REASONING_LEVELS
 
 _KEYS = """\
 Ctrl-C              Stop a reply

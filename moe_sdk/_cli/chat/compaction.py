@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 import moe_sdk
-from moe_sdk._cli.chat.transcript import Message, Transcript
+from moe_sdk._cli.chat.store import Message, Transcript
 
 _REQUEST = (
     "Summarize our conversation so far in at most {} words. Keep the details that matter, such as "

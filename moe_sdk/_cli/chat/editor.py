@@ -10,8 +10,8 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.styles import Style
 
 from moe_sdk._cli.chat.commands import COMMANDS
-from moe_sdk._cli.chat.reading import is_open_block, unfenced
-from moe_sdk._cli.chat.transcript import ChatError
+from moe_sdk._cli.chat.store import ChatError
+from moe_sdk._cli.text_input import is_open_block, unfenced
 
 _STYLE = Style.from_dict(
     {"prompt": "bold ansigreen", "bottom-toolbar": "noreverse ansibrightblack"}
