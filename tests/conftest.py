@@ -1,15 +1,28 @@
+"""The fixtures that every folder shares, and the rules that divide the tests into suites."""
+
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
+# The threads of NumPy and torch spin while they wait, which a busy machine makes very slow.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import hypothesis
 import pytest
-import transformers
 
 import moe_sdk
-from tests.support import chats, families, tiny
+from tests.support import chats, families, plain_llama, reference, tiny
 
-transformers.logging.disable_progress_bar()
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -40,6 +53,12 @@ def folder(tmp_path_factory):
 def spare_folder(folder, tmp_path):
     """A copy that a test may damage."""
     return shutil.copytree(folder, tmp_path / "model")
+
+
+@pytest.fixture(params=["numpy", pytest.param("transformers", marks=pytest.mark.reference)])
+def oracle(request):
+    """An independent implementation of Llama and Granite, with `logits` and `routes`."""
+    return plain_llama if request.param == "numpy" else reference
 
 
 @pytest.fixture
@@ -77,36 +96,51 @@ def say(monkeypatch):
     return lambda *texts: chats.play(monkeypatch, [chats.script_tokens("json", t) for t in texts])
 
 
-def _from_peer(name):
+def _from_peer(name, config):
     path = Path(os.environ.get("MOE_SDK_PEER", "~/.cache/moe-sdk-peer")).expanduser() / name
     if not path.is_dir():
-        pytest.skip(f"{path} is missing: run benchmarks/setup_peer.sh")
+        # A suite that was asked for by name must not pass without running.
+        give_up = pytest.fail if config.getoption("markexpr") in SUITES else pytest.skip
+        give_up(f"{path} is missing: run benchmarks/setup_peer.sh")
     return path
 
 
 @pytest.fixture(scope="session")
-def peer():
-    return _from_peer("models").parent
+def peer(pytestconfig):
+    return _from_peer("models", pytestconfig).parent
 
 
 @pytest.fixture(scope="session")
-def peer_source():
-    return _from_peer("source")
+def peer_source(pytestconfig):
+    return _from_peer("source", pytestconfig)
 
 
 FAMILIES = ["granite", *(pytest.param(name, marks=pytest.mark.slow) for name in families.SETTINGS)]
 
 
-def pytest_collection_modifyitems(items):
-    """The event loop has nothing to do with the family, so trio runs with one."""
+# A test with several of these markers belongs to the first, so that no two suites share a test.
+SUITES = ["peer", "granite", "package", "default_model", "vulkan", "converter", "integrations"]
+SUITES += ["reference", "slow"]
+
+
+def pytest_collection_modifyitems(config, items):
     others = [name for name in ("granite", *families.SETTINGS) if name != "qwen3_5_moe"]
+    asked = config.getoption("markexpr")
 
     def is_wanted(item):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        other_family = chosen.get("source") in others
-        return not (chosen.get("anyio_backend") == "trio" and other_family)
+        # The event loop has nothing to do with the family, so trio runs with one.
+        if chosen.get("anyio_backend") == "trio" and chosen.get("source") in others:
+            return False
+        return asked not in SUITES or asked == next(filter(item.get_closest_marker, SUITES), asked)
 
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish(session):
+    """A test that needs torch but lacks the marker fails even where torch is installed."""
+    if not any(item.get_closest_marker("reference") for item in session.items):
+        sys.modules.update(torch=None, transformers=None)
 
 
 @pytest.fixture(scope="session", params=FAMILIES)

@@ -1,12 +1,11 @@
 """The tiny models as llama.cpp's own converter writes them."""
 
-import subprocess
-import sys
+import multiprocessing
 
 import gguf
 import pytest
 
-from tests.support import blocks, converter, families, heads, tiny
+from tests.support import blocks, converter, families, heads, reference
 from tests.support.measures import (
     FLOAT_TOLERANCE,
     QUANTIZED_TOLERANCE,
@@ -16,20 +15,25 @@ from tests.support.measures import (
 )
 from tests.support.sessions import logits_of
 
-pytestmark = [pytest.mark.anyio, pytest.mark.converter]
+pytestmark = [pytest.mark.anyio, pytest.mark.converter, pytest.mark.reference]
 
 IDS = families.text_ids(300)
 
 
 @pytest.fixture
 def convert(peer_source, tmp_path):
+    # The converter keeps its options in its classes, so each run needs a process of its own. They
+    # are forked from one that has made the slow imports.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(converter.SLOW_IMPORTS)
+
     def run(kind, *options):
         file = tmp_path / f"{kind}.gguf"
-        command = [sys.executable, "-P", converter.__file__, peer_source, tmp_path, file]
-        done = subprocess.run(
-            [*command, "--outtype", kind, *options], capture_output=True, text=True, check=False
-        )
-        assert done.returncode == 0, done.stderr[-3000:]
+        arguments = [*map(str, (peer_source, tmp_path, file)), "--outtype", kind, *options]
+        process = context.Process(target=converter.main, args=arguments, daemon=True)
+        process.start()
+        process.join()
+        assert process.exitcode == 0
         return file
 
     return run
@@ -37,11 +41,11 @@ def convert(peer_source, tmp_path):
 
 @pytest.mark.parametrize("family", [name for name in families.SETTINGS if name != "deepseek_v4"])
 async def test_in_float32_it_agrees_with_transformers(family, tmp_path, convert):
-    reference = families.save_official(family, tmp_path, fp4=False)
+    made = families.save_official(family, tmp_path, fp4=False)
     logits = await logits_of(
         convert("f32", *["--no-mtp"] * (family == "qwen3_5_moe")), IDS, kv_dtype="f32"
     )
-    assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+    assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
@@ -53,8 +57,8 @@ async def test_fp4_experts_give_the_folders_bits(family, tmp_path, convert):
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v4", "qwen4_exp"])
 async def test_in_q8_0_it_stays_close(family, tmp_path, convert):
-    reference = families.save_official(family, tmp_path)
-    error = typical_error(tiny.logits(reference, IDS), await logits_of(convert("q8_0"), IDS))
+    made = families.save_official(family, tmp_path)
+    error = typical_error(reference.logits(made, IDS), await logits_of(convert("q8_0"), IDS))
     assert error < 2 * QUANTIZED_TOLERANCE  # the weights are rounded as well
 
 
@@ -66,15 +70,15 @@ async def test_in_q8_0_it_stays_close(family, tmp_path, convert):
     ],
 )
 async def test_fused_tensors_agree(family, options, name, tmp_path, convert):
-    reference = families.save_official(family, tmp_path)
+    made = families.save_official(family, tmp_path)
     file = convert("f32", *options)
     assert any(name in tensor.name for tensor in gguf.GGUFReader(file).tensors)
     logits = await logits_of(file, IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+    assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
 
 
 async def test_an_older_file_with_both_maps_of_a_latent_in_one_tensor(tmp_path, convert):
-    reference = families.save_official("deepseek_v2", tmp_path)
+    made = families.save_official("deepseek_v2", tmp_path)
     reader, file = gguf.GGUFReader(convert("f32")), tmp_path / "older.gguf"
     writer = gguf.GGUFWriter(file, "deepseek2")
     for name, field in reader.fields.items():
@@ -83,23 +87,24 @@ async def test_an_older_file_with_both_maps_of_a_latent_in_one_tensor(tmp_path, 
     for tensor in reader.tensors:
         if not tensor.name.endswith(("attn_k_b.weight", "attn_v_b.weight")):
             writer.add_tensor(tensor.name, tensor.data)
-    for number, layer in enumerate(reference.model.layers):
-        kind, both = blocks.FORMATS["Q8_0"], layer.self_attn.kv_b_proj.weight.numpy()
+    for number in range(made.config["num_hidden_layers"]):
+        kind = blocks.FORMATS["Q8_0"]
+        both = made.tensors[f"model.layers.{number}.self_attn.kv_b_proj.weight"]
         data = gguf.quants.quantize(both, gguf.GGMLQuantizationType.Q8_0)
         blocks.add_tensor(writer, f"blk.{number}.attn_kv_b.weight", kind, data)
         both[:] = blocks.dequantize(kind, data)
     blocks.finish(writer)
     assert (
-        typical_error(tiny.logits(reference, IDS), await logits_of(file, IDS)) < QUANTIZED_TOLERANCE
+        typical_error(reference.logits(made, IDS), await logits_of(file, IDS)) < QUANTIZED_TOLERANCE
     )
 
 
 async def test_a_draft_layer_after_the_last_is_the_mtp_head(tmp_path, convert):
-    reference = heads.save_qwen("qwen3_5_moe", tmp_path)
+    made = heads.save_qwen("qwen3_5_moe", tmp_path)
     file = convert("f32")
     assert "blk.4.nextn.eh_proj.weight" in {tensor.name for tensor in gguf.GGUFReader(file).tensors}
     for source in (tmp_path, file):
         logits = await logits_of(source, IDS, kv_dtype="f32")
-        assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+        assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
     drafted = [await heads.draft_logits_of(source, IDS, 3) for source in (tmp_path, file)]
     assert relative_error(drafted[0].logits, drafted[1].logits) < FLOAT_TOLERANCE

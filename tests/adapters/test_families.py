@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-import torch
 
 import moe_sdk
 from examples.mixtral_adapter import Mixtral
-from tests.support import families, tiny
+from tests.support import families, reference, tiny
 from tests.support.measures import (
     FLOAT_TOLERANCE,
     QUANTIZED_TOLERANCE,
@@ -16,70 +15,74 @@ from tests.support.measures import (
 )
 from tests.support.sessions import logits_of, raw_session
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.reference]
 
 IDS = families.text_ids(300)
 each_family = pytest.mark.parametrize("family", families.SETTINGS)
 each_quantized = pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
 
 
-async def error_of(reference, folder, measure=relative_error, ids=IDS, **options):
+async def error_of(made, folder, measure=relative_error, ids=IDS, **options):
     return measure(
-        tiny.logits(reference, ids), await logits_of(folder, ids, kv_dtype="f32", **options)
+        reference.logits(made, ids), await logits_of(folder, ids, kv_dtype="f32", **options)
     )
 
 
-def transpose_an_expert(reference):
-    stack = next(each for name, each in reference.named_parameters() if "experts.down_proj" in name)
+def transpose_an_expert(made):
+    stack = next(each for name, each in made.named_parameters() if "experts.down_proj" in name)
     stack[1] = stack[1].T.reshape(stack[1].shape).clone()
 
 
 @each_family
 async def test_the_official_layout_agrees_unless_an_expert_is_transposed(family, tmp_path):
     # FP8 multiplies float32 activations, so it is held to the same tolerance.
-    reference = families.save_official(family, tmp_path, fp4=False)
-    assert await error_of(reference, tmp_path) < FLOAT_TOLERANCE
-    transpose_an_expert(reference)
-    assert await error_of(reference, tmp_path) > 100 * FLOAT_TOLERANCE
+    made = reference.load(families.save_official(family, tmp_path, fp4=False))
+    assert await error_of(made, tmp_path) < FLOAT_TOLERANCE
+    transpose_an_expert(made)
+    assert await error_of(made, tmp_path) > 100 * FLOAT_TOLERANCE
 
 
 @each_family
 async def test_what_save_pretrained_writes_agrees(family, tmp_path):
-    reference = families.build(family)
-    tiny.save(reference, tmp_path, max_shard_size="1MB")
-    assert await error_of(reference, tmp_path) < FLOAT_TOLERANCE
+    made = reference.build(family)
+    reference.save(made, tmp_path, max_shard_size="1MB")
+    assert await error_of(made, tmp_path) < FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_exp"])
 async def test_a_text_only_fine_tune_agrees(family, tmp_path):
-    reference = families.build(family, text_only=True)
-    assert await error_of(reference, tiny.save(reference, tmp_path)) < FLOAT_TOLERANCE
+    made = reference.build(family, text_only=True)
+    assert await error_of(made, reference.save(made, tmp_path)) < FLOAT_TOLERANCE
 
 
 @each_family
 async def test_a_fine_tune_in_bf16_agrees(family, tmp_path):
-    reference = families.build(family)
-    for values in reference.state_dict().values():
+    made = reference.build(family)
+    for values in made.state_dict().values():
         if values.is_floating_point():
             values.copy_(values.bfloat16())
-    tiny.save(reference, tmp_path)
+    reference.save(made, tmp_path)
     families.edit_tensors(
         tmp_path,
         lambda tensors: tensors.update(
-            {name: each.bfloat16() for name, each in tensors.items() if each.is_floating_point()}
+            {
+                name: each.astype(tiny.DTYPES["BF16"])
+                for name, each in tensors.items()
+                if each.dtype == np.float32
+            }
         ),
     )
-    assert await error_of(reference, tmp_path, experts="on_demand") < FLOAT_TOLERANCE
+    assert await error_of(made, tmp_path, experts="on_demand") < FLOAT_TOLERANCE
 
 
 @each_family
 async def test_decoding_agrees(family, tmp_path):
     """From inside the first window and group to past the second of 128."""
-    reference = families.save_official(family, tmp_path, fp4=False)
+    made = reference.load(families.save_official(family, tmp_path, fp4=False))
     async with moe_sdk.load(tmp_path, kv_dtype="f32") as model:
         session = raw_session(model, IDS[:3])
         reply = await session.generate(max_tokens=270, ignore_eos=True, logprobs=5)
-    logits = tiny.logits(reference, session.tokens[:-1])[2:]
+    logits = reference.logits(made, session.tokens[:-1])[2:]
     for token, expected in zip(reply.tokens, log_softmax(logits[:, : tiny.END + 1]), strict=True):
         ids, logprobs = zip(*token.top_logprobs, strict=True)
         assert np.abs(expected[list(ids)] - logprobs).max() < FLOAT_TOLERANCE * np.abs(logits).max()
@@ -90,20 +93,16 @@ async def test_decoding_agrees(family, tmp_path):
 async def test_fp4_experts_agree_unless_they_are_misread(family, fault, tmp_path):
     def swap_nibbles(tensors):
         for name, values in tensors.items():
-            if (
-                "experts" in name
-                and values.dtype in (torch.uint8, torch.int8)
-                and "scale" not in name
-            ):
-                codes = values.view(torch.uint8)
-                codes.copy_(codes << 4 | codes >> 4)
+            if "experts" in name and values.dtype in (np.uint8, np.int8) and "scale" not in name:
+                codes = values.view(np.uint8)
+                codes[:] = codes << 4 | codes >> 4
 
-    reference = families.save_official(family, tmp_path)
+    made = reference.load(families.save_official(family, tmp_path))
     if fault == "transposed":
-        transpose_an_expert(reference)
+        transpose_an_expert(made)
     elif fault == "nibbles":
         families.edit_tensors(tmp_path, swap_nibbles)
-    error = await error_of(reference, tmp_path, typical_error)
+    error = await error_of(made, tmp_path, typical_error)
     assert error < QUANTIZED_TOLERANCE if fault is None else error > 2 * QUANTIZED_TOLERANCE
 
 
@@ -137,14 +136,11 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 async def test_a_variant_agrees(variant, tmp_path):
     family, changes = VARIANTS[variant]
-    reference = families.build(family, **changes)
-    tiny.save(reference, tmp_path)
-    assert await error_of(reference, tmp_path, ids=families.text_ids(600)) < FLOAT_TOLERANCE
+    made = reference.build(family, **changes)
+    reference.save(made, tmp_path)
+    assert await error_of(made, tmp_path, ids=families.text_ids(600)) < FLOAT_TOLERANCE
 
 
 async def test_the_example_of_an_outside_adapter_agrees(tmp_path):
-    reference = tiny.mixtral()
-    assert (
-        await error_of(reference, tiny.save(reference, tmp_path), adapter=Mixtral())
-        < FLOAT_TOLERANCE
-    )
+    made = reference.load(tiny.mixtral())
+    assert await error_of(made, reference.save(made, tmp_path), adapter=Mixtral()) < FLOAT_TOLERANCE

@@ -1,14 +1,14 @@
-"""Each family against transformers, with every parameter random."""
+"""Granite and Llama against NumPy and transformers, with every tensor random."""
 
 import dataclasses
 import json
 
+import numpy as np
 import pytest
-import torch
 
 import moe_sdk
 from moe_adapters.llama import Llama
-from tests.support import tiny
+from tests.support import plain_llama, reference, tiny
 from tests.support.measures import relative_error
 from tests.support.sessions import logits_of
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.anyio
 
 # Past two spans of attention and into a second step.
 IDS = tiny.random_ids(600)
-# Both sides work in float32, and differ only in the order of their sums.
+# The sides differ only in float32's rounding.
 ROUNDING = 2e-5
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -44,43 +44,50 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-async def test_a_folder_agrees_with_transformers(variant, tmp_path):
-    reference = VARIANTS[variant]()
-    logits = await logits_of(tiny.save(reference, tmp_path), IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < ROUNDING
+async def test_a_folder_agrees_with_numpy(variant, tmp_path):
+    made = VARIANTS[variant]()
+    logits = await logits_of(tiny.save(made, tmp_path), IDS, kv_dtype="f32")
+    assert relative_error(plain_llama.logits(made, IDS), logits) < ROUNDING
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("variant", VARIANTS)
+async def test_a_folder_from_save_pretrained_agrees_with_transformers(variant, tmp_path):
+    theirs = reference.load(VARIANTS[variant]())
+    logits = await logits_of(reference.save(theirs, tmp_path), IDS, kv_dtype="f32")
+    assert relative_error(reference.logits(theirs, IDS), logits) < ROUNDING
 
 
 @pytest.mark.parametrize("variant", ["granite", "granite tied", "llama"])
-async def test_a_gguf_agrees_with_transformers(variant, tmp_path):
-    reference = VARIANTS[variant]()
-    logits = await logits_of(tiny.save_gguf(reference, tmp_path / "m.gguf"), IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < ROUNDING
+async def test_a_gguf_agrees(variant, oracle, tmp_path):
+    made = VARIANTS[variant]()
+    logits = await logits_of(tiny.save_gguf(made, tmp_path / "m.gguf"), IDS, kv_dtype="f32")
+    assert relative_error(oracle.logits(made, IDS), logits) < ROUNDING
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-async def test_half_precision_weights_are_widened_exactly(dtype, tmp_path):
-    tiny.save(tiny.granite().to(dtype), tmp_path)
-    reference = tiny.granite()
-    for values in reference.parameters():
-        values.copy_(values.to(dtype))
-    logits = await logits_of(tmp_path, IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < ROUNDING
+@pytest.mark.parametrize("dtype", ["F16", "BF16"])
+async def test_half_precision_weights_are_widened_exactly(dtype, oracle, tmp_path):
+    narrow = tiny.granite().astype(tiny.DTYPES[dtype])
+    logits = await logits_of(tiny.save(narrow, tmp_path), IDS, kv_dtype="f32")
+    assert relative_error(oracle.logits(narrow.astype(np.float32), IDS), logits) < ROUNDING
 
 
 @pytest.mark.parametrize(("kv_dtype", "precision"), [("f16", 2**-11), ("bf16", 2**-8)])
-async def test_a_narrow_cache_costs_no_more_than_its_precision(kv_dtype, precision, tmp_path):
-    reference = tiny.llama()
-    logits = await logits_of(tiny.save(reference, tmp_path), IDS, kv_dtype=kv_dtype)
+async def test_a_narrow_cache_costs_no_more_than_its_precision(
+    kv_dtype, precision, oracle, tmp_path
+):
+    made = tiny.llama()
+    logits = await logits_of(tiny.save(made, tmp_path), IDS, kv_dtype=kv_dtype)
     # Keys and values are each rounded in two layers.
-    assert ROUNDING < relative_error(tiny.logits(reference, IDS), logits) < 4 * precision
+    assert ROUNDING < relative_error(oracle.logits(made, IDS), logits) < 4 * precision
 
 
-async def test_the_comparison_notices_two_experts_swapped(tmp_path):
-    reference = tiny.granite()
-    logits = await logits_of(tiny.save(reference, tmp_path), IDS, kv_dtype="f32")
-    down = reference.model.layers[1].block_sparse_moe.experts.down_proj
+async def test_the_comparison_notices_two_experts_swapped(oracle, tmp_path):
+    made = tiny.granite()
+    logits = await logits_of(tiny.save(made, tmp_path), IDS, kv_dtype="f32")
+    down = made.tensors["model.layers.1.block_sparse_moe.output_linear.weight"]
     down[[0, 1]] = down[[1, 0]]
-    assert relative_error(tiny.logits(reference, IDS), logits) > 1000 * ROUNDING
+    assert relative_error(oracle.logits(made, IDS), logits) > 1000 * ROUNDING
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,9 @@ import contextlib
 import json
 
 import pytest
-import transformers
 
 import moe_sdk
-from tests.support import families, tiny
+from tests.support import families, reference, tiny
 from tests.support.measures import FLOAT_TOLERANCE, relative_error
 from tests.support.sessions import logits_of
 
@@ -34,13 +33,15 @@ def changed(value):
         yield "", OTHER_WORDS[value]
 
 
-@pytest.mark.slow
+@pytest.mark.reference
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", families.SETTINGS)
 async def test_each_setting_is_followed_or_refused(family, tmp_path):
-    original = families.build(family, text_only=family in families.WITH_VISION)
-    file = tiny.save(original, tmp_path) / "config.json"
-    usual, outcomes = tiny.logits(original, IDS), {}
+    import transformers
+
+    original = reference.build(family, text_only=family in families.WITH_VISION)
+    file = reference.save(original, tmp_path) / "config.json"
+    usual, outcomes = reference.logits(original, IDS), {}
     for name, settings in changed(json.loads(file.read_text())):
         file.write_text(json.dumps(settings))
         try:
@@ -49,10 +50,8 @@ async def test_each_setting_is_followed_or_refused(family, tmp_path):
             outcomes[name] = "refused"
             continue
         with contextlib.suppress(Exception):  # a setting that transformers itself cannot run
-            reference = transformers.AutoModelForCausalLM.from_pretrained(
-                tmp_path, **families.EAGER
-            )
-            expected = tiny.logits(reference.requires_grad_(False), IDS)
+            theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **reference.EAGER)
+            expected = reference.logits(theirs.requires_grad_(False), IDS)
             outcomes[name] = "followed" if relative_error(usual, expected) > 1e-3 else "harmless"
             if relative_error(expected, logits) >= FLOAT_TOLERANCE:
                 outcomes[name] = "ignored"

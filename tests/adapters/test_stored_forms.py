@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
 
 import moe_sdk
-from tests.support import families, tiny
+from tests.support import families, reference, tiny
 from tests.support.measures import (
     FLOAT_TOLERANCE,
     QUANTIZED_TOLERANCE,
@@ -22,24 +21,26 @@ pytestmark = pytest.mark.anyio
 IDS = families.text_ids(100)
 
 
+@pytest.mark.reference
 async def test_a_latents_maps_may_be_in_fp8(tmp_path):
-    reference = families.save_official("deepseek_v2", tmp_path)
+    made = families.save_official("deepseek_v2", tmp_path)
 
     def quantize(tensors):
-        for name, values in reference.state_dict().items():
+        for name, values in made.tensors.items():
             if "kv_b_proj" in name:
                 parts = families.random_like(values, SCHEMES["FP8 tiles"], np.random.default_rng(0))
                 tensors[name], tensors[f"{name}_scale_inv"] = parts
 
     families.edit_tensors(tmp_path, quantize)
     logits = await logits_of(tmp_path, IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+    assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
 
 
+@pytest.mark.reference
 async def test_transposed_experts_of_several_pieces_load_and_pack(tmp_path):
-    reference = families.build("gpt_oss", intermediate_size=2400, num_local_experts=2)
-    logits = await logits_of(tiny.save(reference, tmp_path), IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+    made = families.build("gpt_oss", intermediate_size=2400, num_local_experts=2)
+    logits = await logits_of(tiny.save(made, tmp_path), IDS, kv_dtype="f32")
+    assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
     pack(tmp_path)
     assert same_bits(await logits_of(tmp_path, IDS, kv_dtype="f32", experts="on_demand"), logits)
     pack(tmp_path, "q8_0")
@@ -50,20 +51,20 @@ async def test_transposed_experts_of_several_pieces_load_and_pack(tmp_path):
     )
 
 
+@pytest.mark.reference
 async def test_an_ngram_table_may_be_in_fp8_with_one_scale(tmp_path):
-    reference = families.save_official("qwen4_exp", tmp_path)
+    made = families.save_official("qwen4_exp", tmp_path)
     scale = 2.0**-8
 
     def quantize(tensors):
         for name in [name for name in tensors if ".shard_" in name]:
-            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
-            tensors[f"{name.partition('.shard_')[0]}.weight_scale"] = torch.tensor([scale])
+            tensors[name] = (tensors[name] / scale).astype(tiny.DTYPES["F8_E4M3"])
+            made.tensors[name] = tensors[name].astype(np.float32) * scale
+            tensors[f"{name.partition('.shard_')[0]}.weight_scale"] = np.float32([scale])
 
     families.edit_tensors(tmp_path, quantize)
-    table = next(each for name, each in reference.named_parameters() if "ngram_embedding" in name)
-    table.copy_((table / scale).to(torch.float8_e4m3fn).float() * scale)
     logits = await logits_of(tmp_path, IDS, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, IDS), logits) < FLOAT_TOLERANCE
+    assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
 
 
 async def test_the_ngram_table_stays_on_disk_and_is_read_by_the_row(tmp_path):
@@ -103,7 +104,7 @@ async def test_a_reply_resumes_once_the_table_is_back(tmp_path):
 )
 async def test_a_table_that_points_outside_is_refused(family, name, value, cause, tmp_path):
     def damage(tensors):
-        next(each for key, each in tensors.items() if key.endswith(name)).view(-1)[-1] = value
+        next(each for key, each in tensors.items() if key.endswith(name)).flat[-1] = value
 
     families.save_official(family, tmp_path)
     families.edit_tensors(tmp_path, damage)
@@ -111,8 +112,9 @@ async def test_a_table_that_points_outside_is_refused(family, name, value, cause
         await logits_of(tmp_path, [1])
 
 
+@pytest.mark.reference
 async def test_a_table_may_give_a_token_one_expert_twice(tmp_path):
-    reference, ids = families.build("deepseek_v4"), families.text_ids(600)
-    reference.model.layers[0].mlp.gate.tid2eid[1:] = 3
-    logits = await logits_of(tiny.save(reference, tmp_path), ids, kv_dtype="f32")
-    assert relative_error(tiny.logits(reference, ids), logits) < FLOAT_TOLERANCE
+    made, ids = families.build("deepseek_v4"), families.text_ids(600)
+    made.tensors["layers.0.ffn.gate.tid2eid"][1:] = 3
+    logits = await logits_of(tiny.save(made, tmp_path), ids, kv_dtype="f32")
+    assert relative_error(reference.logits(made, ids), logits) < FLOAT_TOLERANCE

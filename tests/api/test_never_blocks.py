@@ -1,8 +1,11 @@
 """No awaited call holds the event loop, or the GIL, for more than 20 ms."""
 
+import ctypes
 import gc
+import sys
 import time
 
+import anyio
 import pytest
 
 import moe_sdk
@@ -10,7 +13,7 @@ from tests.support import tiny
 from tests.support.sessions import raw_session
 from tests.support.stalls import longest_stall
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 LONGEST_STALL_SECONDS = 0.020
 MEGABYTE = "the thing in the north, 日本語 and more; " * 25_000
@@ -19,19 +22,31 @@ LARGE_SCHEMA = {"properties": {f"field_{n}": FIELD | {"maxItems": n} for n in ra
 
 
 @pytest.fixture(autouse=True)
-def _without_the_oracles_objects():
-    """A full collection over all that torch and transformers import would be the only stall."""
+def _without_pytests_objects():
+    """A full collection over all that the other tests have left would be a stall of theirs."""
     gc.collect()
     gc.freeze()
     yield
     gc.unfreeze()
 
 
-async def test_the_ticker_notices_a_stall():
-    async def block():
-        time.sleep(0.05)
+async def compute():
+    end = time.thread_time() + 0.05
+    while time.thread_time() < end:
+        pass
 
-    assert await longest_stall(block) > LONGEST_STALL_SECONDS
+
+async def block():
+    time.sleep(0.05)
+
+
+async def hold_the_gil_in_a_thread():
+    await anyio.to_thread.run_sync(ctypes.PyDLL(None).usleep, 100_000)
+
+
+@pytest.mark.parametrize("stall", [compute, block, hold_the_gil_in_a_thread])
+async def test_the_ticker_notices_a_stall(stall):
+    assert await longest_stall(stall, own=True) > LONGEST_STALL_SECONDS
 
 
 async def life_of_a_model(runtime, folder, file):
@@ -45,7 +60,7 @@ async def life_of_a_model(runtime, folder, file):
         with pytest.raises(moe_sdk.ContextOverflowError):
             await model.session().generate(MEGABYTE)
 
-    stalls = {"load": await longest_stall(load)}
+    stalls = {"load": await longest_stall(load, own=True)}
     model = held["model"]
     session = raw_session(model, tiny.random_ids(1500))
     stages = {
@@ -61,16 +76,10 @@ async def life_of_a_model(runtime, folder, file):
         "logits": lambda: model.logits(tiny.random_ids(600)),
         "close": model.aclose,
     }
-    return stalls | {name: await longest_stall(work) for name, work in stages.items()}
+    return stalls | {name: await longest_stall(work, own=True) for name, work in stages.items()}
 
 
 async def test_no_stage_of_a_models_life_stalls_the_loop(large_folder, tmp_path):
-    # A stall of ours comes back each time, and one from a busy machine does not.
-    least = {}
     async with moe_sdk.Runtime() as runtime:
-        for _ in range(6):
-            stalls = await life_of_a_model(runtime, large_folder, tmp_path / "saved.safetensors")
-            least = {name: min(stall, least.get(name, stall)) for name, stall in stalls.items()}
-            if max(least.values()) < LONGEST_STALL_SECONDS:
-                break
-    assert {name: stall for name, stall in least.items() if stall >= LONGEST_STALL_SECONDS} == {}
+        stalls = await life_of_a_model(runtime, large_folder, tmp_path / "saved.safetensors")
+    assert {name: stall for name, stall in stalls.items() if stall >= LONGEST_STALL_SECONDS} == {}

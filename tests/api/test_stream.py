@@ -11,6 +11,7 @@ import pytest
 import moe_sdk
 from moe_sdk import Sampling
 from tests.support import tiny
+from tests.support.caches import until
 from tests.support.sessions import GREEDY, SEEDED, continuation, ids_of, raw_session
 
 pytestmark = pytest.mark.anyio
@@ -110,7 +111,7 @@ async def test_a_resume_keeps_omitted_keywords_and_none_clears_them(model):
 async def test_new_sampling_discards_the_tokens_that_ran_ahead(model):
     session = raw_session(model, PROMPT)
     first = await anext(session.stream(max_tokens=9, ignore_eos=True))
-    await anyio.sleep(0.05)
+    await until(lambda: model.stats().steps >= 3)
     reply = await session.generate(sampling=GREEDY)
     assert ids_of(reply)[1:] == await continuation(model, [*PROMPT, first.id], 8, GREEDY)
 

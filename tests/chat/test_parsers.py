@@ -255,10 +255,7 @@ async def test_any_jumble_of_markup_reads_the_same_streamed_and_whole(chat_model
         lambda tokens: st.slices(len(tokens)).map(lambda part: tokens[part.start : part.stop])
     )
 
-    @settings(
-        max_examples=60, derandomize=True, database=None, deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )  # fmt: skip
+    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
     @given(st.lists(fragments, max_size=5))
     def check(pieces):
         tokens = [token for piece in pieces for token in piece]

@@ -5,10 +5,9 @@ import json
 from collections import Counter
 
 import pytest
-import transformers
 
 import moe_sdk
-from tests.support import chats, tiny
+from tests.support import chats, reference, tiny
 from tests.support.tools import NOW, RUN
 
 pytestmark = pytest.mark.anyio
@@ -75,9 +74,10 @@ def real_folder(peer_source, tmp_path, markup):
 
 @pytest.mark.converter
 @pytest.mark.parametrize("markup", TEMPLATES)
+@pytest.mark.reference
 async def test_prompts_equal_those_of_transformers(real_folder, markup):
     folder, template = real_folder
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    theirs = reference.tokenizer(folder)
     # That template has a filter of llama.cpp's, in a branch that these chats do not take.
     template = template.replace("| from_json", "")
     cases = [(chat, None) for chat in PLAIN] + [(chat, [RUN, NOW]) for chat in WITH_TOOLS]

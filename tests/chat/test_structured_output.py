@@ -47,6 +47,8 @@ MOVE = tool(
     pet={"$ref": "#/$defs/Pet"},
 )
 MOVE["function"]["parameters"]["$defs"] = SCHEMA["$defs"]
+# Random weights may all but never choose to end, and then make calls by the hundred.
+ENDS_SOON = Sampling(logit_bias={tiny.END: 3})
 
 
 def seeded(model, seed, **keywords):
@@ -178,7 +180,9 @@ async def test_a_forced_call_fits_its_schema(chat_model, markup):
     for seed, choice in enumerate(["required", "move", MOVE, "required", "required", "now"]):
         session = seeded(chat_model, seed, tools=[MOVE, NOW], reasoning=seed % 2 == 0)
         drafter = NGramDrafter() if seed == 1 else None
-        reply = await session.generate(tool_choice=choice, max_reasoning_tokens=4, drafter=drafter)
+        reply = await session.generate(
+            tool_choice=choice, max_reasoning_tokens=4, drafter=drafter, sampling=ENDS_SOON
+        )
         assert (reply.text, reply.finish_reason) == ("", "tool_calls")
         for call in reply.tool_calls:
             schema = (MOVE if call.name == "move" else NOW)["function"]["parameters"]

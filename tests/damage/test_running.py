@@ -124,7 +124,7 @@ async def test_no_gate_or_ranking_hides_a_damaged_tensor(source, tmp_path):
 @pytest.mark.parametrize(("matrix", "rows"), [("v_proj", slice(None)), ("k_proj", 0)])
 async def test_an_overflowed_cache_names_its_layer_and_a_remedy(matrix, rows, tmp_path):
     reference = tiny.granite()
-    getattr(reference.model.layers[1].self_attn, matrix).weight[rows] *= 1e7
+    reference.tensors[f"model.layers.1.self_attn.{matrix}.weight"][rows] *= 1e7
     tiny.save(reference, tmp_path)
     with pytest.raises(moe_sdk.NumericError, match=r"^layer 1 gave .*bf16"):
         await logits_of(tmp_path, [1, 2])

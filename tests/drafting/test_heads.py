@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
-from transformers.modeling_layers import MtpModel
 
 import moe_sdk
 from moe_adapters.qwen4 import Qwen4Exp
 from moe_sdk.drafting import HeadDrafter
-from tests.support import families, heads, plain_heads, tiny
+from tests.support import families, heads, plain_heads, reference, tiny
 from tests.support.caches import Since, cached
 from tests.support.measures import FLOAT_TOLERANCE, relative_error, same_bits
 from tests.support.sessions import raw_session, use_chunks
@@ -28,7 +26,7 @@ def layer_outputs(model, ids):
         for module in decoder.layers
     ]
     hooks.append(model.lm_head.register_forward_pre_hook(lambda _, x: outputs.append(x[0][0])))
-    model(torch.tensor([ids]))
+    reference.logits(model, ids)
     for hook in hooks:
         hook.remove()
     return outputs
@@ -39,16 +37,20 @@ def assert_close(expected, drafted):
     assert relative_error(np.asarray(expected), drafted.logits) < FLOAT_TOLERANCE
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     ("name", "stream_norm"), [("qwen3_5_moe", None), ("qwen4_exp", "own"), ("qwen4_exp", "joint")]
 )
 async def test_qwens_mtp_agrees_with_transformers(tmp_path, name, stream_norm):
-    reference = heads.save_qwen(name, tmp_path)
-    reference.config.name_or_path, reference.config.dtype = str(tmp_path), torch.float32
-    config = reference.config.text_config
+    import torch
+    from transformers.modeling_layers import MtpModel
+
+    target = reference.load(heads.save_qwen(name, tmp_path))
+    target.config.name_or_path, target.config.dtype = str(tmp_path), torch.float32
+    config = target.config.text_config
     config.num_mtp_layers = 1
     config.mtp_layer_types = ["indexed_attention" if stream_norm else "full_attention"]
-    oracle = MtpModel.from_pretrained(reference).eval().requires_grad_(False)
+    oracle = MtpModel.from_pretrained(target).eval().requires_grad_(False)
     layer, results = oracle.layers[0], []
     if stream_norm:
         layer.hnorm.group_size = None if stream_norm == "joint" else heads.SIZE
@@ -58,24 +60,25 @@ async def test_qwens_mtp_agrees_with_transformers(tmp_path, name, stream_norm):
     async with moe_sdk.load(tmp_path, kv_dtype="f32", adapter=adapter) as model:
         for length in LENGTHS:
             drafted, expected = await heads.draft_logits(model, IDS[:length], 6), []
-            hidden = layer_outputs(reference, IDS[: length - 1])[-2 if stream_norm else -1]
+            hidden = layer_outputs(target, IDS[: length - 1])[-2 if stream_norm else -1]
             for count in range(6):
                 ids = torch.tensor([IDS[1:length] + drafted.tokens[:count]])
                 positions = torch.arange(len(hidden)).expand(4, 1, -1)
                 output = oracle.forward_layer(0, hidden[None], positions, None, input_ids=ids)
                 output = output[0] if isinstance(output, tuple) else output
-                expected.append(reference.lm_head(output[0, -1]))
+                expected.append(target.lm_head(output[0, -1]))
                 hidden = torch.cat([hidden, (results[-1] if stream_norm else output[0])[-1:]])
             assert_close(torch.stack(expected), drafted)
 
 
+@pytest.mark.reference
 async def test_deepseeks_mtp_agrees_with_plain_numpy(tmp_path):
-    reference = heads.save_deepseek(tmp_path, dspark=False)
+    target = reference.load(heads.save_deepseek(tmp_path, dspark=False))
     oracle = plain_heads.DeepSeek(tmp_path)
     async with moe_sdk.load(tmp_path, kv_dtype="f32") as model:
         for length in LENGTHS:
             drafted, expected = await heads.draft_logits(model, IDS[:length], 3), []
-            hidden = layer_outputs(reference, IDS[: length - 1])[-2].numpy()
+            hidden = layer_outputs(target, IDS[: length - 1])[-2].numpy()
             for count in range(3):
                 streams, logits = oracle.mtp(hidden, IDS[1:length] + drafted.tokens[:count])
                 expected.append(logits[-1])
@@ -83,13 +86,14 @@ async def test_deepseeks_mtp_agrees_with_plain_numpy(tmp_path):
             assert_close(expected, drafted)
 
 
+@pytest.mark.reference
 async def test_dspark_agrees_with_plain_numpy_and_stops_where_it_is_unsure(tmp_path):
-    reference = heads.save_deepseek(tmp_path, dspark=True)
+    target = reference.load(heads.save_deepseek(tmp_path, dspark=True))
     oracle, lengths = plain_heads.DeepSeek(tmp_path), set()
     async with moe_sdk.load(tmp_path, kv_dtype="f32") as model:
         for length in (*LENGTHS, 20, 21, 22, 23):
             drafted = await heads.draft_logits(model, IDS[:length], 5)
-            tapped = [each.numpy() for each in layer_outputs(reference, IDS[: length - 1])[1:3]]
+            tapped = [each.numpy() for each in layer_outputs(target, IDS[: length - 1])[1:3]]
             logits, chances = oracle.dspark(tapped, [IDS[length - 1], *drafted.tokens[:-1]])
             assert_close(logits, drafted)
             assert drafted.chances == pytest.approx(chances, abs=FLOAT_TOLERANCE)
@@ -103,25 +107,49 @@ async def test_dspark_agrees_with_plain_numpy_and_stops_where_it_is_unsure(tmp_p
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
+def dflash_in_transformers(tensors):
+    """transformers has a model of the same structure."""
+    import torch
+    import transformers
+
+    no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    config = transformers.MuseGlimmerAssistantConfig(
+        **heads.DFLASH | heads.DFLASH_BLOCK | no_tokens
+    )
+    config._attn_implementation = "eager"
+    names = {
+        "fc.weight": "encoder.fc.weight",
+        "hidden_norm.weight": "encoder.output_norm_enc.weight",
+    }
+    model = transformers.MuseGlimmerAssistantModel(config).eval().requires_grad_(False)
+    model.load_state_dict(
+        {names.get(name, name): torch.tensor(each) for name, each in tensors.items()}
+    )
+    return model
+
+
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "changes", [{}, SLIDING, SLIDING | {"is_causal": False}, SLIDING | {"is_causal": True}]
 )
 async def test_dflash_agrees_with_transformers_or_plain_numpy(tmp_path, changes):
-    reference = heads.save_qwen("qwen3_5_moe", tmp_path / "model")
-    theirs = heads.save_dflash(tmp_path / "head", **changes)
+    import torch
+
+    target = reference.load(heads.save_qwen("qwen3_5_moe", tmp_path / "model"))
+    theirs = dflash_in_transformers(heads.save_dflash(tmp_path / "head", **changes))
     options = {"kv_dtype": "f32", "draft_head": tmp_path / "head"}
     async with moe_sdk.load(tmp_path / "model", **options) as model:
         for length in LENGTHS:
-            outputs = layer_outputs(reference, IDS[: length - 1])
+            outputs = layer_outputs(target, IDS[: length - 1])
             tapped = torch.cat([outputs[layer] for layer in (0, 2, 3)], -1)
-            block = reference.get_input_embeddings()(torch.tensor([IDS[length - 1], *[299] * 5]))
+            block = target.get_input_embeddings()(torch.tensor([IDS[length - 1], *[299] * 5]))
             if changes:
                 oracle = plain_heads.DFlash(tmp_path / "head")
                 hidden = torch.tensor(oracle.run(tapped.numpy(), block.numpy())).float()
             else:
                 hidden = theirs(block[None], tapped[None], {"full_attention": None})[0][0]
             drafted = await heads.draft_logits(model, IDS[:length], 5)
-            assert_close(reference.lm_head(hidden[1:]), drafted)
+            assert_close(target.lm_head(hidden[1:]), drafted)
 
 
 KINDS = ["qwen3_5_moe", "qwen4_exp", "deepseek_v4", "dspark", "dflash"]

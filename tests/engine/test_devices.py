@@ -126,7 +126,7 @@ def test_one_card_under_two_drivers_is_one_device():
     assert devices.Devices("vulkan", None)._choose(found, None) == [first, second]
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=200)
 @given(
     sizes=st.lists(
         st.tuples(st.integers(0, 12_000), st.sampled_from(["discrete", "integrated"])),

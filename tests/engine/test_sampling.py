@@ -1,4 +1,4 @@
-"""Each field of Sampling, against transformers' logits processors where it has one."""
+"""Each field of Sampling, against NumPy, and that against transformers' logits processors."""
 
 import dataclasses
 import math
@@ -8,8 +8,6 @@ from collections import Counter
 import anyio
 import numpy as np
 import pytest
-import torch
-import transformers
 
 import moe_sdk
 from moe_sdk import Sampling
@@ -29,20 +27,22 @@ async def last_logits(model, ids):
 
 
 def probabilities(logits, settings):
-    processors = {
-        "temperature": transformers.TemperatureLogitsWarper,
-        "top_k": transformers.TopKLogitsWarper,
-        "top_p": transformers.TopPLogitsWarper,
-        "min_p": transformers.MinPLogitsWarper,
-    }
-    scores = torch.tensor(logits[None])
-    for name, processor in processors.items():
-        if name in settings:
-            scores = processor(settings[name])(None, scores)
-    return scores[0].double().softmax(-1).numpy()
+    """Each filter sees what the one before it has left, scaled to a sum of 1."""
+    order = np.argsort(-logits)
+    chances = np.exp(log_softmax(logits[order] / settings["temperature"]))
+    chances[settings.get("top_k", len(chances)) :] = 0
+    chances[chances.cumsum() - chances >= settings.get("top_p", 2) * chances.sum()] = 0
+    chances[chances < settings.get("min_p", 0) * chances[0]] = 0
+    return (chances / chances.sum())[np.argsort(order)]
 
 
-@pytest.mark.parametrize(
+def penalized(logits, ids, penalty):
+    seen = logits[ids]
+    logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+    return logits
+
+
+each_filter = pytest.mark.parametrize(
     "settings",
     [
         {"temperature": 1.0},
@@ -54,6 +54,30 @@ def probabilities(logits, settings):
     ],
     ids=str,
 )
+
+
+@pytest.mark.reference
+@each_filter
+async def test_the_expected_distribution_is_that_of_transformers(model, settings):
+    import torch
+    import transformers
+
+    processors = {
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    logits = await last_logits(model, PROMPT[:2])
+    scores = torch.tensor(logits[None])
+    for name, processor in processors.items():
+        if name in settings:
+            scores = processor(settings[name])(None, scores)
+    expected = scores[0].double().softmax(-1).numpy()
+    np.testing.assert_allclose(probabilities(logits, settings), expected, rtol=1e-5)
+
+
+@each_filter
 async def test_draws_follow_the_distribution(model, settings):
     counts = np.zeros(TOKENS)
 
@@ -84,6 +108,16 @@ async def greedy_by_hand(model, adjust, count=40):
 
 
 async def test_the_repetition_penalty_counts_the_whole_context(model):
+    expected = await greedy_by_hand(model, lambda logits, ids: penalized(logits, ids, 1.7))
+    sampling = Sampling(temperature=0, repetition_penalty=1.7)
+    assert await continuation(model, PROMPT, 40, sampling) == expected
+
+
+@pytest.mark.reference
+async def test_the_repetition_penalty_is_that_of_transformers(model):
+    import torch
+    import transformers
+
     processor = transformers.RepetitionPenaltyLogitsProcessor(1.7)
     expected = await greedy_by_hand(
         model, lambda logits, ids: processor(torch.tensor([ids]), torch.tensor(logits[None]))

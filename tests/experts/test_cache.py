@@ -121,15 +121,9 @@ async def test_two_models_share_what_the_budget_leaves(sparse):
 
 
 @pytest.mark.parametrize("experts", ["eager", "on_demand"])
-async def test_usage_counts_what_transformers_routes(tmp_path, experts):
-    reference = tiny.granite(num_local_experts=EXPERTS)
-    ids, chosen = tiny.random_ids(50), []
-    for layer in reference.model.layers:
-        weight = layer.block_sparse_moe.router.weight
-        layer.block_sparse_moe.register_forward_pre_hook(
-            lambda _, inputs, weight=weight: chosen.append((inputs[0] @ weight.T).topk(3).indices)
-        )
-    tiny.logits(reference, ids)
+async def test_usage_counts_the_tokens_routed_to_each_expert(tmp_path, experts, oracle):
+    reference, ids = tiny.granite(num_local_experts=EXPERTS), tiny.random_ids(50)
+    chosen = oracle.routes(reference, ids)
     expected = np.array([np.bincount(each.flatten(), minlength=EXPERTS) for each in chosen])
 
     source = tiny.save(reference, tmp_path)

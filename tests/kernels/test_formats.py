@@ -25,7 +25,7 @@ each_format = pytest.mark.parametrize("kind", blocks.FORMATS.values(), ids=block
 
 
 @each_format
-@settings(max_examples=10, deadline=None, derandomize=True, database=None)
+@settings(max_examples=10)
 @given(
     length=st.sampled_from([32, 640, 1408, 2880]),
     tokens=st.sampled_from([2, 3, 4, 5, 7, 9, 16, ROWS]),
@@ -54,9 +54,9 @@ async def test_embedding_rows_match_the_dequantized_matrix(kind, isa, tmp_path):
 
 @each_format
 @pytest.mark.anyio
-async def test_a_whole_model_agrees_with_transformers(kind, tmp_path):
+async def test_a_whole_model_agrees(kind, oracle, tmp_path):
     # Every Expert is used, so that no rounding can tip a router's choice.
-    reference = tiny.granite(
+    made = tiny.granite(
         hidden_size=256,
         num_attention_heads=4,
         intermediate_size=256,
@@ -64,7 +64,7 @@ async def test_a_whole_model_agrees_with_transformers(kind, tmp_path):
         logits_scaling=1.0,
     )
     names = ("attn_q", "attn_k", "attn_v", "output.weight", "exps", "token_embd")
-    path = tiny.save_gguf(reference, tmp_path / "model.gguf", dict.fromkeys(names, kind.name))
+    path = tiny.save_gguf(made, tmp_path / "model.gguf", dict.fromkeys(names, kind.name))
     ids = tiny.random_ids(64)
     # Rounding to int8 adds about 0.5% of noise to each product, which comes to 1e-4 nats.
-    assert mean_divergence(tiny.logits(reference, ids), await logits_of(path, ids)) < 5e-4
+    assert mean_divergence(oracle.logits(made, ids), await logits_of(path, ids)) < 5e-4

@@ -7,7 +7,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-import torch
 
 import moe_sdk
 from moe_sdk._sidecar.quantize import quantize
@@ -67,21 +66,24 @@ async def test_scaled_experts_give_the_same_bits_on_demand_and_packed(scheme, tm
 
 
 @pytest.mark.parametrize("encoding", ["q8_0", "mxfp4"])
-async def test_a_lossy_sidecar_runs_as_its_blocks_say_and_only_when_asked(encoding, tmp_path):
+async def test_a_lossy_sidecar_runs_as_its_blocks_say_and_only_when_asked(
+    encoding, oracle, tmp_path
+):
     # Every Expert is used, so that no rounding can tip a router's choice.
     reference = tiny.granite(intermediate_size=64, num_local_experts=3, logits_scaling=1.0)
-    tiny.save(reference.bfloat16(), tmp_path)
+    narrow = reference.astype(tiny.DTYPES["BF16"])
+    tiny.save(narrow, tmp_path)
     original = await logits_of(tmp_path, IDS)
     path = pack(tmp_path, encoding)
     assert same_bits(await logits_of(tmp_path, IDS), original)
 
-    stored = weights_in(path)
-    for key, matrix in weights_of(reference.float()).items():
-        error = np.linalg.norm(stored[key] - matrix.numpy()) / np.linalg.norm(matrix)
+    stored, reference = weights_in(path), narrow.astype(np.float32)
+    for key, matrix in weights_of(reference).items():
+        error = np.linalg.norm(stored[key] - matrix) / np.linalg.norm(matrix)
         assert 0 < error < {"q8_0": 2**-7, "mxfp4": 2**-3}[encoding]
-        matrix.copy_(torch.from_numpy(stored[key]))
+        matrix[:] = stored[key]
     logits = await logits_of(tmp_path, IDS, sidecar=encoding)
-    assert mean_divergence(tiny.logits(reference, IDS), logits) < 5e-5
+    assert mean_divergence(oracle.logits(reference, IDS), logits) < 5e-5
     assert same_bits(await logits_of(tmp_path, IDS, sidecar=path, experts="on_demand"), logits)
 
 

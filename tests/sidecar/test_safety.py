@@ -8,8 +8,8 @@ import subprocess
 import tracemalloc
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-import safetensors.torch
 
 import moe_sdk
 from tests.support import tiny
@@ -27,10 +27,10 @@ def files_in(folder):
 
 def change_one_weight(folder, value):
     path = folder / "model.safetensors"
-    tensors = safetensors.torch.load_file(path)
-    name = max(name for name, values in tensors.items() if values.dim() == 3)
+    tensors = tiny.read_tensors(path)
+    name = max(name for name, values in tensors.items() if values.ndim == 3)
     tensors[name][-1, -1, -1] = value
-    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    tiny.write_tensors(tensors, path)
 
 
 def test_the_command_shows_progress_and_adds_one_file(spare_folder):
@@ -114,10 +114,10 @@ def test_a_failed_pack_keeps_the_old_sidecar(spare_folder):
     pack(spare_folder, "q8_0")
     path = spare_folder / "model.safetensors"
     tensors = {
-        name: values.fill_(float("inf")) if ".1." in name and values.dim() == 3 else values
-        for name, values in safetensors.torch.load_file(path).items()
+        name: np.full_like(values, np.inf) if ".1." in name and values.ndim == 3 else values
+        for name, values in tiny.read_tensors(path).items()
     }
-    safetensors.torch.save_file(tensors, path)
+    tiny.write_tensors(tensors, path)
     before = files_in(spare_folder)
     with pytest.raises(moe_sdk.NumericError, match=r"layers\.1.*not finite"):
         pack(spare_folder, "q8_0")

@@ -5,19 +5,12 @@ import math
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 
 from moe_sdk._checkpoints.source import open_checkpoint
 from tests.support import blocks, tiny
 
 EXPERTS = 7
-FLOATS = {
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-}
+FLOATS = {name: np.dtype(kind) for name, kind in tiny.DTYPES.items() if "F" in name}
 
 
 @contextmanager
@@ -53,10 +46,10 @@ def is_float(name, entry):
 def spoiled(folder, name, value=math.nan, index=-1):
     """For the length of a `with`. A type that has no infinity gets its NaN."""
     entry = entries(folder)[name]
-    kind = FLOATS.get(entry["dtype"], torch.float8_e8m0fnu)
-    data = torch.tensor([value if kind.itemsize > 1 else math.nan]).to(kind).view(torch.uint8)
+    kind = FLOATS.get(entry["dtype"], FLOATS["F8_E8M0"])
+    data = np.array([value if kind.itemsize > 1 else math.nan], kind)
     offset = entry["start"] + index % math.prod(entry["shape"]) * kind.itemsize
-    return overwritten(folder / "model.safetensors", offset, data.numpy().tobytes())
+    return overwritten(folder / "model.safetensors", offset, data.tobytes())
 
 
 def save_quantized(kind, path):
@@ -69,7 +62,7 @@ def spoiled_blocks(kind, value):
     """Blocks that each have one factor set to `value`."""
     codes = np.full((1, kind.block_bytes), 0x55, np.uint8)
     if kind.block_weights == 1:
-        return [torch.tensor([value]).to(FLOATS[kind.name]).view(torch.uint8).numpy()]
+        return [np.array([value], FLOATS[kind.name]).view(np.uint8)]
     sound = blocks.with_scales(kind, codes, np.array([0.01]))[0]
     if kind.name == "MXFP4":
         return [np.concatenate([[0xFF], sound[1:]]).astype(np.uint8)]

@@ -1,19 +1,16 @@
-"""A tiny model of each large family, with every parameter random, in transformers and on disk.
+"""A tiny model of each large family, with every tensor random, in its official layout.
 
 The settings are spelled as the official configs spell them. Windows, groups and the indexers'
 budgets are small, so that a few hundred tokens pass them all.
 """
 
 import copy
-import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
-import safetensors.torch
-import torch
-import transformers
 
-from tests.support import tiny
+from tests.support import layouts, tiny
 from tests.support.scaled import RMS_OF_CODES, SCHEMES, random_matrix
 
 _SHARED = {
@@ -141,7 +138,15 @@ SETTINGS = {
     },
 }
 WITH_VISION = ("qwen3_5_moe", "qwen4_exp")
-EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_ARCHITECTURES = {
+    "olmoe": "OlmoeForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+    "deepseek_v2": "DeepseekV2ForCausalLM",
+    "deepseek_v4": "DeepseekV4ForCausalLM",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen4_exp": "Qwen4ExpForConditionalGeneration",
+}
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
 
 
@@ -153,115 +158,96 @@ def settings_of(family, **changes):
     return {"text_config": settings, "vision_config": vision, "tie_word_embeddings": False}
 
 
-def build(family, *, text_only=False, **changes):
-    config = transformers.AutoConfig.for_model(family, **settings_of(family, **changes))
-    kind = transformers.AutoModelForCausalLM
-    if text_only:
-        config = config.text_config
-    elif family in WITH_VISION:
-        kind = transformers.AutoModelForImageTextToText
-    model = tiny.randomised(lambda config: kind.from_config(config, **EAGER), config)
-    for name, values in model.state_dict().items():
-        if name.endswith("tid2eid"):
-            experts = config.n_routed_experts
-            values.copy_(torch.rand(len(values), experts).argsort()[:, : values.shape[1]])
-        elif name.endswith("embed_tokens.weight"):
-            values.normal_(0, 1)  # or biases would outweigh the token, and every route be the same
-        elif name.endswith(("correction_bias", "position_bias")):
-            values.normal_(0, 0.5)
-        elif family in WITH_VISION and re.search(r"(?<!linear_attn\.)norm(_\w+)?\.weight", name):
-            values.normal_(0, 0.3)  # they are added to 1
-        elif family == "gpt_oss" and name.endswith("gate_up_proj"):
-            values.mul_(3)  # so that the limit bites
-    return model
+def unusual_spread(family, name, shape):
+    """The mean and deviation of a tensor for which `tiny.usual_spread` would test too little."""
+    if name.endswith(("embed_tokens.weight", "embed.weight")):
+        return 0, 1  # or biases would outweigh the token, and every route be the same
+    if name.endswith(("correction_bias", "position_bias", "ffn.gate.bias", ".ape")):
+        return 0, 0.5
+    if family in WITH_VISION and re.search(r"(?<!linear_attn\.)norm(_\w+)?\.weight", name):
+        return 0, 0.3  # they are added to 1
+    if family == "gpt_oss" and name.endswith("gate_up_proj"):
+        return 0, 3 * shape[-1] ** -0.5  # so that the limit bites
+    return None
+
+
+def _table(name, shape, settings, rng):
+    """The integers of a tensor that holds indices, or None for any other."""
+    if name.endswith("tid2eid"):
+        return rng.random((shape[0], settings.n_routed_experts)).argsort()[:, : shape[1]].copy()
+    if name.endswith("layer_multipliers"):
+        return rng.integers(0, 2**63 // settings.vocab_size, shape) | 1
+    if "ngram_heads" in name:
+        sizes = np.array(layouts.ngram_table_sizes(settings))
+        return sizes if name.endswith("sizes") else sizes.cumsum() - sizes
+    return None
+
+
+def build(family, **changes):
+    """In float32. For changes that add or remove tensors, there is `reference.build`."""
+    config = settings_of(family, **changes)
+    settings = config.get("text_config", config)
+    shapes, rng = layouts.shapes(family, settings), np.random.default_rng(0)
+    tensors = tiny.random_tensors(
+        shapes, lambda *tensor: unusual_spread(family, *tensor) or tiny.usual_spread(*tensor)
+    )
+    for name, shape in shapes.items():
+        if (table := _table(name, shape, SimpleNamespace(**settings), rng)) is not None:
+            tensors[name] = table
+    names = {"model_type": family, "architectures": [_ARCHITECTURES[family]]}
+    return tiny.Model(config | names, tensors)
 
 
 def random_like(values, scheme, rng):
     """Codes and scales of the same size as `values`, which becomes what they mean."""
     size = float(values.std()) / RMS_OF_CODES[scheme[0]]
     codes, scales, weights = random_matrix(scheme, values.shape, [size * 0.7, size * 1.4], rng)
-    values.copy_(weights)
+    values[:] = weights
     return codes, scales
 
 
-def _official_gpt_oss(model, tensors, rng):
-    for name, values in model.state_dict().items():
-        if name.endswith(("gate_up_proj", "down_proj")):
-            codes, scales = random_like(values.mT, SCHEMES["MXFP4"], rng)
-            del tensors[name]
-            tensors[f"{name}_blocks"] = codes.unflatten(-1, (-1, 16))
-            tensors[f"{name}_scales"] = scales.view(torch.uint8)
-    return {"quantization_config": {"quant_method": "mxfp4"}}
+def _quantize_gpt_oss(stored, rng):
+    for name in [name for name in stored.tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        codes, scales = random_like(stored.tensors.pop(name).swapaxes(1, 2), SCHEMES["MXFP4"], rng)
+        stored.tensors[f"{name}_blocks"] = codes.reshape(*codes.shape[:-1], -1, 16)
+        stored.tensors[f"{name}_scales"] = scales.view(np.uint8)
+    stored.config["quantization_config"] = {"quant_method": "mxfp4"}
 
 
-_V4_IN_FP8 = {
-    "self_attn.q_a_proj": "attn.wq_a",
-    "self_attn.q_b_proj": "attn.wq_b",
-    "self_attn.kv_proj": "attn.wkv",
-    "self_attn.o_a_proj": "attn.wo_a",
-    "self_attn.o_b_proj": "attn.wo_b",
-    "self_attn.compressor.indexer.q_b_proj": "attn.indexer.wq_b",
-    "mlp.shared_experts.gate_proj": "ffn.shared_experts.w1",
-    "mlp.shared_experts.up_proj": "ffn.shared_experts.w3",
-    "mlp.shared_experts.down_proj": "ffn.shared_experts.w2",
-}
+_V4_IN_FP8 = re.compile(r"(attn\.w\w+|indexer\.wq_b|shared_experts\.w\d)\.weight")
 
 
-def _official_deepseek_v4(model, tensors, rng, fp8, fp4):
-    for name in list(tensors):
-        official = name.removeprefix("model.").replace("embed_tokens", "embed")
-        official = official.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
-        tensors[official] = tensors.pop(name)
-
-    def pack(name, values, scheme):
-        codes, scales = random_like(values, SCHEMES[scheme], rng)
-        assert f"{name}.weight" in tensors
-        tensors[f"{name}.weight"] = codes.view(torch.int8) if scheme == "MXFP4" else codes
-        tensors[f"{name}.scale"] = scales
-
-    for number, layer in enumerate(model.model.layers):
-        own = layer.state_dict()
-        for name, official in _V4_IN_FP8.items():
-            if fp8 and f"{name}.weight" in own:
-                pack(f"layers.{number}.{official}", own[f"{name}.weight"], "FP8 tiles of E8M0")
-        stacks = (*layer.mlp.experts.gate_up_proj.chunk(2, 1), layer.mlp.experts.down_proj)
-        for role, stack in zip(("w1", "w3", "w2"), stacks, strict=True):
-            for expert, values in enumerate(stack if fp4 else ()):
-                pack(f"layers.{number}.ffn.experts.{expert}.{role}", values, "MXFP4")
-    quantization = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
-    return {"quantization_config": quantization, "expert_dtype": "fp4"} if fp8 else {}
-
-
-def _official_qwen(model, tensors):
-    for name in [name for name in tensors if ".mlp.experts." in name]:
-        del tensors[name]
-    tensors |= {name: each for name, each in model.state_dict().items() if ".mlp.experts." in name}
-    return {}
-
-
-def edit_tensors(folder, edit):
-    tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    result = edit(tensors)
-    tensors = {name: values.contiguous().clone() for name, values in tensors.items()}
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return result
+def _quantize_deepseek_v4(stored, rng, fp8, fp4):
+    for name, values in list(stored.tensors.items()):
+        if fp8 and _V4_IN_FP8.search(name):
+            codes, scales = random_like(values, SCHEMES["FP8 tiles of E8M0"], rng)
+        elif fp4 and ".experts." in name:
+            codes, scales = random_like(values, SCHEMES["MXFP4"], rng)
+            codes = codes.view(np.int8)
+        else:
+            continue
+        stored.tensors |= {name: codes, name.replace(".weight", ".scale"): scales}
+    if fp8:
+        scheme = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+        stored.config |= {"quantization_config": scheme, "expert_dtype": "fp4"}
 
 
 def save_official(family, folder, *, fp8=True, fp4=True, **changes):
     """Returns the model that the files mean, in float32."""
     model, rng = build(family, **changes), np.random.default_rng(0)
-
-    def edit(tensors):
-        if family == "gpt_oss" and fp4:
-            return _official_gpt_oss(model, tensors, rng)
-        if family == "deepseek_v4":
-            return _official_deepseek_v4(model, tensors, rng, fp8, fp4)
-        return _official_qwen(model, tensors) if family in WITH_VISION else {}
-
-    extra = edit_tensors(tiny.save(model, folder), edit)
-    names = {"model_type": family, "architectures": [type(model).__name__]}
-    (folder / "config.json").write_text(json.dumps(settings_of(family, **changes) | names | extra))
+    stored = tiny.Model(dict(model.config), dict(model.tensors))
+    if family == "gpt_oss" and fp4:
+        _quantize_gpt_oss(stored, rng)
+    elif family == "deepseek_v4":
+        _quantize_deepseek_v4(stored, rng, fp8, fp4)
+    tiny.save(stored, folder)
     return model
+
+
+def edit_tensors(folder, edit):
+    tensors = tiny.read_tensors(folder / "model.safetensors")
+    edit(tensors)
+    tiny.write_tensors(tensors, folder / "model.safetensors")
 
 
 def text_ids(count):

@@ -5,14 +5,11 @@ from array import array
 from dataclasses import dataclass, replace
 
 import numpy as np
-import safetensors.torch
-import torch
-import transformers
 
 import moe_sdk
 from moe_sdk._native.head import HeadRequest
 from moe_sdk.drafting import HeadDrafter
-from tests.support import families, tiny
+from tests.support import families, layouts, tiny
 
 SIZE, STREAMS, RANK = 128, 4, 32
 DSPARK = {
@@ -23,36 +20,35 @@ DSPARK = {
 }
 
 
-def matrix(*shape):
-    return torch.randn(shape) * shape[-1] ** -0.5
+def matrix(rng, *shape):
+    return rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5
 
 
-def norm(size, mean=1):
-    return mean + 0.3 * torch.randn(size)
+def norm(rng, size, mean=1):
+    return mean + 0.3 * rng.standard_normal(size, np.float32)
 
 
-def copy_shuffled(tensors, old, new):
+def copy_shuffled(rng, tensors, old, new):
     """Other weights of the same shapes and sizes."""
     for name in [name for name in tensors if name.startswith(old) and "tid2eid" not in name]:
-        values = tensors[name]
-        shuffled = values.flatten()[torch.randperm(values.numel())].view_as(values)
-        tensors[new + name.removeprefix(old)] = shuffled
+        tensors[new + name.removeprefix(old)] = rng.permuted(tensors[name])
 
 
 def save_qwen(family, folder):
     model = families.save_official(family, folder, mtp_num_hidden_layers=1)
 
     def add(tensors):
-        copy_shuffled(tensors, "model.language_model.layers.3.", "mtp.layers.0.")
-        own = {"pre_fc_norm_embedding": norm(SIZE, 0)}
+        rng = np.random.default_rng(1)
+        copy_shuffled(rng, tensors, "model.language_model.layers.3.", "mtp.layers.0.")
+        own = {"pre_fc_norm_embedding": norm(rng, SIZE, 0)}
         if family == "qwen3_5_moe":
-            own |= {"fc": matrix(SIZE, 2 * SIZE), "norm": norm(SIZE, 0)}
-            own["pre_fc_norm_hidden"] = norm(SIZE, 0)
+            own |= {"fc": matrix(rng, SIZE, 2 * SIZE), "norm": norm(rng, SIZE, 0)}
+            own["pre_fc_norm_hidden"] = norm(rng, SIZE, 0)
         else:
-            own |= {"fc_embedding": matrix(SIZE, SIZE), "fc_hidden": matrix(SIZE, SIZE)}
-            own["pre_fc_norm_hidden"] = norm(model.config.text_config.hc_count * SIZE, 0)
+            own |= {"fc_embedding": matrix(rng, SIZE, SIZE), "fc_hidden": matrix(rng, SIZE, SIZE)}
+            own["pre_fc_norm_hidden"] = norm(rng, STREAMS * SIZE, 0)
             mixer = "hyper_connection_mixer."
-            copy_shuffled(tensors, f"model.language_model.{mixer}", f"mtp.{mixer}")
+            copy_shuffled(rng, tensors, f"model.language_model.{mixer}", f"mtp.{mixer}")
         tensors |= {f"mtp.{name}.weight": values for name, values in own.items()}
 
     families.edit_tensors(folder, add)
@@ -64,20 +60,23 @@ def save_deepseek(folder, *, dspark):
     last = 2 if dspark else 0
 
     def add(tensors):
+        rng = np.random.default_rng(1)
         for stage in range(last + 1):
             for part in ("attn", "hc_"):
-                copy_shuffled(tensors, f"layers.0.{part}", f"mtp.{stage}.{part}")
-            copy_shuffled(tensors, "layers.1.ffn", f"mtp.{stage}.ffn")
-        copy_shuffled(tensors, "hc_head", f"mtp.{last}.hc_head")
-        own = {f"{last}.norm": norm(SIZE)}
+                copy_shuffled(rng, tensors, f"layers.0.{part}", f"mtp.{stage}.{part}")
+            copy_shuffled(rng, tensors, "layers.1.ffn", f"mtp.{stage}.ffn")
+        copy_shuffled(rng, tensors, "hc_head", f"mtp.{last}.hc_head")
+        own = {f"{last}.norm": norm(rng, SIZE)}
         if dspark:
-            own |= {"0.main_proj": matrix(SIZE, 2 * SIZE), "0.main_norm": norm(SIZE)}
-            own["2.markov_head.markov_w1"] = torch.randn(tiny.VOCABULARY, RANK)
-            own["2.markov_head.markov_w2"] = matrix(tiny.VOCABULARY, RANK)
-            own["2.confidence_head.proj"] = matrix(1, SIZE + RANK) / 4
+            own |= {"0.main_proj": matrix(rng, SIZE, 2 * SIZE), "0.main_norm": norm(rng, SIZE)}
+            own["2.markov_head.markov_w1"] = rng.standard_normal(
+                (tiny.VOCABULARY, RANK), np.float32
+            )
+            own["2.markov_head.markov_w2"] = matrix(rng, tiny.VOCABULARY, RANK)
+            own["2.confidence_head.proj"] = matrix(rng, 1, SIZE + RANK) / 4
         else:
-            own |= {"0.e_proj": matrix(SIZE, SIZE), "0.h_proj": matrix(SIZE, SIZE)}
-            own |= {"0.enorm": norm(SIZE), "0.hnorm": norm(SIZE)}
+            own |= {"0.e_proj": matrix(rng, SIZE, SIZE), "0.h_proj": matrix(rng, SIZE, SIZE)}
+            own |= {"0.enorm": norm(rng, SIZE), "0.hnorm": norm(rng, SIZE)}
         tensors |= {f"mtp.{name}.weight": values for name, values in own.items()}
 
     families.edit_tensors(folder, add)
@@ -102,22 +101,14 @@ DFLASH_BLOCK = {"block_size": 6, "mask_token_id": 299, "target_layer_ids": [0, 2
 
 
 def save_dflash(folder, **changes):
-    """Returns transformers' model of the same structure."""
-    config = transformers.MuseGlimmerAssistantConfig(
-        **DFLASH | DFLASH_BLOCK, bos_token_id=None, eos_token_id=None, pad_token_id=None
-    )
-    config._attn_implementation = "eager"
-    model = tiny.randomised(transformers.MuseGlimmerAssistantModel, config)
-    tensors = {
-        name.replace("encoder.output_norm_enc", "hidden_norm").removeprefix("encoder."): values
-        for name, values in model.state_dict().items()
-    }
+    """Returns its tensors."""
+    tensors = tiny.random_tensors(layouts.shapes("dflash", DFLASH | DFLASH_BLOCK))
     folder.mkdir(exist_ok=True)
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    tiny.write_tensors(tensors, folder / "model.safetensors")
     names = {"architectures": ["DFlashDraftModel"], "model_type": "qwen3"}
     settings = DFLASH | names | {"dflash_config": DFLASH_BLOCK} | changes
     (folder / "config.json").write_text(json.dumps(settings))
-    return model
+    return tensors
 
 
 @dataclass

@@ -4,11 +4,9 @@ import json
 
 import gguf
 import numpy as np
-import safetensors.torch
-import torch
 
 from moe_sdk._native.engine import instruction_sets
-from tests.support import blocks
+from tests.support import blocks, tiny
 from tests.support.measures import same_bits
 from tests.support.scaled import SCHEMES, random_matrix
 from tests.support.sessions import logits_of
@@ -88,9 +86,8 @@ def write_scaled_product(folder, embedding, codes, scales):
     (folder / "config.json").write_text(json.dumps(config))
     tensors = layer_that_adds_nothing(embedding.shape[1], "safetensors")
     tensors["model.embed_tokens.weight"] = embedding.astype(np.float32)
-    tensors = {name: torch.from_numpy(values) for name, values in tensors.items()}
     tensors |= {"lm_head.weight": codes, "lm_head.weight_scale": scales}
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    tiny.write_tensors(tensors, folder / "model.safetensors")
     return folder
 
 
@@ -98,7 +95,7 @@ def write_damaged_product(folder, damaged):
     rng = np.random.default_rng(0)
     scheme = SCHEMES["MXFP4" if "MXFP4" in damaged else "FP8 tiles of E8M0"]
     codes, scales, _ = random_matrix(scheme, (ROWS, 256), [1.0], rng)
-    (codes if "code" in damaged else scales).view(torch.uint8)[-1, -1] = 0xFF
+    (codes if "code" in damaged else scales).view(np.uint8)[-1, -1] = 0xFF
     return write_scaled_product(folder, exact_inputs(256, rng), codes, scales)
 
 

@@ -9,7 +9,7 @@ from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import bind
 from moe_sdk._sidecar.layout import default_path
 from moe_sdk._sidecar.writer import write_sidecar
-from tests.support import blocks
+from tests.support import blocks, tiny
 
 
 def pack(source, encoding="lossless", path=None, on_progress=lambda _: None):
@@ -37,12 +37,12 @@ def weights_in(path):
     return weights
 
 
-def weights_of(reference):
-    """The same keys, with views of a transformers model's parameters."""
-    weights = {}
-    for number, layer in enumerate(reference.model.layers):
-        experts = layer.block_sparse_moe.experts
-        stacks = (*experts.gate_up_proj.chunk(2, 1), experts.down_proj)
-        for role, stack in zip(("gate", "up", "down"), stacks, strict=True):
-            weights |= {(number, expert, role): matrix for expert, matrix in enumerate(stack)}
-    return weights
+def weights_of(model):
+    """The same keys, with views of a tiny Granite's tensors."""
+    stacks = tiny.gguf_tensors(model)
+    return {
+        (layer, expert, role): matrix
+        for layer in range(model.config["num_hidden_layers"])
+        for role in ("gate", "up", "down")
+        for expert, matrix in enumerate(stacks[f"blk.{layer}.ffn_{role}_exps.weight"])
+    }

@@ -1,14 +1,27 @@
-"""Tiny random models, as transformers and the `gguf` package write them."""
+"""Tiny random models, made with NumPy and written as safetensors or GGUF."""
 
 import json
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import gguf
+import huggingface_hub
+import ml_dtypes
 import numpy as np
-import torch
-import transformers
+import safetensors.numpy
 
-from tests.support import blocks
+from tests.support import blocks, layouts
 
+DTYPES = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "I8": np.int8,
+    "U8": np.uint8,
+    "I64": np.int64,
+}
 VOCABULARY = 300
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("E", "N"), ("EN", "D"), (".", "E")]
 START, END = 256 + len(MERGES), 257 + len(MERGES)
@@ -49,15 +62,37 @@ def write_tokenizer(folder, template=TEMPLATE):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def randomised(kind, config):
-    torch.manual_seed(0)
-    model = kind(config).eval().requires_grad_(False)
-    for name, values in model.named_parameters():
-        if values.dim() == 1:
-            values.normal_(1 if "norm" in name else 0, 0.3)
-        else:
-            values.normal_(0, values.shape[-1] ** -0.5)
-    return model
+@dataclass
+class Model:
+    config: dict
+    tensors: dict[str, np.ndarray]
+    """By their names in the family's official checkpoints."""
+
+    @property
+    def settings(self):
+        return SimpleNamespace(**self.config)
+
+    def astype(self, dtype):
+        tensors = {name: values.astype(dtype) for name, values in self.tensors.items()}
+        return Model(self.config, tensors)
+
+
+def usual_spread(name, shape):
+    """The mean and deviation with which a tensor keeps its inputs' size."""
+    return (1 if "norm" in name else 0, 0.3) if len(shape) == 1 else (0, shape[-1] ** -0.5)
+
+
+def random_tensors(shapes, spread=usual_spread):
+    rng, tensors = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        mean, deviation = spread(name, shape)
+        tensors[name] = rng.standard_normal(shape, np.float32) * deviation + mean
+    return tensors
+
+
+def _random_model(family, architecture, settings):
+    config = _SHAPE | {"model_type": family, "architectures": [architecture]} | settings
+    return Model(config, random_tensors(layouts.shapes(family, config)))
 
 
 _SHAPE = {
@@ -69,11 +104,16 @@ _SHAPE = {
     "max_position_embeddings": 8192,
     "bos_token_id": None,
     "eos_token_id": END,
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    "tie_word_embeddings": False,
 }
 
 
 def granite(**changes):
-    settings = _SHAPE | {
+    settings = {
         "intermediate_size": 40,
         "num_local_experts": 7,
         "num_experts_per_tok": 3,
@@ -81,76 +121,92 @@ def granite(**changes):
         "residual_multiplier": 0.4,
         "attention_multiplier": 0.3,
         "logits_scaling": 0.5,
-        "tie_word_embeddings": False,
     }
-    config = transformers.GraniteMoeConfig(**settings | changes)
-    return randomised(transformers.GraniteMoeForCausalLM, config)
+    return _random_model("granitemoe", "GraniteMoeForCausalLM", settings | changes)
 
 
 def llama(**changes):
-    config = transformers.LlamaConfig(**_SHAPE | {"intermediate_size": 136} | changes)
-    return randomised(transformers.LlamaForCausalLM, config)
+    settings = {"intermediate_size": 136, "mlp_bias": False}
+    return _random_model("llama", "LlamaForCausalLM", settings | changes)
 
 
 def mixtral():
-    settings = {"intermediate_size": 40, "num_local_experts": 5, "sliding_window": 50}
-    return randomised(
-        transformers.MixtralForCausalLM, transformers.MixtralConfig(**_SHAPE | settings)
+    settings = {"intermediate_size": 40, "num_local_experts": 5, "num_experts_per_tok": 2}
+    return _random_model("mixtral", "MixtralForCausalLM", settings | {"sliding_window": 50})
+
+
+def read_tensors(file):
+    """`safetensors.numpy.load_file` knows only NumPy's own types."""
+    return {
+        name: np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        for name, entry in sorted(safetensors.deserialize(file.read_bytes()))
+    }
+
+
+def write_tensors(tensors, file):
+    tensors = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
+    safetensors.numpy.save_file(tensors, file, {"format": "pt"})
+
+
+def save(model, folder, max_shard_size="5GB"):
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = huggingface_hub.split_state_dict_into_shards_factory(
+        model.tensors,
+        get_storage_size=lambda values: values.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
     )
-
-
-def save(model, folder, **options):
-    model.save_pretrained(folder, **options)
+    for file, names in shards.filename_to_tensors.items():
+        write_tensors({name: model.tensors[name] for name in names}, folder / file)
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "config.json").write_text(json.dumps(model.config, indent=2))
+    end = model.config.get("text_config", model.config)["eos_token_id"]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
     write_tokenizer(folder)
     return folder
-
-
-def logits(model, ids):
-    return model(torch.tensor([ids])).logits[0].float().numpy()
 
 
 def random_ids(count, seed=0):
     return np.random.default_rng(seed).integers(0, START, count).tolist()
 
 
+_GGUF_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers": "blk",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.o_proj": "attn_output",
+    **{f"self_attn.{role}_proj": f"attn_{role}" for role in "qkv"},
+    **{f"mlp.{role}_proj": f"ffn_{role}" for role in ("gate", "up", "down")},
+    "block_sparse_moe.router.layer": "ffn_gate_inp",
+    "block_sparse_moe.input_linear": "ffn_gate_exps",
+    "block_sparse_moe.output_linear": "ffn_down_exps",
+}
+
+
 def gguf_tensors(model):
-    """Views of the model's parameters, by their GGUF names."""
-    body = model.model
-    tensors = {
-        "token_embd.weight": body.embed_tokens.weight,
-        "output_norm.weight": body.norm.weight,
-    }
-    if not model.config.tie_word_embeddings:
-        tensors["output.weight"] = model.lm_head.weight
-    for number, layer in enumerate(body.layers):
-        attention = layer.self_attn
-        named = {
-            "attn_norm": layer.input_layernorm.weight,
-            "attn_q": attention.q_proj.weight,
-            "attn_k": attention.k_proj.weight,
-            "attn_v": attention.v_proj.weight,
-            "attn_output": attention.o_proj.weight,
-            "ffn_norm": layer.post_attention_layernorm.weight,
-        }
-        if hasattr(layer, "mlp"):
-            for kind in ("gate", "up", "down"):
-                named[f"ffn_{kind}"] = getattr(layer.mlp, f"{kind}_proj").weight
+    """Views of a Llama's or a Granite's tensors, by their GGUF names."""
+    tensors = {}
+    for name, values in model.tensors.items():
+        for old, new in _GGUF_NAMES.items():
+            name = name.replace(old, new)
+        if "gate_exps" in name:
+            tensors[name], tensors[name.replace("gate", "up")] = np.split(values, 2, 1)
         else:
-            mixture = layer.block_sparse_moe
-            named["ffn_gate_inp"] = mixture.router.weight
-            named["ffn_gate_exps"], named["ffn_up_exps"] = mixture.experts.gate_up_proj.chunk(2, 1)
-            named["ffn_down_exps"] = mixture.experts.down_proj
-        tensors |= {f"blk.{number}.{name}.weight": values for name, values in named.items()}
+            tensors[name] = values
     return tensors
 
 
 def gguf_rows(model, name, values):
     """The order of a tensor's rows in a GGUF, which puts each pair of the rope side by side."""
-    rows = torch.arange(len(values))
+    rows = np.arange(len(values))
     if ".attn_q." not in name and ".attn_k." not in name:
         return rows
-    head_size = model.model.layers[0].self_attn.head_dim
-    return rows.reshape(-1, 2, head_size // 2).transpose(1, 2).flatten()
+    return rows.reshape(-1, 2, layouts.head_size(model.settings) // 2).swapaxes(1, 2).flatten()
 
 
 def _describe(writer, config):
@@ -180,19 +236,19 @@ def _describe(writer, config):
 
 def save_gguf(model, path, formats=None, *, split_tensors=0, edit=None):
     """Tensors whose name holds a key of `formats` get random blocks of that format, and the
-    model's own parameters become what those blocks mean."""
+    model's own tensors become what those blocks mean."""
     rng = np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, model.config.model_type, split_max_tensors=split_tensors)
-    _describe(writer, model.config)
+    writer = gguf.GGUFWriter(path, model.settings.model_type, split_max_tensors=split_tensors)
+    _describe(writer, model.settings)
     for name, values in gguf_tensors(model).items():
         rows = gguf_rows(model, name, values)
         chosen = next((kind for key, kind in (formats or {}).items() if key in name), None)
         if chosen is None:
-            writer.add_tensor(name, values[rows].numpy())
+            writer.add_tensor(name, values[rows])
             continue
         kind = blocks.FORMATS[chosen]
         data = blocks.typical(kind, values.shape, rng)
-        values[rows] = torch.from_numpy(blocks.dequantize(kind, data))
+        values[rows] = blocks.dequantize(kind, data)
         blocks.add_tensor(writer, name, kind, data)
     if edit is not None:
         edit(writer)

@@ -5,13 +5,12 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 import moe_sdk
 from moe_sdk._base import limits
 from moe_sdk._text import sandbox
 from moe_sdk._text.template import _raise_exception
-from tests.support import tiny
+from tests.support import reference, tiny
 from tests.support.refusals import past
 from tests.support.tools import NOW, RUN
 
@@ -158,8 +157,9 @@ def test_a_template_that_python_cannot_compile_is_called_broken(source):
         "{% autoescape true %}{{ messages[0].content ~ ('<' | safe) }}{% endautoescape %}",
     ],
 )
+@pytest.mark.reference
 def test_metering_changes_no_output(source):
-    assert render(source) == _compile_jinja_template(source).render(CHAT)
+    assert render(source) == reference.template(source).render(CHAT)
 
 
 def long_chat(rounds, characters):
@@ -194,14 +194,16 @@ def long_chat(rounds, characters):
     ],
     ids=["searching the chat for each message", "copying the output for each message", "deleting"],
 )
+@pytest.mark.reference
 def test_the_limits_grow_with_the_chat(source):
     chat = long_chat(100, 4000)
-    expected = _compile_jinja_template(source).render(chat)
+    expected = reference.template(source).render(chat)
     assert len(expected) > limits.TEMPLATE_VALUE.most
     assert render(source, chat) == expected
 
 
 @pytest.mark.converter
+@pytest.mark.reference
 def test_no_real_template_meets_a_limit(peer_source):
     chats, compared = [long_chat(0, 0), long_chat(50, 5), long_chat(2, 400_000)], 0
     for file in sorted(peer_source.glob("models/templates/*.jinja")):
@@ -209,7 +211,7 @@ def test_no_real_template_meets_a_limit(peer_source):
         # Some need llama.cpp's own filters, or messages of another form.
         with contextlib.suppress(Exception):
             for chat in chats:
-                expected.append(_compile_jinja_template(source).render(chat | FUNCTIONS))
+                expected.append(reference.template(source).render(chat | FUNCTIONS))
         ours = expected and sandbox.Template(file, source)
         for chat, text in zip(chats, expected, strict=False):
             assert ours.render(chat | FUNCTIONS) == text, file.name

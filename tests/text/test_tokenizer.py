@@ -5,8 +5,7 @@ import json
 import anyio
 import pytest
 import tokenizers
-import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import moe_sdk
@@ -14,7 +13,7 @@ from moe_sdk._checkpoints.files import read_object
 from moe_sdk._text.gguf_tokenizer import PRE_TOKENIZERS, tokenizer_spec
 from moe_sdk._text.reader import VisibleText
 from moe_sdk._text.tokenizer import Tokenizer
-from tests.support import tiny
+from tests.support import reference, tiny
 
 pytestmark = pytest.mark.anyio
 
@@ -24,20 +23,30 @@ MESSAGES = [
 ]
 
 
+TEXTS = st.lists(st.text() | st.sampled_from([" the", "<|end|>", "END"])).map("".join)
+
+
 @pytest.fixture(scope="module")
-def pair(folder):
+def ours(folder):
     file = folder / "tokenizer.json"
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    return Tokenizer(file, read_object(file), tiny.VOCABULARY), theirs
+    return Tokenizer(file, read_object(file), tiny.VOCABULARY)
 
 
-@settings(deadline=None, database=None)
-@given(st.lists(st.text() | st.sampled_from([" the", "<|end|>", "END"])).map("".join))
-def test_text_encodes_as_in_transformers_and_decodes_to_itself(pair, text):
-    ours, theirs = pair
-    ids = anyio.run(ours.encode, text)
-    assert ids == theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
-    assert ours.decode(ids) == text
+@pytest.fixture(scope="module")
+def theirs(folder):
+    return reference.tokenizer(folder)
+
+
+@given(TEXTS)
+def test_text_decodes_to_itself(ours, text):
+    assert ours.decode(anyio.run(ours.encode, text)) == text
+
+
+@pytest.mark.reference
+@given(TEXTS)
+def test_text_encodes_as_in_transformers(ours, theirs, text):
+    expected = theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
+    assert anyio.run(ours.encode, text) == expected
 
 
 async def prompt_of(folder, messages):
@@ -48,6 +57,7 @@ async def prompt_of(folder, messages):
         return session.tokens
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "template",
     [
@@ -60,12 +70,13 @@ async def prompt_of(folder, messages):
 )
 async def test_a_chat_renders_as_in_transformers(spare_folder, template):
     tiny.write_tokenizer(spare_folder, template)
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(spare_folder)
+    theirs = reference.tokenizer(spare_folder)
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert await prompt_of(spare_folder, MESSAGES) == expected
 
 
 @pytest.mark.converter
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "name", ["openai-gpt-oss-120b", "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "deepseek-ai-DeepSeek-V4"]
 )
@@ -159,7 +170,6 @@ def test_a_pre_tokenizer_cuts_words_where_its_model_does(name, pieces):
 words = st.text("abé😀", min_size=1, max_size=4)
 
 
-@settings(database=None, max_examples=500)
 @given(st.text("abé😀", max_size=12), st.lists(words, max_size=3), st.sets(st.integers(0, 12)))
 def test_visible_text_does_not_depend_on_where_tokens_end(text, stops, cuts):
     end = next((n for n in range(len(text) + 1) if text[:n].endswith(tuple(stops))), None)

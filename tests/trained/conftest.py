@@ -1,4 +1,4 @@
-"""Trained models: these tests download from the Hub, and skip if it cannot be reached."""
+"""Trained models: a download that fails skips these tests, and nothing else does."""
 
 from pathlib import Path
 
@@ -7,10 +7,10 @@ import pytest
 
 
 def download(repository):
+    patterns = ["*.json", "*.txt", "model*.safetensors"]
     try:
-        patterns = ["*.json", "*.txt", "model*.safetensors"]
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
-    except Exception as error:
+    except Exception as error:  # of the Hub client, or of its HTTP library
         pytest.skip(f"cannot download {repository}: {error}")
 
 

@@ -1,35 +1,39 @@
 """Trained models against transformers in float32. Run with -s to see the figures."""
 
+import json
 import sys
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
-import torch
-import transformers
 
 import moe_sdk
-from tests.support import tiny
+from tests.support import reference, tiny
 from tests.support.measures import mean_divergence
 from tests.support.sidecars import pack
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.reference, pytest.mark.timeout(900)]
 
 POSITIONS = 1000
 each_backend = pytest.mark.parametrize("backend", ["cpu", "vulkan"])
 
 
 def reference_model(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     return model.requires_grad_(False)
 
 
-async def divergence(source, reference, folder, **options):
+async def divergence(source, theirs, folder, **options):
+    import transformers
+
     text = Path(__file__).with_name("passage.txt").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(folder).encode(text)[:POSITIONS]
     assert len(ids) == POSITIONS
     async with moe_sdk.load(source, **options) as model:
-        expected, logits = tiny.logits(reference, ids), await model.logits(ids)
+        expected, logits = reference.logits(theirs, ids), await model.logits(ids)
         assert model.stats().device_error is None
     nats = mean_divergence(expected, logits)
     same = (expected.argmax(-1) == logits.argmax(-1)).mean()
@@ -63,11 +67,12 @@ async def test_what_a_sidecar_costs_granite(granite, tmp_path, encoding, most):
 @each_backend
 async def test_quantized_granite_against_the_same_file_dequantized(granite, peer, name, backend):
     file = peer / f"models/granite-{name}.gguf"
-    reference = reference_model(granite)
+    config = json.loads((granite / "config.json").read_text()) | {"torch_dtype": "float32"}
+    model = tiny.Model(config, tiny.read_tensors(granite / "model.safetensors")).astype(np.float32)
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
-    for key, values in tiny.gguf_tensors(reference).items():
+    for key, values in tiny.gguf_tensors(model).items():
         tensor = stored.pop(key)
-        dequantized = torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type))
-        values[tiny.gguf_rows(reference, key, values)] = dequantized
+        dequantized = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+        values[tiny.gguf_rows(model, key, values)] = dequantized
     assert not stored
-    assert await divergence(file, reference, granite, backend=backend) <= 0.010
+    assert await divergence(file, model, granite, backend=backend) <= 0.010

@@ -7,7 +7,7 @@ import pytest
 
 import moe_sdk
 
-pytestmark = [pytest.mark.granite, pytest.mark.anyio]
+pytestmark = [pytest.mark.granite, pytest.mark.anyio, pytest.mark.timeout(900)]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUESTION = "What is the temperature in Lisbon?"
@@ -20,7 +20,8 @@ async def model(granite):
 
 
 async def test_a_pydantic_ai_agent_calls_a_tool_and_returns_a_validated_object(model):
-    pydantic_ai = pytest.importorskip("pydantic_ai")
+    import pydantic_ai
+
     example = runpy.run_path(EXAMPLES / "pydantic_ai_agent.py")
     local = example["MoeModel"](model, settings={"temperature": 0, "max_tokens": 200})
     agent = pydantic_ai.Agent(
@@ -36,7 +37,6 @@ async def test_a_pydantic_ai_agent_calls_a_tool_and_returns_a_validated_object(m
 
 
 async def test_langchain_calls_a_tool_and_answers_from_its_result(model):
-    pytest.importorskip("langchain_core")
     example = runpy.run_path(EXAMPLES / "langchain_agent.py")
     tool = example["get_temperature"]
     chat = example["ChatMoe"](model, temperature=0, max_tokens=200).bind_tools([tool])

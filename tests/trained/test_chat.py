@@ -1,7 +1,6 @@
 """Real tokenizers and templates, and answers that make sense."""
 
 import pytest
-import transformers
 
 import moe_sdk
 from moe_sdk._checkpoints.gguf import read_gguf
@@ -9,7 +8,7 @@ from moe_sdk._text.gguf_tokenizer import tokenizer_spec
 from moe_sdk._text.tokenizer import Tokenizer
 from tests.support.sessions import GREEDY
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]  # with a download
 
 WORDS = [
     [{"role": "user", "content": "Why is the sky blue?"}],
@@ -23,15 +22,25 @@ WORDS = [
 NUMBERS = [[{"role": "user", "content": "Add   12345.678 and\n\n 9, then ½ of 2,000,000"}]]
 
 
-async def check_prompts_and_an_answer(source, folder, chats, **options):
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    async with moe_sdk.load(source, **options) as model:
+def their_tokenizer(folder):
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+async def check_prompts(source, folder, chats):
+    theirs = their_tokenizer(folder)
+    async with moe_sdk.load(source) as model:
         for messages in chats:
             session = model.session()
             session.set_messages(messages)
             await session.prefill()
             expected = theirs.apply_chat_template(messages, add_generation_prompt=True)
             assert session.tokens == expected["input_ids"]
+
+
+async def check_an_answer(source, **options):
+    async with moe_sdk.load(source, **options) as model:
         session = model.session(sampling=GREEDY)
         reply = await session.generate("What is the capital of France?", max_tokens=200)
         assert model.stats().device_error is None
@@ -39,44 +48,49 @@ async def check_prompts_and_an_answer(source, folder, chats, **options):
     assert reply.finish_reason == "stop"
 
 
-async def test_smollm_from_the_hub(smollm):
+async def test_smollm_answers_when_loaded_by_name(smollm):
+    await check_an_answer("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.mark.reference
+async def test_smollms_prompts_are_those_of_transformers(smollm):
     # No numbers: its tokenizer.json splits digits, a step that transformers 5 drops.
-    await check_prompts_and_an_answer("HuggingFaceTB/SmolLM2-135M-Instruct", smollm, WORDS)
+    await check_prompts(smollm, smollm, WORDS)
 
 
 @pytest.mark.granite
+@pytest.mark.reference
 async def test_granite_from_its_folder(granite):
-    await check_prompts_and_an_answer(granite, granite, WORDS + NUMBERS)
+    await check_prompts(granite, granite, WORDS + NUMBERS)
+    await check_an_answer(granite)
 
 
 @pytest.mark.peer
+@pytest.mark.reference
 async def test_granite_from_a_gguf(granite, peer):
-    await check_prompts_and_an_answer(peer / "models/granite-Q4_K_M.gguf", granite, WORDS + NUMBERS)
+    await check_prompts(peer / "models/granite-Q4_K_M.gguf", granite, WORDS + NUMBERS)
+    await check_an_answer(peer / "models/granite-Q4_K_M.gguf")
 
 
 @pytest.mark.granite
 async def test_granite_on_a_vulkan_device(granite):
-    await check_prompts_and_an_answer(granite, granite, [], backend="vulkan")
+    await check_an_answer(granite, backend="vulkan")
 
 
 @pytest.mark.granite
-async def test_granite_calls_a_tool_and_uses_its_result(granite):
+@pytest.mark.reference
+async def test_granites_prompt_with_tools_is_that_of_transformers(granite):
     def get_temperature(city: str) -> int:
         """Gives a city's temperature now, in degrees Celsius."""
 
-    theirs = transformers.AutoTokenizer.from_pretrained(granite)
     async with moe_sdk.load(granite) as model:
-        session = model.session(tools=[get_temperature], sampling=GREEDY)
+        session = model.session(tools=[get_temperature])
         session.add("user", "How warm is it in Lisbon?")
-        expected = theirs.apply_chat_template(
+        expected = their_tokenizer(granite).apply_chat_template(
             session.messages, session.tools, add_generation_prompt=True
         )
         await session.prefill()
         assert session.tokens == expected["input_ids"]
-        (call,) = (await session.generate(max_tokens=100)).tool_calls
-        assert (call.name, call.arguments) == ("get_temperature", {"city": "Lisbon"})
-        session.add("tool", "19", tool_call_id=call.id)
-        assert "19" in (await session.generate(max_tokens=100)).text
 
 
 VOCABULARIES = "gpt-2 refact starcoder llama-bpe llama-spm qwen2 qwen35 deepseek-llm mpt"

@@ -9,6 +9,7 @@ import pytest
 BOT = """
 import anyio, json, resource, sys, moe_sdk
 SYSTEM = " ".join(f"Rule {n}: be kind." for n in range(140))
+UNIT = 1 if sys.platform == "darwin" else 1024
 async def main():
     async with moe_sdk.load(sys.argv[1], memory="3GiB") as model:
         sessions = [model.session(system=SYSTEM) for _ in range(500)]
@@ -18,14 +19,14 @@ async def main():
         print(json.dumps({
             "system": len(await model.tokenizer.encode(SYSTEM)),
             "evaluated": [session.stats().evaluated_tokens for session in sessions],
-            "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
+            "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * UNIT,
         }))
 anyio.run(main)
 """
 
 
 @pytest.mark.granite
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in other units")
+@pytest.mark.timeout(900)
 def test_five_hundred_sessions_evaluate_their_system_prompt_once_within_the_budget(granite):
     done = subprocess.run([sys.executable, "-c", BOT, granite], capture_output=True, check=True)
     result = json.loads(done.stdout)

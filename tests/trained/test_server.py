@@ -2,23 +2,17 @@
 
 import pytest
 
-pytest.importorskip("uvicorn")
-pytest.importorskip("openai")
-
-pytest.importorskip("agents")
-
-import agents
-
 import moe_sdk
-from tests.integrations.servers import serving
 
-pytestmark = [pytest.mark.granite, pytest.mark.anyio]
+pytestmark = [pytest.mark.granite, pytest.mark.anyio, pytest.mark.timeout(900)]
 
 QUESTION = "What is the capital of France? Answer in one word."
 
 
 @pytest.fixture
 async def client(granite):
+    from tests.integrations.servers import serving
+
     async with moe_sdk.load(granite, context_length=2048) as model, serving(model) as made:
         yield made
 
@@ -50,6 +44,8 @@ async def test_the_client_streams_and_a_resent_history_is_not_evaluated_again(cl
 
 
 async def test_an_agent_streams_a_tool_call_and_its_answer(client):
+    import agents
+
     agents.set_tracing_disabled(True)
     cities = []
 

@@ -7,7 +7,7 @@ import pytest
 
 import moe_sdk
 from moe_sdk._native import devices
-from tests.support import families, tiny
+from tests.support import families, reference, tiny
 from tests.support.devices import (
     DISCRETE,
     assert_as_on_cpu,
@@ -85,24 +85,26 @@ async def test_a_load_that_the_device_has_no_memory_for(folder, driver, monkeypa
         assert same_bits(await model.logits(PROMPT), await logits_of(folder, PROMPT))
 
 
+@pytest.mark.reference
 async def test_less_is_pinned_and_cached_when_the_driver_refuses(tmp_path, driver):
-    reference = tiny.granite(intermediate_size=512)
-    source = tiny.save(reference, tmp_path)
+    made = tiny.granite(intermediate_size=512)
+    source = tiny.save(made, tmp_path)
     (planned,) = (await moe_sdk.inspect(source, backend="vulkan")).devices
     most_bytes = planned.dense_bytes + planned.scratch_bytes + planned.kv_bytes
     driver.wish(largest_pinned=2 << 20, device_bytes=most_bytes + planned.expert_cache_bytes // 2)
     async with on_device(source) as model:
-        error = relative_error(tiny.logits(reference, PROMPT), await model.logits(PROMPT))
+        error = relative_error(reference.logits(made, PROMPT), await model.logits(PROMPT))
         assert error < FLOAT_TOLERANCE
         assert 0 < model.stats().device_expert_bytes < planned.expert_cache_bytes
         assert driver.pinned_bytes <= 6 << 20
 
 
+@pytest.mark.reference
 async def test_no_buffer_is_larger_than_the_device_allows(tmp_path, driver):
-    reference = tiny.granite(vocab_size=20_000, hidden_size=192, intermediate_size=256)
+    made = tiny.granite(vocab_size=20_000, hidden_size=192, intermediate_size=256)
     driver.wish(buffer_bytes=6 << 20)  # less than the head, or the Experts
-    async with on_device(tiny.save(reference, tmp_path)) as model:
-        error = relative_error(tiny.logits(reference, PROMPT), await model.logits(PROMPT))
+    async with on_device(tiny.save(made, tmp_path)) as model:
+        error = relative_error(reference.logits(made, PROMPT), await model.logits(PROMPT))
         assert error < FLOAT_TOLERANCE
         assert "head" in model.plan.devices[0].decode_parts
         assert model.stats().expert_hits == 0

@@ -3,7 +3,7 @@
 import pytest
 
 import moe_sdk
-from tests.support import damage, families, tiny
+from tests.support import damage, families, reference, tiny
 from tests.support.devices import cache_for, on_device, pretend_speed, settle
 from tests.support.measures import (
     FLOAT_TOLERANCE,
@@ -13,7 +13,7 @@ from tests.support.measures import (
 )
 from tests.support.sessions import GREEDY, continuation, logits_of, raw_session, use_chunks
 
-pytestmark = [pytest.mark.anyio, pytest.mark.vulkan]
+pytestmark = [pytest.mark.anyio, pytest.mark.vulkan, pytest.mark.reference]
 
 IDS = families.text_ids(300)
 # A device never rounds activations, so only the CPU's part of these strays from transformers.
@@ -26,11 +26,11 @@ class Family:
     def __init__(self, name, folder):
         self.name, self.folder = name, folder
         if name in SMALL:
-            reference = SMALL[name]()
-            tiny.save(reference, folder)
+            made = SMALL[name]()
+            tiny.save(made, folder)
         else:
-            reference = families.save_official(name, folder)
-        self.logits = tiny.logits(reference, IDS)
+            made = families.save_official(name, folder)
+        self.logits = reference.logits(made, IDS)
 
     async def check(self, model, *, all_on_device=False):
         logits = await model.logits(IDS)
@@ -137,19 +137,19 @@ async def test_a_narrow_cache_rounds_as_the_cpus_does(tmp_path, kv_dtype, tolera
     ("head_size", "attends"), [(10, True), (80, True), (256, True), (288, False)]
 )
 async def test_heads_of_odd_sizes(tmp_path, monkeypatch, head_size, attends):
-    reference = tiny.llama(head_dim=head_size, num_attention_heads=12, num_key_value_heads=1)
-    async with on_device(tiny.save(reference, tmp_path)) as model:
+    made = tiny.llama(head_dim=head_size, num_attention_heads=12, num_key_value_heads=1)
+    async with on_device(tiny.save(made, tmp_path)) as model:
         use_chunks(monkeypatch, 97)
         assert (
-            relative_error(tiny.logits(reference, IDS), await model.logits(IDS)) < FLOAT_TOLERANCE
+            relative_error(reference.logits(made, IDS), await model.logits(IDS)) < FLOAT_TOLERANCE
         )
         assert (model.stats().device_attention_tokens > 0) == attends
 
 
 async def test_damaged_weights_are_an_error_on_a_device_too(tmp_path):
-    reference = tiny.granite()
-    reference.model.layers[0].self_attn.k_proj.weight[3, 5] = float("nan")
-    async with on_device(tiny.save(reference, tmp_path), kv_dtype="f16") as model:
+    made = tiny.granite()
+    made.tensors["model.layers.0.self_attn.k_proj.weight"][3, 5] = float("nan")
+    async with on_device(tiny.save(made, tmp_path), kv_dtype="f16") as model:
         with pytest.raises(moe_sdk.NumericError):
             await model.logits(IDS[:40])
 
@@ -167,12 +167,12 @@ async def test_a_damaged_expert_on_a_device_is_named_in_spite_of_its_limit(row, 
 
 
 async def test_a_damaged_draft_does_not_spoil_the_token_before_it(tmp_path):
-    reference = tiny.granite()
-    reference.model.embed_tokens.weight[9] *= 0
-    reference.model.embed_tokens.weight[9, 0] = 1
-    reference.model.embed_tokens.weight[10:, 0] = reference.model.embed_tokens.weight[:9, 0] = 0
-    reference.model.layers[0].self_attn.v_proj.weight[:, 0] = 1e7  # which overflows for 9 alone
-    async with on_device(tiny.save(reference, tmp_path), kv_dtype="f16") as model:
+    made = tiny.granite()
+    embedding = made.tensors["model.embed_tokens.weight"]
+    embedding[9] = embedding[:, 0] = 0
+    embedding[9, 0] = 1
+    made.tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 1e7  # it overflows for 9 alone
+    async with on_device(tiny.save(made, tmp_path), kv_dtype="f16") as model:
         (expected,) = await continuation(model, [1, 2], 1, GREEDY)
         verified = await raw_session(model, [1, 2], GREEDY).verify([9, 9])
         assert [token.id for token in verified.tokens] == [expected]

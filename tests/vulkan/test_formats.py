@@ -1,10 +1,10 @@
-"""Each format's shaders, against the `gguf` package's dequantizer and PyTorch's own types."""
+"""Each format's shaders, against the `gguf` package's dequantizer and the types of `ml_dtypes`."""
 
 import numpy as np
 import pytest
 
 import moe_sdk
-from tests.support import blocks, products, tiny
+from tests.support import blocks, products, reference, tiny
 from tests.support.devices import on_device
 from tests.support.measures import FLOAT_TOLERANCE, relative_error
 from tests.support.products import ROWS, error_bound, normalised
@@ -46,20 +46,21 @@ async def test_scaled_products_match_the_dequantized_matrix(scheme, tmp_path):
     )
     inputs = rng.normal(size=(ROWS, 608)).astype(np.float32)
     source = products.write_scaled_product(tmp_path, inputs, codes, scales)
-    await check_product(source, weights.numpy(), inputs, 32)
+    await check_product(source, weights, inputs, 32)
 
 
 def wide_granite():
     return tiny.granite(hidden_size=256, num_attention_heads=4, intermediate_size=256)
 
 
+@pytest.mark.reference
 async def test_a_model_of_mixed_formats_agrees_with_transformers(tmp_path):
-    reference, ids = wide_granite(), tiny.random_ids(70)
+    made, ids = wide_granite(), tiny.random_ids(70)
     formats = {"attn_q": "Q5_K", "attn_v": "Q6_K", "output.weight": "Q8_0", "up_exps": "IQ2_XXS"}
     formats |= {"gate_exps": "IQ3_XXS", "0.ffn_down_exps": "Q4_K", "1.ffn_down_exps": "Q2_K"}
-    async with on_device(tiny.save_gguf(reference, tmp_path / "model.gguf", formats)) as model:
+    async with on_device(tiny.save_gguf(made, tmp_path / "model.gguf", formats)) as model:
         assert (
-            relative_error(tiny.logits(reference, ids), await model.logits(ids)) < FLOAT_TOLERANCE
+            relative_error(reference.logits(made, ids), await model.logits(ids)) < FLOAT_TOLERANCE
         )
         assert model.stats().expert_hits == 0
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import moe_sdk
-from tests.support import tiny
+from tests.support import reference, tiny
 from tests.support.caches import Since
 from tests.support.commands import cli
 from tests.support.devices import DISCRETE, INTEGRATED, cache_for, on_device, pretend_speed, settle
@@ -52,16 +52,17 @@ async def test_the_plan_holds_what_is_allocated(folder, driver, kind):
         assert "layers 0 to 1: projections, attention, Experts, head" in str(model.plan)
 
 
+@pytest.mark.reference
 async def test_layers_that_do_not_fit_stay_on_the_cpu(tmp_path, driver):
-    reference = tiny.llama(num_hidden_layers=8, intermediate_size=1024)
+    made = tiny.llama(num_hidden_layers=8, intermediate_size=1024)
     driver.wish(type=DISCRETE, heap_bytes=12 << 20)
-    async with on_device(tiny.save(reference, tmp_path)) as model:
+    async with on_device(tiny.save(made, tmp_path)) as model:
         count = len(model.plan.devices[0].layers)
         assert 0 < count < 8
         assert f"layers from {count} on stay on the CPU" in str(model.plan)
         assert driver.device_bytes < 12 << 20
         assert (
-            relative_error(tiny.logits(reference, IDS), await model.logits(IDS)) < FLOAT_TOLERANCE
+            relative_error(reference.logits(made, IDS), await model.logits(IDS)) < FLOAT_TOLERANCE
         )
 
 
