@@ -1,47 +1,126 @@
-"""One reply to a whole history, in a session of its own, for a reader on any thread or loop."""
+"""A request for one reply to a whole history, which every framework and HTTP API is translated to.
+
+Each reply gets a new session: the model finds the prefix of a resent history by itself.
+"""
 
 import dataclasses
+import itertools
+import json
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import moe_sdk
-from moe_sdk._text.messages import Message
+from moe_sdk._text.messages import is_system, with_one_system_message
 from moe_sdk.integrations._host import Host
 
+Json: TypeAlias = dict[str, Any]
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    messages: Sequence[Message]
-    tools: Sequence[dict[str, Any]]
-    reasoning: Any
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ChatRequest:
+    messages: list[Json]
+    tools: Sequence[Json]
+    tool_choice: str | Json | None
     parallel_tool_calls: bool
-    options: dict[str, Any]
-    """Keywords of `Session.stream`. Those that are None are left out."""
+    response_format: Any
+    reasoning: Any
+    max_reasoning_tokens: int | None
+    max_tokens: int | None
+    sampling: moe_sdk.Sampling
+    stop: list[str] | str | None
+
+    def stream(self, session: moe_sdk.Session, **more: Any) -> moe_sdk.Stream:
+        """The session must already have this request's tools, reasoning and messages."""
+        return session.stream(
+            max_tokens=self.max_tokens,
+            sampling=self.sampling,
+            stop=self.stop,
+            response_format=self.response_format,
+            tool_choice=self.tool_choice,
+            max_reasoning_tokens=self.max_reasoning_tokens,
+            **more,
+        )
+
+    def limit_calls(self, token: moe_sdk.Token) -> moe_sdk.Token:
+        """Without parallel calls, the first call ends the reply."""
+        if self.parallel_tool_calls or not token.tool_calls:
+            return token
+        first = token.tool_calls[:1]
+        return dataclasses.replace(token, tool_calls=first, finish_reason="tool_calls")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Usage:
-    input_tokens: int = 0
+    prompt_tokens: int = 0
     cached_tokens: int = 0
-    output_tokens: int = 0
+    generated_tokens: int = 0
+    reasoning_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @classmethod
+    def of(cls, sessions: Sequence[moe_sdk.Session], prompt_tokens: int) -> Self:
+        """Adds up the sessions that answer one prompt."""
+        stats = [session.stats() for session in sessions]
+        return cls(
+            prompt_tokens=prompt_tokens,
+            # What the sessions took from each other was not cached before this request.
+            cached_tokens=min(prompt_tokens, *(each.reused_tokens for each in stats)),
+            generated_tokens=sum(each.generated_tokens for each in stats),
+            drafted_tokens=sum(each.drafted_tokens for each in stats),
+            accepted_tokens=sum(each.accepted_tokens for each in stats),
+        )
+
+
+def with_instructions(messages: Sequence[Json], instructions: Sequence[str]) -> list[Json]:
+    """Joins the leading system messages and the instructions, since many templates take one."""
+    leading = list(itertools.takewhile(is_system, messages))
+    system = [*leading, *({"role": "system", "content": text} for text in instructions)]
+    joined = with_one_system_message([message for message in system if message["content"]])
+    return [*joined, *messages[len(leading) :]]
+
+
+def tool_call(call_id: str | None, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def assistant_message(text: str | None, reasoning: str | None, calls: list[Json]) -> Json:
+    optional = {"reasoning_content": reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": text} | {k: v for k, v in optional.items() if v}
+
+
+def arguments_text(call: moe_sdk.ToolCall) -> str:
+    """An invalid call keeps its text, so that the client can tell the model what was wrong."""
+    return call.raw if call.arguments is None else json.dumps(call.arguments, ensure_ascii=False)
+
+
+def framework_arguments(call: moe_sdk.ToolCall) -> str:
+    """Quotes an invalid call that could pass for a valid one.
+
+    Frameworks mend JSON that was cut short and read nothing as `{}`, and would then run the tool
+    with arguments that the model never gave.
+    """
+    if call.arguments is None and call.raw.lstrip()[:1] in ("", "{"):
+        return json.dumps(call.raw, ensure_ascii=False)
+    return arguments_text(call)
 
 
 class Completion:
-    """Its tokens can be iterated with or without `async`, and leaving its `with` drops the work.
+    """A reply for a reader on any thread or loop. Leaving its `with` drops the work.
 
     Each token is fetched by a call of its own, so a reader that walks away leaves no task behind,
     and the engine pauses as it does for any stream that nobody reads.
     """
 
-    def __init__(self, host: Host, request: Request) -> None:
+    def __init__(self, host: Host, request: ChatRequest) -> None:
         self.usage = Usage()
         self.finish_reason: str | None = None
         self._host = host
         self._loop = host.loop()
         self._request = request
         self._closed = False
-        # Only the model's loop touches these two.
+        # Only the model's loop touches the session and the stream.
         self._session: moe_sdk.Session | None = None
         self._stream: moe_sdk.Stream | None = None
 
@@ -76,40 +155,27 @@ class Completion:
         return not self._closed and self.finish_reason is None
 
     async def _open(self) -> None:
-        request = self._request
-        model = await self._host.model()
-        if self._closed:
-            return
-        self._session = model.session(tools=request.tools, reasoning=request.reasoning)
-        self._session.set_messages(request.messages)
-        options = {name: value for name, value in request.options.items() if value is not None}
-        self._stream = self._session.stream(**options)
-        await self._stream.__aenter__()  # `_release` stands in for the exit
+        request, model = self._request, await self._host.model()
+        if not self._closed:
+            self._session = model.session(tools=request.tools, reasoning=request.reasoning)
+            self._session.set_messages(request.messages)
+            self._stream = request.stream(self._session)
+            await self._stream.__aenter__()  # `_release` stands in for the exit
 
     async def _next(self) -> moe_sdk.Token | None:
         try:
             if self._session is None:
                 await self._open()
             session, stream = self._session, self._stream
-            if session is None or stream is None:
+            if session is None or stream is None or (token := await anext(stream, None)) is None:
                 return None
-            token = await anext(stream, None)
         except moe_sdk.ClosedError:
             if self._closed:
                 return None
             raise
-        if token is not None:
-            stats = session.stats()
-            prompt_tokens = self.usage.input_tokens or token.position
-            self.usage = Usage(
-                input_tokens=prompt_tokens,
-                cached_tokens=min(stats.reused_tokens, prompt_tokens),
-                output_tokens=stats.generated_tokens,
-            )
-            self.finish_reason = token.finish_reason
-            if token.tool_calls and not self._request.parallel_tool_calls:
-                self.finish_reason = "tool_calls"
-                return dataclasses.replace(token, tool_calls=token.tool_calls[:1])
+        token = self._request.limit_calls(token)
+        self.usage = Usage.of([session], self.usage.prompt_tokens or token.position)
+        self.finish_reason = token.finish_reason
         return token
 
     def _release(self) -> None:

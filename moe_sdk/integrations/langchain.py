@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
+import json
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Literal
 
 try:
@@ -11,12 +14,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("install moe-sdk with its extra `langchain`") from error
 
-import itertools
-import json
-from operator import itemgetter
-
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
-from langchain_core.exceptions import OutputParserException
 from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
 from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
 from langchain_core.messages import (
@@ -39,22 +37,32 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation
 
 import moe_sdk
 from moe_sdk._guidance.formats import checked_format
-from moe_sdk._text.messages import Message
-from moe_sdk.integrations._completion import Completion, Request
+from moe_sdk.integrations._completion import (
+    ChatRequest,
+    Completion,
+    Json,
+    assistant_message,
+    framework_arguments,
+    tool_call,
+    with_instructions,
+)
 from moe_sdk.integrations._host import LOAD_KEYWORDS, Host, ModelOrSource
-from moe_sdk.integrations._request import arguments_text, assistant_message, with_instructions
 
 __all__ = ["ChatMoe"]
 
+_PROVIDER = "moe-sdk"
 _SAMPLING = tuple(field.name for field in dataclasses.fields(moe_sdk.Sampling))
 _SETTINGS = (*_SAMPLING, "max_tokens", "stop", "reasoning", "max_reasoning_tokens")
 _CALL_KEYWORDS = {*_SETTINGS, "tools", "tool_choice", "parallel_tool_calls", "response_format"}
-# LangChain's own, which it hands on to the model on some paths.
+# LangChain hands these keywords of its own on to the model on some paths.
 _PASSED_ON = {"stream", "ls_structured_output_format", "structured_output_format"}
+# With content in blocks, LangChain numbers text and reasoning from 0, and would merge a call into
+# the block that has its index.
+_PAST_ALL_BLOCKS = 2**30
 
 
 class _ContextOverflowError(moe_sdk.ContextOverflowError, exceptions.ContextOverflowError):
-    """LangChain's middleware shortens the history when it meets the second."""
+    """LangChain's middleware shortens the history when it meets LangChain's error."""
 
 
 class ChatMoe(BaseChatModel):
@@ -68,7 +76,7 @@ class ChatMoe(BaseChatModel):
     model_config = ConfigDict(extra="forbid")
 
     model: SkipValidation[Any]
-    load_options: dict[str, Any] = Field(default_factory=dict)
+    load_options: Json = Field(default_factory=dict)
     """The keywords of `moe_sdk.load` that were given."""
 
     temperature: float | None = None
@@ -94,7 +102,7 @@ class ChatMoe(BaseChatModel):
         options = dict(keywords.pop("load_options", {}))
         options |= {name: keywords.pop(name) for name in LOAD_KEYWORDS & keywords.keys()}
         super().__init__(**{"model": model, "load_options": options, **keywords})
-        _sampling(self._settings())  # for its errors
+        _sampling(self._settings())  # raises for a wrong setting
         self._host = Host(model, options)
 
     @property
@@ -106,51 +114,49 @@ class ChatMoe(BaseChatModel):
         return _PROVIDER
 
     @property
-    def _identifying_params(self) -> dict[str, Any]:
+    def _identifying_params(self) -> Json:
         """The key of LangChain's cache."""
         options = {key: value for key, value in self.load_options.items() if key != "on_progress"}
         if isinstance(self.model, moe_sdk.Model):
-            options["instance"] = self._instance  # its name is only its family's
+            options["instance"] = self._instance  # a Model's name is only its family
         return {"model_name": self.model_name, **options, **self._settings()}
 
     def _resolve_model_profile(self) -> ModelProfile:
         return ModelProfile(text_inputs=True, text_outputs=True, structured_output=True)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Json:
         return {name: value for name in _SETTINGS if (value := getattr(self, name)) is not None}
 
     def _request(
         self, messages: list[BaseMessage], stop: list[str] | None, keywords: Mapping[str, Any]
-    ) -> Request:
+    ) -> ChatRequest:
         if unknown := sorted(keywords.keys() - _CALL_KEYWORDS - _PASSED_ON):
             raise TypeError(f"unknown keywords {unknown}; a call takes {sorted(_CALL_KEYWORDS)}")
         given = {**self._settings(), **keywords}
         response_format = given.get("response_format")
         chat = [_chat_message(message) for message in messages]
-        return Request(
+        return ChatRequest(
             messages=with_instructions(chat, _schema_instructions(response_format)),
             tools=given.get("tools") or (),
             reasoning=given.get("reasoning"),
             parallel_tool_calls=given.get("parallel_tool_calls") is not False,
-            options={
-                "max_tokens": given.get("max_tokens"),
-                "max_reasoning_tokens": given.get("max_reasoning_tokens"),
-                "stop": given.get("stop") if stop is None else stop,
-                "sampling": _sampling(given),
-                "tool_choice": given.get("tool_choice"),
-                "response_format": response_format,
-            },
+            tool_choice=given.get("tool_choice"),
+            response_format=response_format,
+            max_tokens=given.get("max_tokens"),
+            max_reasoning_tokens=given.get("max_reasoning_tokens"),
+            stop=given.get("stop") if stop is None else stop,
+            sampling=_sampling(given),
         )
 
     @contextlib.contextmanager
-    def _completing(self, request: Request) -> Iterator[Completion]:
+    def _completing(self, request: ChatRequest) -> Iterator[Completion]:
         try:
             with Completion(self._host, request) as completion:
                 yield completion
         except moe_sdk.ContextOverflowError as error:
             raise _ContextOverflowError(str(error)) from error
 
-    # LangChain reports the chunks of these two to the callbacks by itself.
+    # LangChain reports the chunks of `_stream` and `_astream` to the callbacks by itself.
 
     def _stream(
         self,
@@ -198,9 +204,9 @@ class ChatMoe(BaseChatModel):
 
     def bind_tools(
         self,
-        tools: Sequence[dict[str, Any] | type | Callable[..., Any] | BaseTool],
+        tools: Sequence[Json | type | Callable[..., Any] | BaseTool],
         *,
-        tool_choice: dict[str, Any] | str | bool | None = None,
+        tool_choice: Json | str | bool | None = None,
         strict: bool | None = None,
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, AIMessage]:
@@ -217,13 +223,13 @@ class ChatMoe(BaseChatModel):
 
     def with_structured_output(
         self,
-        schema: dict[str, Any] | type | None = None,
+        schema: Json | type | None = None,
         *,
         method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
         include_raw: bool = False,
         strict: bool | None = None,
         **kwargs: Any,
-    ) -> Runnable[LanguageModelInput, dict[str, Any] | BaseModel]:
+    ) -> Runnable[LanguageModelInput, Json | BaseModel]:
         """Gives an instance of a Pydantic class, and else a dict. The first two methods always
         enforce the schema, and `strict` changes nothing; "json_mode" enforces only JSON."""
         if kwargs:
@@ -232,7 +238,7 @@ class ChatMoe(BaseChatModel):
             raise ValueError(
                 f"method must be 'json_schema', 'function_calling' or 'json_mode', not {method!r}"
             )
-        response_format: dict[str, Any] = {"type": "json_object"}
+        response_format: Json = {"type": "json_object"}
         if method != "json_mode":
             if schema is None:
                 raise ValueError(f"method={method!r} needs a schema")
@@ -259,16 +265,11 @@ def _sampling(settings: Mapping[str, Any]) -> moe_sdk.Sampling:
     return moe_sdk.Sampling(**{name: settings.get(name) for name in _SAMPLING})
 
 
-_PROVIDER = "moe-sdk"
-# With content in blocks, LangChain numbers text and reasoning from 0, and would merge a call into
-# the block that has its index.
-_PAST_ALL_BLOCKS = 2**30
-
-
-def _chat_message(message: BaseMessage) -> Message:
+def _chat_message(message: BaseMessage) -> Json:
     if isinstance(message, AIMessage):
         return _assistant(message)
-    content = "\n".join(map(_text, _blocks(message)))
+    blocks = [message.content] if isinstance(message.content, str) else message.content
+    content = "\n".join(map(_text, blocks))
     if isinstance(message, HumanMessage):
         return {"role": "user", "content": content}
     if isinstance(message, SystemMessage):
@@ -280,10 +281,6 @@ def _chat_message(message: BaseMessage) -> Message:
     raise TypeError(f"a {type(message).__name__} cannot be sent to this model")
 
 
-def _blocks(message: BaseMessage) -> list[Any]:
-    return [message.content] if isinstance(message.content, str) else message.content
-
-
 def _text(block: str | Mapping[str, Any]) -> str:
     if isinstance(block, str):
         return block
@@ -292,7 +289,7 @@ def _text(block: str | Mapping[str, Any]) -> str:
     raise ValueError(f"this model reads only text, and was given a {block.get('type')!r} block")
 
 
-def _assistant(message: AIMessage) -> Message:
+def _assistant(message: AIMessage) -> Json:
     """What only another provider understands, such as the calls of its own tools, is left out."""
     reasoning = "".join(
         block.get("reasoning", "")
@@ -300,11 +297,12 @@ def _assistant(message: AIMessage) -> Message:
         if block["type"] == "reasoning"
     )
     calls = [
-        (call["id"], call["name"], json.dumps(call["args"], ensure_ascii=False))
+        tool_call(call["id"], call["name"], json.dumps(call["args"], ensure_ascii=False))
         for call in message.tool_calls
     ]
     calls += [
-        (call["id"], call["name"] or "", call["args"] or "") for call in message.invalid_tool_calls
+        tool_call(call["id"], call["name"] or "", call["args"] or "")
+        for call in message.invalid_tool_calls
     ]
     return assistant_message(str(message.text), reasoning, calls)
 
@@ -321,7 +319,7 @@ class _Chunker:
         if not (token.text or token.reasoning or token.tool_calls):
             return None
         calls = [
-            tool_call_chunk(name=call.name, args=arguments_text(call), id=call.id, index=index)
+            tool_call_chunk(name=call.name, args=framework_arguments(call), id=call.id, index=index)
             for call, index in zip(token.tool_calls, self._indices, strict=False)
         ]
         extra = {"reasoning_content": token.reasoning} if token.reasoning else {}
@@ -337,9 +335,9 @@ class _Chunker:
             content="",
             chunk_position="last",
             usage_metadata=UsageMetadata(
-                input_tokens=usage.input_tokens,
-                output_tokens=usage.output_tokens,
-                total_tokens=usage.input_tokens + usage.output_tokens,
+                input_tokens=usage.prompt_tokens,
+                output_tokens=usage.generated_tokens,
+                total_tokens=usage.prompt_tokens + usage.generated_tokens,
                 input_token_details={"cache_read": usage.cached_tokens},
             ),
             response_metadata={
@@ -351,7 +349,7 @@ class _Chunker:
         return ChatGenerationChunk(message=message)
 
 
-def _schema_format(schema: dict[str, Any] | type) -> dict[str, Any]:
+def _schema_format(schema: Json | type) -> Json:
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         schema = schema.model_json_schema()
     elif isinstance(schema, dict) and isinstance(schema.get("schema"), dict):
@@ -362,7 +360,7 @@ def _schema_format(schema: dict[str, Any] | type) -> dict[str, Any]:
 
 
 def _schema_instructions(wanted: object) -> list[str]:
-    """For a `response_format`. A grammar only forbids tokens, so the model has to be told too."""
+    """A grammar only forbids tokens, so the model is also told the schema of `response_format`."""
     schema = checked_format(wanted)
     is_any_object = isinstance(wanted, Mapping) and wanted.get("type") == "json_object"
     if is_any_object or not isinstance(schema, dict):
@@ -371,29 +369,22 @@ def _schema_instructions(wanted: object) -> list[str]:
 
 
 class _WholeJsonParser(JsonOutputParser):
-    """LangChain's own closes JSON that was cut short, which then passes for the whole answer."""
+    """LangChain's parser closes JSON that was cut short, which then passes for a whole answer."""
 
     def parse_result(self, result: list[Generation], *, partial: bool = False) -> Any:
         first = result[0]
         metadata = first.message.response_metadata if isinstance(first, ChatGeneration) else {}
-        if metadata.get("finish_reason") == "length" and not _is_json(first.text):
-            raise OutputParserException(
-                "the answer was cut short; raise max_tokens or context_length",
-                llm_output=first.text,
-            )
+        if metadata.get("finish_reason") == "length":
+            try:
+                json.loads(first.text)
+            except ValueError:
+                message = "the answer was cut short; raise max_tokens or context_length"
+                raise exceptions.OutputParserException(message, llm_output=first.text) from None
         return super().parse_result(result, partial=partial)
 
 
 class _WholePydanticParser(_WholeJsonParser, PydanticOutputParser[BaseModel]):
     pass
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _parsed(model: Runnable[Any, Any], schema: object, *, include_raw: bool) -> Runnable[Any, Any]:

@@ -1,6 +1,6 @@
 """A model for pydantic-ai: `Agent(MoeModel("owner/repo"))`."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -11,15 +11,12 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("install moe-sdk with its extra `pydantic-ai`") from error
 
-from collections.abc import Mapping, Sequence
-
 from pydantic_ai import messages as ai
 from pydantic_ai.exceptions import (
     ModelContextWindowExceededError,
     ModelFeatureUnsupportedError,
     UserError,
 )
-from pydantic_ai.messages import FinishReason, ModelMessage, ModelResponse, ModelResponseStreamEvent
 from pydantic_ai.models import (
     Model,
     ModelRequestParameters,
@@ -32,14 +29,21 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.usage import RequestUsage
 
 import moe_sdk
-from moe_sdk._text.messages import Message
-from moe_sdk.integrations._completion import Completion, Request
+from moe_sdk.integrations._completion import (
+    ChatRequest,
+    Completion,
+    Json,
+    assistant_message,
+    framework_arguments,
+    tool_call,
+    with_instructions,
+)
 from moe_sdk.integrations._host import Host, ModelOrSource
-from moe_sdk.integrations._request import arguments_text, assistant_message, with_instructions
 
 __all__ = ["MoeModel", "MoeModelSettings"]
 
 _SYSTEM = "moe-sdk"
+_SAMPLING = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty")
 _PROFILE = ModelProfile(
     supports_json_schema_output=True,
     supports_json_object_output=True,
@@ -51,7 +55,7 @@ _PROFILE = ModelProfile(
     supports_audio_file_input=False,
     supports_video_input=False,
 )
-_FINISH_REASONS: dict[str, FinishReason] = {
+_FINISH_REASONS: dict[str, ai.FinishReason] = {
     "stop": "stop",
     "length": "length",
     "context": "length",
@@ -117,35 +121,25 @@ class MoeModel(Model[None]):
 
     async def request(
         self,
-        messages: list[ModelMessage],
+        messages: list[ai.ModelMessage],
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        async with self._respond(messages, model_settings, model_request_parameters) as response:
-            async for _ in response:
+    ) -> ai.ModelResponse:
+        async with self.request_stream(messages, model_settings, model_request_parameters) as reply:
+            async for _ in reply:
                 pass
-            return response.get()
+            return reply.get()
 
     @asynccontextmanager
     async def request_stream(
         self,
-        messages: list[ModelMessage],
+        messages: list[ai.ModelMessage],
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
-        async with self._respond(messages, model_settings, model_request_parameters) as response:
-            yield response
-
-    @asynccontextmanager
-    async def _respond(
-        self,
-        messages: list[ModelMessage],
-        settings: ModelSettings | None,
-        parameters: ModelRequestParameters,
-    ) -> AsyncGenerator[StreamedResponse]:
         check_allow_model_requests()
-        settings, parameters = self.prepare_request(settings, parameters)
+        settings, parameters = self.prepare_request(model_settings, model_request_parameters)
         parts = self._get_instruction_parts(messages, parameters) or []
         instructions = [part.content for part in parts]
         request = _request(self.model_name, messages, instructions, settings or {}, parameters)
@@ -154,8 +148,8 @@ class MoeModel(Model[None]):
                 await completion.start()
             except moe_sdk.ContextOverflowError as error:
                 raise ModelContextWindowExceededError(self.model_name, str(error)) from error
-            keeps_guesses = (settings or {}).get("parallel_tool_calls") is True
-            yield _Response(parameters, self.model_name, completion, keeps_guesses)
+            keeps_early_output = (settings or {}).get("parallel_tool_calls") is True
+            yield _Response(parameters, self.model_name, completion, keeps_early_output)
 
     def close(self) -> None:
         """Refuses further requests, and frees a model that was loaded from a source unless
@@ -171,17 +165,17 @@ class MoeModel(Model[None]):
 class _Response(StreamedResponse):
     _model_name: str
     _completion: Completion
-    _keeps_guesses: bool
+    _keeps_early_output: bool
     _awaits_results: bool = False
     _timestamp: datetime = field(default_factory=lambda: datetime.now(UTC))
 
-    async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
+    async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
         async for token in self._completion:
             usage = self._completion.usage
             self._usage = RequestUsage(
-                input_tokens=usage.input_tokens,
+                input_tokens=usage.prompt_tokens,
                 cache_read_tokens=usage.cached_tokens,
-                output_tokens=usage.output_tokens,
+                output_tokens=usage.generated_tokens,
             )
             if reason := self._completion.finish_reason:
                 self.finish_reason = _FINISH_REASONS[reason]
@@ -189,7 +183,7 @@ class _Response(StreamedResponse):
             for event in self._events(token):
                 yield event
 
-    def _events(self, token: moe_sdk.Token) -> Iterator[ModelResponseStreamEvent]:
+    def _events(self, token: moe_sdk.Token) -> Iterator[ai.ModelResponseStreamEvent]:
         # With no id, a piece joins the latest part if that is of its kind.
         parts = self._parts_manager
         if token.reasoning:
@@ -202,12 +196,12 @@ class _Response(StreamedResponse):
             # result of it. That would end the run, so it is left for the next turn.
             if call.name not in outputs:
                 self._awaits_results = True
-            elif self._awaits_results and not self._keeps_guesses:
+            elif self._awaits_results and not self._keeps_early_output:
                 continue
             yield parts.handle_tool_call_part(
                 vendor_part_id=None,
                 tool_name=call.name,
-                args=arguments_text(call),
+                args=framework_arguments(call),
                 tool_call_id=call.id,
             )
 
@@ -231,36 +225,31 @@ class _Response(StreamedResponse):
         return self._timestamp
 
 
-_SAMPLING = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty")
-
-
 def _request(
     model_name: str,
     messages: Sequence[ai.ModelMessage],
     instructions: Sequence[str],
     settings: Mapping[str, Any],
     parameters: ModelRequestParameters,
-) -> Request:
-    chat: list[Message] = []
+) -> ChatRequest:
+    chat: list[Json] = []
     for message in messages:
         if isinstance(message, ai.ModelRequest):
             chat += (_request_part(model_name, part) for part in message.parts)
         else:
             chat += _response(message)
     tools, tool_choice = _tools(settings.get("tool_choice"), parameters)
-    return Request(
+    return ChatRequest(
         messages=with_instructions(chat, instructions),
         tools=[_tool(tool) for tool in tools],
         reasoning=parameters.thinking,
         parallel_tool_calls=settings.get("parallel_tool_calls") is not False,
-        options={
-            "max_tokens": settings.get("max_tokens"),
-            "max_reasoning_tokens": settings.get("moe_max_reasoning_tokens"),
-            "stop": settings.get("stop_sequences"),
-            "sampling": _sampling(settings),
-            "tool_choice": tool_choice if tools else None,
-            "response_format": _response_format(parameters),
-        },
+        tool_choice=tool_choice if tools else None,
+        response_format=_response_format(parameters),
+        max_tokens=settings.get("max_tokens"),
+        max_reasoning_tokens=settings.get("moe_max_reasoning_tokens"),
+        stop=settings.get("stop_sequences"),
+        sampling=_sampling(settings),
     )
 
 
@@ -274,7 +263,7 @@ def _sampling(settings: Mapping[str, Any]) -> moe_sdk.Sampling:
     )
 
 
-def _response_format(parameters: ModelRequestParameters) -> dict[str, Any] | None:
+def _response_format(parameters: ModelRequestParameters) -> Json | None:
     if parameters.output_object is None:
         return None
     if parameters.output_mode == "prompted":
@@ -284,9 +273,9 @@ def _response_format(parameters: ModelRequestParameters) -> dict[str, Any] | Non
 
 def _tools(
     choice: ToolChoice, parameters: ModelRequestParameters
-) -> tuple[list[ToolDefinition], str | dict[str, Any]]:
-    """The tools to show and the choice among them. Where it can, this shows them all, because
-    they stand at the start of the prompt and a change there leaves no prefix to reuse."""
+) -> tuple[list[ToolDefinition], str | Json]:
+    """The tools to show and the choice among them. All tools are shown where possible, because
+    they open the prompt, and a change there leaves no prefix to reuse."""
     declared = parameters.declared_tool_defs
     outputs = {tool.name for tool in parameters.output_tools}
     required = not parameters.allow_text_output
@@ -313,7 +302,7 @@ def _tools(
     return allowed, "required" if required else "auto"
 
 
-def _tool(tool: ToolDefinition) -> dict[str, Any]:
+def _tool(tool: ToolDefinition) -> Json:
     return {
         "name": tool.name,
         "description": tool.description or "",
@@ -321,7 +310,7 @@ def _tool(tool: ToolDefinition) -> dict[str, Any]:
     }
 
 
-def _request_part(model_name: str, part: ai.ModelRequestPart) -> Message:
+def _request_part(model_name: str, part: ai.ModelRequestPart) -> Json:
     if isinstance(part, ai.SystemPromptPart):
         return {"role": "system", "content": part.content}
     if isinstance(part, ai.UserPromptPart):
@@ -366,13 +355,13 @@ def _feature(item: ai.UserContent) -> str:
     return "document_input"
 
 
-def _response(response: ai.ModelResponse) -> Iterator[Message]:
+def _response(response: ai.ModelResponse) -> Iterator[Json]:
     """What only another provider understands, such as the calls of its own tools, is left out."""
     parts = response.parts
     text = "".join(part.content for part in parts if isinstance(part, ai.TextPart))
     reasoning = "".join(part.content for part in parts if isinstance(part, ai.ThinkingPart))
     calls = [
-        (part.tool_call_id, part.tool_name, part.args_as_json_str())
+        tool_call(part.tool_call_id, part.tool_name, part.args_as_json_str())
         for part in parts
         if isinstance(part, ai.ToolCallPart)
     ]

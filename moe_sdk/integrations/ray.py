@@ -8,6 +8,7 @@ import asyncio
 import dataclasses
 import hashlib
 import inspect
+import logging
 import os
 import secrets
 from collections import deque
@@ -27,19 +28,23 @@ from starlette.types import ASGIApp
 
 import moe_sdk
 from moe_sdk._base import validate
-from moe_sdk.integrations import _server_settings
+from moe_sdk.integrations import _server_settings as defaults
+from moe_sdk.integrations._completion import Usage
+from moe_sdk.integrations._server_settings import Settings
 from moe_sdk.integrations.server._app import Service
 from moe_sdk.integrations.server._local import LocalBackend
-from moe_sdk.integrations.server._protocol import Accepted, ApiError, Emit, Order, Piece, Usage
+from moe_sdk.integrations.server._protocol import Accepted, ApiError, ApiRequest, Delta, Emit
 
 __all__ = ["build_app"]
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _MOST_ATTEMPTS = 3
-# Beyond the app's own places, so that it is the app that refuses, in OpenAI's shape.
+# Ray admits more requests than the app's queue holds, so that refusals have OpenAI's shape.
 _SPARE_GATEWAY_REQUESTS = 1024
 
-_News = Accepted | Piece | Usage | ApiError
+_logger = logging.getLogger(__name__)
+
+_Event = Accepted | Delta | Usage | ApiError
 
 
 class _Replica:
@@ -68,18 +73,20 @@ class _Replica:
         self._closing.set()
         await asyncio.wait([self._owner])
 
-    async def generate(self, order: Order) -> AsyncIterator[list[_News]]:
-        """Yields whatever has gathered, since each item costs a round trip."""
-        gathered: list[_News] = []
+    async def generate(self, request: ApiRequest) -> AsyncIterator[list[_Event]]:
+        """Yields the events in batches, since each item costs a round trip."""
+        gathered: list[_Event] = []
         changed = asyncio.Event()
 
-        async def emit(news: _News) -> None:
-            gathered.append(Accepted(headers=self._headers) if isinstance(news, Accepted) else news)
+        async def emit(event: _Event) -> None:
+            gathered.append(
+                Accepted(headers=self._headers) if isinstance(event, Accepted) else event
+            )
             changed.set()
 
         async def work() -> None:
             try:
-                await emit(await self._backend.generate(order, emit))
+                await emit(await self._backend.generate(request, emit))
             except ApiError as error:
                 await emit(error)
             finally:
@@ -97,10 +104,10 @@ class _Replica:
             worker.cancel()
 
 
-def _conversation_key(order: Order) -> str:
-    """The same for every turn, since each repeats the messages up to the user's first."""
-    parts = [order.cache_key or order.user or ""]
-    for message in () if order.cache_key else order.messages:
+def _conversation_key(request: ApiRequest) -> str:
+    """A key for all turns of a chat: each turn repeats the messages up to the user's first."""
+    parts = [request.cache_key or request.user or ""]
+    for message in () if request.cache_key else request.messages:
         parts.append(message["content"] or "")
         if message["role"] == "user":
             break
@@ -108,30 +115,30 @@ def _conversation_key(order: Order) -> str:
 
 
 class _Relay:
-    """Passes on what a client has not had yet, through any number of attempts at one order."""
+    """Passes on what a client has not had yet, through any number of attempts at one request."""
 
     def __init__(self, emit: Emit, choices: int) -> None:
         self._emit = emit
         self._accepted = False
-        self._sent: list[list[Piece]] = [[] for _ in range(choices)]
+        self._sent: list[list[Delta]] = [[] for _ in range(choices)]
 
-    async def follow(self, batches: AsyncIterator[list[_News]]) -> Usage:
-        repeats = [deque(pieces) for pieces in self._sent]
+    async def follow(self, batches: AsyncIterator[list[_Event]]) -> Usage:
+        repeats = [deque(deltas) for deltas in self._sent]
         usage = Usage()
         async for batch in batches:
-            for news in batch:
-                if isinstance(news, ApiError):
-                    raise news
-                if isinstance(news, Usage):
-                    usage = news
-                elif isinstance(news, Accepted):
+            for event in batch:
+                if isinstance(event, ApiError):
+                    raise event
+                if isinstance(event, Usage):
+                    usage = event
+                elif isinstance(event, Accepted):
                     if not self._accepted:
                         self._accepted = True
-                        await self._emit(news)
-                elif not repeats[news.choice]:
-                    self._sent[news.choice].append(news)
-                    await self._emit(news)
-                elif repeats[news.choice].popleft() != news:
+                        await self._emit(event)
+                elif not repeats[event.choice]:
+                    self._sent[event.choice].append(event)
+                    await self._emit(event)
+                elif repeats[event.choice].popleft() != event:
                     message = "a replica was lost, and another could not continue its reply"
                     raise ApiError(503, message, "replica_lost")
         return usage
@@ -141,21 +148,22 @@ class _RemoteBackend:
     def __init__(self, replicas: DeploymentHandle[Any]) -> None:
         self._replicas = replicas
 
-    async def generate(self, order: Order, emit: Emit) -> Usage:
+    async def generate(self, request: ApiRequest, emit: Emit) -> Usage:
         # With one seed, a second replica repeats a reply exactly, and so can take it over.
-        if order.sampling.seed is None:
-            sampling = dataclasses.replace(order.sampling, seed=secrets.randbits(63))
-            order = dataclasses.replace(order, sampling=sampling)
+        if request.sampling.seed is None:
+            sampling = dataclasses.replace(request.sampling, seed=secrets.randbits(63))
+            request = dataclasses.replace(request, sampling=sampling)
         handle = self._replicas.options(
-            method_name="generate", stream=True, session_id=_conversation_key(order)
+            method_name="generate", stream=True, session_id=_conversation_key(request)
         )
-        relay = _Relay(emit, order.choices)
+        relay = _Relay(emit, request.choices)
         for attempt in range(_MOST_ATTEMPTS):
-            batches: Any = handle.remote(order)
+            batches: Any = handle.remote(request)
             try:
                 return await relay.follow(batches)
-            except RayActorError:
-                await anyio.sleep(attempt)  # for the router to hear of it
+            except RayActorError as error:
+                _logger.warning("a replica was lost during a request: %s", error)
+                await anyio.sleep(attempt)  # so that the router learns of the loss
             except BaseException:
                 batches.cancel()
                 raise
@@ -163,9 +171,7 @@ class _RemoteBackend:
 
 
 class _Gateway:
-    def __init__(
-        self, replicas: DeploymentHandle[Any], settings: _server_settings.Settings
-    ) -> None:
+    def __init__(self, replicas: DeploymentHandle[Any], settings: Settings) -> None:
         self._service = Service(_RemoteBackend(replicas), settings)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -180,10 +186,10 @@ def build_app(
     ray_actor_options: Mapping[str, Any] | None = None,
     name: str = "local",
     api_key: str | None = None,
-    max_body_size: int | str = _server_settings.MAX_BODY_SIZE,
-    max_running: int = _server_settings.MAX_RUNNING,
-    max_queued: int = _server_settings.MAX_QUEUED,
-    store_size: int | str = _server_settings.STORE_SIZE,
+    max_body_size: int | str = defaults.MAX_BODY_SIZE,
+    max_running: int = defaults.MAX_RUNNING,
+    max_queued: int = defaults.MAX_QUEUED,
+    store_size: int | str = defaults.STORE_SIZE,
 ) -> serve.Application:
     """An application for `ray.serve.run`, in which each replica loads `source` for itself.
 
@@ -197,17 +203,9 @@ def build_app(
     replicas = validate.integer("replicas", replicas, 1)
     options = {"structured_output": True, **(load_options or {})}
     inspect.signature(moe_sdk.load).bind(source, **options)
-    each = _server_settings.checked(
-        name=name,
-        api_key=api_key,
-        max_body_size=max_body_size,
-        max_running=max_running,
-        max_queued=max_queued,
-        store_size=store_size,
-    )
-    total = dataclasses.replace(
-        each, max_running=each.max_running * replicas, max_queued=each.max_queued * replicas
-    )
+    total = Settings(name, api_key, max_body_size, max_running, max_queued, store_size)
+    total.max_running *= replicas
+    total.max_queued *= replicas
 
     threads = options.get("threads")
     placement: dict[str, Any] = {} if threads else {"max_replicas_per_node": 1}
@@ -215,7 +213,7 @@ def build_app(
         _Replica,
         name="Model",
         num_replicas=replicas,
-        max_ongoing_requests=each.max_running,
+        max_ongoing_requests=total.max_running // replicas,
         ray_actor_options={"num_cpus": threads or 1, **(ray_actor_options or {})},
         request_router_config={
             "request_router_class": _ROUTER,

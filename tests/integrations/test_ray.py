@@ -20,7 +20,7 @@ from ray import serve
 
 import moe_sdk
 from moe_sdk.integrations.ray import _Relay, build_app
-from moe_sdk.integrations.server._protocol import ApiError, Piece
+from moe_sdk.integrations.server._protocol import ApiError, Delta
 from tests.integrations.servers import HELLO, Verdict, client_of, until
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
@@ -144,11 +144,11 @@ async def test_a_killed_replica_loses_no_reply_and_no_stored_response(client, le
 
 
 async def test_a_replica_that_writes_another_reply_does_not_take_over():
-    piece = Piece(choice=0, reasoning="", text="a", calls=(), logprobs=[], finish=None)
+    delta = Delta(choice=0, reasoning="", text="a", calls=(), logprobs=[], finish=None)
     sent = []
 
-    async def emit(news):
-        sent.append(news)
+    async def emit(event):
+        sent.append(event)
 
     class Attempt(list):
         def __aiter__(self):
@@ -160,10 +160,10 @@ async def test_a_replica_that_writes_another_reply_does_not_take_over():
             return [self.pop(0)]
 
     relay = _Relay(emit, choices=1)
-    await relay.follow(Attempt([piece]))
+    await relay.follow(Attempt([delta]))
     with pytest.raises(ApiError, match="could not continue"):
-        await relay.follow(Attempt([dataclasses.replace(piece, text="b"), piece]))
-    assert sent == [piece]
+        await relay.follow(Attempt([dataclasses.replace(delta, text="b"), delta]))
+    assert sent == [delta]
 
 
 def test_wrong_arguments_are_refused_before_anything_is_deployed(agent_folder):

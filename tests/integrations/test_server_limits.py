@@ -246,7 +246,7 @@ async def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(age
 
 
 async def test_a_body_that_never_ends_loses_its_place(agent_model, monkeypatch):
-    monkeypatch.setattr(_http, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(_http, "_TIMEOUT_SECONDS", 0.05)
     async with (
         raw_client(agent_model) as http,
         await anyio.connect_tcp("127.0.0.1", http.base_url.port) as connection,

@@ -8,7 +8,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("install moe-sdk with its extra `server`", name=error.name) from error
 
 from moe_sdk import Model
-from moe_sdk.integrations import _server_settings
+from moe_sdk.integrations import _server_settings as defaults
+from moe_sdk.integrations._server_settings import Settings
 from moe_sdk.integrations.server._app import Service
 from moe_sdk.integrations.server._local import LocalBackend
 
@@ -20,10 +21,10 @@ def create_app(
     *,
     name: str = "local",
     api_key: str | None = None,
-    max_body_size: int | str = _server_settings.MAX_BODY_SIZE,
-    max_running: int = _server_settings.MAX_RUNNING,
-    max_queued: int = _server_settings.MAX_QUEUED,
-    store_size: int | str = _server_settings.STORE_SIZE,
+    max_body_size: int | str = defaults.MAX_BODY_SIZE,
+    max_running: int = defaults.MAX_RUNNING,
+    max_queued: int = defaults.MAX_QUEUED,
+    store_size: int | str = defaults.STORE_SIZE,
 ) -> ASGIApp:
     """An app with `/v1/chat/completions`, `/v1/responses` and `/v1/models`.
 
@@ -38,12 +39,5 @@ def create_app(
         raise TypeError(
             f"model must be a Model or a function that returns one, not {type(model).__name__}"
         )
-    settings = _server_settings.checked(
-        name=name,
-        api_key=api_key,
-        max_body_size=max_body_size,
-        max_running=max_running,
-        max_queued=max_queued,
-        store_size=store_size,
-    )
+    settings = Settings(name, api_key, max_body_size, max_running, max_queued, store_size)
     return Service(LocalBackend(model), settings).app()

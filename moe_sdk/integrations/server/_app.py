@@ -1,8 +1,8 @@
-"""The routes, and the course of a request: take a place, read, wait for a turn, generate."""
+"""The routes, and the course of a request: admit it, read it, wait for a turn, generate."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,29 +16,21 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from moe_sdk._base.concurrency import task_group
+from moe_sdk.integrations._completion import Json
 from moe_sdk.integrations._server_settings import Settings
-from moe_sdk.integrations.server import _chat, _http, _parsing, _responses
+from moe_sdk.integrations.server import _http, _parsing
+from moe_sdk.integrations.server._chat import ChatTranslator
 from moe_sdk.integrations.server._protocol import (
     Accepted,
     ApiError,
     Backend,
-    Json,
-    Order,
-    Piece,
-    Writer,
+    Delta,
+    Translator,
+    unsupported,
 )
-from moe_sdk.integrations.server._responses import ResponseWriter, Store
+from moe_sdk.integrations.server._responses import ResponsesTranslator, Store
 
 _MOST_BYTES_READ_ON_THE_LOOP = 32 << 10
-_UNEXPECTED = ApiError(500, "the server failed; its log has the cause", "server_error")
-
-
-@dataclass(slots=True)
-class _Exchange:
-    order: Order
-    writer: Writer
-    stream: bool
-    last_bytes: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +44,18 @@ class _Raw:
             await self.handle(Request(scope, receive), send)
 
 
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    return ApiError(500, "the server failed; its log has the cause", "server_error")
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         code = {404: "unknown_url", 405: "method_not_allowed"}.get(error.status_code)
         return _http.error_response(ApiError(error.status_code, message, code), error.headers)
-    return _http.error_response(error if isinstance(error, ApiError) else _UNEXPECTED)
+    return _http.error_response(_as_api_error(error))
 
 
 class Service:
@@ -65,15 +63,16 @@ class Service:
         self._backend = backend
         self._settings = settings
         self._store = Store(settings.store_bytes)
-        self._free_places = settings.max_running + settings.max_queued
-        self._turns = anyio.Semaphore(settings.max_running)
+        self._admitted = 0
+        self._running = anyio.Semaphore(settings.max_running)
         # Threads that parse share the GIL, so more of them would only crowd the event loop out.
         self._parsers = anyio.CapacityLimiter(1)
         self._created = int(time.time())
 
     def app(self) -> Starlette:
-        chat = _Raw(partial(self._generate, self._read_chat))
-        responses = _Raw(partial(self._generate, self._read_response))
+        name, store = self._settings.name, self._store
+        chat = _Raw(partial(self._generate, lambda body: ChatTranslator(body, name)))
+        responses = _Raw(partial(self._generate, lambda b: ResponsesTranslator(b, name, store)))
         routes = [
             Route("/v1/chat/completions", chat, methods=["POST"]),
             Route("/v1/responses", responses, methods=["POST"]),
@@ -106,86 +105,77 @@ class Service:
         if request.method == "DELETE":
             self._store.delete(response_id)
             return _http.json_response({"id": response_id, "object": "response", "deleted": True})
-        streams = request.query_params.get("stream") == "true"
-        _parsing.Fields({"stream": streams}).refuse("stream", "a stream cannot be replayed")
+        if request.query_params.get("stream") == "true":
+            raise unsupported("stream", "a stream cannot be replayed")
         return _http.json_response(self._store.response(response_id))
 
-    def _read_chat(self, body: bytes) -> _Exchange:
-        request = _chat.read(_parsing.parse(body))
-        writer = _chat.ChatWriter(request, self._settings.name)
-        return _Exchange(request.order, writer, request.stream, b"data: [DONE]\n\n")
-
-    def _read_response(self, body: bytes) -> _Exchange:
-        request = _responses.read(_parsing.parse(body), self._store.messages)
-        writer = ResponseWriter(request, self._settings.name, self._store)
-        return _Exchange(request.order, writer, request.stream)
-
-    @contextmanager
-    def _place(self) -> Iterator[None]:
-        """Taken before the body is read, so that the places also bound the memory of bodies."""
-        if not self._free_places:
-            raise ApiError(429, "the queue is full; try again later", "queue_full")
-        self._free_places -= 1
-        try:
-            yield
-        finally:
-            self._free_places += 1
-
     async def _generate(
-        self, read: Callable[[bytes], _Exchange], request: Request, send: Send
+        self, translate: Callable[[_parsing.Fields], Translator], http: Request, send: Send
     ) -> None:
+        def read() -> Translator:
+            translator = translate(_parsing.parse(body))
+            translator.request = replace(translator.request, body_bytes=len(body))
+            return translator
+
         async def answer() -> None:
             if len(body) <= _MOST_BYTES_READ_ON_THE_LOOP:
-                exchange = read(body)
+                translator = read()
             else:
-                exchange = await anyio.to_thread.run_sync(read, body, limiter=self._parsers)
-            exchange.order = replace(exchange.order, body_bytes=len(body))
-            async with self._turns:
-                if exchange.stream:
-                    await self._stream(exchange, _http.EventStream(send))
+                translator = await anyio.to_thread.run_sync(read, limiter=self._parsers)
+            async with self._running:
+                if translator.stream:
+                    await self._stream(translator, _http.EventStream(send))
                     return
-                response = await self._collect(exchange)
-            await response(request.scope, request.receive, send)
+                response = await self._collect(translator)
+            await response(http.scope, http.receive, send)
 
-        _http.check_key(request, self._settings.api_key)
-        with self._place():
-            body = await _http.read_body(request, self._settings.max_body_bytes)
-            await _http.while_connected(request.receive, answer)
+        _http.check_key(http, self._settings.api_key)
+        # A request is admitted before its body is read, so the queue also bounds bodies' memory.
+        if self._admitted >= self._settings.max_running + self._settings.max_queued:
+            raise ApiError(429, "the queue is full; try again later", "queue_full")
+        self._admitted += 1
+        try:
+            body = await _http.read_body(http, self._settings.max_body_bytes)
+            await _http.while_connected(http.receive, answer)
+        finally:
+            self._admitted -= 1
 
-    async def _collect(self, exchange: _Exchange) -> Response:
+    async def _collect(self, translator: Translator) -> Response:
         headers: dict[str, str] = {}
 
-        async def emit(news: Accepted | Piece) -> None:
-            if isinstance(news, Accepted):
-                headers.update(news.headers)
+        async def emit(event: Accepted | Delta) -> None:
+            if isinstance(event, Accepted):
+                headers.update(event.headers)
             else:
-                exchange.writer.add(news)
+                translator.add(event)
 
-        exchange.writer.finish(await self._backend.generate(exchange.order, emit))
-        return _http.json_response(exchange.writer.whole(), headers=headers)
+        translator.finish(await self._backend.generate(translator.request, emit))
+        return _http.json_response(translator.whole(), headers=headers)
 
-    async def _stream(self, exchange: _Exchange, events: _http.EventStream) -> None:
-        """The status waits for the order to be accepted; a later failure can only be an event."""
-        writer = exchange.writer
+    async def _stream(self, translator: Translator, events: _http.EventStream) -> None:
+        """The status is sent once the request is accepted. A later failure can only be an event."""
 
-        async def emit(news: Accepted | Piece) -> None:
-            if isinstance(news, Accepted):
-                await events.open(news.headers)
-            await events.tell(writer.start() if isinstance(news, Accepted) else writer.add(news))
+        async def emit(event: Accepted | Delta) -> None:
+            if isinstance(event, Accepted):
+                await events.open(event.headers)
+                await events.send(translator.start())
+            else:
+                await events.send(translator.add(event))
 
         try:
             async with task_group() as tasks:
                 tasks.start_soon(events.keep_alive)
-                usage = await self._backend.generate(exchange.order, emit)
+                usage = await self._backend.generate(translator.request, emit)
                 tasks.cancel_scope.cancel()
-            await events.tell(writer.finish(usage))
+            await events.send(translator.finish(usage))
         except Exception as error:
             if isinstance(error, ClientDisconnect) or not events.is_open:
                 raise
-            known = error if isinstance(error, ApiError) else _UNEXPECTED
-            await events.tell(writer.fail(known.details()))
-            await events.close()
-            if known is _UNEXPECTED:
-                raise
+            try:
+                await events.send(translator.fail(_as_api_error(error)))
+                await events.close()
+            finally:
+                if not isinstance(error, ApiError):
+                    raise error  # for the host's log, even if the client has left meanwhile
         else:
-            await events.close(exchange.last_bytes)
+            await events.close(translator.end_of_stream)

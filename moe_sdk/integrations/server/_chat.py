@@ -1,12 +1,13 @@
-"""The Chat Completions API: its request as an order, and pieces as its chunks."""
+"""The Chat Completions API: reads its request, and writes the replies as chunks or whole."""
 
 import secrets
 import time
 from dataclasses import dataclass, field
 
+from moe_sdk.integrations._completion import Json, Usage, assistant_message, tool_call
 from moe_sdk.integrations.server import _parsing
 from moe_sdk.integrations.server._parsing import Fields
-from moe_sdk.integrations.server._protocol import Call, Finish, Json, Order, Piece, Usage, invalid
+from moe_sdk.integrations.server._protocol import ApiError, ApiRequest, Delta, Finish, invalid
 
 _MOST_CHOICES = 16
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -16,28 +17,27 @@ def _nested(fields: Fields, kind: str) -> Fields:
     return fields.child(kind, required=True)
 
 
-def _assistant_fields(given: Fields) -> Json:
+def _assistant(given: Fields, content: str | None) -> Json:
     given.refuse("audio", "the model takes only text")
     given.refuse("function_call", "use tool_calls")
-    fields: Json = {}
-    if reasoning := given.get("reasoning_content", str) or given.get("reasoning", str):
-        fields["reasoning_content"] = reasoning
+    reasoning = given.get("reasoning_content", str) or given.get("reasoning", str)
+    calls = []
     for call in given.children("tool_calls"):
         call.choice("type", ["function"])
-        made = _parsing.tool_call(call.need("id", str), _nested(call, "function"))
-        fields.setdefault("tool_calls", []).append(made)
-    return fields
+        calls.append(_parsing.read_call(call.need("id", str), _nested(call, "function")))
+    return assistant_message(content, reasoning, calls)
 
 
 def _message(given: Fields) -> Json:
     """Other keys are let through, since clients send back what they added to a reply."""
     role = given.choice("role", _ROLES, required=True)
-    message: Json = {"role": role, "content": given.text("content", ["text", "refusal"])}
+    content = given.text("content", ["text", "refusal"])
     if role == "assistant":
-        message["content"] = message["content"] or given.get("refusal", str)
-        message |= _assistant_fields(given)
-    elif message["content"] is None:
+        message = _assistant(given, content or given.get("refusal", str))
+    elif content is None:
         raise given.missing("content")
+    else:
+        message = {"role": role, "content": content}
     if role == "tool":
         message["tool_call_id"] = given.need("tool_call_id", str)
     if name := given.get("name", str):
@@ -45,14 +45,7 @@ def _message(given: Fields) -> Json:
     return message
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class ChatRequest:
-    order: Order
-    stream: bool
-    include_usage: bool
-
-
-def read(body: Fields) -> ChatRequest:
+def _request(body: Fields) -> ApiRequest:
     body.refuse("functions", "use tools")
     body.refuse("function_call", "use tool_choice")
     body.refuse("audio", "the model writes only text")
@@ -68,7 +61,7 @@ def read(body: Fields) -> ChatRequest:
         raise invalid("top_logprobs", "needs logprobs to be true")
     limits = [body.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
     messages = [_message(message) for message in body.children("messages")]
-    order = Order(
+    return ApiRequest(
         messages=_parsing.checked_messages("messages", messages),
         messages_param="messages",
         response_format=_parsing.response_format(body.child("response_format"), _nested),
@@ -79,58 +72,46 @@ def read(body: Fields) -> ChatRequest:
         prediction=body.child("prediction").text("content", ["text"]),
         **_parsing.shared(body, _nested),
     )
-    request = ChatRequest(
-        order=order,
-        stream=bool(body.get("stream", bool)),
-        include_usage=bool(body.child("stream_options").get("include_usage", bool)),
-    )
-    body.finish()
-    return request
-
-
-def _tool_call(call: Call) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 @dataclass(slots=True)
 class _Reply:
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
     finish: Finish | None = None
 
     def message(self) -> Json:
         content = "".join(self.text) or (None if self.calls else "")
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if reasoning := "".join(self.reasoning):
-            message["reasoning_content"] = reasoning
-        if self.calls:
-            message["tool_calls"] = [_tool_call(call) for call in self.calls]
-        return message
+        return assistant_message(content, "".join(self.reasoning), self.calls) | {"refusal": None}
 
 
-class ChatWriter:
-    def __init__(self, request: ChatRequest, model_name: str) -> None:
-        self._request = request
+class ChatTranslator:
+    end_of_stream = b"data: [DONE]\n\n"
+
+    def __init__(self, body: Fields, model_name: str) -> None:
+        self.request = _request(body)
+        self.stream = bool(body.get("stream", bool))
+        self._include_usage = bool(body.child("stream_options").get("include_usage", bool))
+        body.finish()
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
             "created": int(time.time()),
             "model": model_name,
         }
-        self._replies = [_Reply() for _ in range(request.order.choices)]
+        self._replies = [_Reply() for _ in range(self.request.choices)]
         self._usage: Json = {}
 
     def _logprobs(self, entries: list[Json]) -> Json | None:
-        wanted = self._request.order.logprobs is not None
+        wanted = self.request.logprobs is not None
         return {"content": entries, "refusal": None} if wanted else None
 
     def _chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
         chunk = self._head | {"object": "chat.completion.chunk", "choices": choices}
-        return chunk | {"usage": usage} if self._request.include_usage else chunk
+        return chunk | {"usage": usage} if self._include_usage else chunk
 
-    def _delta(
+    def _update(
         self, index: int, delta: Json, logprobs: Json | None = None, finish: Finish | None = None
     ) -> Json:
         return self._chunk(
@@ -139,25 +120,25 @@ class ChatWriter:
 
     def start(self) -> list[Json]:
         opening = {"role": "assistant", "content": ""}
-        return [self._delta(index, opening) for index in range(len(self._replies))]
+        return [self._update(index, opening) for index in range(len(self._replies))]
 
-    def add(self, piece: Piece) -> list[Json]:
-        reply, chunks = self._replies[piece.choice], []
-        if piece.reasoning:
-            reply.reasoning.append(piece.reasoning)
-            chunks.append(self._delta(piece.choice, {"reasoning_content": piece.reasoning}))
-        if piece.text:
-            reply.text.append(piece.text)
-            reply.logprobs += piece.logprobs
-            logprobs = self._logprobs(piece.logprobs)
-            chunks.append(self._delta(piece.choice, {"content": piece.text}, logprobs))
-        for call in piece.calls:
-            numbered = _tool_call(call) | {"index": len(reply.calls)}
-            reply.calls.append(call)
-            chunks.append(self._delta(piece.choice, {"tool_calls": [numbered]}))
-        if piece.finish:
-            reply.finish = piece.finish
-            chunks.append(self._delta(piece.choice, {}, finish=piece.finish))
+    def add(self, delta: Delta) -> list[Json]:
+        reply, chunks = self._replies[delta.choice], []
+        if delta.reasoning:
+            reply.reasoning.append(delta.reasoning)
+            chunks.append(self._update(delta.choice, {"reasoning_content": delta.reasoning}))
+        if delta.text:
+            reply.text.append(delta.text)
+            reply.logprobs += delta.logprobs
+            logprobs = self._logprobs(delta.logprobs)
+            chunks.append(self._update(delta.choice, {"content": delta.text}, logprobs))
+        for call in delta.calls:
+            reply.calls.append(tool_call(call.id, call.name, call.arguments))
+            numbered = reply.calls[-1] | {"index": len(reply.calls) - 1}
+            chunks.append(self._update(delta.choice, {"tool_calls": [numbered]}))
+        if delta.finish:
+            reply.finish = delta.finish
+            chunks.append(self._update(delta.choice, {}, finish=delta.finish))
         return chunks
 
     def finish(self, usage: Usage) -> list[Json]:
@@ -172,10 +153,10 @@ class ChatWriter:
                 "rejected_prediction_tokens": usage.drafted_tokens - usage.accepted_tokens,
             },
         }
-        return [self._chunk([], self._usage)] if self._request.include_usage else []
+        return [self._chunk([], self._usage)] if self._include_usage else []
 
-    def fail(self, error: Json) -> list[Json]:
-        return [{"error": error}]
+    def fail(self, error: ApiError) -> list[Json]:
+        return [{"error": error.details()}]
 
     def whole(self) -> Json:
         choices = [

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import json
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 
 import anyio
@@ -11,18 +12,20 @@ from starlette.responses import Response
 from starlette.types import Receive, Send
 
 from moe_sdk._base.concurrency import task_group
-from moe_sdk.integrations.server._protocol import ApiError, Json
+from moe_sdk.integrations._completion import Json
+from moe_sdk.integrations.server._protocol import ApiError
 
-# A client that stops sending or reading must not hold its place for ever.
-_PATIENCE_SECONDS = 120
+# A client that stops sending or reading must not stay in the queue for ever.
+_TIMEOUT_SECONDS = 120
 # Proxies drop a connection that is silent through a long prompt.
 _KEEP_ALIVE_SECONDS = 15
 
+_logger = logging.getLogger(__name__)
 _encoder = json.JSONEncoder(separators=(",", ":"))
 
 
 def encoded(value: Json) -> bytes:
-    """Unlike orjson, this can repeat whatever was parsed, such as a schema's huge integer."""
+    """Unlike orjson, this can encode whatever was parsed, such as a schema's huge integer."""
     return _encoder.encode(value).encode()
 
 
@@ -62,7 +65,7 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
     if declared.isdecimal() and float(declared) > most_bytes:
         raise too_large
     body = bytearray()
-    with anyio.move_on_after(_PATIENCE_SECONDS):
+    with anyio.move_on_after(_TIMEOUT_SECONDS):
         while True:
             message = await request.receive()
             if message["type"] == "http.disconnect":
@@ -72,7 +75,7 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
             body += chunk
             if not message.get("more_body"):
                 return bytes(body)
-    raise ApiError(408, f"the body took more than {_PATIENCE_SECONDS} s to arrive", "timeout")
+    raise ApiError(408, f"the body took more than {_TIMEOUT_SECONDS} s to arrive", "timeout")
 
 
 async def while_connected(receive: Receive, work: Callable[[], Awaitable[None]]) -> None:
@@ -99,10 +102,12 @@ class EventStream:
 
     async def _write(self, message: Json) -> None:
         try:
-            with anyio.fail_after(_PATIENCE_SECONDS):
+            with anyio.fail_after(_TIMEOUT_SECONDS):
                 async with self._lock:
                     await self._send(message)
-        except OSError as error:  # the timeout too
+        except OSError as error:
+            if isinstance(error, TimeoutError):
+                _logger.warning("dropped a stream that was not read for %s s", _TIMEOUT_SECONDS)
             raise ClientDisconnect from error
 
     async def _write_body(self, body: bytes, *, more: bool = True) -> None:
@@ -119,7 +124,7 @@ class EventStream:
         await self._write({"type": "http.response.start", "status": 200, "headers": raw})
         self.is_open = True
 
-    async def tell(self, events: list[Json]) -> None:
+    async def send(self, events: list[Json]) -> None:
         lines = []
         for event in events:
             if "type" in event:

@@ -1,29 +1,23 @@
-"""Carries out an order on a model of this process, with a new session for each choice.
-
-No session outlives its request: the model finds the prefix of a resent history by itself.
-"""
+"""Generates the replies to a request on a model of this process, with a session for each choice."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from typing import Any
 
 import anyio
 
 import moe_sdk
 from moe_sdk._base.concurrency import task_group
 from moe_sdk.drafting import PredictionDrafter
+from moe_sdk.integrations._completion import Json, Usage, arguments_text
 from moe_sdk.integrations.server._protocol import (
     Accepted,
     ApiError,
+    ApiRequest,
     Call,
+    Delta,
     Emit,
-    Finish,
-    Json,
-    Order,
-    Piece,
-    Usage,
-    from_engine,
     invalid,
     unsupported,
 )
@@ -31,24 +25,22 @@ from moe_sdk.integrations.server._protocol import (
 _LARGE_BODY_BYTES = 256 << 10
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
+_logger = logging.getLogger(__name__)
+
 
 @contextmanager
-def _blaming(param: str | None) -> Iterator[None]:
+def _bad_request(param: str | None) -> Iterator[None]:
+    """Turns the SDK's refusal of an argument into a 400 that names `param`."""
     try:
         yield
     except (ValueError, TypeError, moe_sdk.UnsupportedModelError) as error:
         raise ApiError(400, str(error), "invalid_value", param) from error
 
 
-def _call(call: moe_sdk.ToolCall) -> Call:
-    """An invalid call keeps its text, so that the client can tell the model what was wrong."""
-    return Call(id=call.id, **call._in_message()["function"])
-
-
 def _logprobs(
     tokenizer: moe_sdk.Tokenizer, silent: list[moe_sdk.Token], token: moe_sdk.Token
 ) -> list[Json]:
-    """Of `token`, and of as many of the silent tokens before it as its text is made of."""
+    """Entries for `token`, and for the earlier tokens without text whose bytes its text holds."""
 
     def entry(token_id: int, logprob: float | None) -> Json:
         spelling = tokenizer._spelling(token_id)
@@ -71,44 +63,37 @@ def _logprobs(
 
 
 class _Choice:
-    def __init__(self, model: moe_sdk.Model, order: Order, index: int) -> None:
+    def __init__(self, model: moe_sdk.Model, request: ApiRequest, index: int) -> None:
         self._model = model
-        self._order = order
+        self._request = request
         self._index = index
         self.prompt_tokens = 0
         self.reasoning_tokens = 0
-        with _blaming("tools" if order.tools else None):
+        with _bad_request("tools" if request.tools else None):
             try:
-                self.session = model.session(tools=order.tools, reasoning=order.reasoning)
-            except moe_sdk.UnsupportedModelError as error:  # which says where the files are
+                self.session = model.session(tools=request.tools, reasoning=request.reasoning)
+            except moe_sdk.UnsupportedModelError as error:  # its message has the model's path
                 raise unsupported("tools", "this model has no known way to call them") from error
 
     async def open(self, stack: AsyncExitStack, prediction: list[int]) -> None:
-        order, sampling = self._order, self._order.sampling
+        request = self._request
         stack.callback(self.session.close)
-        if sampling.seed is not None and self._index:
-            sampling = dataclasses.replace(sampling, seed=(sampling.seed + self._index) % 2**64)
-        with _blaming(order.messages_param):
-            self.session.set_messages(order.messages)
-        keywords: dict[str, Any] = {
-            "max_tokens": order.max_tokens,
-            "sampling": sampling,
-            "stop": order.stop,
-            "logprobs": order.logprobs,
-            "response_format": order.response_format,
-            "tool_choice": order.tool_choice,
-            "max_reasoning_tokens": order.max_reasoning_tokens,
-            "drafter": PredictionDrafter(prediction) if prediction else None,
-        }
+        if (seed := request.sampling.seed) is not None and self._index:
+            sampling = dataclasses.replace(request.sampling, seed=(seed + self._index) % 2**64)
+            request = dataclasses.replace(request, sampling=sampling)
+        with _bad_request(request.messages_param):
+            self.session.set_messages(request.messages)
+        drafter = PredictionDrafter(prediction) if prediction else None
         try:
-            with _blaming(None):
-                self._stream = await stack.enter_async_context(self.session.stream(**keywords))
+            with _bad_request(None):
+                stream = request.stream(self.session, logprobs=request.logprobs, drafter=drafter)
+                self._stream = await stack.enter_async_context(stream)
         except moe_sdk.ContextOverflowError as error:
             code = "context_length_exceeded"
-            raise ApiError(400, str(error), code, order.messages_param) from error
+            raise ApiError(400, str(error), code, request.messages_param) from error
 
     async def run(self, emit: Emit) -> None:
-        tokenizer = self._model.tokenizer if self._order.logprobs is not None else None
+        tokenizer = self._model.tokenizer if self._request.logprobs is not None else None
         silent: list[moe_sdk.Token] = []  # markup, or the start of what a later token shows
         async for token in self._stream:
             self.prompt_tokens = self.prompt_tokens or token.position
@@ -117,50 +102,35 @@ class _Choice:
                 continue
             if token.reasoning:
                 self.reasoning_tokens += len(silent) + 1
-            calls = token.tool_calls
-            finish: Finish | None
-            finish = "length" if token.finish_reason == "context" else token.finish_reason
-            if calls and not self._order.parallel_tool_calls:
-                calls, finish = calls[:1], "tool_calls"
-            piece = Piece(
+            token = self._request.limit_calls(token)
+            delta = Delta(
                 choice=self._index,
                 reasoning=token.reasoning,
                 text=token.text,
-                calls=tuple(map(_call, calls)),
+                calls=tuple(Call(c.id, c.name, arguments_text(c)) for c in token.tool_calls),
                 logprobs=_logprobs(tokenizer, silent, token) if tokenizer else [],
-                finish=finish,
+                finish="length" if token.finish_reason == "context" else token.finish_reason,
             )
             silent.clear()
-            await emit(piece)
-            if finish:
+            await emit(delta)
+            if delta.finish:
                 break
         await self._stream.aclose()
 
 
-def _usage(choices: list[_Choice]) -> Usage:
-    stats = [choice.session.stats() for choice in choices]
-    return Usage(
-        prompt_tokens=choices[0].prompt_tokens,
-        # What the choices took from each other was not cached before this request.
-        cached_tokens=min(choices[0].prompt_tokens, *(each.reused_tokens for each in stats)),
-        generated_tokens=sum(each.generated_tokens for each in stats),
-        reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
-        drafted_tokens=sum(each.drafted_tokens for each in stats),
-        accepted_tokens=sum(each.accepted_tokens for each in stats),
-    )
-
-
-async def _open_choices(model: moe_sdk.Model, order: Order, stack: AsyncExitStack) -> list[_Choice]:
+async def _open_choices(
+    model: moe_sdk.Model, request: ApiRequest, stack: AsyncExitStack
+) -> list[_Choice]:
     size = model.plan.vocabulary_size
-    if max(order.sampling.logit_bias or (), default=0) >= size:
+    if max(request.sampling.logit_bias or (), default=0) >= size:
         raise invalid("logit_bias", f"must have token ids below {size}")
     prediction = []
-    if order.prediction and model.tokenizer:
-        with _blaming("prediction"):
-            prediction = await model.tokenizer.encode(order.prediction)
+    if request.prediction and model.tokenizer:
+        with _bad_request("prediction"):
+            prediction = await model.tokenizer.encode(request.prediction)
     choices = []
-    for index in range(order.choices):
-        choices.append(_Choice(model, order, index))
+    for index in range(request.choices):
+        choices.append(_Choice(model, request, index))
         await choices[-1].open(stack, prediction[: model.plan.context_length])
     return choices
 
@@ -170,27 +140,34 @@ class LocalBackend:
         self._model = model
         self._large_prompt = anyio.Lock()
 
-    async def _open(self, order: Order, stack: AsyncExitStack) -> list[_Choice]:
+    async def _open(self, request: ApiRequest, stack: AsyncExitStack) -> list[_Choice]:
         model = self._model if isinstance(self._model, moe_sdk.Model) else self._model()
         if model is None:
             raise ApiError(503, "the model is not loaded yet", "model_unavailable")
-        if order.body_bytes < _LARGE_BODY_BYTES:
-            return await _open_choices(model, order, stack)
-        # Tokenizing can take 200 times a text's size in memory, so large ones take turns. A cancel
-        # would not stop the thread that does it, and so must not end the turn.
+        if request.body_bytes < _LARGE_BODY_BYTES:
+            return await _open_choices(model, request, stack)
+        # Tokenizing can take 200 times a text's size in memory, so large prompts queue. A cancel
+        # would not stop the tokenizer's thread, so it must not release the lock.
         async with self._large_prompt:
             with anyio.CancelScope(shield=True):
-                choices = await _open_choices(model, order, stack)
+                choices = await _open_choices(model, request, stack)
         return choices
 
-    async def generate(self, order: Order, emit: Emit) -> Usage:
+    async def generate(self, request: ApiRequest, emit: Emit) -> Usage:
         try:
             async with AsyncExitStack() as stack:
-                choices = await self._open(order, stack)
+                choices = await self._open(request, stack)
                 await emit(Accepted())
                 async with task_group() as tasks:
                     for choice in choices:
                         tasks.start_soon(choice.run, emit)
-                return _usage(choices)
+                usage = Usage.of([each.session for each in choices], choices[0].prompt_tokens)
+                reasoning_tokens = sum(each.reasoning_tokens for each in choices)
+                return dataclasses.replace(usage, reasoning_tokens=reasoning_tokens)
+        except moe_sdk.ClosedError as error:
+            raise ApiError(503, "the model was closed", "model_unavailable") from error
         except moe_sdk.MoeError as error:
-            raise from_engine(error) from error
+            _logger.error("a request failed: %s", error)
+            if isinstance(error, moe_sdk.MemoryBudgetError):
+                raise ApiError(503, str(error), "out_of_memory") from error
+            raise ApiError(500, str(error), "server_error") from error

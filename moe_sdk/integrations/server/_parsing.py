@@ -1,7 +1,7 @@
 """Reads a request's JSON, and the parameters that Chat Completions and Responses have in common.
 
-Plain Python on purpose: in a thread it keeps offering the GIL, which a native validator would
-hold for the whole of a large body.
+Each error names its parameter. This is plain Python on purpose: in a thread it keeps yielding the
+GIL, where pydantic would hold it, and stall every stream, until a large body is validated.
 """
 
 import json
@@ -11,10 +11,20 @@ from typing import Any, TypeVar, cast, get_args
 
 from moe_sdk import Sampling
 from moe_sdk._text.messages import Effort
-from moe_sdk.integrations.server._protocol import ApiError, Json, invalid, unsupported
+from moe_sdk.integrations._completion import Json, tool_call
+from moe_sdk.integrations.server._protocol import ApiError, invalid, unsupported
 
 T = TypeVar("T")
 
+EFFORTS = get_args(Effort)
+MOST_TOP_LOGPROBS = 20
+
+# These are bounded because a session copies them on the event loop.
+_MOST_MESSAGES = 8192
+_MOST_TOOLS = 512
+_MOST_STOPS = 64
+_MOST_BIASES = 4096
+_MOST_BIAS = 100
 # The parser has no hook for arrays, and millions of them would hold the GIL for a second.
 _MOST_BRACKETS = 200_000
 
@@ -112,7 +122,7 @@ class Fields:
             yield Fields(values, f"{self.param(name)}[{index}]")
 
     def text(self, name: str, part_types: Collection[str]) -> str | None:
-        """Content, which is a string or an array of parts."""
+        """Reads content, which is a string or an array of parts."""
         if isinstance(value := self.raw(name), str | None):
             return value
         texts = []
@@ -122,7 +132,7 @@ class Fields:
         return "".join(texts)
 
     def allow(self, *names: str) -> None:
-        """For hints that a server is free not to follow."""
+        """Accepts and ignores hints that a server is free not to follow."""
         self._read.update(names)
 
     def refuse(self, name: str, reason: str) -> None:
@@ -134,16 +144,6 @@ class Fields:
             if value is not None and name not in self._read:
                 raise unsupported(self.param(name[:80]), "this server has no such parameter")
 
-
-EFFORTS = get_args(Effort)
-MOST_TOP_LOGPROBS = 20
-
-# A session copies each of these on the event loop.
-_MOST_MESSAGES = 8192
-_MOST_TOOLS = 512
-_MOST_STOPS = 64
-_MOST_BIASES = 4096
-_MOST_BIAS = 100
 
 Unwrap = Callable[[Fields, str], Fields]
 """Chat Completions nests a value under the name of its type, where Responses keeps it flat."""
@@ -162,9 +162,8 @@ def checked_messages(param: str, messages: list[Json]) -> list[Json]:
     return messages
 
 
-def tool_call(call_id: str, function: Fields) -> Json:
-    called = {"name": function.need("name", str), "arguments": function.need("arguments", str)}
-    return {"id": call_id, "type": "function", "function": called}
+def read_call(call_id: str, function: Fields) -> Json:
+    return tool_call(call_id, function.need("name", str), function.need("arguments", str))
 
 
 def _logit_bias(body: Fields) -> dict[int, float] | None:
@@ -218,10 +217,8 @@ def _tools(body: Fields, unwrap: Unwrap) -> dict[str, Json]:
             raise invalid(given.param("name"), "is the name of an earlier tool")
         if (description := given.get("description", str)) is not None:
             function["description"] = description
-        function["parameters"] = given.get("parameters", dict) or {
-            "type": "object",
-            "properties": {},
-        }
+        no_parameters = {"type": "object", "properties": {}}
+        function["parameters"] = given.get("parameters", dict) or no_parameters
         given.allow("strict", "output_schema")
         given.finish()
         tools[function["name"]] = {"type": "function", "function": function}
@@ -262,7 +259,7 @@ def response_format(given: Fields, unwrap: Unwrap) -> Json | None:
 
 
 def shared(body: Fields, unwrap: Unwrap) -> dict[str, Any]:
-    """Fields of Order."""
+    """The fields of ApiRequest that both APIs spell alike."""
     body.get("model", str)  # there is one model, whatever a client calls it
     body.get("metadata", dict)
     body.allow("service_tier", "safety_identifier")

@@ -1,13 +1,16 @@
-"""What both of OpenAI's APIs come down to: an order, the pieces of its replies, and errors.
+"""What passes between the HTTP APIs and a backend: a request, the events of its replies, errors.
 
-All of it can be pickled, so that the model may be in another process than the app.
+An API is a `Translator` and a route. Requests, events and errors can be pickled, so that the model
+may be in another process than the app.
 """
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
-from moe_sdk import ClosedError, MemoryBudgetError, MoeError, Sampling
+from moe_sdk.integrations._completion import ChatRequest, Json, Usage
+
+Finish: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 _RETRY_AFTER_SECONDS = 1
 
@@ -25,14 +28,11 @@ class ApiError(Exception):
     def __str__(self) -> str:
         return self.message
 
-    def details(self) -> dict[str, Any]:
+    def details(self) -> Json:
+        """The error in the shape that OpenAI's clients read."""
         kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
-        return {
-            "message": self.message,
-            "type": "server_error" if self.status >= 500 else kind,
-            "param": self.param,
-            "code": self.code,
-        }
+        kind = "server_error" if self.status >= 500 else kind
+        return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
     def headers(self) -> dict[str, str]:
         if self.status in (429, 503):
@@ -45,36 +45,13 @@ def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
 
 
 def unsupported(param: str, reason: str) -> ApiError:
-    return ApiError(400, f"{param} is not supported: {reason}", "unsupported_parameter", param)
-
-
-def from_engine(error: MoeError) -> ApiError:
-    """For a failure that is not the request's fault."""
-    if isinstance(error, ClosedError):
-        return ApiError(503, "the model was closed", "model_unavailable")
-    if isinstance(error, MemoryBudgetError):
-        return ApiError(503, str(error), "out_of_memory")
-    return ApiError(500, str(error), "server_error")
-
-
-Json: TypeAlias = dict[str, Any]
-Finish: TypeAlias = Literal["stop", "length", "tool_calls"]
+    return invalid(param, f"is not supported: {reason}", "unsupported_parameter")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Order:
-    messages: list[Json]
+class ApiRequest(ChatRequest):
     messages_param: str
-    """What the request called them, for errors."""
-    tools: list[Json]
-    tool_choice: str | Json | None
-    parallel_tool_calls: bool
-    response_format: Json | None
-    reasoning: Any
-    max_reasoning_tokens: int | None
-    max_tokens: int | None
-    sampling: Sampling
-    stop: list[str]
+    """The parameter that held the messages, which errors name."""
     logprobs: int | None
     choices: int = 1
     prediction: str | None = None
@@ -90,7 +67,7 @@ class Accepted:
     headers: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Call:
     id: str = field(compare=False)
     name: str
@@ -98,7 +75,7 @@ class Call:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Piece:
+class Delta:
     """The next part of one choice's reply. The last has `finish`."""
 
     choice: int
@@ -109,33 +86,30 @@ class Piece:
     finish: Finish | None
 
 
-@dataclass(kw_only=True, slots=True)
-class Usage:
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    reasoning_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-
-
-Emit: TypeAlias = Callable[[Accepted | Piece], Awaitable[None]]
+Emit: TypeAlias = Callable[[Accepted | Delta], Awaitable[None]]
 
 
 class Backend(Protocol):
-    async def generate(self, order: Order, emit: Emit) -> Usage:
-        """Emits one `Accepted`, then pieces, or raises ApiError. Cancelled, it drops the work."""
+    async def generate(self, request: ApiRequest, emit: Emit) -> Usage:
+        """Emits one `Accepted`, then deltas, or raises ApiError. Cancelled, it drops the work."""
 
 
-class Writer(Protocol):
-    """One API's way of telling a generation. It gives events to stream, and keeps the whole."""
+class Translator(Protocol):
+    """One request in one API's terms. It is made from the body, and raises ApiError for a bad one.
+
+    The first four methods return the events to stream, and `whole` the body of a plain response.
+    """
+
+    request: ApiRequest
+    stream: bool
+    end_of_stream: bytes
 
     def start(self) -> list[Json]: ...
 
-    def add(self, piece: Piece) -> list[Json]: ...
+    def add(self, delta: Delta) -> list[Json]: ...
 
     def finish(self, usage: Usage) -> list[Json]: ...
 
-    def fail(self, error: Json) -> list[Json]: ...
+    def fail(self, error: ApiError) -> list[Json]: ...
 
     def whole(self) -> Json: ...

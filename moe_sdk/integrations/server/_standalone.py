@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from moe_sdk.integrations.server._http import error_response
 from moe_sdk.integrations.server._protocol import ApiError
 
-_FAREWELL_SECONDS = 1
+_GRACE_SECONDS = 1
 
 
 def is_loopback(host: str) -> bool:
@@ -26,7 +26,7 @@ def is_loopback(host: str) -> bool:
 def listen(host: str, port: int) -> socket.socket:
     family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server(address, family=family)
-    # Connections inherit it. asyncio sets it only on sockets that it made itself.
+    # Connections inherit this option. asyncio sets it only on sockets that it made itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -39,8 +39,8 @@ def _is_local_origin(origin: str) -> bool:
 
 
 def without_foreign_pages(app: ASGIApp) -> ASGIApp:
-    """A page whose own name is made to resolve to this machine may send JSON, but its browser
-    still says where the page is from."""
+    """Guards against DNS rebinding: a page whose name resolves to this machine may send JSON, but
+    its browser still sends the page's origin."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         origin = Headers(scope=scope).get("origin")
@@ -64,7 +64,7 @@ class Server(uvicorn.Server):
         self._end_work = end_work
 
     async def _drop_connections(self) -> None:
-        await anyio.sleep(_FAREWELL_SECONDS)
+        await anyio.sleep(_GRACE_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
