@@ -1,12 +1,13 @@
-"""The `moe-sdk` command. Results go to stdout; progress and errors go to stderr."""
+"""The `moe-sdk` command. Results go to stdout; progress, warnings and errors go to stderr."""
 
+import logging
 import sys
 
 import typer
 
 from moe_sdk import MoeError
 from moe_sdk._cli import bench, chat, inspect, pack, run, serve
-from moe_sdk._cli.output import tolerate_any_text
+from moe_sdk._cli.output import tolerate_any_text, warnings
 
 app = typer.Typer(
     help="Run mixture-of-experts language models on a desktop.",
@@ -20,8 +21,12 @@ for _command in (run.run, chat.chat, serve.serve, inspect.inspect, pack.pack, be
 
 def main() -> None:
     tolerate_any_text()
+    logger = logging.getLogger("moe_sdk")
+    logger.addHandler(warnings)
     try:
         app(prog_name="moe-sdk")
     except (MoeError, ValueError) as error:
         sys.stderr.write(f"error: {error}\n")
         sys.exit(1 if isinstance(error, MoeError) else 2)
+    finally:
+        logger.removeHandler(warnings)

@@ -23,55 +23,11 @@ from moe_sdk._cli.loading import load_with_progress
 from moe_sdk._cli.output import json_text
 
 Results: TypeAlias = dict[str, dict[str, Any]]
-"""For "prefill" and "decode", as `bench --json` prints them."""
+"""The figures of "prefill" and "decode", as `bench --json` prints them."""
 
 _LOOKUPS = ("device_hits", "expert_hits", "expert_misses")
-
-
-class _Bench:
-    """Each prompt is new random tokens, so that no state is reused."""
-
-    def __init__(self, model: moe_sdk.Model, depth: int, source: random.Random) -> None:
-        self._model = model
-        self._depth = depth
-        self._random = source
-        self._counts: Counter[str] = Counter()
-
-    def _tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(self._model.plan.vocabulary_size), k=count)
-
-    async def _rate(self, prompt_tokens: int, new_tokens: int, counted: int) -> float:
-        session = self._model.session(sampling=moe_sdk.Sampling(seed=self._random.getrandbits(32)))
-        session.append(self._tokens(self._depth))
-        await session.prefill()
-        session.append(self._tokens(prompt_tokens))
-        before, started = self._model.stats(), time.perf_counter()
-        await session.generate(max_tokens=new_tokens, ignore_eos=True)
-        seconds = time.perf_counter() - started
-        after = self._model.stats()
-        session.close()
-        self._counts["tokens"] += counted
-        for name in ("device_submissions", *_LOOKUPS):
-            self._counts[name] += getattr(after, name) - getattr(before, name)
-        return counted / seconds
-
-    def device_figures(self) -> dict[str, float]:
-        """Over all runs so far. There are none if the model uses no device."""
-        counts = self._counts
-        if not self._model.plan.devices:
-            return {}
-        return {
-            "submissions_per_token": counts["device_submissions"] / counts["tokens"],
-            "device_hit_rate": counts["device_hits"] / max(1, sum(counts[n] for n in _LOOKUPS)),
-        }
-
-    async def prefill(self, tokens: int) -> float:
-        """Up to the first token of the reply."""
-        return await self._rate(tokens, 1, tokens)
-
-    async def decode(self, tokens: int) -> float:
-        """Sampling, detokenizing and delivery included."""
-        return await self._rate(1, tokens, tokens)
+# A gain below this is noise, and no reason to leave the usual setting.
+_LEAST_GAIN = 1.03
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
@@ -82,33 +38,50 @@ class Workload:
     repeats: int
 
 
+async def _time_runs(
+    model: moe_sdk.Model, test: str, tokens: int, work: Workload, source: random.Random
+) -> dict[str, Any]:
+    """Prefill is timed up to the reply's first token, and decode includes sampling and delivery.
+
+    Each prompt is new random tokens, so that no state is reused.
+    """
+    prompt_tokens, new_tokens = (tokens, 1) if test == "prefill" else (1, tokens)
+    vocabulary, runs, counts = range(model.plan.vocabulary_size), [], Counter[str]()
+    for _ in range(work.repeats):
+        session = model.session(sampling=moe_sdk.Sampling(seed=source.getrandbits(32)))
+        session.append(source.choices(vocabulary, k=work.depth))
+        await session.prefill()
+        session.append(source.choices(vocabulary, k=prompt_tokens))
+        before, started = model.stats(), time.perf_counter()
+        await session.generate(max_tokens=new_tokens, ignore_eos=True)
+        runs.append(tokens / (time.perf_counter() - started))
+        after = model.stats()
+        session.close()
+        for name in ("device_submissions", *_LOOKUPS):
+            counts[name] += getattr(after, name) - getattr(before, name)
+    result = {"tokens": tokens, "tokens_per_second": statistics.median(runs), "runs": runs}
+    if model.plan.devices:
+        result["submissions_per_token"] = counts["device_submissions"] / (tokens * len(runs))
+        result["device_hit_rate"] = counts["device_hits"] / max(1, sum(counts[n] for n in _LOOKUPS))
+    return result
+
+
 async def measure(
     options: common.ModelOptions, work: Workload, seed: int | None = None
 ) -> tuple[moe_sdk.Plan, Results]:
-    """Loads the model and times it. With the same `seed`, the tokens are the same."""
+    """Loads the model and times it through the public API. One `seed` gives the same tokens."""
     length = options.context_length or work.depth + max(work.prefill, work.decode) + 2
     options = dataclasses.replace(options, context_length=length)
-    source = random.Random(seed)
-    async with load_with_progress(options) as (loaded,):
-        results = {}
-        for name, tokens in (("prefill", work.prefill), ("decode", work.decode)):
+    warm_up = dataclasses.replace(work, depth=0, repeats=1)
+    source, results = random.Random(seed), {}
+    async with load_with_progress(options) as (model, _):
+        for test, tokens in (("prefill", work.prefill), ("decode", work.decode)):
             if tokens:
-                await getattr(_Bench(loaded, 0, source), name)(min(tokens, 512))  # to warm up
-                test = _Bench(loaded, work.depth, source)
-                runs = [await getattr(test, name)(tokens) for _ in range(work.repeats)]
-                results[name] = {
-                    "tokens": tokens,
-                    "tokens_per_second": statistics.median(runs),
-                    "runs": runs,
-                    **test.device_figures(),
-                }
-        if (error := loaded.stats().device_error) and loaded.plan.devices:
+                await _time_runs(model, test, min(tokens, 512), warm_up, source)
+                results[test] = await _time_runs(model, test, tokens, work, source)
+        if (error := model.stats().device_error) and model.plan.devices:
             raise moe_sdk.BackendError(f"a device failed during the runs: {error}")
-        return loaded.plan, results
-
-
-# A gain below this is noise, and no reason to leave the usual setting.
-_LEAST_GAIN = 1.03
+        return model.plan, results
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
@@ -117,7 +90,7 @@ class Trial:
     io: str | None
     """The mode in effect; None if all Experts are in memory."""
     seconds: float
-    """For the prefill and the decode together."""
+    """The time of the prefill and the decode together."""
     tokens_per_second: dict[str, float]
 
     def __str__(self) -> str:
@@ -127,7 +100,7 @@ class Trial:
 
 
 def thread_counts() -> list[int]:
-    """The default first. Fewer can win when memory is the limit, or some cores are slow."""
+    """The default comes first. Fewer threads can win if memory is the limit, or cores differ."""
     cores = hardware.usable_cores()
     counts = [cores, cores - 1, cores * 3 // 4, cores // 2, cores // 4]
     if cores == psutil.cpu_count(logical=False) and hasattr(os, "sched_getaffinity"):
@@ -136,7 +109,7 @@ def thread_counts() -> list[int]:
 
 
 def fastest(trials: list[Trial]) -> Trial:
-    """The first, unless another is clearly faster."""
+    """The first trial, unless another is clearly faster."""
     best = min(trials, key=lambda trial: trial.seconds)
     return best if best.seconds * _LEAST_GAIN < trials[0].seconds else trials[0]
 
@@ -147,11 +120,11 @@ async def search(
     free: Collection[str],
     show: Callable[[Trial], None],
 ) -> tuple[list[Trial], Settings]:
-    """All the trials, and the best values for those of "threads" and "io" that are `free`."""
+    """Returns all trials, and the best value for each of "threads" and "io" that is in `free`."""
     trials: list[Trial] = []
 
     async def attempt(**changes: object) -> Trial:
-        gc.collect()  # or the last model's memory would count against this one's budget
+        gc.collect()  # the last model's memory must not count against this budget
         changed = dataclasses.replace(options, **changes)  # type: ignore[arg-type]
         plan, results = await measure(changed, work, seed=0)
         rates = {name: result["tokens_per_second"] for name, result in results.items()}
@@ -233,7 +206,7 @@ def bench(
         return
     plan, results = anyio.run(measure, model, work)
     if as_json:
-        report = {"model": model.model, "plan": dataclasses.asdict(plan), "depth": depth} | results
+        report = {"model": model.model, "plan": plan, "depth": depth} | results
         sys.stdout.write(json_text(report) + "\n")
         return
     sys.stdout.write(f"{plan}\n\n")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from functools import partial
 from typing import Annotated, Any, Literal, get_args
 
 import typer
@@ -12,6 +13,10 @@ from moe_sdk._text.messages import Effort
 from moe_sdk._types.load_options import Backend, CachePolicy, ExpertMode, IoMode, KvDtype
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+Reasoning = Literal["auto", "on", "off", Effort]
+REASONING_LEVELS: tuple[Reasoning, ...] = get_args(Reasoning)
+SAMPLING_FIELDS = [f.name for f in dataclasses.fields(moe_sdk.Sampling) if f.name != "logit_bias"]
 
 Source = Annotated[
     str, typer.Option("--model", "-m", help="A folder, a .gguf file, or owner/repo[:QUANTIZATION].")
@@ -28,14 +33,28 @@ ConfigFile = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
+def in_panel(panel: str, text: str, *flags: str, **settings: Any) -> Any:
+    """An option that `--help` shows under that heading."""
+    return typer.Option(*flags, help=text, rich_help_panel=panel, **settings)
+
+
+_load, _reply = partial(in_panel, "Loading"), partial(in_panel, "Replies")
+_display, _sampling = partial(in_panel, "Display"), partial(in_panel, "Sampling")
+
+
 def device_indices(name: str, text: str) -> list[int]:
     if not re.fullmatch(r"\s*[0-9]+(\s*,\s*[0-9]+)*\s*", text):
         raise ValueError(f"{name} must be indices such as 0,1, not {text!r}")
     return [int(index) for index in text.split(",")]
 
 
-def _option(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Loading")
+def session_reasoning(level: Reasoning) -> Any:
+    """The value for `Session.reasoning`."""
+    return {"auto": None, "on": True, "off": False}.get(level, level)
+
+
+def _system(value: str | None) -> str | None:
+    return value and argument_text("--system", value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,21 +64,19 @@ class ModelOptions:
     model: Source = DEFAULT_MODEL
     config: ConfigFile = None
     threads: Threads = None
-    memory: Annotated[str | None, _option("A budget such as 12GiB. Default: what is free.")] = None
-    backend: Annotated[Backend, _option("auto uses a GPU where it is faster.")] = "cpu"
-    devices: Annotated[str | None, _option("Vulkan devices, such as 0,1. Default: the GPUs.")] = (
-        None
-    )
-    device_memory: Annotated[str | None, _option("For Experts on GPUs. Default: the rest.")] = None
-    isa: Annotated[str | None, _option("Force an instruction set. Default: the fastest.")] = None
-    context_length: Annotated[int | None, _option("Default: as much as fits.")] = None
-    kv_dtype: Annotated[KvDtype, _option("How keys and values are cached.")] = "f16"
-    experts: Annotated[ExpertMode, _option("When Experts are read.")] = "auto"
-    expert_cache: Annotated[str | None, _option("A size. Default: what the budget leaves.")] = None
-    cache_policy: Annotated[CachePolicy, _option("Which Experts stay.")] = "frequency"
-    io: Annotated[IoMode, _option("How weights are read.")] = "auto"
-    sidecar: Annotated[str, _option("auto, none, lossless, mxfp4, q8_0, or a path.")] = "auto"
-    draft_head: Annotated[str, _option("auto, none, or a DFlash checkpoint.")] = "auto"
+    memory: Annotated[str | None, _load("A budget such as 12GiB. Default: what is free.")] = None
+    backend: Annotated[Backend, _load("auto uses a GPU where it is faster.")] = "cpu"
+    devices: Annotated[str | None, _load("Vulkan devices, such as 0,1. Default: the GPUs.")] = None
+    device_memory: Annotated[str | None, _load("For Experts on GPUs. Default: the rest.")] = None
+    isa: Annotated[str | None, _load("Force an instruction set. Default: the fastest.")] = None
+    context_length: Annotated[int | None, _load("Default: as much as fits.")] = None
+    kv_dtype: Annotated[KvDtype, _load("How keys and values are cached.")] = "f16"
+    experts: Annotated[ExpertMode, _load("When Experts are read.")] = "auto"
+    expert_cache: Annotated[str | None, _load("A size. Default: what the budget leaves.")] = None
+    cache_policy: Annotated[CachePolicy, _load("Which Experts stay.")] = "frequency"
+    io: Annotated[IoMode, _load("How weights are read.")] = "auto"
+    sidecar: Annotated[str, _load("auto, none, lossless, mxfp4, q8_0, or a path.")] = "auto"
+    draft_head: Annotated[str, _load("auto, none, or a DFlash checkpoint.")] = "auto"
 
     def keywords(self) -> dict[str, Any]:
         given = {key: value for key, value in vars(self).items() if key not in ("model", "config")}
@@ -68,59 +85,27 @@ class ModelOptions:
         return given | {name: None for name in ("sidecar", "draft_head") if given[name] == "none"}
 
 
-Reasoning = Literal["auto", "on", "off", Effort]
-REASONING_LEVELS: tuple[Reasoning, ...] = get_args(Reasoning)
-
-SAMPLING_FIELDS = tuple(
-    field.name for field in dataclasses.fields(moe_sdk.Sampling) if field.name != "logit_bias"
-)
-
-
-def session_reasoning(level: Reasoning) -> Any:
-    """As `Session.reasoning` takes it."""
-    return {"auto": None, "on": True, "off": False}.get(level, level)
-
-
-def _system(value: str | None) -> str | None:
-    return value and argument_text("--system", value)
-
-
-def _reply(**settings: Any) -> Any:
-    return typer.Option(**settings, rich_help_panel="Replies")
-
-
-def _switch(flags: str, text: str) -> Any:
-    return typer.Option(flags, help=text, rich_help_panel="Display")
-
-
-def _sampling(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Sampling")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    system: Annotated[str | None, _reply(help="A system message.", callback=_system)] = None
-    max_tokens: Annotated[int | None, _reply(min=1, help="The most in a reply.")] = None
-    stop: Annotated[list[str] | None, _reply(help="A stop string; may be repeated.")] = None
+    system: Annotated[str | None, _reply("A system message.", callback=_system)] = None
+    max_tokens: Annotated[int | None, _reply("The most in a reply.", min=1)] = None
+    stop: Annotated[list[str] | None, _reply("A stop string; may be repeated.")] = None
     reasoning: Annotated[
-        Reasoning, _reply(metavar="LEVEL", help=f"One of {', '.join(REASONING_LEVELS)}.")
+        Reasoning, _reply(f"One of {', '.join(REASONING_LEVELS)}.", metavar="LEVEL")
     ] = "auto"
     max_reasoning_tokens: Annotated[
-        int | None, _reply(min=0, help="After this many, the model must answer.")
+        int | None, _reply("After this many, the model must answer.", min=0)
     ] = None
     hide_reasoning: Annotated[
-        bool, _switch("--hide-reasoning/--show-reasoning", "Show only the answer.")
+        bool, _display("Show only the answer.", "--hide-reasoning/--show-reasoning")
     ] = False
-    stream: Annotated[bool, _switch("--stream/--no-stream", "Show a reply as it is written.")] = (
+    stream: Annotated[bool, _display("Show a reply as it is written.", "--stream/--no-stream")] = (
         True
     )
     draft: Annotated[
-        str | None,
-        _reply(help="ngram, head, text:FILE for an expected reply, a model, or none."),
+        str | None, _reply("ngram, head, text:FILE for an expected reply, a model, or none.")
     ] = None
-    draft_length: Annotated[
-        int | None, _reply(min=0, help="Default: follow the measured gain.")
-    ] = None
+    draft_length: Annotated[int | None, _reply("Default: follow the measured gain.", min=0)] = None
     temperature: Annotated[float | None, _sampling("0 takes the most likely token.")] = None
     top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None
     top_p: Annotated[float | None, _sampling("Keep the tokens that reach this sum.")] = None
@@ -134,7 +119,7 @@ class GenerationOptions:
         return moe_sdk.Sampling(**{name: getattr(self, name) for name in SAMPLING_FIELDS})
 
     def stream_keywords(self) -> dict[str, Any]:
-        """All but the drafter, which needs a loaded model."""
+        """The keywords of `Session.stream`, except the drafter, which needs a loaded model."""
         return {
             "sampling": self.sampling(),
             "max_tokens": self.max_tokens,
@@ -146,6 +131,4 @@ class GenerationOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChatOptions(GenerationOptions):
-    metrics: Annotated[
-        bool, typer.Option(help="Show speed, cache hits and disk reads.", rich_help_panel="Display")
-    ] = False
+    metrics: Annotated[bool, _display("Show speed, cache hits and disk reads.")] = False

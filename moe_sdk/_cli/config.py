@@ -1,17 +1,19 @@
-"""The user's config file: defaults for all models, and a section for each."""
+"""The config file: the keys that it may hold, and how it fills the options that flags leave out.
+
+A flag wins over the model's section, which wins over the keys at the top. The checks are plain
+functions, because importing pydantic would slow the start of every command.
+"""
 
 import codecs
-import dataclasses
 import difflib
-import functools
 import inspect
 import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Self, TypeAlias, get_args
 
@@ -26,22 +28,19 @@ from moe_sdk._cli.text_input import decoded
 from moe_sdk._sidecar.layout import Encoding
 from moe_sdk._types import load_options
 
+Settings: TypeAlias = dict[str, Any]
+"""The options' values by name, as their flags would give them."""
 
-def _folder(variable: str, default: str) -> Path:
+
+_SECTION_HINT = 'a model\'s section is written [models."NAME"], with the quotes'
+_KEYWORDS = ("auto", "none", "ngram", "head", *get_args(Encoding))
+
+
+def user_folder(variable: str, default: str) -> Path:
+    """An XDG base directory, on every system. platformdirs would not find what users have stored:
+    it has other folders on macOS and Windows, and ignores a variable that starts with "~"."""
     chosen = expanded(os.environ.get(variable, ""))
     return (chosen if chosen.is_absolute() else expanded(default)) / "moe-sdk"
-
-
-def config_folder() -> Path:
-    return _folder("XDG_CONFIG_HOME", "~/.config")
-
-
-def data_folder() -> Path:
-    return _folder("XDG_DATA_HOME", "~/.local/share")
-
-
-Settings: TypeAlias = dict[str, Any]
-"""By the names of the options, and with the values that their flags would give."""
 
 
 def _devices(name: str, value: object) -> str:
@@ -112,7 +111,7 @@ CHECKS: Mapping[str, Callable[[str, Any], object]] = {
 }
 
 
-def checked(table: Mapping[str, Any]) -> Settings:
+def _checked(table: Mapping[str, Any]) -> Settings:
     """Raises ValueError or TypeError, which names the key."""
     settings: Settings = {}
     for key, value in table.items():
@@ -127,8 +126,8 @@ def checked(table: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def layered(*layers: Settings) -> Settings:
-    """A later layer wins, also over the other keys that could not go with its own."""
+def _layered(*layers: Settings) -> Settings:
+    """A later layer wins, and also removes the earlier keys that conflict with its own."""
     merged: Settings = {}
     for layer in layers:
         overruled = {
@@ -142,18 +141,14 @@ def layered(*layers: Settings) -> Settings:
     return merged
 
 
-_SECTION_HINT = 'a model\'s section is written [models."NAME"], with the quotes'
-_KEYWORDS = ("auto", "none", "ngram", "head", *get_args(Encoding))
-
-
 def _anchored(source: str, folder: Path) -> str:
-    """Absolute if it names something in the folder; else it may be a Hub id, and stays."""
+    """Makes a source absolute if it names something in the folder. Any other may be a Hub id."""
     path = folder / expanded(source)
     return str(path) if os.path.lexists(path) or source.startswith(".") else source
 
 
 def _identity(source: str, folder: Path) -> object:
-    """Equal for all spellings of one model."""
+    """A value that is equal for all spellings of one model."""
     path = folder / expanded(source)
     try:
         if path.name == "config.json":
@@ -207,7 +202,7 @@ def _settings(path: Path, table: object, section: str | None = None) -> Settings
                 raise TypeError(f"{key!r} is not a known section; {_SECTION_HINT}")
         if section is not None and "model" in table:
             raise ValueError("model must come before the first section")
-        found = checked(table)
+        found = _checked(table)
     except (ValueError, TypeError) as error:
         where = "" if section is None else f' [models."{section}"]:'
         raise ValueError(f"{path}:{where} {error}") from None
@@ -220,8 +215,8 @@ def _settings(path: Path, table: object, section: str | None = None) -> Settings
 
 
 def _with_values(text: str, section: str, values: Settings) -> str | None:
-    """None if no edit gives exactly that: a new header can capture the keys that follow it."""
-    import tomlkit  # which only tuning needs
+    """The text with those values set, or None if every edit would change other keys too."""
+    import tomlkit  # only tuning needs it
 
     wanted = tomllib.loads(text)
     wanted.setdefault("models", {}).setdefault(section, {}).update(values)
@@ -248,7 +243,7 @@ class Config:
     @classmethod
     def read(cls, chosen: str | None, *, missing_ok: bool = False) -> Self:
         """Only a file that was chosen has to exist."""
-        default = config_folder() / "config.toml"
+        default = user_folder("XDG_CONFIG_HOME", "~/.config") / "config.toml"
         path = expanded(chosen or default).absolute()
         return cls._parse(path, _read(path, missing_ok=missing_ok or not chosen))
 
@@ -267,7 +262,7 @@ class Config:
 
     def settings_of(self, source: str) -> Settings:
         own = (self.sections[name] for name in self._sections_of(source))
-        return layered(self.general, *own)
+        return _layered(self.general, *own)
 
     def store(self, source: str, values: Settings) -> None:
         """Sets these keys of the model's section, and keeps the rest of the file as it is now."""
@@ -296,30 +291,24 @@ def is_given(context: typer.Context, name: str) -> bool:
     return source is not None and source.name != "DEFAULT"
 
 
-def _configured(context: typer.Context, values: dict[str, Any]) -> Settings:
-    given = {name: value for name, value in values.items() if is_given(context, name)}
-    # Tuning makes the file that it is given.
-    config = Config.read(values["config"], missing_ok=values.get("tune", False))
-    source = (config.general | given).get("model", DEFAULT_MODEL)
-    return layered(config.settings_of(source), given)
-
-
-def _filled(group: Any, chosen: Settings) -> object:
-    names = (field.name for field in dataclasses.fields(group))
-    return group(**{name: chosen[name] for name in names if name in chosen})
-
-
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of ModelOptions, and of any other dataclass that the command takes,
     in place of those parameters. Fields whose flags are left out come from the config file."""
     own = inspect.signature(command).parameters
-    plain = [name for name in own if not dataclasses.is_dataclass(own[name].annotation)]
+    plain = [name for name in own if not is_dataclass(own[name].annotation)]
     groups = {name: own[name].annotation for name in own if name not in plain}
 
-    @functools.wraps(command)
+    @wraps(command)
     def expanded(**values: Any) -> None:
-        chosen = _configured(values["context"], values)
-        filled = {name: _filled(group, chosen) for name, group in groups.items()}
+        given = {name: value for name, value in values.items() if is_given(values["context"], name)}
+        # --tune creates the file if it is missing.
+        config = Config.read(values["config"], missing_ok=values.get("tune", False))
+        source = (config.general | given).get("model", DEFAULT_MODEL)
+        chosen = _layered(config.settings_of(source), given)
+        filled = {
+            name: group(**{f.name: chosen[f.name] for f in fields(group) if f.name in chosen})
+            for name, group in groups.items()
+        }
         command(**filled, **{name: values[name] for name in plain})
 
     keyword = inspect.Parameter.KEYWORD_ONLY

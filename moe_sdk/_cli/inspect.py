@@ -29,20 +29,6 @@ def _damage_of(model: common.ModelOptions, plan: moe_sdk.Plan) -> list[Damage]:
         return find_damage(anyio.run(fetch).program, bars.show)
 
 
-def _as_json(plan: moe_sdk.Plan, damage: list[Damage] | None) -> str:
-    fields = dataclasses.asdict(plan)
-    if damage is not None:
-        fields["not_finite"] = [dataclasses.asdict(each) for each in damage]
-    return json_text(fields)
-
-
-def _as_text(plan: moe_sdk.Plan, damage: list[Damage] | None) -> str:
-    rows = [f"{'not finite':<15}{harmless(str(each))}" for each in damage or ()]
-    if damage == []:
-        rows.append(f"{'weights':<15}all finite")
-    return "\n".join([str(plan), *rows])
-
-
 @with_model_options
 def inspect(
     model: common.ModelOptions,
@@ -54,8 +40,14 @@ def inspect(
 ) -> None:
     """Show the hardware and the memory plan. Only --verify reads or downloads weights."""
     plan = anyio.run(functools.partial(moe_sdk.inspect, model.model, **model.keywords()))
-    damage = _damage_of(model, plan) if verify else None
-    sys.stdout.write(f"{(_as_json if as_json else _as_text)(plan, damage)}\n")
+    damage = _damage_of(model, plan) if verify else []
+    if as_json:
+        lines = [json_text(dataclasses.asdict(plan) | ({"not_finite": damage} if verify else {}))]
+    else:
+        lines = [str(plan), *(f"{'not finite':<15}{harmless(str(each))}" for each in damage)]
+        if verify and not damage:
+            lines.append(f"{'weights':<15}all finite")
+    sys.stdout.writelines(f"{line}\n" for line in lines)
     if damage:
         names = ", ".join(dict.fromkeys(each.file for each in damage))
         raise moe_sdk.NumericError(

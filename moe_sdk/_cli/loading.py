@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 import typer
 
@@ -15,37 +16,25 @@ from moe_sdk._cli.text_input import file_text
 
 @asynccontextmanager
 async def load_with_progress(
-    options: ModelOptions, *others: str, structured_output: bool = False
-) -> AsyncIterator[list[moe_sdk.Model]]:
-    """The model, and then the others. They are loaded first, so that it gets what they leave."""
-    keywords = options.keywords()
-    keywords["structured_output"] = structured_output
+    options: ModelOptions, draft: str | None = None, *, structured_output: bool = False
+) -> AsyncIterator[tuple[moe_sdk.Model, moe_sdk.Drafter | None]]:
+    keywords: dict[str, Any] = options.keywords() | {"structured_output": structured_output}
     names = inspect.signature(moe_sdk.Runtime).parameters
-    runtime_keywords = {name: keywords.pop(name) for name in names}
-    async with moe_sdk.Runtime(**runtime_keywords) as runtime:
+    # The file is read first, since a load can take minutes.
+    text = file_text(draft[5:]) if draft and draft.startswith("text:") else None
+    drafter: moe_sdk.Drafter | None = None
+    async with moe_sdk.Runtime(**{name: keywords.pop(name) for name in names}) as runtime:
         with Bars() as bars:
-            loaded = [await runtime.load(other, on_progress=bars.show) for other in others]
+            # A draft model is loaded first, so that the main model gets the memory that it leaves.
+            if text is None and draft is not None and draft not in ("none", "ngram", "head"):
+                drafter = drafting.ModelDrafter(await runtime.load(draft, on_progress=bars.show))
             model = await runtime.load(options.model, on_progress=bars.show, **keywords)
-        yield [model, *loaded]
-
-
-class DraftChoice:
-    def __init__(self, name: str | None) -> None:
-        self._name = name = None if name == "none" else name
-        self._text = file_text(name[5:]) if name and name.startswith("text:") else None
-        is_model = self._text is None and name not in ("ngram", "head")
-        self.models = [name] if is_model and name is not None else []
-        """Those that have to be loaded for it."""
-
-    async def drafter(
-        self, target: moe_sdk.Model, models: list[moe_sdk.Model]
-    ) -> moe_sdk.Drafter | None:
-        if models:
-            return drafting.ModelDrafter(models[0])
-        if self._text is not None:
-            if target.tokenizer is None:
+        if text is not None:
+            if model.tokenizer is None:
                 raise typer.BadParameter("a draft of text needs a model with a tokenizer")
-            return drafting.PredictionDrafter(await target.tokenizer.encode(self._text))
-        if self._name == "head":
-            return drafting.HeadDrafter(target)
-        return drafting.NGramDrafter() if self._name else None
+            drafter = drafting.PredictionDrafter(await model.tokenizer.encode(text))
+        elif draft == "head":
+            drafter = drafting.HeadDrafter(model)
+        elif draft == "ngram":
+            drafter = drafting.NGramDrafter()
+        yield model, drafter

@@ -1,11 +1,14 @@
-"""Writes results and progress for a terminal, a pipe or a file."""
+"""Writes results to stdout, and progress, reasoning and the library's warnings to stderr."""
 
 import dataclasses
 import json
+import logging
 import os
 import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
 
 import rich.console
 import rich.progress
@@ -14,12 +17,19 @@ import moe_sdk
 
 errors = rich.console.Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
+# A terminal obeys control characters, which can move the cursor or set the clipboard.
+_CONTROLS = (
+    {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"}
+    | dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)
+    | {ord("\r"): None}
+)
 
-class Bars:
+
+class Bars(rich.progress.Progress):
+    """A bar on stderr for each download and each stage, or plain lines if it is no terminal."""
+
     def __init__(self, sidecar_label: str = "Checking the sidecar") -> None:
-        self._labels = {"weights": "Reading weights", "sidecar": sidecar_label}
-        self._tasks: dict[str, rich.progress.TaskID] = {}
-        self._display = rich.progress.Progress(
+        super().__init__(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
             rich.progress.DownloadColumn(),
@@ -30,34 +40,53 @@ class Bars:
             redirect_stdout=False,
             disable=not errors.is_terminal,
         )
-
-    def __enter__(self) -> Self:
-        self._display.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._display.stop()
+        self._labels = {"weights": "Reading weights", "sidecar": sidecar_label}
+        self._bars: dict[str, rich.progress.TaskID] = {}
 
     def show(self, progress: moe_sdk.Progress) -> None:
         label = f"Downloading {progress.file}" if progress.file else self._labels[progress.stage]
-        if label not in self._tasks:
-            self._tasks[label] = self._display.add_task(label)
+        if label not in self._bars:
+            self._bars[label] = self.add_task(label)
             if not errors.is_terminal:
                 errors.print(f"{label} ({progress.total / 1e6:.0f} MB)")
-        self._display.update(self._tasks[label], completed=progress.done, total=progress.total)
-
-
-# A terminal obeys these: they could move the cursor, retitle the window or set the clipboard.
-_CONTROLS = (
-    {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"}
-    | dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)
-    | {ord("\r"): None}
-)
+        self.update(self._bars[label], completed=progress.done, total=progress.total)
 
 
 def harmless(text: str) -> str:
-    """With a picture in place of each control character."""
+    """Replaces each control character with its picture."""
     return text.translate(_CONTROLS)
+
+
+class _Warnings(logging.Handler):
+    """Shows the library's warnings and errors on stderr, a line each."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._lines: deque[str] = deque()  # any thread may log
+        self._is_held = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        cause = f": {record.exc_info[1]}" if record.exc_info else ""
+        self._lines.append(harmless(f"{record.levelname.lower()}: {record.getMessage()}{cause}\n"))
+        self.flush()
+
+    def flush(self) -> None:
+        with suppress(IndexError, OSError):  # another thread took the line, or stderr is gone
+            while self._lines and not self._is_held:
+                sys.stderr.write(self._lines.popleft())
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps warnings until the body ends, so that none breaks into a reply or a prompt."""
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+            self.flush()
+
+
+warnings = _Warnings()
 
 
 def tolerate_any_text() -> None:
@@ -70,7 +99,7 @@ def tolerate_any_text() -> None:
 
 
 def drop_unwritable_text() -> None:
-    """Or the interpreter would fail to flush it to a closed terminal, and exit with 120."""
+    """Discards what a closed terminal cannot take, or the interpreter would exit with 120."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -80,7 +109,7 @@ def drop_unwritable_text() -> None:
 
 
 def json_text(value: object) -> str:
-    """For `--json`. Not by orjson, which refuses the name of a file that is not UTF-8."""
+    """The output of `--json`. orjson would refuse the name of a file that is not UTF-8."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dataclasses.asdict)
     return text.encode(errors="backslashreplace").decode()
 

@@ -1,6 +1,5 @@
 """`moe-sdk run`: one prompt, one streamed reply."""
 
-import dataclasses
 import json
 import sys
 import time
@@ -13,8 +12,8 @@ import moe_sdk
 from moe_sdk._cli import common, text_input
 from moe_sdk._cli.common import GenerationOptions, session_reasoning
 from moe_sdk._cli.config import with_model_options
-from moe_sdk._cli.loading import DraftChoice, load_with_progress
-from moe_sdk._cli.output import PlainOutput, errors, json_text
+from moe_sdk._cli.loading import load_with_progress
+from moe_sdk._cli.output import PlainOutput, errors, json_text, warnings
 
 
 def _read_schema(name: str) -> dict[str, Any]:
@@ -28,19 +27,6 @@ def _read_schema(name: str) -> dict[str, Any]:
     return schema
 
 
-def _cache_summary(model: moe_sdk.Model) -> str:
-    if model.plan.experts == "eager":
-        return ""
-    stats = model.stats()
-    hit_rate = stats.expert_hits / max(1, stats.expert_hits + stats.expert_misses)
-    return f"; {hit_rate:.0%} Expert hits, {stats.bytes_read / 1e9:.1f} GB read ({model.plan.io})"
-
-
-def _draft_summary(stats: moe_sdk.SessionStats) -> str:
-    accepted, drafted = stats.accepted_tokens, stats.drafted_tokens
-    return f"; {accepted} of {drafted} drafted tokens accepted ({accepted / max(1, drafted):.0%})"
-
-
 async def _stream_reply(
     model: moe_sdk.Model,
     session: moe_sdk.Session,
@@ -48,7 +34,6 @@ async def _stream_reply(
     options: GenerationOptions,
     *,
     as_json: bool,
-    drafts: bool,
 ) -> None:
     output = PlainOutput(exact=not sys.stdout.isatty())
     started = time.perf_counter()
@@ -71,23 +56,30 @@ async def _stream_reply(
             "finish_reason": reply.finish_reason,
             "seed": reply.seed,
             "tokens": [token.id for token in reply.tokens],
-            "stats": dataclasses.asdict(stats),
+            "stats": stats,
             "prefill_tokens_per_second": prefill_rate,
             "decode_tokens_per_second": decode_rate,
             "isa": model.plan.isa,
-            "model_stats": dataclasses.asdict(model.stats()),
+            "model_stats": model.stats(),
         }
         sys.stdout.write(json_text(result))
     elif not options.stream:
         output.write(reasoning, reply.text)
     output.end()
     speed = "" if decode_rate is None else f" at {decode_rate:.1f}/s"
-    errors.print(
-        f"{stats.evaluated_tokens} prompt tokens at {prefill_rate:.0f}/s, {len(times)} generated"
-        f"{speed}{_draft_summary(stats) * drafts}; {reply.finish_reason}; seed {reply.seed}; "
-        f"{model.plan.isa} kernels, {model.plan.threads} threads{_cache_summary(model)}",
-        style="dim",
-    )
+    prompt = f"{stats.evaluated_tokens} prompt tokens at {prefill_rate:.0f}/s"
+    parts = [f"{prompt}, {len(times)} generated{speed}"]
+    if options.draft not in (None, "none"):
+        accepted, drafted = stats.accepted_tokens, stats.drafted_tokens
+        share = accepted / max(1, drafted)
+        parts.append(f"{accepted} of {drafted} drafted tokens accepted ({share:.0%})")
+    plan, totals = model.plan, model.stats()
+    kernels = f"{plan.isa} kernels, {plan.threads} threads"
+    parts.append(f"{reply.finish_reason}; seed {reply.seed}; {kernels}")
+    if plan.experts != "eager":
+        hits = totals.expert_hits / max(1, totals.expert_hits + totals.expert_misses)
+        parts.append(f"{hits:.0%} Expert hits, {totals.bytes_read / 1e9:.1f} GB read ({plan.io})")
+    errors.print("; ".join(parts), style="dim")
 
 
 @with_model_options
@@ -109,24 +101,20 @@ def run(
         raise typer.BadParameter("--raw uses no template, so it cannot take --system")
     if json_schema is not None and regex is not None:
         raise typer.BadParameter("give --json-schema or --regex, not both")
-    response_format = regex if json_schema is None else _read_schema(json_schema)
+    form = regex if json_schema is None else _read_schema(json_schema)
     keywords = options.stream_keywords()
-    choice = DraftChoice(options.draft)
     text = text_input.stdin_text() if prompt == "-" else text_input.argument_text("PROMPT", prompt)
 
     async def answer() -> None:
-        async with load_with_progress(
-            model, *choice.models, structured_output=response_format is not None
-        ) as (loaded, *others):
+        loading = load_with_progress(model, options.draft, structured_output=form is not None)
+        async with loading as (loaded, drafter):
             reasoning = session_reasoning(options.reasoning)
             session = loaded.session(system=options.system, reasoning=reasoning)
             if raw:
                 session.append(text)
-            drafter = await choice.drafter(loaded, others)
-            stream = session.stream(
-                None if raw else text, response_format=response_format, drafter=drafter, **keywords
-            )
-            drafts = drafter is not None
-            await _stream_reply(loaded, session, stream, options, as_json=as_json, drafts=drafts)
+            message = None if raw else text
+            stream = session.stream(message, response_format=form, drafter=drafter, **keywords)
+            with warnings.held():
+                await _stream_reply(loaded, session, stream, options, as_json=as_json)
 
     anyio.run(answer)

@@ -1,7 +1,9 @@
 """`moe-sdk serve`: a model behind OpenAI's HTTP API."""
 
+import logging
 import os
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
 import anyio
 import typer
@@ -14,13 +16,12 @@ from moe_sdk._cli.loading import load_with_progress
 from moe_sdk._cli.output import errors
 from moe_sdk.integrations._server_settings import MAX_BODY_SIZE, MAX_QUEUED, MAX_RUNNING, STORE_SIZE
 
-
-def _limit(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Limits")
+_logger = logging.getLogger(__name__)
+_limit = partial(common.in_panel, "Limits")
 
 
 def _name_of(source: str) -> str:
-    """Clients are not told where files are kept."""
+    """A local model is named without its folder, which clients must not learn."""
     path = expanded(source)
     return path.absolute().name.removesuffix(".gguf") if os.path.lexists(path) else source
 
@@ -66,11 +67,11 @@ def serve(
     if api_key is None:
         app = _standalone.without_foreign_pages(app)
         if not _standalone.is_loopback(address):
-            errors.print("warning: without --api-key, anyone who can reach this port may use it")
+            _logger.warning("without --api-key, anyone who can reach this port may use it")
 
     async def run() -> None:
         nonlocal loaded
-        async with load_with_progress(model, structured_output=True) as (loaded,):
+        async with load_with_progress(model, structured_output=True) as (loaded, _):
             shown = f"[{address}]" if ":" in address else address
             errors.print(f"Serving at http://{shown}:{port}/v1 (Ctrl-C stops it)")
             await _standalone.Server(app, loaded.aclose).serve([listener])

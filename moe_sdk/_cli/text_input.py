@@ -8,12 +8,13 @@ import io
 import os
 import stat
 import sys
-from typing import Protocol
 
 import anyio
 import anyio.lowlevel
 
 from moe_sdk._base.validate import expanded
+
+_FENCE = '"""'
 
 
 def decoded(name: str, content: bytes) -> str:
@@ -34,26 +35,16 @@ def file_text(name: str) -> str:
 
 
 def argument_text(name: str, value: str) -> str:
-    """It is often a file's content, as in `--system "$(cat system.txt)"`."""
+    """An argument is often a file's content, as in `--system "$(cat system.txt)"`."""
     return decoded(name, value.encode(errors="surrogateescape"))
 
 
 def stdin_text() -> str:
-    """An empty one usually means that the command before it in a pipe has failed."""
+    """An empty stdin is refused: it usually means that an earlier command of a pipe failed."""
     text = "" if sys.stdin is None else decoded("stdin", sys.stdin.buffer.read())
     if not text:
         raise ValueError("stdin: is empty, so there is no prompt")
     return text
-
-
-_FENCE = '"""'
-
-
-class Reader(Protocol):
-    is_interactive: bool
-
-    async def read(self, footer: str) -> str:
-        """The next message or command. Raises EOFError after the last."""
 
 
 def is_open_block(text: str) -> bool:
@@ -68,7 +59,7 @@ def unfenced(text: str) -> str:
 
 
 class PipeReader:
-    is_interactive = False
+    """Reads a chat's messages from a pipe or a file, one a line."""
 
     def __init__(self) -> None:
         self._descriptor = sys.stdin.fileno()
@@ -77,7 +68,7 @@ class PipeReader:
         self._buffer = bytearray()
 
     async def _line(self) -> bytes:
-        """Empty at the end. No thread reads it, since none could be stopped by Ctrl-C."""
+        """Empty at the end. It is not read in a thread, which Ctrl-C could not stop."""
         await anyio.lowlevel.checkpoint()
         while b"\n" not in self._buffer:
             if self._may_wait:
@@ -88,7 +79,8 @@ class PipeReader:
         line, newline, self._buffer = self._buffer.partition(b"\n")
         return bytes(line + newline)
 
-    async def read(self, footer: str) -> str:
+    async def read(self) -> str:
+        """Raises EOFError after the last message."""
         if not (content := await self._line()):
             raise EOFError
         while is_open_block(content.decode("utf-8-sig", "replace")):

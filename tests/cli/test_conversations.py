@@ -148,10 +148,10 @@ def test_a_name_cannot_lead_outside_the_folder(chat, command, tmp_path, name):
 def test_a_name_is_open_in_one_chat_at_a_time(chat, say, saved):
     say("Ok")
     chat(["a"], "n")
-    held = store.Slot("n")
+    held = store.LockedFolder("n")
     assert "open in another chat" in chat(["b"], "n").err
     assert chat(["/open n", "/delete n"]).err.count("open in another chat") == 2
-    held.release()
+    held.close()
     chat(["c"], "n")
     assert contents(saved("n"))[::2] == ["a", "c"]
 

@@ -22,10 +22,10 @@ class Compactor:
         self._length = length = model.plan.context_length
         self._summary_tokens = max(1, min(length // 8, _MOST_SUMMARY_TOKENS))
         self.limit = length - min(length // 4, _MOST_RESERVED_TOKENS)
-        """A longer prompt leaves too little for its reply."""
+        """The longest prompt that leaves enough room for its reply."""
 
     async def size(self, messages: list[Message]) -> int:
-        """The tokens of a prompt, or the context's length if it does not fit. None is evaluated."""
+        """Counts a prompt's tokens, up to the context's length, without evaluating them."""
         with closing(self._model.session()) as session:
             session.set_messages(messages)
             try:
@@ -56,7 +56,7 @@ class Compactor:
         return await self.size(request) + self._summary_tokens < self._length
 
     async def _next_request(self, transcript: Transcript, end: int) -> tuple[list[Message], int]:
-        """For as many turns as fit. One that does not fit alone loses its messages' ends."""
+        """Asks for a summary of as many turns as fit. A turn too long by itself is clipped."""
         first = transcript.summarized
         while end > first + 2 and not await self._fits(self._request(transcript, end)):
             end = first + max(1, (end - first) * 3 // 8) * 2
@@ -89,7 +89,7 @@ class Compactor:
     async def compacted(
         self, transcript: Transcript, on_token: Callable[[], None], *, keep_recent: bool
     ) -> Transcript:
-        """It comes back as it is if there is no older turn. No message leaves the transcript."""
+        """Summarizes the older turns, if there are any. No message leaves the transcript."""
         goal = self._first_kept(transcript, keep_recent=keep_recent)
         while transcript.summarized < goal:
             request, end = await self._next_request(transcript, goal)

@@ -12,8 +12,13 @@ from typing import Any
 import moe_sdk
 from moe_sdk._cli.chat.compaction import Compactor
 from moe_sdk._cli.chat.screen import Meter, Screen, gauge
-from moe_sdk._cli.chat.store import ChatError, Message, Slot, Transcript
+from moe_sdk._cli.chat.store import ChatError, LockedFolder, Message, Transcript
 from moe_sdk._cli.common import ChatOptions, session_reasoning
+
+_ENDINGS = {
+    "length": "The reply reached --max-tokens. /resume goes on.",
+    "context": "The context is full. /resume makes room and goes on; so does a new message.",
+}
 
 
 def _spoken(messages: list[Message]) -> list[tuple[str, str]]:
@@ -28,8 +33,8 @@ class Conversation:
     screen: Screen
     session: moe_sdk.Session
     transcript: Transcript
-    slot: Slot | None = None
-    """None until it has a name."""
+    folder: LockedFolder | None = None
+    """None until the conversation has a name."""
     is_saved: bool = True
     """False after a failure to write the transcript."""
     has_new_state: bool = False
@@ -39,10 +44,10 @@ class Conversation:
 
     def update(self, transcript: Transcript) -> None:
         self.transcript, self.has_new_state = transcript, True
-        if self.slot is None:
+        if self.folder is None:
             return
         try:
-            self.slot.write(transcript)
+            self.folder.write(transcript)
         except ChatError as error:
             self.is_saved = False
             self.screen.error(f"the conversation is not saved: {error}")
@@ -50,13 +55,13 @@ class Conversation:
             self.is_saved = True
 
     async def restore_state(self, model: moe_sdk.Model) -> None:
-        if self.slot is None or not self.slot.state_path.exists():
+        if self.folder is None or not self.folder.state_path.exists():
             return
         try:
             async with self.screen.status(lambda: "Restoring…"):
-                restored = await model.restore(self.slot.state_path)
-        except (moe_sdk.SnapshotError, moe_sdk.ContextOverflowError):
-            self.screen.note("Its saved state is of no use here, so the model will read it again.")
+                restored = await model.restore(self.folder.state_path)
+        except (moe_sdk.SnapshotError, moe_sdk.ContextOverflowError) as error:
+            self.screen.note(f"The saved state is not used, so the chat is read again: {error}")
         else:
             self.session.close()
             self.session = restored
@@ -64,7 +69,7 @@ class Conversation:
     async def save_state(self) -> None:
         if not self.is_saved:
             self.update(self.transcript)
-        if self.slot is None or not (self.has_new_state and self.is_saved):
+        if self.folder is None or not (self.has_new_state and self.is_saved):
             return
         try:
             async with self.screen.status(lambda: "Saving the state… Ctrl-C skips it."):
@@ -72,37 +77,28 @@ class Conversation:
                     self.session.set_messages(self.transcript.asking("").context())
                     async with self.session.stream():
                         pass
-                await self.session.save(self.slot.state_path)
+                await self.session.save(self.folder.state_path)
         except (moe_sdk.MoeError, ValueError) as error:
             self.screen.note(f"The state is not saved, so opening will be slower: {error}")
 
     def close(self) -> None:
         self.session.close()
-        if self.slot is not None:
-            self.slot.release()
+        if self.folder is not None:
+            self.folder.close()
 
 
-_ENDINGS = {
-    "length": "The reply reached --max-tokens. /resume goes on.",
-    "context": "The context is full. /resume makes room and goes on; so does a new message.",
-}
+@dataclasses.dataclass
+class Chat:
+    """A loaded model, the options that commands change, and the conversation that is open."""
 
+    model: moe_sdk.Model
+    source: str
+    drafter: moe_sdk.Drafter | None
+    options: ChatOptions
+    screen: Screen
 
-class Turns:
-    def __init__(
-        self,
-        model: moe_sdk.Model,
-        source: str,
-        drafter: moe_sdk.Drafter | None,
-        options: ChatOptions,
-        screen: Screen,
-    ) -> None:
-        self.model = model
-        self.source = source
-        self.options = options
-        self.screen = screen
-        self._drafter = drafter
-        self._compactor = Compactor(model)
+    def __post_init__(self) -> None:
+        self._compactor = Compactor(self.model)
         self.conversation = self.blank()
 
     def blank(self) -> Conversation:
@@ -161,7 +157,7 @@ class Turns:
         return reply is not None and bool(reply.text) and text.startswith(reply.text)
 
     async def compact(self, *, keep_recent: bool) -> bool:
-        """False if there is no older turn."""
+        """Returns False if there is no older turn to summarize."""
         before, meter = self.conversation.transcript, Meter(self.model)
         async with self.screen.status(lambda: f"Summarizing older turns… {meter.tokens} tokens"):
             after = await self._compactor.compacted(before, meter.on_token, keep_recent=keep_recent)
@@ -179,7 +175,7 @@ class Turns:
         )
 
     async def _make_room(self, transcript: Transcript, measured: Transcript) -> bool:
-        """Makes the transcript the current one, compacted if `measured` is over the limit."""
+        """Makes `transcript` current, compacted if `measured` is long. Returns whether it fits."""
         size = await self._compactor.size(measured.context())
         self.conversation.update(transcript)
         if size > self._compactor.limit and await self.compact(keep_recent=True):
@@ -216,7 +212,7 @@ class Turns:
         if self.conversation.transcript.messages[-1]["role"] == "assistant":
             keywords["sampling"] = dataclasses.replace(keywords["sampling"], seed=None)
         stream = self.conversation.session.stream(
-            drafter=self._drafter, on_progress=meter.on_progress, **keywords
+            drafter=self.drafter, on_progress=meter.on_progress, **keywords
         )
         tokens: list[moe_sdk.Token] = []
 

@@ -36,8 +36,6 @@ class _Commands(Completer):
 
 
 class Editor:
-    is_interactive = True
-
     def __init__(self) -> None:
         keys = KeyBindings()
         keys.add("enter")(self._enter)
@@ -66,7 +64,7 @@ class Editor:
             buffer.validate_and_handle()
 
     def _interrupt(self, event: KeyPressEvent) -> None:
-        """It never leaves, since it may have been meant for a reply that has just ended."""
+        """Ctrl-C never leaves, since it may have been meant for a reply that has just ended."""
         if not event.current_buffer.text:
             self._footer = "Ctrl-D or /quit leaves."
         event.current_buffer.reset(append_to_history=True)

@@ -1,95 +1,103 @@
-"""Starts a chat, reads and obeys until the user leaves, and turns signals into cancellations."""
+"""Starts a chat, reads messages until the user leaves, and turns signals into cancellations."""
 
 import dataclasses
 import errno
+import logging
 import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import anyio
 
 import moe_sdk
 from moe_sdk._base.concurrency import task_group
-from moe_sdk._cli import common
 from moe_sdk._cli.chat import commands, store
-from moe_sdk._cli.chat.conversation import Turns
+from moe_sdk._cli.chat.conversation import Chat
 from moe_sdk._cli.chat.screen import open_screen
-from moe_sdk._cli.common import ChatOptions
+from moe_sdk._cli.common import ChatOptions, ModelOptions
 from moe_sdk._cli.config import lasting_name
-from moe_sdk._cli.loading import DraftChoice, load_with_progress
-from moe_sdk._cli.output import drop_unwritable_text
-from moe_sdk._cli.text_input import PipeReader, Reader
+from moe_sdk._cli.loading import load_with_progress
+from moe_sdk._cli.output import drop_unwritable_text, warnings
+from moe_sdk._cli.text_input import PipeReader
 
-_HUNG_UP = 129  # 128 and SIGHUP
+_HUNG_UP = 129  # 128 + SIGHUP
+
+_logger = logging.getLogger(__name__)
 
 
-class Loop:
-    def __init__(self, turns: Turns, reader: Reader) -> None:
-        self._turns = turns
-        self._reader = reader
+class _Loop:
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
         self._whole = anyio.CancelScope()
         self._step = anyio.CancelScope()
         self._status = 0
+        self._is_interactive = sys.stdin.isatty()
+        if self._is_interactive:
+            from moe_sdk._cli.chat.editor import Editor  # prompt_toolkit is slow to import
+
+            self._editor = Editor()
+        else:
+            self._pipe = PipeReader()
 
     async def _follow(self, signals: AsyncIterator[signal.Signals]) -> None:
         async for number in signals:
-            if number == signal.SIGINT:  # only this one may stop the last saving
+            if number == signal.SIGINT:  # only Ctrl-C may stop the final save
                 self._step.cancel()
-            if number != signal.SIGINT or not self._reader.is_interactive:
+            if number != signal.SIGINT or not self._is_interactive:
                 self._status = 128 + number
                 self._whole.cancel()
 
     async def _attempt(self, step: Callable[[], Awaitable[None]]) -> bool:
-        """False if Ctrl-C stopped it. A failure is reported, and the chat goes on."""
-        with anyio.CancelScope() as self._step:
+        """Returns False if Ctrl-C stopped the step. A failure is reported, and the chat goes on."""
+        with warnings.held(), anyio.CancelScope() as self._step:
             try:
                 await step()
             except (moe_sdk.MoeError, ValueError) as error:
-                self._turns.screen.error(str(error))
-                if not self._reader.is_interactive:
+                self._chat.screen.error(str(error))
+                if not self._is_interactive:
                     self._status = self._status or 1
         return not self._step.cancelled_caught
 
-    async def _footer(self) -> str:
-        slot = self._turns.conversation.slot
+    async def _prompt(self) -> str:
+        folder = self._chat.conversation.folder
         try:
-            gauge = await self._turns.gauge()
+            gauge = await self._chat.gauge()
         except ValueError:  # the template refuses the chat, which the next turn will report
             gauge = "context unknown"
-        return f"{gauge} · {slot.name if slot else 'not saved'} · /help"
+        name = folder.name if folder else "not saved"
+        return await self._editor.read(f"{gauge} · {name} · /help")
 
     async def _exchange(self) -> None:
-        footer = await self._footer() if self._reader.is_interactive else ""
-        if (line := await self._reader.read(footer)).strip():
-            await commands.obey(self._turns, line)
+        if (line := await (self._prompt() if self._is_interactive else self._pipe.read())).strip():
+            await commands.dispatch(self._chat, line)
 
     def _report_stop(self) -> None:
-        transcript = self._turns.conversation.transcript
+        transcript = self._chat.conversation.transcript
         if not transcript.unfinished:
-            self._turns.screen.note("Stopped.")
+            self._chat.screen.note("Stopped.")
         elif transcript.messages[-1]["role"] == "user":
-            self._turns.screen.note("Stopped. /resume answers that message; a new one replaces it.")
+            self._chat.screen.note("Stopped. /resume answers that message; a new one replaces it.")
         else:
-            self._turns.screen.note("Stopped. /resume goes on.")
+            self._chat.screen.note("Stopped. /resume goes on.")
 
     async def _converse(self, opening: Callable[[], Awaitable[None]]) -> None:
         try:
             with self._whole:
                 await self._attempt(opening)
                 while True:
-                    self._turns.screen.gap()
+                    self._chat.screen.gap()
                     if not await self._attempt(self._exchange):
                         self._report_stop()
         except EOFError:
             pass
         finally:
-            await self._attempt(self._turns.conversation.save_state)
-            self._turns.conversation.close()
+            await self._attempt(self._chat.conversation.save_state)
+            self._chat.conversation.close()
 
     async def run(self, opening: Callable[[], Awaitable[None]]) -> int:
-        """The exit status."""
+        """Returns the exit status."""
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
             try:
                 async with task_group() as tasks:
@@ -97,22 +105,15 @@ class Loop:
                     await self._converse(opening)
                     tasks.cancel_scope.cancel()
             except (Exception, SystemExit) as error:
-                # A write may find the terminal gone before its signal has been heard.
+                # A write may find the terminal gone before SIGHUP arrives.
                 if isinstance(error, OSError) and error.errno == errno.EIO:
                     self._status = _HUNG_UP
                 if self._status != _HUNG_UP:
                     raise
+                _logger.info("the terminal was closed: %r", error)
         if self._status == _HUNG_UP:
             drop_unwritable_text()
-        return self._status or int(not self._turns.conversation.is_saved)
-
-
-def _reader() -> Reader:
-    if not sys.stdin.isatty():
-        return PipeReader()
-    from moe_sdk._cli.chat.editor import Editor  # prompt_toolkit is slow to import
-
-    return Editor()
+        return self._status or int(not self._chat.conversation.is_saved)
 
 
 @contextmanager
@@ -133,39 +134,31 @@ def _without_echo() -> Iterator[None]:
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
-def start(
-    model: common.ModelOptions, options: ChatOptions, name: str | None, *, new_system: bool
-) -> int:
-    """Returns the exit status. With `new_system`, a saved conversation takes that of `options`."""
+def start(model: ModelOptions, options: ChatOptions, name: str | None, *, new_system: bool) -> int:
+    """Returns the exit status. With `new_system`, `--system` replaces a saved one."""
     if sys.stdin is None:
         raise ValueError("stdin: is closed, so there are no messages to read")
-    options.sampling()  # all that can be refused is, before the model is loaded
-    choice = DraftChoice(options.draft)
-    slot = None if name is None else store.Slot(name)
-
-    # For the transcript, which is UTF-8 as a file's name need not be.
+    options.sampling()  # raises for a wrong setting before the model is loaded
+    # A transcript is UTF-8, which a file's name need not be.
     source = os.fsencode(lasting_name(model.model)).decode(errors="replace")
 
     async def converse() -> int:
-        saved = slot.read() if slot else None
+        saved = folder.read() if folder else None
         if saved and new_system:
             saved = dataclasses.replace(saved, system=options.system)
-        async with load_with_progress(model, *choice.models) as (loaded, *others):
+        async with load_with_progress(model, options.draft) as (loaded, drafter):
             loaded.session().add("user", "")  # raises for a model with no chat template
-            drafter, reader = await choice.drafter(loaded, others), _reader()
-            turns = Turns(loaded, source, drafter, options, open_screen())
+            chat = Chat(loaded, source, drafter, options, open_screen())
 
             async def opening() -> None:
-                if reader.is_interactive:
-                    turns.screen.note(f"Chatting with {model.model}")
-                    turns.screen.note("Ctrl-C stops a reply, Ctrl-D leaves, and /help has more.")
-                if slot is not None:
-                    await commands.enter(turns, slot, saved, replay=reader.is_interactive)
+                if sys.stdin.isatty():
+                    chat.screen.note(f"Chatting with {model.model}")
+                    chat.screen.note("Ctrl-C stops a reply, Ctrl-D leaves, and /help has more.")
+                if folder is not None:
+                    await commands.enter(chat, folder, saved, replay=sys.stdin.isatty())
 
             with _without_echo():
-                return await Loop(turns, reader).run(opening)
+                return await _Loop(chat).run(opening)
 
-    with ExitStack() as stack:
-        if slot is not None:
-            stack.callback(slot.release)
+    with nullcontext() if name is None else closing(store.LockedFolder(name)) as folder:
         return anyio.run(converse)

@@ -1,4 +1,4 @@
-"""What the chat shows. All text passes through `harmless` on its way."""
+"""What the chat shows: replies, notes and figures. All text passes through `harmless`."""
 
 import sys
 import time
@@ -16,6 +16,8 @@ from moe_sdk._base.concurrency import task_group
 from moe_sdk._cli.output import PlainOutput, errors, harmless
 
 _REFRESH_SECONDS = 0.2
+_GAUGE_CELLS = 10
+_WINDOW_TOKENS = 32
 
 
 class Screen:
@@ -68,7 +70,7 @@ class TerminalScreen(Screen):
         self._row = Text()
         self._status = ""
         self._style: str | None = None
-        """Of the part of a reply that is being written."""
+        """The style of the reasoning or text that is being written; None between replies."""
 
     def show(self, text: str, style: str = "") -> None:
         self._console.print(Text(harmless(text), style))
@@ -140,10 +142,6 @@ def open_screen() -> Screen:
     return TerminalScreen(console) if sys.stdout.isatty() and console.is_interactive else Screen()
 
 
-_GAUGE_CELLS = 10
-_WINDOW_TOKENS = 32
-
-
 def gauge(used: int, length: int) -> str:
     cells = round(_GAUGE_CELLS * used / length)
     bar = "█" * cells + "░" * (_GAUGE_CELLS - cells)
@@ -151,7 +149,7 @@ def gauge(used: int, length: int) -> str:
 
 
 class Meter:
-    """Follows one stream."""
+    """Measures one stream's progress and speed."""
 
     def __init__(self, model: moe_sdk.Model) -> None:
         self._model = model
@@ -190,11 +188,10 @@ class Meter:
         return " · ".join(parts)
 
     def live(self) -> str:
-        """With the speed of the last few tokens."""
+        """The status line, with the speed of the last few tokens."""
         return self._line(len(self._recent), self._recent[0] if self._recent else 0, disk_rate=True)
 
     def total(self) -> str:
+        line = self._line(self.tokens, self._first_token_at, disk_rate=False)
         first = f" · first in {self._first_token_at - self._started:.1f} s"
-        return self._line(self.tokens, self._first_token_at, disk_rate=False) + first * bool(
-            self.tokens
-        )
+        return line + first if self.tokens else line

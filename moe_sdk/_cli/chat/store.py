@@ -1,11 +1,12 @@
 """Transcripts, and named conversations on disk: a folder for each, held by one chat at a time."""
 
 import dataclasses
+import logging
 import re
 import shutil
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -14,7 +15,7 @@ import filelock
 import orjson
 
 from moe_sdk._checkpoints import writing
-from moe_sdk._cli.config import data_folder
+from moe_sdk._cli.config import user_folder
 
 Message: TypeAlias = dict[str, Any]
 
@@ -22,6 +23,11 @@ FORMAT = "moe-sdk-conversation"
 VERSION = 1
 
 _RECAP = "(A summary of our conversation so far: {summary})\n\n{message}"
+_TRANSCRIPT = "transcript.json"
+_NAME = re.compile(r"\w([\w .-]*[\w-])?")
+_LONGEST_NAME_BYTES = 200
+
+_logger = logging.getLogger(__name__)
 
 
 class ChatError(ValueError):
@@ -39,14 +45,16 @@ def _is_message(message: object, index: int) -> bool:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Transcript:
+    """A conversation as text, which is the truth: a session and its state are caches of it."""
+
     model: str = ""
-    """The one that last replied."""
+    """The model that last replied."""
     system: str | None = None
     messages: tuple[Message, ...] = ()
     """All that was said. The user's are at the even indices, and the replies at the odd."""
     summary: str = ""
     summarized: int = 0
-    """How many of the messages the model no longer sees, but for the summary."""
+    """How many of the first messages the summary stands for."""
     unfinished: bool = False
     """The last message has no reply yet, or is a reply that was cut short."""
 
@@ -66,20 +74,20 @@ class Transcript:
         return [*head, *recent]
 
     def cut(self, length: int) -> Self:
-        """Its first messages. A summary that tells of later ones goes too."""
+        """Keeps the first messages, and drops a summary that covers later ones."""
         kept = dataclasses.replace(self, messages=self.messages[:length], unfinished=length % 2 > 0)
         if length < self.summarized:
             return dataclasses.replace(kept, summary="", summarized=0)
         return kept
 
     def asking(self, text: str) -> Self:
-        """With a new message, in place of one that got no reply."""
+        """Adds the user's message, in place of a last message that got no reply."""
         kept = self.cut(len(self.messages) // 2 * 2)
         messages = (*kept.messages, {"role": "user", "content": text})
         return dataclasses.replace(kept, messages=messages, unfinished=True)
 
     def answered(self, text: str, reasoning: str, *, unfinished: bool) -> Self:
-        """With this as the whole reply to the user's last message."""
+        """Sets the whole reply to the user's last message."""
         reply = {"role": "assistant", "content": text}
         reply |= {"reasoning_content": reasoning} if reasoning else {}
         messages = (*self.messages[: self.last_turn + 1], reply)
@@ -125,13 +133,8 @@ class Transcript:
         )
 
 
-_TRANSCRIPT = "transcript.json"
-_NAME = re.compile(r"\w([\w .-]*[\w-])?")
-_LONGEST_NAME_BYTES = 200
-
-
 def _root() -> Path:
-    return data_folder() / "conversations"
+    return user_folder("XDG_DATA_HOME", "~/.local/share") / "conversations"
 
 
 @contextmanager
@@ -163,7 +166,7 @@ def _read(name: str) -> Transcript:
 
 
 def _saved() -> list[tuple[float, str]]:
-    """The time and name of each, the latest first."""
+    """The time and name of each conversation, the latest first."""
     with _explained(_root(), "read"):
         paths = _root().glob(f"*/{_TRANSCRIPT}")
         return sorted(((path.stat().st_mtime, path.parent.name) for path in paths), reverse=True)
@@ -174,13 +177,14 @@ def names() -> list[str]:
 
 
 def listing() -> list[str]:
-    """A line for each."""
+    """A line for each saved conversation."""
     saved, lines = _saved(), []
     width = max((len(name) for _, name in saved), default=0)
     for seconds, name in saved:
         try:
             messages = _read(name).messages
-        except ChatError:
+        except ChatError as error:
+            _logger.warning("%s", error)
             about = "cannot be read"
         else:
             opening = " ".join(messages[0]["content"][:200].split()) if messages else ""
@@ -190,13 +194,13 @@ def listing() -> list[str]:
     return lines
 
 
-class Slot:
-    """The right to one name, until `release` or the end of the process."""
+class LockedFolder:
+    """A conversation's folder, which no other chat can open until `close` or this process ends."""
 
     def __init__(self, name: str) -> None:
         self.name = _checked(name)
-        self._folder = _root() / self.name
-        self.state_path = self._folder / "state.safetensors"
+        self._path = _root() / self.name
+        self.state_path = self._path / "state.safetensors"
         with _explained(_root(), "written"):
             _root().mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = filelock.FileLock(_root() / f".{self.name}.lock")
@@ -204,43 +208,42 @@ class Slot:
                 self._lock.acquire(blocking=False)
             except filelock.Timeout:
                 raise ChatError(f"{name!r} is open in another chat; leave that first") from None
-            for leftover in self._folder.glob("*.partial"):  # of a chat that was killed
+            for leftover in self._path.glob("*.partial"):  # left by a chat that was killed
                 leftover.unlink()
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._lock.release()
 
     def exists(self) -> bool:
-        with _explained(self._folder, "read"):
-            return (self._folder / _TRANSCRIPT).exists()
+        with _explained(self._path, "read"):
+            return (self._path / _TRANSCRIPT).exists()
 
     def read(self) -> Transcript | None:
         return _read(self.name) if self.exists() else None
 
     def write(self, transcript: Transcript) -> None:
-        path, content = self._folder / _TRANSCRIPT, transcript.encode()
+        path, content = self._path / _TRANSCRIPT, transcript.encode()
         with _explained(path, "written"), writing.replacing(path, len(content)) as file:
             file.write(content)
 
     def delete(self) -> None:
         if not self.exists():
             raise ChatError(f"there is no conversation named {self.name!r}")
-        with _explained(self._folder, "deleted"):
-            shutil.rmtree(self._folder)
+        with _explained(self._path, "deleted"):
+            shutil.rmtree(self._path)
 
 
 @contextmanager
-def claimed(name: str) -> Iterator[Slot]:
-    """Releases the name only if the body fails."""
-    slot = Slot(name)
+def locking(name: str) -> Iterator[LockedFolder]:
+    """Releases the folder only if the body fails."""
+    folder = LockedFolder(name)
     try:
-        yield slot
+        yield folder
     except BaseException:
-        slot.release()
+        folder.close()
         raise
 
 
 def delete(name: str) -> None:
-    with claimed(name) as slot:
-        slot.delete()
-    slot.release()
+    with closing(LockedFolder(name)) as folder:
+        folder.delete()
