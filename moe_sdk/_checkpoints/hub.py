@@ -1,13 +1,15 @@
-"""Brings a model from the Hugging Face Hub into its cache, with progress and cancellation."""
+"""Brings a model from the Hugging Face Hub into its cache, with progress and cancellation.
 
-import contextlib
+The Hub's client is slow to import, so it is imported only where it is called. It never gets to
+print, and each of its failures becomes a ModelFileError.
+"""
+
 import io
 import logging
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,82 +20,9 @@ from moe_sdk._base.errors import ModelFileError, MoeError
 from moe_sdk._base.progress import Progress, ProgressCallback, report
 from moe_sdk._base.threads import in_daemon_thread
 from moe_sdk._checkpoints import files, gguf, safetensors
-from moe_sdk._checkpoints.files import check_name
 from moe_sdk._checkpoints.source import HubSource, Place, choose_gguf, parse_source
 
-_REQUEST_BYTES = 1 << 20
-
-
-def cause_of(error: Exception) -> str:
-    """One line for an error of the Hub's client."""
-    return " ".join(str(error).split()) or type(error).__name__
-
-
-def _ranged_get(url: str, first: int, count: int) -> bytes:
-    from huggingface_hub import get_session
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    headers = build_hf_headers() | {
-        "Range": f"bytes={first}-{first + count - 1}",
-        "Accept-Encoding": "identity",
-    }
-    with get_session().stream("GET", url, headers=headers, timeout=60) as response:
-        response.raise_for_status()
-        # A server that ignores the range sends the whole file, of which only the start is taken.
-        skipped = 0 if response.status_code == 206 else first
-        content = bytearray()
-        for chunk in response.iter_bytes():
-            content += chunk
-            if len(content) >= skipped + count:
-                break
-    return bytes(content[skipped : skipped + count])
-
-
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, url: str, size: int) -> None:
-        self._url = url
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._size - self._position)
-        content = _ranged_get(self._url, self._position, count) if count else b""
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)
-
-
-@dataclass(frozen=True, slots=True)
-class RemoteFolder:
-    """A repository, as if it were the folder `root`, which may hold some of its files."""
-
-    repository: str
-    root: Path
-
-    @contextmanager
-    def opened(self, path: Path) -> Iterator[tuple[BinaryIO, int]]:
-        import huggingface_hub as client
-
-        if path.exists():
-            with files.opened(path) as local:
-                yield local
-            return
-        name = path.relative_to(self.root).as_posix()
-        try:
-            url = client.hf_hub_url(self.repository, name)
-            size = client.get_hf_file_metadata(url).size or 0
-            with io.BufferedReader(_RemoteFile(url, size), _REQUEST_BYTES) as file:
-                yield file, size
-        except MoeError:
-            raise
-        except Exception as error:  # the client lets its HTTP library's errors through
-            raise ModelFileError(
-                f"{self.repository}: the Hugging Face Hub did not supply {name}: {cause_of(error)}"
-            ) from error
-
+_log = logging.getLogger(__name__)
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -103,28 +32,61 @@ _TEXT_FILES = (
     "chat_template.jinja",
 )
 _POLL_SECONDS = 0.05
+_BUFFER_BYTES = 256 << 10
 
 
 class _AbandonedError(Exception):
     """Unwinds the download's thread once nobody waits for it."""
 
 
-@contextlib.contextmanager
-def _quiet_client() -> Iterator[None]:
-    """The client prints warnings through a handler of its own; this mutes it for this thread."""
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+@contextmanager
+def _calling_client(failure: str) -> Iterator[None]:
+    """Mutes, for this thread, the handler through which the client prints its warnings."""
+    import huggingface_hub.utils.logging  # noqa: F401 - installs that handler
+
     thread = threading.get_ident()
 
-    def from_elsewhere(record: logging.LogRecord) -> bool:
+    def from_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
     handlers = list(logging.getLogger("huggingface_hub").handlers)
     for handler in handlers:
-        handler.addFilter(from_elsewhere)
+        handler.addFilter(from_another_thread)
     try:
         yield
+    except MoeError:
+        raise
+    except Exception as error:  # the client lets its HTTP library's errors through
+        raise ModelFileError(f"{failure}: {_one_line(error)}") from error
     finally:
         for handler in handlers:
-            handler.removeFilter(from_elsewhere)
+            handler.removeFilter(from_another_thread)
+
+
+def _remote_opener(repository: str, root: Path) -> files.Opener:
+    """Opens a repository's files as if they were in `root`, which may hold some of them."""
+    from huggingface_hub import HfFileSystem
+
+    hub = HfFileSystem(skip_instance_cache=True)  # a shared one would keep stale listings
+
+    @contextmanager
+    def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+        if path.exists():
+            with files.opened(path) as local:
+                yield local
+            return
+        name = path.relative_to(root).as_posix()
+        with _calling_client(f"{repository}: the Hugging Face Hub did not supply {name}"):
+            # A stream, since a mirror that ignores ranges would answer each with the whole file.
+            stream: Any = hub.open(f"{repository}/{name}", "rb", block_size=0)
+            with io.BufferedReader(stream, _BUFFER_BYTES) as file:
+                yield file, hub.size(f"{repository}/{name}")
+
+    return opened
 
 
 class _Download:
@@ -138,33 +100,32 @@ class _Download:
         self.abandoned = False
 
     def run(self) -> Place:
-        try:
-            import huggingface_hub.utils.logging  # noqa: F401 - installs the handler to be muted
-
-            with _quiet_client():
-                return self._fetch_model()
-        except MoeError:
-            raise
-        except Exception as error:  # the client lets its HTTP library's errors through
-            raise ModelFileError(
-                f"{self._source.repository}: is not a local path, and the Hugging Face Hub did "
-                f"not supply it: {cause_of(error)}"
-            ) from error
+        failure = "is not a local path, and the Hugging Face Hub did not supply it"
+        with _calling_client(f"{self._source.repository}: {failure}"):
+            return self._fetch_model()
 
     def _list_files(self) -> list[str]:
-        """The repository's files or, when the Hub cannot be reached, those in the cache."""
+        """The repository's files or, when the Hub does not list them, those in the cache."""
         import huggingface_hub as client
 
+        repository = self._source.repository
         try:
-            return client.list_repo_files(self._source.repository)
-        except Exception:
-            cache = Path(client.constants.HF_HUB_CACHE)
-            folder = cache / f"models--{self._source.repository.replace('/', '--')}"
-            if not (folder / "refs/main").is_file():
-                raise
-            self._offline = True
-            snapshot = folder / "snapshots" / (folder / "refs/main").read_text().strip()
-            return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+            return client.list_repo_files(repository)
+        except Exception as error:
+            try:
+                # Only some of a repository's files are ever fetched, so none is demanded here.
+                found = client.snapshot_download(
+                    repository, local_files_only=True, ignore_patterns="*"
+                )
+            except FileNotFoundError:
+                raise error from error.__cause__
+            _log.warning(
+                "%s: using the cached copy, since the Hugging Face Hub did not list its files: %s",
+                repository,
+                _one_line(error),
+            )
+        self._offline = True
+        return [path.relative_to(found).as_posix() for path in Path(found).rglob("*")]
 
     def _fetch_model(self) -> Place:
         repository, names = self._source.repository, self._list_files()
@@ -172,10 +133,10 @@ class _Download:
         has_index = safetensors.INDEX_FILE in names
         if self._source.quantization or not (has_index or safetensors.SINGLE_FILE in names):
             first = choose_gguf(repository, names, self._source.quantization)
-            parts = gguf.split_names(check_name(repository, first))
+            parts = gguf.split_names(files.check_name(repository, first))
             if remote and not all(map(self._is_cached, parts)):
                 root = Path(repository)
-                return Place(root / parts[0], RemoteFolder(repository, root).opened)
+                return Place(root / parts[0], _remote_opener(repository, root))
             paths = [self._fetch(name) for name in parts]
             return Place(paths[0])
         for name in _TEXT_FILES:
@@ -186,7 +147,7 @@ class _Download:
             shards = safetensors.shard_names(self._fetch(safetensors.INDEX_FILE))
         root = self._fetch("config.json").parent
         if remote:
-            return Place(root, RemoteFolder(repository, root).opened)
+            return Place(root, _remote_opener(repository, root))
         for name in shards:
             self._fetch(name)
         return Place(root)
@@ -210,7 +171,7 @@ class _Download:
         advance(name, 0, 0)
 
         class Bar(tqdm):  # type: ignore[type-arg]
-            """The client's one way to report progress; this one draws nothing."""
+            """The client reports progress only to a tqdm bar. This bar draws nothing."""
 
             def __init__(self, **options: Any) -> None:
                 super().__init__(**{**options, "disable": True, "file": io.StringIO()})
@@ -237,10 +198,10 @@ async def locate(
     *,
     headers_only: bool = False,
 ) -> Place:
-    """Where a model is, once it has been downloaded if it had to be.
+    """Finds a model, and downloads it if it is on the Hub.
 
-    With `headers_only`, its weights stay on the Hub. Cancelled, it returns at once and the
-    transfer stops.
+    With `headers_only`, the weights stay on the Hub. When cancelled, the call returns at once and
+    the transfer stops.
     """
     parsed = await in_daemon_thread(lambda: parse_source(source))
     if isinstance(parsed, Path):

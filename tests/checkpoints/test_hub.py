@@ -1,12 +1,17 @@
-"""Downloads, from a folder that stands in for the Hub."""
+"""Downloads by the real client, from a mock of the Hub on loopback."""
 
+import hashlib
 import http.server
+import json
+import logging
 import shutil
+import socket
 import threading
-import time
+from urllib.parse import unquote, urlsplit
 
 import anyio
 import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 import moe_sdk
@@ -17,143 +22,189 @@ from tests.support.sessions import logits_of
 
 pytestmark = pytest.mark.anyio
 
+COMMIT = "c" * 40
+PIECE = bytes(16 << 10)
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    """Serves `folder` as the repository owner/repo. Like some mirrors, it ignores ranges."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        # So that what was sent is close to what was read.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, len(PIECE))
+        self.folder = folder
+        self.fetched = []
+        self.sent_bytes = 0
+        self.refuses = lambda path: False
+        self.hung_up = threading.Event()
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def answer(self, status, size, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": size, "X-Repo-Commit": COMMIT, **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def send_json(self, value):
+        content = json.dumps(value).encode()
+        self.answer(200, len(content))
+        self.wfile.write(content)
+
+    def send_tree(self, folder, pattern):
+        self.send_json(
+            [
+                {
+                    "type": "file" if path.is_file() else "directory",
+                    "path": path.relative_to(self.server.folder).as_posix(),
+                    "size": path.stat().st_size,
+                    "oid": COMMIT,
+                }
+                for path in folder.glob(pattern)
+            ]
+        )
+
+    def send_file(self, name):
+        hub, etag = self.server, hashlib.sha256(name.encode()).hexdigest()
+        self.answer(200, (hub.folder / name).stat().st_size, ETag=etag)
+        if self.command == "HEAD":
+            return
+        hub.fetched.append(name)
+        with (hub.folder / name).open("rb") as file:
+            try:
+                while piece := file.read(len(PIECE)):
+                    self.wfile.write(piece)
+                    hub.sent_bytes += len(piece)
+            except ConnectionError:
+                hub.hung_up.set()
+
+    def do_GET(self):
+        hub, url = self.server, urlsplit(self.path)
+        match unquote(url.path).split("/")[1:]:
+            case _ if hub.refuses(url.path):
+                self.answer(403, 0)
+            case ["api", "models", "owner", "repo"] | [
+                "api",
+                "models",
+                "owner",
+                "repo",
+                "revision",
+                _,
+            ]:
+                self.send_json({"id": "owner/repo", "sha": COMMIT})
+            case ["api", "models", "owner", "repo", "tree", _, *parts]:
+                is_recursive = "recursive=true" in url.query.lower()
+                self.send_tree(hub.folder.joinpath(*parts), "**/*" if is_recursive else "*")
+            case ["owner", "repo", "resolve", _, *parts]:
+                self.send_file("/".join(parts))
+            case _:
+                self.answer(404, 0)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
 
 @pytest.fixture
-def fetched(tmp_path, monkeypatch):
-    """Serves `tmp_path` as the repository owner/repo, and lists the files that were asked for."""
-    names = []
-
-    def list_files(repository):
-        if repository != "owner/repo":
-            raise OSError("404 Not Found")
-        return [path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")]
-
-    def download(repository, name, *, tqdm_class, local_files_only):
-        names.append(name)
-        tqdm_class(total=10).update(10)
-        return tmp_path / name
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    return names
-
-
-async def test_only_the_files_that_the_model_needs_are_fetched(folder, tmp_path, fetched):
-    tiny.save(tiny.granite(), tmp_path, max_shard_size="600KB")
-    needed = {path.name for path in tmp_path.iterdir()}
-    for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
-        (tmp_path / name).touch()
-    reports = []
-    logits = await logits_of("owner/repo", [1, 2], on_progress=reports.append)
-    assert same_bits(logits, await logits_of(folder, [1, 2]))
-    assert set(fetched) == needed
-    assert (reports[0].stage, reports[-1].stage) == ("download", "weights")
-
-
-async def test_a_quantization_picks_every_part_of_its_gguf(tmp_path, fetched):
-    (tmp_path / "Q4_K_M").mkdir()
-    tiny.save_gguf(tiny.granite(), tmp_path / "Q4_K_M/tiny-Q4_K_M.gguf", split_tensors=12)
-    (tmp_path / "tiny-Q8_0.gguf").touch()
-    assert (await logits_of("owner/repo:q4_k_m", [1])).shape == (1, tiny.VOCABULARY)
-    assert fetched == [f"Q4_K_M/tiny-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]
-
-
-@pytest.fixture
-def served(tmp_path, fetched, monkeypatch):
-    """Serves ranges of the files in `tmp_path/remote` on loopback, and lists the bytes sent."""
-    sizes = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def answer(self, status, size):
-            self.send_response(status)
-            for name, value in {"Content-Length": size, "ETag": "a", "X-Repo-Commit": "b"}.items():
-                self.send_header(name, value)
-            self.end_headers()
-
-        def do_HEAD(self):
-            self.answer(200, (tmp_path / "remote" / self.path[1:]).stat().st_size)
-
-        def do_GET(self):
-            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            content = (tmp_path / "remote" / self.path[1:]).read_bytes()[first : last + 1]
-            sizes.append(len(content))
-            self.answer(206, len(content))
-            self.wfile.write(content)
-
-        def log_message(self, *_):
-            pass
-
-    def list_files(_):
-        return [path.name for path in (tmp_path / "remote").iterdir()]
-
-    def download(repository, name, **_):
-        fetched.append(name)
-        return shutil.copy(tmp_path / "remote" / name, tmp_path)
-
+def hub(tmp_path, monkeypatch):
     (tmp_path / "remote").mkdir()
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Hub(tmp_path / "remote") as server:
         address = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        # The client's functions are methods of an object that read the endpoint at import.
+        monkeypatch.setattr(huggingface_hub.list_repo_files.__self__, "endpoint", address)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(huggingface_hub, "hf_hub_url", lambda _, name: f"{address}/{name}")
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         huggingface_hub.close_session()  # which has read the proxy's variables
-        yield sizes
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
         server.shutdown()
         huggingface_hub.close_session()
 
 
+async def test_only_the_files_that_the_model_needs_are_fetched(folder, hub):
+    tiny.save(tiny.granite(), hub.folder, max_shard_size="600KB")
+    needed = {path.name for path in hub.folder.iterdir()}
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
+        (hub.folder / name).touch()
+    reports = []
+    logits = await logits_of("owner/repo", [1, 2], on_progress=reports.append)
+    assert same_bits(logits, await logits_of(folder, [1, 2]))
+    assert set(hub.fetched) == needed
+    assert (reports[0].stage, reports[-1].stage) == ("download", "weights")
+
+
+async def test_a_quantization_picks_every_part_of_its_gguf(hub):
+    (hub.folder / "Q4_K_M").mkdir()
+    tiny.save_gguf(tiny.granite(), hub.folder / "Q4_K_M/tiny-Q4_K_M.gguf", split_tensors=12)
+    (hub.folder / "tiny-Q8_0.gguf").touch()
+    plan = await moe_sdk.inspect("owner/repo:q4_k_m", memory="1GiB")
+    assert plan == await moe_sdk.inspect(hub.folder / "Q4_K_M", memory="1GiB")
+    hub.fetched.clear()
+    assert (await logits_of("owner/repo:q4_k_m", [1])).shape == (1, tiny.VOCABULARY)
+    assert hub.fetched == [f"Q4_K_M/tiny-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
-async def test_inspect_leaves_the_weights_on_the_hub(tmp_path, fetched, served, kind):
-    reference, remote = tiny.granite(intermediate_size=2048), tmp_path / "remote"
+async def test_inspect_leaves_the_weights_on_the_hub(tmp_path, hub, kind):
+    reference = tiny.granite(intermediate_size=2048)
     if kind == "gguf":
-        tiny.save_gguf(reference, remote / "model.gguf", split_tensors=12)
+        tiny.save_gguf(reference, hub.folder / "model.gguf", split_tensors=12)
     else:
-        tiny.save(reference, remote, max_shard_size="20MB")
+        tiny.save(reference, hub.folder, max_shard_size="20MB")
     plan = await moe_sdk.inspect("owner/repo", memory="1GiB")
-    assert plan == await moe_sdk.inspect(remote, memory="1GiB")
-    assert not any(name.endswith(kind) for name in fetched)
-    assert 0 < sum(served) < plan.expert_bytes / 10
+    assert plan == await moe_sdk.inspect(hub.folder, memory="1GiB")
+    assert not any(tmp_path.glob(f"cache/**/*.{kind}"))
+    assert 0 < hub.sent_bytes < plan.expert_bytes / 10
+    assert await anyio.to_thread.run_sync(hub.hung_up.wait, 30)
 
 
-async def test_an_unknown_repository_is_named(fetched):
+async def test_a_header_that_the_hub_refuses_is_named(folder, hub):
+    shutil.copytree(folder, hub.folder, dirs_exist_ok=True)
+    hub.refuses = lambda path: path.endswith(".safetensors")
+    with pytest.raises(moe_sdk.ModelFileError, match=r"did not supply model\.safetensors.*403"):
+        await moe_sdk.inspect("owner/repo")
+
+
+async def test_an_unknown_repository_is_named(hub):
     with pytest.raises(moe_sdk.ModelFileError, match=r"owner/other: is not a local path.*404"):
         await logits_of("owner/other", [1])
 
 
-async def test_a_cached_model_loads_without_the_hub(tmp_path, fetched, monkeypatch):
-    repository = tmp_path / "cache/models--owner--cached"
-    snapshot = tiny.save(tiny.granite(), repository / "snapshots/abc")
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text("abc")
+@pytest.mark.parametrize("cause", ["403", "offline mode"])
+async def test_a_cached_model_loads_without_the_hub(folder, hub, cause, caplog, monkeypatch):
+    shutil.copytree(folder, hub.folder, dirs_exist_ok=True)
+    (hub.folder / "README.md").write_text("It is never fetched.")
+    # The client then knows of a file that its cache lacks.
+    huggingface_hub.snapshot_download("owner/repo", allow_patterns="config.json")
+    expected = await logits_of("owner/repo", [1])
+    hub.refuses = lambda path: True
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", cause == "offline mode")
+    assert same_bits(await logits_of("owner/repo", [1]), expected)
+    (record,) = (each for each in caplog.records if each.name.startswith("moe_sdk._checkpoints"))
+    assert record.levelno == logging.WARNING
+    assert record.message.startswith("owner/repo: using the cached copy")
+    assert cause in record.message
 
-    def from_cache(repository, name, *, tqdm_class, local_files_only):
-        assert local_files_only
-        return snapshot / name
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", from_cache)
-    assert (await logits_of("owner/cached", [1])).shape == (1, tiny.VOCABULARY)
-
-
-async def test_cancelling_stops_the_transfer(tmp_path, fetched, monkeypatch):
-    (tmp_path / "model.gguf").touch()
-    ended = threading.Event()
-
-    def endless(repository, name, *, tqdm_class, local_files_only):
-        bar = tqdm_class(total=10**12)
-        try:
-            while True:
-                bar.update(1)
-                time.sleep(0.001)
-        finally:
-            ended.set()
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", endless)
+async def test_cancelling_stops_the_transfer(hub):
+    with (hub.folder / "model.gguf").open("wb") as file:
+        file.truncate(1 << 30)
     with anyio.CancelScope() as scope:
         await logits_of("owner/repo", [1], on_progress=lambda _: scope.cancel())
-    assert ended.wait(10)
+    assert scope.cancelled_caught
+    assert await anyio.to_thread.run_sync(hub.hung_up.wait, 30)
 
 
 NAMES = ["m-BF16.gguf", "m-F16.gguf", "m.Q4_K.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf"]
