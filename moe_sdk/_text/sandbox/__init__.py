@@ -1,8 +1,7 @@
 """Runs a chat template, which is code from a download, within limits of time and memory.
 
 Jinja's own sandbox keeps a template from reaching the process, but not from looping for ever or
-filling memory. So `rewriting` makes every loop and value pass a `meter`, and `environment` does the
-same for calls, asking `growth` first about those whose result can dwarf their arguments.
+filling memory. So `environment` makes every loop, value and call report to a `meter`.
 """
 
 from moe_sdk._text.sandbox.environment import Template

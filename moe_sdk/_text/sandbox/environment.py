@@ -1,4 +1,8 @@
-"""Jinja as transformers sets it up, with every call, filter, test and operator metered."""
+"""Jinja as transformers sets it up, with every call, filter, test and operator metered.
+
+Jinja compiles loops, comparisons and literals to plain Python, which no sandbox sees. So the syntax
+tree is first rewritten to pass those through filters that report to the meter.
+"""
 
 import functools
 import json
@@ -15,11 +19,83 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, markup_join, str_join
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
 from moe_sdk._base import limits
 from moe_sdk._base.errors import ModelFileError
-from moe_sdk._text.sandbox import growth, rewriting
-from moe_sdk._text.sandbox.meter import Meter
+from moe_sdk._text.sandbox.meter import CHECKS, Meter, check_format
+
+# Filters that no template can spell.
+_STEP, _READ, _MADE, _WRITE, _CONCAT = "#step", "#read", "#made", "#write", "#concat"
+
+_REPEATED = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
+_SHORT_CHARACTERS = 256
+
+
+def _through(name: str, value: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
+def _own_nodes(node: nodes.Node) -> Iterator[nodes.Node]:
+    """All but the bodies that count their own steps."""
+    for child in node.iter_child_nodes(exclude=("body",) if isinstance(node, _REPEATED) else ()):
+        yield child
+        yield from _own_nodes(child)
+
+
+def _step_filter(node: nodes.Node, *parts: nodes.Node) -> nodes.Filter:
+    """A step for each node, whether or not its branch is taken."""
+    count = sum(1 for part in (node, *parts) for _ in (part, *_own_nodes(part)))
+    return _through(_STEP, nodes.Const(count, lineno=node.lineno))
+
+
+def _is_short(value: nodes.Node) -> bool:
+    return isinstance(value, nodes.Const) and len(str(value.value)) <= _SHORT_CHARACTERS
+
+
+def _read(value: nodes.Expr) -> nodes.Expr:
+    return value if _is_short(value) else _through(_READ, value)
+
+
+class _Metering(NodeTransformer):
+    def generic_visit(self, node: nodes.Node, *args: object, **kwargs: object) -> nodes.Node:
+        if not isinstance(node, _REPEATED):
+            return self._metered(super().generic_visit(node))
+        step = _step_filter(node, *node.body)
+        super().generic_visit(node)
+        node.body.insert(0, nodes.ExprStmt(step, lineno=node.lineno))
+        if isinstance(node, nodes.For) and node.test is not None:
+            node.test = nodes.And(_step_filter(node), node.test, lineno=node.lineno)
+        if isinstance(node, nodes.CallBlock):
+            write = nodes.Filter(None, _WRITE, [], [], None, None, lineno=node.lineno)
+            return nodes.FilterBlock([node], write, lineno=node.lineno)
+        return node
+
+    def _metered(self, node: nodes.Node) -> nodes.Node:
+        match node:
+            case nodes.Output():
+                node.nodes = [_through(_WRITE, part) for part in node.nodes]
+            case nodes.FilterBlock():
+                node.filter = _through(_WRITE, node.filter)
+            case nodes.Concat():
+                return _through(_CONCAT, nodes.Tuple(node.nodes, "load", lineno=node.lineno))
+            case nodes.Compare():
+                sides = (node.expr, *(operand.expr for operand in node.ops))
+                is_plain = len(node.ops) == 1 and node.ops[0].op in ("eq", "ne")
+                if not (is_plain and any(map(_is_short, sides))):
+                    node.expr = _read(node.expr)
+                    for operand in node.ops:
+                        operand.expr = _read(operand.expr)
+            case nodes.Pair():
+                node.key = _read(node.key)
+            case nodes.Getitem(arg=nodes.Slice()) | nodes.List() | nodes.Dict():
+                return _through(_MADE, node)
+            case nodes.Tuple(ctx="load"):
+                return _through(_MADE, node)
+            case nodes.Getitem():
+                node.arg = _read(node.arg)
+        return node
+
 
 _meter: ContextVar[Meter] = ContextVar("meter")
 
@@ -108,7 +184,7 @@ def _run(name: str, subject: Any, arguments: Sequence[Any], operation: Callable[
         size += meter.size(subject)
     meter.scan(size)
     meter.step(_STEPS_A_CALL)
-    if check := growth.CHECKS.get(name):
+    if check := CHECKS.get(name):
         check(meter, subject, arguments)
     meter.enter()
     try:
@@ -140,11 +216,11 @@ def _step(_: Context, count: int) -> bool:
 
 
 _HOOKS: dict[str, Callable[..., Any]] = {
-    rewriting.STEP: _step,
-    rewriting.READ: lambda _, value: _meter.get().read(value),
-    rewriting.MADE: lambda _, value: _meter.get().made(value),
-    rewriting.WRITE: lambda _, value: _meter.get().write(value),
-    rewriting.CONCAT: _concat,
+    _STEP: _step,
+    _READ: lambda _, value: _meter.get().read(value),
+    _MADE: lambda _, value: _meter.get().made(value),
+    _WRITE: lambda _, value: _meter.get().write(value),
+    _CONCAT: _concat,
 }
 
 
@@ -189,7 +265,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         meter = _meter.get()
         if operator == "+" and type(left) is str and type(right) is str:
             return meter.made_text(left + right)
-        if check := growth.CHECKS.get(operator):
+        if check := CHECKS.get(operator):
             check(meter, left, [right])
         elif operator == "-":  # which takes a dict's keys from anything that can be listed
             left, right = meter.read(left), meter.read(right)
@@ -207,7 +283,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             raise SecurityError(f"the method {name!r} is not allowed")
         if name in ("format", "format_map") and isinstance(subject, str):
             named = arguments[0] if name == "format_map" and arguments else keywords
-            growth.check_format(self, _meter.get(), subject, arguments, named)
+            check_format(self, _meter.get(), subject, arguments, named)
             name = ""
         elif name in ("join", "fromkeys"):
             arguments = tuple(map(_listed, arguments))
@@ -235,7 +311,7 @@ class Template:
         environment = _Environment()
         try:
             source.encode()
-            tree = rewriting.Metering().visit(_parsed(environment, file, source))
+            tree = _Metering().visit(_parsed(environment, file, source))
             self._compiled = environment.from_string(tree.set_environment(environment))
         except UnicodeEncodeError:
             raise ModelFileError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
