@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from moe_sdk._base.errors import ModelFileError
-from moe_sdk._checkpoints.files import ModelFolder
+from moe_sdk._checkpoints.files import ModelFolder, Span
 from moe_sdk._checkpoints.formats import StoredFormat
 
 _SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1}
@@ -29,12 +29,6 @@ class ScaleGrid:
     first_row: int
     """The matrix may be a run of the rows that the grid covers."""
 
-    def bytes_for(self, rows: int) -> range:
-        """Where in the file the scales of a matrix of that many rows are."""
-        row_bytes = self.columns * _SCALE_BYTES[self.format]
-        first, end = self.first_row // self.tile_rows, -(-(self.first_row + rows) // self.tile_rows)
-        return range(self.offset + first * row_bytes, self.offset + end * row_bytes)
-
 
 @dataclass(slots=True)
 class Tensor:
@@ -52,6 +46,20 @@ class Tensor:
     def __post_init__(self) -> None:
         blocks = math.prod(self.shape) // self.format.block_weights
         self.size_bytes = blocks * self.format.block_bytes
+
+    @property
+    def span(self) -> Span:
+        return Span(self.file, self.offset, self.size_bytes)
+
+    @property
+    def scale_span(self) -> Span | None:
+        """Where the scales of a matrix's rows are, if they lie apart from it."""
+        if (grid := self.scales) is None:
+            return None
+        row_bytes = grid.columns * _SCALE_BYTES[grid.format]
+        first = grid.first_row // grid.tile_rows
+        end = -(-(grid.first_row + self.shape[0]) // grid.tile_rows)
+        return Span(grid.file, grid.offset + first * row_bytes, (end - first) * row_bytes)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -142,13 +142,25 @@ def opened(path: Path, error: type[MoeError] = ModelFileError) -> Iterator[tuple
         raise error(f"{path}: cannot be read: {failure.strerror}") from failure
 
 
-def read_range(path: Path, offset: int, size: int) -> bytes:
-    with opened(path) as (file, _):
-        file.seek(offset)
-        content = file.read(size)
-    if len(content) < size:
-        raise ModelFileError(f"{path}: is truncated before byte {offset + size}; download it again")
-    return content
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A range of a file's bytes."""
+
+    file: Path
+    offset: int
+    size: int
+
+    def pieces(self, piece_bytes: int) -> Iterator[bytes]:
+        """The file is not held open between pieces, so a reader may stop at any point."""
+        for start in range(self.offset, self.offset + self.size, piece_bytes):
+            end = min(start + piece_bytes, self.offset + self.size)
+            with opened(self.file) as (file, _):
+                file.seek(start)
+                piece = file.read(end - start)
+            if start + len(piece) < end:
+                cause = f"is truncated before byte {end}; download it again"
+                raise ModelFileError(f"{self.file}: {cause}")
+            yield piece
 
 
 def stamp(path: Path) -> tuple[int, int]:

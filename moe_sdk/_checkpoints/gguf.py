@@ -84,7 +84,8 @@ class _Header:
     tensors: list[Tensor]
 
 
-def _tensor_entry(path: Path, reader: _Reader) -> tuple[dict[str, Any], int]:
+def _read_tensor(path: Path, reader: _Reader) -> Tensor:
+    """Its offset counts from the start of the data, which is known only after the header."""
     name = reader.string(limits.NAME_LENGTH)
     dimensions = reader.integer(4)
     if not 1 <= dimensions <= _MOST_DIMENSIONS:
@@ -95,7 +96,7 @@ def _tensor_entry(path: Path, reader: _Reader) -> tuple[dict[str, Any], int]:
         raise UnsupportedModelError(f"{path}: tensor {name} has the unknown GGUF type {kind}")
     if shape[-1] % GGUF_FORMATS[kind].block_weights:
         raise ModelFileError(f"{path}: is damaged: the rows of {name} are not whole blocks")
-    return {"name": name, "shape": shape, "format": GGUF_FORMATS[kind]}, reader.integer(8)
+    return Tensor(name, GGUF_FORMATS[kind], shape, path, reader.integer(8))
 
 
 def _read_header(path: Path, opened: files.Opener, totals: limits.Totals) -> _Header:
@@ -111,13 +112,13 @@ def _read_header(path: Path, opened: files.Opener, totals: limits.Totals) -> _He
             reader.string(limits.NAME_LENGTH): reader.value(reader.integer(4))
             for _ in range(reader.count(limits.GGUF_KEYS, 13))
         }
-        entries = [_tensor_entry(path, reader) for _ in range(tensor_count)]
+        tensors = [_read_tensor(path, reader) for _ in range(tensor_count)]
     totals.add(limits.HEADERS.size, path, reader.position)
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         raise ModelFileError(f"{path}: is damaged: its alignment is {alignment!r:.80}")
-    data_offset = reader.position + -reader.position % alignment
-    tensors = [Tensor(file=path, offset=data_offset + at, **fields) for fields, at in entries]
+    for tensor in tensors:
+        tensor.offset += reader.position + -reader.position % alignment
     check_ranges(path, file_bytes, tensors)
     return _Header(metadata, tensors)
 

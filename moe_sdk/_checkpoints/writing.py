@@ -4,17 +4,26 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import orjson
 
+from moe_sdk._checkpoints.formats import SAFETENSORS_FORMATS
 
-def header(metadata: Mapping[str, str], entries: Mapping[str, Any], alignment: int) -> bytes:
-    """All that comes before the first tensor."""
-    text = orjson.dumps({"__metadata__": metadata, **entries})
+
+def header(
+    metadata: Mapping[str, str], tensors: Iterable[tuple[str, str, int]], alignment: int
+) -> bytes:
+    """All that precedes a file's data. Each tensor is a vector: a name, a type and its bytes."""
+    entries, offset = dict[str, Any](__metadata__=metadata), 0
+    for name, dtype, size in tensors:
+        shape = [size // SAFETENSORS_FORMATS[dtype].block_bytes]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
+        offset += size
+    text = orjson.dumps(entries)
     text += b" " * (-(8 + len(text)) % alignment)
     return len(text).to_bytes(8, "little") + text
 

@@ -3,17 +3,14 @@
 Nothing is decoded. Integer codes are always finite, so only the floats of each block are checked.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from moe_sdk._base.progress import Progress
-from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Tensor
-from moe_sdk._checkpoints.formats import StoredFormat
+from moe_sdk._checkpoints.files import Span
 from moe_sdk._compiler.binding import Program
 
 _PIECE_BYTES = 4 << 20
@@ -48,65 +45,30 @@ _FLOATS: dict[str, tuple[_Float, ...]] = {
 }
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class _Blocks:
-    file: Path
-    offset: int
-    size_bytes: int
-    block_bytes: int
-    floats: tuple[_Float, ...]
-
-    def are_finite(self, on_read: Callable[[int], None]) -> bool:
-        finite = True
-        piece_bytes = _PIECE_BYTES // self.block_bytes * self.block_bytes
-        for start in range(0, self.size_bytes, piece_bytes):
-            size = min(piece_bytes, self.size_bytes - start)
-            piece = files.read_range(self.file, self.offset + start, size)
-            for each in self.floats:
-                count, strides = size // self.block_bytes, (self.block_bytes,)
-                bits = np.ndarray(count, f"<u{each.size_bytes}", piece, each.offset, strides)
-                mask = bits.dtype.type(each.mask)
-                finite = finite and (bits & mask).max() != mask
-            on_read(size)
-        return bool(finite)
-
-
-def _floats_of(kind: StoredFormat) -> tuple[_Float, ...]:
-    has_scale_apart = (kind.name, kind.block_bytes) == ("MXFP4", 16)
-    return () if has_scale_apart else _FLOATS[kind.name]
-
-
-def _parts(tensor: Tensor) -> list[_Blocks]:
-    codes = _Blocks(
-        file=tensor.file,
-        offset=tensor.offset,
-        size_bytes=tensor.size_bytes,
-        block_bytes=tensor.format.block_bytes,
-        floats=_floats_of(tensor.format),
-    )
-    if (grid := tensor.scales) is None:
-        return [codes]
-    (scale,) = _FLOATS[grid.format]
-    place = grid.bytes_for(math.prod(tensor.shape[:-1]))
-    scales = _Blocks(
-        file=grid.file,
-        offset=place.start,
-        size_bytes=len(place),
-        block_bytes=scale.size_bytes,
-        floats=(scale,),
-    )
-    return [codes, scales]
-
-
-def stored_bytes(tensor: Tensor) -> int:
-    """With its scales."""
-    return sum(part.size_bytes for part in _parts(tensor))
+def _blocks_are_finite(
+    span: Span, block_bytes: int, floats: tuple[_Float, ...], on_read: Callable[[int], None]
+) -> bool:
+    finite = True
+    for piece in span.pieces(_PIECE_BYTES // block_bytes * block_bytes):
+        count = len(piece) // block_bytes
+        for each in floats:
+            bits = np.ndarray(count, f"<u{each.size_bytes}", piece, each.offset, (block_bytes,))
+            mask = bits.dtype.type(each.mask)
+            finite = finite and (bits & mask).max() != mask
+        on_read(len(piece))
+    return bool(finite)
 
 
 def is_finite(tensor: Tensor, on_read: Callable[[int], None]) -> bool:
-    """Reads all of a tensor that the core can use, and calls `on_read` with each piece's size."""
-    verdicts = [part.are_finite(on_read) for part in _parts(tensor)]
-    return all(verdicts)
+    """Reads the whole tensor and its scales, and calls `on_read` with the size of each piece."""
+    kind = tensor.format
+    has_scales_apart = (kind.name, kind.block_bytes) == ("MXFP4", 16)
+    floats = () if has_scales_apart else _FLOATS[kind.name]
+    finite = _blocks_are_finite(tensor.span, kind.block_bytes, floats, on_read)
+    if tensor.scales and (span := tensor.scale_span):
+        floats = _FLOATS[tensor.scales.format]
+        finite &= _blocks_are_finite(span, floats[0].size_bytes, floats, on_read)
+    return finite
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -133,7 +95,8 @@ def find_damage(program: Program, on_progress: Callable[[Progress], object]) -> 
     weights = [(tensor, experts.get(weight, {})) for weight, tensor in program.tensors.items()]
     weights += [(tensor, {}) for tensor in program.head_tensors.values()]
     weights.sort(key=lambda pair: (pair[0].file, pair[0].offset))
-    done, total = 0, sum(stored_bytes(tensor) for tensor, _ in weights)
+    spans = (span for tensor, _ in weights for span in (tensor.span, tensor.scale_span) if span)
+    done, total = 0, sum(span.size for span in spans)
 
     def on_read(size_bytes: int) -> None:
         nonlocal done

@@ -26,15 +26,6 @@ _SIGNED_KEYS = ("format", "version", "weights", "state_key", "state_sha256")
 _PIECE_BYTES = 2 << 20
 
 
-def _header(metadata: Mapping[str, str], sizes: list[int]) -> bytes:
-    entries: dict[str, Any] = {}
-    for index, (name, kind) in enumerate(_TYPES.items()):
-        first, size = sum(sizes[:index]), sizes[index]
-        shape = [size // 4 if kind == "I32" else size]
-        entries[name] = {"dtype": kind, "shape": shape, "data_offsets": [first, first + size]}
-    return writing.header(metadata, entries, 8)
-
-
 def _signature(metadata: Mapping[str, Any], small_tensors: list[bytes]) -> str:
     digest = hashlib.sha256("\n".join(metadata[key] for key in _SIGNED_KEYS).encode())
     for content in small_tensors:
@@ -74,7 +65,8 @@ def write(path: Path, identity: Identity, contents: Contents, check: Callable[[]
     def header() -> bytes:
         values = (FORMAT, VERSION, identity.weights, identity.state, state.hexdigest())
         metadata = dict(zip(_SIGNED_KEYS, values, strict=True))
-        return _header(metadata | {"sha256": _signature(metadata, small)}, sizes)
+        metadata["sha256"] = _signature(metadata, small)
+        return writing.header(metadata, zip(_TYPES, _TYPES.values(), sizes, strict=True), 8)
 
     try:
         target = Path(os.path.realpath(path))

@@ -15,6 +15,7 @@ import orjson
 from moe_sdk import ir
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Tensor
+from moe_sdk._checkpoints.files import Span
 from moe_sdk._checkpoints.formats import GGUF_FORMATS
 from moe_sdk._compiler.binding import Program
 
@@ -30,13 +31,6 @@ _SAMPLES = 64
 _SAMPLE_BYTES = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    file: Path
-    offset: int
-    size: int
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Part:
     role: str
@@ -48,10 +42,6 @@ class Part:
     @property
     def converted(self) -> bool:
         return self.packed.format != self.source.format
-
-    @property
-    def span(self) -> Span:
-        return Span(self.source.file, self.source.offset, self.source.size_bytes)
 
     def description(self) -> dict[str, Any]:
         packed, grid = self.packed, self.packed.scales
@@ -76,7 +66,7 @@ class PackedExpert:
     """They follow the parts, as they are."""
 
     def spans(self) -> list[Span]:
-        return [part.span for part in self.parts] + self.scale_spans
+        return [part.source.span for part in self.parts] + self.scale_spans
 
 
 def _roles(expert: ir.FeedForward) -> Iterator[tuple[str, ir.Weight]]:
@@ -104,13 +94,11 @@ def _pack(
         parts.append(Part(role=role, weight=weight, source=source, packed=packed))
         size += packed.size_bytes
     for index, part in enumerate(parts):
-        if (grid := part.source.scales) is None:
-            continue
-        place = grid.bytes_for(part.source.shape[0])
-        scale_spans.append(Span(grid.file, place.start, len(place)))
-        moved = replace(grid, offset=size, first_row=grid.first_row % grid.tile_rows)
-        parts[index] = replace(part, packed=replace(part.packed, scales=moved))
-        size += len(place)
+        if (grid := part.source.scales) and (span := part.source.scale_span):
+            scale_spans.append(span)
+            moved = replace(grid, offset=size, first_row=grid.first_row % grid.tile_rows)
+            parts[index] = replace(part, packed=replace(part.packed, scales=moved))
+            size += span.size
     size += -size % ALIGNMENT
     return PackedExpert(name=name, offset=offset, size=size, parts=parts, scale_spans=scale_spans)
 
@@ -134,16 +122,6 @@ class Layout:
         """The bytes of the checkpoint that the sidecar is made from, in its order."""
         return [span for expert in self.experts for span in expert.spans()]
 
-    def tensor_entries(self) -> dict[str, Any]:
-        return {
-            expert.name: {
-                "dtype": "U8",
-                "shape": [expert.size],
-                "data_offsets": [expert.offset, expert.offset + expert.size],
-            }
-            for expert in self.experts
-        }
-
     def metadata(self) -> dict[str, str]:
         """All of it but what names the checkpoint."""
         numbers: dict[bytes, int] = {}
@@ -164,7 +142,7 @@ class Layout:
         spans, digest = self.spans(), hashlib.sha256()
         for index in range(_SAMPLES):
             span = spans[index * len(spans) // _SAMPLES]
-            digest.update(files.read_range(span.file, span.offset, min(span.size, _SAMPLE_BYTES)))
+            digest.update(next(span.pieces(_SAMPLE_BYTES), b""))
         return digest.hexdigest()
 
     def source_stamps(self) -> str:

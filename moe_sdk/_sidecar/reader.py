@@ -38,14 +38,12 @@ class Sidecar:
     def _compare_digests(self) -> Iterator[Progress]:
         spans = self.layout.spans()
         total, done, reported, digest = sum(span.size for span in spans), 0, 0, hashlib.sha256()
-        for span in spans:
-            for start in range(0, span.size, _PIECE_BYTES):
-                size = min(_PIECE_BYTES, span.size - start)
-                digest.update(files.read_range(span.file, span.offset + start, size))
-                done += size
-                if done == total or done >= reported + _BYTES_PER_REPORT:
-                    reported = done
-                    yield Progress(stage="sidecar", done=done, total=total)
+        for piece in (piece for span in spans for piece in span.pieces(_PIECE_BYTES)):
+            digest.update(piece)
+            done += len(piece)
+            if done == total or done >= reported + _BYTES_PER_REPORT:
+                reported = done
+                yield Progress(stage="sidecar", done=done, total=total)
         if digest.hexdigest() != self.unchecked_digest:
             raise _stale(self.path)
 

@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from moe_sdk._base.errors import ModelFileError, MoeError, NumericError, UnsupportedModelError
 from moe_sdk._base.progress import Progress
-from moe_sdk._checkpoints import files, writing
+from moe_sdk._checkpoints import writing
 from moe_sdk._checkpoints.checkpoint import Tensor
 from moe_sdk._compiler.binding import Program
 from moe_sdk._sidecar.layout import ALIGNMENT, Encoding, Layout, PackedExpert, Part
@@ -25,7 +24,8 @@ _PIECE_BYTES = 256 << 10
 
 
 def _header(layout: Layout, source: dict[str, str]) -> bytes:
-    return writing.header(layout.metadata() | source, layout.tensor_entries(), ALIGNMENT)
+    tensors = ((expert.name, "U8", expert.size) for expert in layout.experts)
+    return writing.header(layout.metadata() | source, tensors, ALIGNMENT)
 
 
 def _convert(stored: bytes, part: Part | None) -> bytes:
@@ -51,15 +51,12 @@ def _pieces(
     parts = [*expert.parts, *[None] * len(expert.scale_spans)]
     for span, part in zip(expert.spans(), parts, strict=True):
         # Each block of a transposed matrix has weights from all over it, so that is read whole.
-        turned = part is not None and part.converted and part.source.transposed
-        step = span.size if turned else _PIECE_BYTES
-        for start in range(0, span.size, step):
-            stored = files.read_range(span.file, span.offset + start, min(step, span.size - start))
+        transpose = part is not None and part.converted and part.source.transposed
+        for stored in span.pieces(span.size if transpose else _PIECE_BYTES):
             on_read(stored)
-            if part is not None and turned:
-                stored = _transposed(stored, part.source)
-            for first in range(0, len(stored), _PIECE_BYTES):
-                yield stored[first : first + _PIECE_BYTES], part
+            rows = _transposed(stored, part.source) if part and transpose else stored
+            for first in range(0, len(rows), _PIECE_BYTES):
+                yield rows[first : first + _PIECE_BYTES], part
 
 
 def _write_experts(
@@ -80,17 +77,6 @@ def _write_experts(
             file.write(bytes(-file.tell() % ALIGNMENT))
     on_progress(Progress(stage="sidecar", done=total, total=total))
     return digest.hexdigest()
-
-
-@contextmanager
-def _replacing(path: Path, size_bytes: int) -> Iterator[BinaryIO]:
-    try:
-        with writing.replacing(path, size_bytes) as file:
-            yield file
-    except OSError as error:
-        raise ModelFileError(
-            f"{path}: cannot be written: {error.strerror}; choose another place with --output"
-        ) from error
 
 
 def _check(program: Program, layout: Layout, path: Path) -> None:
@@ -130,10 +116,17 @@ def write_sidecar(
         "source_sha256": hashlib.sha256().hexdigest(),  # holds the place of the real one
     }
     header_bytes = len(_header(layout, source))
-    with _replacing(path, header_bytes + sum(expert.size for expert in layout.experts)) as file:
-        file.seek(header_bytes)
-        source["source_sha256"] = _write_experts(layout, file, threads, on_progress)
-        if layout.source_stamps() != source["source_stamps"]:
-            raise ModelFileError(f"{program.config_file}: changed during packing; pack it again")
-        file.seek(0)
-        file.write(_header(layout, source))
+    size_bytes = header_bytes + sum(expert.size for expert in layout.experts)
+    try:
+        with writing.replacing(path, size_bytes) as file:
+            file.seek(header_bytes)
+            source["source_sha256"] = _write_experts(layout, file, threads, on_progress)
+            if layout.source_stamps() != source["source_stamps"]:
+                cause = "changed during packing; pack it again"
+                raise ModelFileError(f"{program.config_file}: {cause}")
+            file.seek(0)
+            file.write(_header(layout, source))
+    except OSError as error:
+        raise ModelFileError(
+            f"{path}: cannot be written: {error.strerror}; choose another place with --output"
+        ) from error

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from moe_sdk._text.assets import TextAssets
-from moe_sdk._text.markup.protocol import Opening, Parsed, Parser, Wanted
+from moe_sdk._text.markup.protocol import Opening, Parsed, Parser, Wanted, partial_match
 from moe_sdk._text.tokenizer import Tokenizer
 
 
@@ -114,15 +114,7 @@ class VisibleText:
             self.stopped = True
             self.held = ""
             return text[: min(hits)[1]]
-        earliest = max(0, len(text) - max(map(len, stops), default=0))
-        safe = next(
-            (
-                start
-                for start in range(earliest, len(text))
-                if any(stop.startswith(text[start:]) for stop in stops)
-            ),
-            len(text),
-        )
+        safe = partial_match(text, stops)
         self.held = text[safe:]
         return text[:safe]
 

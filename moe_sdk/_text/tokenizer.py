@@ -40,7 +40,7 @@ _TRIE_BLOCK_BYTES = 1024
 
 
 @contextmanager
-def naming_failures(file: Path) -> Iterator[None]:
+def _naming_failures(file: Path) -> Iterator[None]:
     """Around calls of the library, which raises plain Exception or panics."""
     try:
         yield
@@ -53,10 +53,12 @@ def naming_failures(file: Path) -> Iterator[None]:
 
 
 def _steps(step: _Spec | None) -> Iterator[_Spec]:
+    """A normalizer, pre-tokenizer or decoder, and all the steps that it holds."""
     if step is not None:
         yield step
-        for inner in (*step.get("normalizers", ()), *step.get("pretokenizers", ())):
-            yield from _steps(inner)
+        for key in ("normalizers", "pretokenizers", "decoders"):
+            for inner in step.get(key, ()):
+                yield from _steps(inner)
 
 
 def _check_character_map(encoded: str) -> None:
@@ -109,7 +111,7 @@ def _without_gaps(file: Path, vocabulary: dict[str, int]) -> dict[str, int]:
 
 def checked_spec(file: Path, spec: _Spec) -> _Spec:
     """`spec` is the content of a tokenizer.json."""
-    with naming_failures(file):
+    with _naming_failures(file):
         steps = [*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))]
         limits.TOKENIZER_STEPS.check(file, len(steps))
         limits.TOKENIZER_GROWTH.check(file, math.ceil(math.prod(map(_growth, steps))))
@@ -162,13 +164,6 @@ def _ids_of(encoding: Any) -> NDArray[Any]:
     return ids
 
 
-def _decoder_steps(decoder: Any) -> Iterator[dict[str, Any]]:
-    if decoder:
-        yield decoder
-        for inner in decoder.get("decoders", ()):
-            yield from _decoder_steps(inner)
-
-
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
 
@@ -188,14 +183,14 @@ class Tokenizer:
         special, and those within `tags` are the markers."""
         self._vocabulary_size = vocabulary_size
         self._file = file
-        with naming_failures(file):
+        with _naming_failures(file):
             self._read_decoder(file, spec)
             self._build(spec, controls, tags)
             # 0.23 finds some faults of a file only when it is used.
             self._library.encode("a b", add_special_tokens=False)
 
     def _read_decoder(self, file: Path, spec: dict[str, Any]) -> None:
-        steps = {step["type"]: step for step in _decoder_steps(spec.get("decoder"))}
+        steps = {step["type"]: step for step in _steps(spec.get("decoder") or None)}
         self._byte_level = "ByteLevel" in steps
         if not self._byte_level and not steps.keys() & {"ByteFallback", "Metaspace"}:
             raise UnsupportedModelError(
@@ -277,7 +272,7 @@ class Tokenizer:
         # In 0.23 only the batch calls release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
         try:
-            with naming_failures(self._file):
+            with _naming_failures(self._file):
                 (encoding,) = encode([text], add_special_tokens=False)
                 ids = self._true_ids[_ids_of(encoding)]
         except ModelFileError as error:

@@ -36,7 +36,7 @@ def _target(root: Json, reference: str) -> object:
     return found
 
 
-def _without(schema: Json, key: str) -> Json:
+def without(schema: Mapping[str, Any], key: str) -> Json:
     return {name: value for name, value in schema.items() if name != key}
 
 
@@ -54,7 +54,7 @@ def resolved(root: Json) -> Json:
     reference = root.get("$ref")
     target = _target(root, reference) if isinstance(reference, str) else None
     is_sound = isinstance(target, dict) and isinstance(target.get("properties", {}), dict)
-    return target | _without(root, "$ref") if isinstance(target, dict) and is_sound else root
+    return target | without(root, "$ref") if isinstance(target, dict) and is_sound else root
 
 
 def standalone(part: Json, root: Json) -> Json:
@@ -78,7 +78,7 @@ def alternatives(schema: object, root: Json, depth: int = 0) -> Iterator[Json]:
     elif key := next((key for key in _UNIONS if isinstance(schema.get(key), list)), None):
         for inner in schema[key]:
             for each in alternatives(inner, root, depth + 1):
-                yield from alternatives(_without(schema, key) | each, root, depth + 1)
+                yield from alternatives(without(schema, key) | each, root, depth + 1)
     elif isinstance(kinds := schema.get("type"), list):
         for each in (schema | {"type": kind} for kind in kinds):
             listed = choices(each)
@@ -175,8 +175,7 @@ def _tool(given: object) -> Tool:
     if isinstance(given, Mapping):
         if given.get("type", "function") != "function":
             raise ValueError(f"only tools of type 'function' are supported, not {given['type']!r}")
-        flat = {key: value for key, value in given.items() if key != "type"}
-        function = copied_json("a tool", given.get("function", flat))
+        function = copied_json("a tool", given.get("function", without(given, "type")))
     elif callable(given):
         function = copied_json("a tool", _described(given))
     else:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from moe_sdk._base.json_values import Json
 from moe_sdk._text.tokenizer import Tokenizer
-from moe_sdk._text.tools import mapped
+from moe_sdk._text.tools import mapped, without
 
 # Enough for indented JSON, and an end to a model that would write spaces for ever.
 _WHITESPACE = r"[ \n\t]{1,24}"
@@ -24,9 +24,8 @@ def json_value(schema: Json, **options: bool) -> str:
 
 def _enforceable(schema: Json) -> Json:
     pattern = schema.get("pattern")
-    if isinstance(pattern, str) and _LOOKS_AROUND.search(pattern):
-        return {key: value for key, value in schema.items() if key != "pattern"}
-    return schema
+    looks_around = isinstance(pattern, str) and _LOOKS_AROUND.search(pattern)
+    return without(schema, "pattern") if looks_around else schema
 
 
 def tool_value(schema: Json) -> str:

@@ -51,6 +51,13 @@ class Wanted:
         return self.must_call or self.answer is not None
 
 
+def partial_match(text: str, strings: Sequence[str]) -> int:
+    """Where an end of `text` starts that more text could complete to one of `strings`."""
+    starts = range(max(0, len(text) - max(map(len, strings), default=0)), len(text))
+    partial = (at for at in starts if any(each.startswith(text[at:]) for each in strings))
+    return next(partial, len(text))
+
+
 class Parser(Protocol):
     """What it gives does not depend on how the text is split. `copy.copy` forks it."""
 

@@ -15,7 +15,7 @@ from typing import Self
 from moe_sdk._base.json_values import Json
 from moe_sdk._text.markup.calls import CallForm, Scan
 from moe_sdk._text.markup.lark import Lark, either
-from moe_sdk._text.markup.protocol import Call, Opening, Parsed, Wanted
+from moe_sdk._text.markup.protocol import Call, Opening, Parsed, Wanted, partial_match
 from moe_sdk._text.messages import Message
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk.ir import Thinking
@@ -89,11 +89,8 @@ def _begins(text: str, heads: tuple[str, ...]) -> bool | None:
 
 def _first_start(text: str, starts: tuple[str, ...]) -> tuple[int, str]:
     """Where the first start tag is, or where one may be beginning; the tag is empty then."""
-    if hits := [(at, tag) for tag in starts if (at := text.find(tag)) >= 0]:
-        return min(hits)
-    places = range(max(0, len(text) - max(map(len, starts))), len(text))
-    partial = (at for at in places if any(tag.startswith(text[at:]) for tag in starts))
-    return next(partial, len(text)), ""
+    hits = [(at, tag) for tag in starts if (at := text.find(tag)) >= 0]
+    return min(hits) if hits else (partial_match(text, starts), "")
 
 
 @dataclass(slots=True)
