@@ -1,4 +1,4 @@
-"""What every built-in family shares: the checks, the sizes, plain attention, and both ends."""
+"""What every built-in family shares: the checks, the sizes, attention, embedding and head."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ _UNUSED = ("*.rotary_emb.inv_freq", "*.input_scale", "*.self_attn.[kv]_scale")
 
 
 def _check_quantization(quantization: ir.Config) -> None:
-    """Zero points and other packings need no check here: their tensors are refused by name."""
+    """Zero points and other packings need no check: binding refuses their unread tensors."""
     quantization.require("quant_method", "fp8", "mxfp4", "compressed-tensors")
     quantization.require("weight_block_size", [128, 128])
     quantization.require("transform_config", {})
@@ -38,8 +38,8 @@ class Decoder:
         prefix: str = "model.",
         may_look_ahead: bool = False,
     ) -> None:
-        """`epsilon` is the family's default. A GGUF's norms already have their offset. `prefix`
-        is for a folder with no embedding to show its own."""
+        """`epsilon` is the family's default. A GGUF's norms already include `norm_offset`.
+        `prefix` starts the tensors' names if there is no embedding to take a prefix from."""
         _check_quantization(config.section("quantization_config"))
         self._outer_config = config
         self.config = config = config.section("text_config") if "text_config" in config else config
@@ -72,13 +72,13 @@ class Decoder:
         return self.top.count("head_dim", "attention.key_length", default, most=_limits.HEAD_SIZE)
 
     def rope_width(self, share: float = 1) -> int:
-        """`share` of a head is the family's default."""
+        """How many values of a head the rope turns. `share` is the family's default fraction."""
         config, size, key = self.config, self.head_size, "partial_rotary_factor"
         share = rope_section(config).number(key, config.number(key, share))
         return config.count("rope.dimension_count", int(size * share), most=size)
 
     def whole_rope_width(self) -> int:
-        """For families in which transformers ignores a partial rope, or fails on one."""
+        """Refuses a partial rope, for families in which transformers ignores it or fails."""
         for settings in (self.config, rope_section(self.config)):
             settings.require("partial_rotary_factor", 1)
         return self.rope_width()
@@ -92,7 +92,7 @@ class Decoder:
         return replace(self.body, prefixes=("mtp.", f"blk.{self.layer_count}."))
 
     def layer_types(self, *supported: str, key: str = "layer_types") -> list[str]:
-        """Empty if the settings have none."""
+        """The type of each layer, or an empty list if the settings do not say."""
         kinds = listed(self.config, key, str)
         if unknown := [kind for kind in kinds if kind not in supported]:
             raise self.config.unsupported(f"{key} = {unknown[0]!r:.80}")

@@ -24,7 +24,7 @@ def feed_forward(
     )
 
 
-# These avoid dataclasses.replace, which is slow for the 70,000 matrices of a large model.
+# The next three avoid dataclasses.replace, which is slow for a large model's 70,000 matrices.
 def _item(index: int, weight: ir.Weight) -> ir.Weight:
     name, rows, scales = weight.name, weight.rows, weight.scales
     return ir.Weight(name, index=index, rows=rows, transposed=weight.transposed, scales=scales)
@@ -57,7 +57,7 @@ def unstacked(stack: ir.FeedForward, count: int) -> list[ir.FeedForward]:
 def experts_of(
     source: Source, count: int, width: int, activation: ir.Activation = SILU
 ) -> Sequence[ir.FeedForward]:
-    """`source` is within the mixture."""
+    """The Experts in any layout. `source` has the prefix of the MoE block."""
     fused_names = ("experts.gate_up_proj|input_linear", "ffn_gate_up_exps")
     if source.find(*fused_names):
         fused = source.linear(*fused_names)
@@ -76,14 +76,14 @@ def experts_of(
 
 
 def expert_counts(source: Source) -> tuple[int, int]:
-    """How many a layer has, and how many a token uses."""
+    """How many Experts a layer has, and how many a token uses."""
     key = "n_routed_experts|num_experts|num_local_experts"
     count = source.parts(key, "expert_count", most=_limits.EXPERTS)
     return count, source.count("num_experts_per_tok", "expert_used_count", most=count)
 
 
 def mixture(source: Source, width: int, activation: ir.Activation = SILU) -> ir.Mixture:
-    """With the IR's default routing. `source` is within the mixture."""
+    """An MoE block with the IR's default routing. `source` has the block's prefix."""
     count, top_k = expert_counts(source)
     return ir.Mixture(
         router=source.linear("gate|router|router.layer", "ffn_gate_inp"),

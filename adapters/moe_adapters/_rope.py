@@ -25,9 +25,9 @@ class RopeSettings:
     """The length that the model was first trained at."""
     slow_turns: float = 1
     fast_turns: float = 32
-    """Pairs that turn this often within the first context are spared from the scaling."""
+    """Pairs that turn this often within `first_context` tokens are not scaled."""
     whole_pairs: bool = True
-    """YaRN rounds the ends of its ramp."""
+    """Whether YaRN rounds the ends of its ramp."""
     magnitude: float = 1
     divisors: ir.Weight | None = None
 

@@ -20,7 +20,7 @@ _CODE_SUFFIXES = ("", "_packed", "_blocks")
 class Source:
     config: ir.Config
     prefixes: tuple[str, str] = ("", "")
-    """They come before each name."""
+    """The prefixes of tensors' names, in a folder and in a GGUF."""
     epsilon: float = 1e-6
     norm_offset: float = 0.0
 
@@ -44,7 +44,7 @@ class Source:
         return self.config.number(self.key(in_folder, in_gguf), default)
 
     def parts(self, in_folder: str, in_gguf: str, *, most: int) -> int:
-        """A count of things that are built one by one, for every layer."""
+        """A count of Experts or heads, which are built one by one for every layer."""
         layers = self.count("num_hidden_layers", "block_count", most=_limits.LAYERS)
         count = self.count(in_folder, in_gguf, most=most)
         if layers * count > _limits.PARTS:
@@ -74,7 +74,7 @@ class Source:
         return None
 
     def find(self, in_folder: str, in_gguf: str) -> ir.Weight | None:
-        """With or without ".weight", and with its scales if the checkpoint has it quantized."""
+        """Finds a tensor with or without ".weight", and its scales if it is quantized."""
         prefix = self.prefixes[self.is_gguf]
         for name in self._spellings(in_folder, in_gguf):
             if weight := self._find(f"{prefix}{name}.weight") or self._find(prefix + name):
@@ -82,7 +82,7 @@ class Source:
         return None
 
     def weight(self, in_folder: str, in_gguf: str) -> ir.Weight:
-        """The compiler reports one that is missing."""
+        """As `find`, but names a missing tensor anyway, so that the compiler reports it."""
         if weight := self.find(in_folder, in_gguf):
             return weight
         first = self._spellings(in_folder, in_gguf)[0]

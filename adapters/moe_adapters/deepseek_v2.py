@@ -9,7 +9,7 @@ from moe_adapters._rope import read_rope, rope_section, yarn_magnitude
 from moe_adapters._source import Source
 from moe_sdk import ir
 
-# The norms inside attention have this, whatever the settings say.
+# The norms inside attention have this epsilon, whatever the settings say.
 _INNER_EPSILON = 1e-6
 
 
@@ -45,7 +45,7 @@ def _maps(
 
 def _attention(source: Source, heads: int, rope: ir.Rope, gain: float) -> ir.LatentAttention:
     turned = 2 * len(rope.frequencies)
-    # Files with the maps apart give the latent's sizes under the usual keys.
+    # A GGUF with separate key and value maps gives the latent's sizes under the usual keys.
     key_size = source.count("qk_nope_head_dim", "attention.key_length_mla|attention.key_length")
     key_size -= turned if source.is_gguf else 0
     value_size = source.count("v_head_dim", "attention.value_length_mla|attention.value_length")
@@ -108,6 +108,6 @@ class DeepseekV2:
             return plain_layer(source, attention, feed_forward(source.within("mlp."), width))
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
-        # Some files hold the maps in both forms.
+        # Some GGUFs hold the key and value maps both fused and separate.
         split = "blk.0.attn_k_b.weight" in config.shapes
         return decoder.model("DeepSeek-V2", layers, skipped=["*.attn_kv_b.weight"] * split)

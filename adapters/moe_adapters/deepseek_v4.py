@@ -39,7 +39,7 @@ def _ratio(config: ir.Config, kind: str) -> int:
 
 
 def _rope_settings(decoder: Decoder) -> tuple[RopeSettings, RopeSettings]:
-    """Of the layers that have only a window, and of the others."""
+    """The rope of the layers that have only a window, and the rope of the compressed layers."""
     config, section = decoder.config, rope_section(decoder.config)
     if "main" in section and "compress" in section:  # as transformers saves them
         main, compress = (section.section(name) for name in ("main", "compress"))

@@ -13,7 +13,7 @@ class DFlash:
     architectures = ("DFlashDraftModel",)
 
     def describe_head(self, config: ir.Config) -> ir.DraftHead:
-        # Older checkpoints have these settings at the top.
+        # Older checkpoints have these settings at the top level of config.json.
         own = config.section("dflash_config")
         taps, mask, block = (
             own if key in own else config

@@ -53,7 +53,7 @@ class GptOss:
         decoder = Decoder(config, epsilon=1e-5)
         settings = read_rope(config, theta=150000)
         if decoder.is_gguf:
-            settings = replace(settings, whole_pairs=False)  # a GGUF cannot say so
+            settings = replace(settings, whole_pairs=False)  # GGUF has no key for `truncate`
         rope = settings.rope(decoder.whole_rope_width(), "half")
         window = decoder.top.count("sliding_window", "attention.sliding_window", 128)
         kinds = decoder.layer_types("sliding_attention", "full_attention")

@@ -31,7 +31,7 @@ class Qwen3Moe:
             experts = mixture(
                 inner, top.count("moe_intermediate_size", "expert_feed_forward_length")
             )
-            # A GGUF does not say, and the released models all do.
+            # A GGUF does not say whether to renormalise, and all the released models do.
             experts = with_routing(experts, source, renormalise=decoder.is_gguf)
             return plain_layer(source, attention, experts)
 

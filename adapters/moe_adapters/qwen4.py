@@ -54,7 +54,7 @@ def _table(source: Source) -> list[ir.Weight]:
     shards = [shard for shard in itertools.takewhile(bool, found) if shard] or [
         table.weight("", "")
     ]
-    scale = table.find(".weight_scale", "")  # in FP8, one for all of them
+    scale = table.find(".weight_scale", "")  # an FP8 table has one scale for all its shards
     return [replace(shard, scales=scale.name) for shard in shards] if scale else shards
 
 
@@ -104,10 +104,10 @@ class Qwen4Exp:
         config, rope = decoder.config, qwen3_5.text_rope(decoder)
         recurrent = qwen3_5.recurrent_layers(decoder, *_ATTENTION_TYPES)
         config.require("output_gate_type", "silu", "sigmoid")
-        # A GGUF does not say, and the released model's is a sigmoid.
+        # A GGUF does not name the output gate, and the released model's is a sigmoid.
         sigmoid = decoder.is_gguf or config.text("output_gate_type", "silu") == "sigmoid"
         gate: Literal["silu", "sigmoid"] = "sigmoid" if sigmoid else "silu"
-        # A folder counts these from 1.
+        # config.json counts these layers from 1.
         ngram_layers = [number - 1 for number in listed(config, "ple_layer_ids", int)]
         ngram_layers += listed(config, "ple.layers", int)
 

@@ -16,7 +16,7 @@ class Hardware:
     cores: int
     """The physical cores that this process may use."""
     instruction_sets: tuple[str, ...]
-    """Those for which there are kernels, fastest first."""
+    """The CPU's instruction sets for which there are kernels, fastest first."""
     available_bytes: int
     """The memory that this process could take, when the plan was made."""
 

@@ -10,7 +10,7 @@ Json: TypeAlias = dict[str, Any]
 
 
 def to_json(value: object) -> str:
-    """With the spaces that models were trained on."""
+    """Writes a space after each comma and colon, as in the text that models were trained on."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
@@ -26,10 +26,10 @@ def copied_json(name: str, value: object) -> Json:
 
 
 def from_json(text: str) -> Any:
-    """Takes newlines within strings, which models write. Raises only ValueError."""
+    """Accepts raw newlines within strings, which models write. Raises only ValueError."""
     try:
         value = json.loads(text, strict=False)
-        to_json(value).encode()  # which refuses NaN, infinities and lone surrogates
+        to_json(value).encode()  # refuses NaN, infinities and lone surrogates
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
     return value

@@ -42,7 +42,7 @@ class Totals:
 class JsonLimits:
     size: Limit
     values: Limit
-    """Parsed, a value of three bytes can take seventy."""
+    """Limited apart from the size, since a value of three bytes can take seventy once parsed."""
 
 
 SHARDS = Limit(4096, "files of weights in a model")
@@ -85,7 +85,7 @@ TEMPLATE_LENGTH = Limit(256 << 10, "characters in a chat template")
 TEMPLATE_NODES = Limit(1 << 14, "nodes in a chat template's syntax tree")
 TEMPLATE_CALLS = Limit(64, "nested calls in a chat template")
 TEMPLATE_INTEGER = Limit(64, "bits in a chat template's integers")
-# These three are for an empty chat, and grow with the input.
+# The next three limits hold for an empty chat, and grow with the input.
 TEMPLATE_STEPS = Limit(1 << 21, "steps of a chat template")
 TEMPLATE_VALUE = Limit(1 << 20, "characters in a chat template's output, or one of its values")
 TEMPLATE_HELD = Limit(1 << 23, "characters that a chat template holds at once")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
 
-_News = TypeVar("_News")
+_Event = TypeVar("_Event")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -22,7 +22,7 @@ class Progress:
 ProgressCallback: TypeAlias = Callable[[Progress], object]
 
 
-async def report(callback: Callable[[_News], object] | None, news: _News) -> None:
+async def report(callback: Callable[[_Event], object] | None, event: _Event) -> None:
     """Calls back in the caller's own task, so what the callback raises comes out of the call."""
-    if callback is not None and inspect.isawaitable(result := callback(news)):
+    if callback is not None and inspect.isawaitable(result := callback(event)):
         await result

@@ -71,7 +71,7 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 
 def path(name: str, value: object) -> Path:
-    """Absolute, since the application may change folder while a thread works on it."""
+    """The path is made absolute, since the working folder may change while a thread uses it."""
     return expanded(path_text(name, value)).absolute()
 
 

@@ -14,20 +14,20 @@ from moe_sdk._checkpoints.formats import StoredFormat
 _SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1}
 
 
-# These two are plain because a checkpoint can have 70,000 of them: frozen, and made by keyword,
-# they take several times as long.
+# ScaleGrid and Tensor are neither frozen nor keyword-only. A checkpoint can have 70,000 of each,
+# and such dataclasses take several times as long to make.
 @dataclass(slots=True)
 class ScaleGrid:
-    """Scales that lie apart from their matrix, one for each tile of it."""
+    """A matrix's scales, one for each tile, stored in a tensor of their own."""
 
     format: str
     file: Path
     offset: int
     tile_rows: int
     columns: int
-    """Of the grid. With 1, a tile is as wide as the matrix."""
+    """The grid's columns. With 1, a tile is as wide as the matrix."""
     first_row: int
-    """The matrix may be a run of the rows that the grid covers."""
+    """Where the matrix starts among the rows that the grid covers, if it is part of a fused one."""
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class Tensor:
     offset: int
     scales: ScaleGrid | None = None
     transposed: bool = False
-    """The matrix that it stands for has its rows as columns."""
+    """Whether the matrix is stored as `[inputs, outputs]`."""
     size_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:

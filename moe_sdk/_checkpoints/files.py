@@ -39,12 +39,12 @@ def _real(path: Path) -> Path:
 @dataclass(frozen=True, slots=True)
 class ModelFolder:
     path: Path
-    homes: tuple[Path, ...]
-    """The folders, with no link in their paths, in which its files may really be."""
+    real_folders: tuple[Path, ...]
+    """The real paths of the folders into which the model's files may link."""
 
     @classmethod
     def of(cls, path: Path, named: str | None = None) -> Self:
-        """The user chose the folder and the `named` file in it, so those links lead anywhere."""
+        """The user chose the folder and the `named` file, so either may link to any place."""
         beside_named = [] if named is None else [_real(path / named).parent]
         # A repository of the cache may itself be a link, to another disk.
         blobs = [
@@ -55,13 +55,15 @@ class ModelFolder:
         return cls(path, (_real(path), *beside_named, *blobs))
 
     def has(self, name: str) -> bool:
-        """A broken link counts, so that it is reported and not taken for an absent option."""
+        """A broken link counts, so that it is reported and not taken for an absent file."""
         return os.path.lexists(self.path / name)
 
     def file(self, name: str) -> Path:
         path = self.path / name
         real = _real(path)
-        if not any(map(real.is_relative_to, self.homes)) and not _BLOB.search(real.as_posix()):
+        if not any(map(real.is_relative_to, self.real_folders)) and not _BLOB.search(
+            real.as_posix()
+        ):
             raise ModelFileError(
                 f"{path}: links to {real}, outside the model's folder; if the link is your own, "
                 "give it as the model, or copy the file in"
@@ -75,7 +77,7 @@ _MARKS_AT_A_TIME = 1 << 16
 
 
 def check_structure(path: Path, content: bytes, values: limits.Limit) -> None:
-    """By the brackets and commas outside strings, so nothing is built. `content` is UTF-8."""
+    """Limits UTF-8 JSON's depth and values unparsed, by the brackets and commas outside strings."""
     if b"\\" in content:
         content = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = np.frombuffer(content.translate(_AS_ARRAYS, _NOT_STRUCTURE), np.uint8)
@@ -97,8 +99,8 @@ def _parse(content: bytes) -> Any:
     except orjson.JSONDecodeError:
         if b"NaN" not in content and b"Infinity" not in content:
             raise
-    value = json.loads(content.decode())  # Python writes those two, which are not JSON
-    json.dumps(value, ensure_ascii=False).encode()  # which refuses lone surrogates, as orjson does
+    value = json.loads(content.decode())  # Python writes NaN and Infinity, and reads them
+    json.dumps(value, ensure_ascii=False).encode()  # refuses lone surrogates, as orjson does
     return value
 
 
@@ -116,7 +118,7 @@ def parse_object(path: Path, content: bytes, values: limits.Limit) -> dict[str, 
 Opener: TypeAlias = Callable[[Path], AbstractContextManager[tuple[BinaryIO, int]]]
 
 # What a failed download leaves in a file's place.
-_IMPOSTORS = {
+_FAILED_DOWNLOADS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
     b"<!doctype html": "is a web page, not the file itself; download it again",
     b"<html": "is a web page, not the file itself; download it again",
@@ -125,13 +127,13 @@ _IMPOSTORS = {
 
 @contextmanager
 def opened(path: Path, error: type[MoeError] = ModelFileError) -> Iterator[tuple[BinaryIO, int]]:
-    """The file and its size in bytes."""
+    """Gives the open file and its size in bytes."""
     try:
         if path.exists() and not path.is_file():
             raise error(f"{path}: is not a regular file")
         with path.open("rb") as file:
             start = file.read(64).removeprefix(codecs.BOM_UTF8).lstrip().lower()
-            for prefix, cause in _IMPOSTORS.items():
+            for prefix, cause in _FAILED_DOWNLOADS.items():
                 if start.startswith(prefix):
                     raise error(f"{path}: {cause}")
             file.seek(0)

@@ -124,13 +124,13 @@ def _read_header(path: Path, opened: files.Opener, totals: limits.Totals) -> _He
 
 
 def first_name(name: str) -> str:
-    """The first file of the set that this one belongs to."""
+    """The first file of the split model that the named file belongs to."""
     match = _SPLIT_NAME.fullmatch(name)
     return name if match is None else f"{match[1]}-00001-of-{match[2]}.gguf"
 
 
 def split_names(name: str) -> list[str]:
-    """All the files of that set, in order."""
+    """All the files of the split model that the named file belongs to, in order."""
     match = _SPLIT_NAME.fullmatch(name)
     if match is None:
         return [name]

@@ -51,7 +51,7 @@ class Header:
 def read_header(
     path: Path, file: BinaryIO, file_bytes: int, totals: limits.Totals | None = None
 ) -> Header:
-    """`totals` are those of the shards before this one."""
+    """`totals` has what the model's earlier shards have used of each limit."""
     totals = totals or limits.Totals()
     header_bytes = int.from_bytes(file.read(8), "little")
     if header_bytes > _LARGEST_HEADER_BYTES:

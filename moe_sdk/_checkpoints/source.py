@@ -23,6 +23,8 @@ class HubSource:
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """Where a checkpoint is."""
+
     path: Path
     opened: files.Opener = files.opened
     """Opens the files of weights, which need not be on this machine."""
@@ -78,8 +80,8 @@ def open_checkpoint(path: Path, opened: files.Opener = files.opened) -> Checkpoi
         names = [child.name for child in path.iterdir()]
         suffixes = {Path(name).suffix.lower() for name in names}
         # A GGUF may have a config or a sidecar beside it.
-        signs = (".safetensors" in suffixes, "config.json" in names)
-        if all(signs) if ".gguf" in suffixes else any(signs):
+        signs_of_folder = (".safetensors" in suffixes, "config.json" in names)
+        if all(signs_of_folder) if ".gguf" in suffixes else any(signs_of_folder):
             return safetensors.read_folder(ModelFolder.of(path), None, opened)
         return gguf.read_gguf(path / choose_gguf(str(path), names, None), opened)
     except OSError as error:

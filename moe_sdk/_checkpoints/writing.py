@@ -1,4 +1,4 @@
-"""Writes safetensors files a piece at a time, under a name that they take only when whole."""
+"""Writes safetensors headers, and replaces files atomically."""
 
 import errno
 import os
@@ -32,7 +32,7 @@ def header(
 def replacing(
     path: Path, size_bytes: int, check: Callable[[], None] = lambda: None
 ) -> Iterator[BinaryIO]:
-    """Any file at `path` stays as it is if the body or `check` raises. Failures are OSErrors."""
+    """Gives a file that replaces `path` unless the body or `check` raises. Raises OSError."""
     partial = path.with_name(f"{path.name[:48]}.{secrets.token_hex(4)}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(path.parent).free) < size_bytes:

@@ -37,7 +37,7 @@ def _config(checkpoint: Checkpoint) -> Config:
     )
 
 
-def _asked(
+def _call_adapter(
     checkpoint: Checkpoint, adapter: object, method: Callable[[Config], _Described], kind: Any
 ) -> _Described:
     failed = f"{checkpoint.config_file}: the adapter {type(adapter).__name__}"
@@ -57,10 +57,10 @@ def describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
     found: Adapter = adapter or _find_adapter(
         "moe_sdk.adapters", checkpoint, checkpoint.architecture
     )
-    return _asked(checkpoint, found, found.describe, ModelIR)
+    return _call_adapter(checkpoint, found, found.describe, ModelIR)
 
 
 def describe_head(checkpoint: Checkpoint) -> DraftHead:
     names = _config(checkpoint).items("architectures", str) or [checkpoint.architecture]
     found: HeadAdapter = _find_adapter("moe_sdk.draft_heads", checkpoint, names[0])
-    return _asked(checkpoint, found, found.describe_head, DraftHead)
+    return _call_adapter(checkpoint, found, found.describe_head, DraftHead)

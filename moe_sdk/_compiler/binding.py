@@ -82,11 +82,11 @@ class Program:
     """Each is a matrix or a vector, and contiguous in its file."""
     sidecar: Path | None = None
     head_tensors: Mapping[Weight, Tensor] = field(default_factory=dict)
-    """Apart, since a draft head may be another checkpoint's, with some of the same names."""
+    """Kept apart from `tensors`, since a head from another checkpoint may reuse their names."""
     why_no_head: str = ""
 
     def mixtures(self) -> dict[int, Mixture]:
-        """By layer."""
+        """The MoE blocks, by the number of their layer."""
         blocks = enumerate(layer.feed_forward for layer in self.model.layers)
         return {number: block for number, block in blocks if isinstance(block, Mixture)}
 
@@ -96,7 +96,7 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _select(tensor: Tensor, weight: Weight, shape: tuple[int, ...]) -> Tensor:
-    """`shape` is as stored."""
+    """The part of `tensor` that `weight` names. `shape` is in the order of the file."""
     first, total = weight.rows or (0, shape[0])
     needed = (total, *shape[1:])
     index = weight.index or 0
@@ -163,7 +163,7 @@ def files_of(checkpoint: Checkpoint) -> list[Path]:
 
 
 def bind(model: ModelIR, checkpoint: Checkpoint) -> Program:
-    """Without its draft head."""
+    """Binds the model without its draft head."""
     tensors = bind_weights(checkpoint, model._shapes(), model.skipped, f"a {model.family} model")
     files = files_of(checkpoint)
     return Program(model=model, config_file=checkpoint.config_file, files=files, tensors=tensors)

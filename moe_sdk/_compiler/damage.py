@@ -77,7 +77,7 @@ class Damage:
     tensor: str
     layer: int | None = None
     expert: int | None = None
-    """These two are set for a part of one of the model's Experts."""
+    """`layer` and `expert` are set if the tensor belongs to one of the model's Experts."""
 
     def __str__(self) -> str:
         expert = "" if self.expert is None else f"layer {self.layer}, Expert {self.expert}: "
@@ -85,7 +85,7 @@ class Damage:
 
 
 def find_damage(program: Program, on_progress: Callable[[Progress], object]) -> list[Damage]:
-    """In the order of the files."""
+    """Reads the weights, and lists the damaged ones, in the order of the files."""
     experts = {
         weight: {"layer": layer, "expert": number}
         for layer, mixture in program.mixtures().items()

@@ -21,7 +21,7 @@ _FLAGS = {re.IGNORECASE: "i", re.DOTALL: "s"}
 # An escape, or a character that would end a regular expression in a grammar.
 _IN_REGEX = re.compile(r"\\.|[/\n\r]", re.DOTALL)
 _RESPELLED = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", r"\Z": r"\z"}
-# JSON schemas and most programs mean these by the classes, and not all of Unicode's digits.
+# In JSON schemas and most programs, these two classes mean ASCII digits and not all of Unicode's.
 _RESPELLED |= {r"\d": "[0-9]", r"\D": "[^0-9]"}
 
 
@@ -35,7 +35,7 @@ def _from_pattern(pattern: re.Pattern[Any]) -> str:
 
 
 def _from_dict(given: Json) -> Json | None:
-    """OpenAI's wrappers have types that no schema has."""
+    """Unwraps OpenAI's forms, which are told from a JSON schema by their "type"."""
     kind = given.get("type")
     if kind == "json_schema":
         inner = copied_json("response_format's json_schema", given.get("json_schema", given))
@@ -69,7 +69,7 @@ class ToolChoice:
 
 
 def checked_choice(given: object) -> ToolChoice | None:
-    """None for "auto"."""
+    """Gives None for "auto"."""
     if given is None or given == "auto":
         return None
     if given in ("none", "required"):

@@ -1,4 +1,4 @@
-"""Vulkan devices, and what a model needs of them, as plain records. moe_devices.h has the rest."""
+"""Records of Vulkan devices, a model's needs and its offload. moe_devices.h explains the fields."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ UPLOAD_BYTES = 8 << 20
 
 
 class Sizes(enum.IntFlag):
-    """The batches for which something runs on a device."""
+    """The batch sizes at which a part runs on a device: few rows in decode, many in prefill."""
 
     FEW = 1
     MANY = 2
@@ -31,7 +31,7 @@ class Part(enum.IntFlag):
 class Speed:
     round_trip_seconds: float
     few: float
-    """Seconds for each byte of weights, like the next three."""
+    """This field and the next three are in seconds for each byte of weights."""
     many: float
     cpu_few: float
     cpu_many: float
@@ -40,20 +40,20 @@ class Speed:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Device:
     number: int
-    """Among those that the Runtime has opened."""
+    """Its place among the devices that the Runtime has opened."""
     index: int
-    """Among those that the system has."""
+    """Its place among all the system's devices."""
     name: str
     kind: DeviceKind
     card: int
-    """The same for one GPU under two drivers."""
+    """Identifies the GPU, which two drivers may list as two devices."""
     free_bytes: int
     largest_buffer_bytes: int
     speed: Speed | None = None
 
     @property
     def shares_memory(self) -> bool:
-        """With the host, whose budget then pays for it."""
+        """Whether the device uses the host's memory, and so is charged to the host's budget."""
         return self.kind != "discrete"
 
     def __str__(self) -> str:
@@ -62,7 +62,7 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Needs:
-    """Of one layer, or of the head, with all of its parts on a device."""
+    """What one layer, or the output head, needs to have all of its parts on a device."""
 
     parts: Part
     left_parts: Part
@@ -96,12 +96,12 @@ class Pool:
     slot_bytes: int
     slots: int
     keys: Sequence[int]
-    """Of the Experts that may take its slots."""
+    """The keys of the Experts that may take the pool's slots."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Share:
-    """What one device does of a model."""
+    """The part of a model that is offloaded to one device."""
 
     device: Device
     layers: range

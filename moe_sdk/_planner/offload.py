@@ -1,6 +1,6 @@
-"""Spreads a model over devices: whole layers first, then KV pages, then Experts. Plain arithmetic.
+"""Plans what to offload to each device: whole layers first, then KV pages, then Experts.
 
-Every token reads every dense weight, so those gain the most from each byte of a device.
+Every token reads every dense weight, so dense weights gain the most from a device's memory.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ _LEAST_KV_TOKENS = {"discrete": 32768, "integrated": 8192, "software": 8192}
 # Mesa's software driver silently ends a shader's loops after 65535 turns.
 _MOST_SOFTWARE_KV_TOKENS = 16384
 # "auto" gives up exact results only for a clear gain.
-_MOST_TIME_TO_WIN = 0.8
+_MOST_SHARE_OF_CPU_TIME = 0.8
 
 _NONE = Sizes(0)
 
@@ -41,9 +41,9 @@ class OffloadOptions:
     only_if_faster: bool
     """A part goes to a device only if that is faster there."""
     cache_bytes: int | None
-    """For Experts, on all devices together."""
+    """The size of the Expert caches of all devices together; None for as much as fits."""
     host_bytes: int
-    """That the devices may take of the budget."""
+    """How much of the host's budget the devices may take."""
     context_length: int
     page_tokens: int
     on_demand: bool
@@ -51,7 +51,9 @@ class OffloadOptions:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class _Offer:
+class _Candidate:
+    """A usable device, its free memory, and the batch sizes at which it would run each part."""
+
     device: Device
     room_bytes: int
     dense: Sizes
@@ -59,11 +61,11 @@ class _Offer:
     head: Sizes
 
     @property
-    def merit(self) -> float:
+    def score(self) -> float:
         return self.room_bytes / (self.device.speed.few if self.device.speed else 1)
 
-    def fitting(self, layers: Sequence[Needs]) -> int:
-        """How many of the first layers it has room for."""
+    def layers_that_fit(self, layers: Sequence[Needs]) -> int:
+        """How many of `layers`, from the first on, the device has room for."""
         room = self.room_bytes * _SHARE_FOR_DENSE
         for count, layer in enumerate(layers):
             room -= layer.weight_bytes if self.dense else 0
@@ -72,13 +74,13 @@ class _Offer:
         return len(layers)
 
 
-def _wins(device: Device, few_bytes: float, many_bytes: float, round_trips: float) -> Sizes:
+def _faster_sizes(device: Device, few_bytes: float, many_bytes: float, round_trips: float) -> Sizes:
     speed = device.speed
     if speed is None:
         return _NONE
     waiting = round_trips * speed.round_trip_seconds
-    few = waiting + few_bytes * speed.few < _MOST_TIME_TO_WIN * few_bytes * speed.cpu_few
-    many = waiting + many_bytes * speed.many < _MOST_TIME_TO_WIN * many_bytes * speed.cpu_many
+    few = waiting + few_bytes * speed.few < _MOST_SHARE_OF_CPU_TIME * few_bytes * speed.cpu_few
+    many = waiting + many_bytes * speed.many < _MOST_SHARE_OF_CPU_TIME * many_bytes * speed.cpu_many
     return Sizes(Sizes.FEW * few | Sizes.MANY * many)
 
 
@@ -87,21 +89,25 @@ def _round_trips(layer: Needs) -> int:
     return mixer + (Part.FEED_FORWARD in layer.parts)
 
 
-def _offer(device: Device, room_bytes: int, needs: ModelNeeds, options: OffloadOptions) -> _Offer:
+def _candidate(
+    device: Device, room_bytes: int, needs: ModelNeeds, options: OffloadOptions
+) -> _Candidate:
     dense = experts = head = Sizes.ALL
     mixtures = [layer for layer in needs.layers if layer.experts]
     if options.only_if_faster:
         layer_bytes = statistics.fmean(layer.weight_bytes for layer in needs.layers)
         round_trips = statistics.fmean(map(_round_trips, needs.layers))
-        dense = _wins(device, layer_bytes, layer_bytes, round_trips)
-        head = _wins(device, needs.head.weight_bytes, needs.head.weight_bytes, 1)
+        dense = _faster_sizes(device, layer_bytes, layer_bytes, round_trips)
+        head = _faster_sizes(device, needs.head.weight_bytes, needs.head.weight_bytes, 1)
         # A device with memory of its own beats the disk, however slow it is.
         if mixtures and (device.shares_memory or not options.on_demand):
             half_bytes = statistics.fmean(layer.slot_bytes for layer in mixtures) / 2
-            experts = _wins(device, half_bytes * options.top_k, half_bytes * mixtures[0].experts, 1)
+            experts = _faster_sizes(
+                device, half_bytes * options.top_k, half_bytes * mixtures[0].experts, 1
+            )
             if options.on_demand:  # the host drops what a device holds, so every step must use it
                 experts = Sizes.ALL if Sizes.FEW in experts else _NONE
-    return _Offer(
+    return _Candidate(
         device=device,
         room_bytes=room_bytes,
         dense=dense,
@@ -114,50 +120,50 @@ def _pinned_bytes(needs: ModelNeeds) -> int:
     return needs.pinned_bytes + 2 * UPLOAD_BYTES
 
 
-def _offers(
+def _candidates(
     devices: Sequence[Device], needs: ModelNeeds, options: OffloadOptions, notes: list[str]
-) -> Iterator[_Offer]:
+) -> Iterator[_Candidate]:
     host_bytes = options.host_bytes // len(devices) - _pinned_bytes(needs)
     for device in devices:
         room_bytes = device.free_bytes
         room_bytes = min(room_bytes, host_bytes) if device.shares_memory else room_bytes
         room_bytes -= needs.scratch_bytes + _SLACK_BYTES
-        offer = _offer(device, room_bytes, needs, options)
+        candidate = _candidate(device, room_bytes, needs, options)
         if needs.scratch_bytes > device.largest_buffer_bytes:
             notes.append(f"{device} is not used: its buffers are too small for this model")
         elif host_bytes < 0:
             notes.append(f"{device} is not used: the memory budget has no room to feed it")
-        elif room_bytes <= 0 or not offer.fitting(needs.layers):
+        elif room_bytes <= 0 or not candidate.layers_that_fit(needs.layers):
             notes.append(f"{device} is not used: there is too little memory for it")
-        elif not offer.dense | offer.experts | offer.head:
+        elif not candidate.dense | candidate.experts | candidate.head:
             notes.append(f"{device} is not used: the CPU was measured to be as fast")
         else:
-            yield offer
+            yield candidate
 
 
-def _with_one_head(offers: Sequence[_Offer], head: Needs) -> list[_Offer]:
+def _with_one_head(candidates: Sequence[_Candidate], head: Needs) -> list[_Candidate]:
     """The head has the most bytes for its round trip, so it gets its room first."""
-    able = [each for each in offers if each.head and 2 * head.weight_bytes <= each.room_bytes]
-    chosen = max(able, key=lambda each: each.merit, default=None)
+    able = [each for each in candidates if each.head and 2 * head.weight_bytes <= each.room_bytes]
+    chosen = max(able, key=lambda each: each.score, default=None)
     return [
         dataclasses.replace(each, room_bytes=each.room_bytes - head.weight_bytes)
         if each is chosen
         else dataclasses.replace(each, head=_NONE)
-        for each in offers
+        for each in candidates
     ]
 
 
-def _runs(offers: Sequence[_Offer], layers: Sequence[Needs]) -> Iterator[range]:
+def _layer_ranges(candidates: Sequence[_Candidate], layers: Sequence[Needs]) -> Iterator[range]:
     """Each device gets layers by its memory times its speed, and more if the rest lack room."""
     first = 0
-    for place, offer in enumerate(offers):
-        later = [each for each in offers[place + 1 :] if each.dense | each.experts]
+    for place, candidate in enumerate(candidates):
+        later = [each for each in candidates[place + 1 :] if each.dense | each.experts]
         left = least = len(layers) - first
         for each in reversed(later):
-            least -= each.fitting(layers[first : first + least][::-1])
-        fair = round(left * offer.merit / (offer.merit + sum(each.merit for each in later)))
-        count = min(max(fair, least), offer.fitting(layers[first:]))
-        count = count if offer.dense | offer.experts else 0
+            least -= each.layers_that_fit(layers[first : first + least][::-1])
+        fair = round(left * candidate.score / (candidate.score + sum(each.score for each in later)))
+        count = min(max(fair, least), candidate.layers_that_fit(layers[first:]))
+        count = count if candidate.dense | candidate.experts else 0
         yield range(first, first + count)
         first += count
 
@@ -165,7 +171,7 @@ def _runs(offers: Sequence[_Offer], layers: Sequence[Needs]) -> Iterator[range]:
 def _pages(
     device: Device, layers: Sequence[Needs], room_bytes: int, options: OffloadOptions
 ) -> int:
-    """For layers that share a pool of pages."""
+    """How many KV pages the device gets for these layers, which share one pool."""
     if not layers:
         return 0
     tokens = _LEAST_KV_TOKENS[device.kind]
@@ -183,30 +189,32 @@ def _pages(
     )
 
 
-def _share(offer: _Offer, run: range, needs: ModelNeeds, options: OffloadOptions) -> Share:
-    layers = needs.layers[run.start : run.stop] if offer.dense else []
+def _share(
+    candidate: _Candidate, layer_range: range, needs: ModelNeeds, options: OffloadOptions
+) -> Share:
+    layers = needs.layers[layer_range.start : layer_range.stop] if candidate.dense else []
     weight_bytes = sum(layer.weight_bytes for layer in layers)
-    room_bytes = int((offer.room_bytes - weight_bytes) * _SHARE_FOR_KV)
+    room_bytes = int((candidate.room_bytes - weight_bytes) * _SHARE_FOR_KV)
     windowed = [layer for layer in layers if layer.page_bytes and layer.window]
     full = [layer for layer in layers if layer.page_bytes and not layer.window]
-    window_pages = _pages(offer.device, windowed, room_bytes // (2 if full else 1), options)
+    window_pages = _pages(candidate.device, windowed, room_bytes // (2 if full else 1), options)
     window_bytes = window_pages * sum(layer.page_bytes for layer in windowed)
-    pages = _pages(offer.device, full, room_bytes - window_bytes, options)
+    pages = _pages(candidate.device, full, room_bytes - window_bytes, options)
 
     parts = {
-        part: offer.dense
+        part: candidate.dense
         for part in (Part.PROJECTIONS, Part.ATTENTION, Part.FEED_FORWARD)
         if any(part in layer.parts for layer in layers)
         and (part != Part.ATTENTION or pages or window_pages)
     }
     return Share(
-        device=offer.device,
-        layers=run,
-        dense=offer.dense,
-        experts=offer.experts,
-        head=offer.head,
-        parts=parts | ({Part.HEAD: offer.head} if offer.head else {}),
-        weight_bytes=weight_bytes + needs.head.weight_bytes * bool(offer.head) + _SLACK_BYTES,
+        device=candidate.device,
+        layers=layer_range,
+        dense=candidate.dense,
+        experts=candidate.experts,
+        head=candidate.head,
+        parts=parts | ({Part.HEAD: candidate.head} if candidate.head else {}),
+        weight_bytes=weight_bytes + needs.head.weight_bytes * bool(candidate.head) + _SLACK_BYTES,
         scratch_bytes=needs.scratch_bytes,
         pinned_bytes=_pinned_bytes(needs),
         pages=pages,
@@ -240,25 +248,26 @@ def _pools(keys: dict[int, list[int]], cache_bytes: int) -> Iterator[Pool]:
 def _with_pools(
     shares: Sequence[Share], rooms: Sequence[int], needs: ModelNeeds, options: OffloadOptions
 ) -> list[Share]:
-    """Each gets the same part of its Experts. What one has no room for goes to the others."""
+    """Each device caches the same fraction of its Experts, and passes on bytes it cannot hold."""
     keys = [_keys_by_size(share, needs) for share in shares]
-    wants = [_all_bytes(each) for each in keys]
-    wanted_bytes, result = sum(wants), list(shares)
+    full_bytes = [_all_bytes(each) for each in keys]
+    wanted_bytes, result = sum(full_bytes), list(shares)
     left_bytes = wanted_bytes if options.cache_bytes is None else options.cache_bytes
-    for at in sorted(range(len(shares)), key=lambda at: rooms[at] / max(1, wants[at])):
+    for at in sorted(range(len(shares)), key=lambda at: rooms[at] / max(1, full_bytes[at])):
         share = shares[at]
-        # Unless it is told otherwise, it leaves the host half of the memory that they share.
+        # By default, a device that shares the host's memory leaves the host half of the room.
         halve = share.device.shares_memory and options.cache_bytes is None
-        fair_bytes = left_bytes * wants[at] // max(1, wanted_bytes)
+        fair_bytes = left_bytes * full_bytes[at] // max(1, wanted_bytes)
         pools = list(_pools(keys[at], min(fair_bytes, rooms[at] // (2 if halve else 1))))
         experts = share.experts if pools else _NONE
         parts = {**share.parts, **({Part.EXPERTS: experts} if pools else {})}
         result[at] = dataclasses.replace(share, pools=pools, experts=experts, parts=parts)
-        left_bytes, wanted_bytes = left_bytes - result[at].cache_bytes, wanted_bytes - wants[at]
+        left_bytes -= result[at].cache_bytes
+        wanted_bytes -= full_bytes[at]
     return result
 
 
-def _left_behind(needs: ModelNeeds, shares: Sequence[Share]) -> Iterator[str]:
+def _cpu_notes(needs: ModelNeeds, shares: Sequence[Share]) -> Iterator[str]:
     placed = sum(len(share.layers) for share in shares)
     if 0 < placed < len(needs.layers):
         yield f"layers from {placed} on stay on the CPU: the devices have no room for them"
@@ -280,17 +289,20 @@ def _left_behind(needs: ModelNeeds, shares: Sequence[Share]) -> Iterator[str]:
 
 def plan_offload(devices: Sequence[Device], needs: ModelNeeds, options: OffloadOptions) -> Offload:
     notes: list[str] = []
-    offers = _with_one_head(list(_offers(devices, needs, options, notes)), needs.head)
-    runs = _runs(offers, needs.layers)
-    shares = [_share(offer, run, needs, options) for offer, run in zip(offers, runs, strict=True)]
+    candidates = _with_one_head(list(_candidates(devices, needs, options, notes)), needs.head)
+    ranges = _layer_ranges(candidates, needs.layers)
+    shares = [
+        _share(candidate, layer_range, needs, options)
+        for candidate, layer_range in zip(candidates, ranges, strict=True)
+    ]
     rooms = [
-        offer.room_bytes
+        candidate.room_bytes
         - share.kv_bytes
         - sum(needs.layers[layer].weight_bytes for layer in share.layers if share.dense)
-        for offer, share in zip(offers, shares, strict=True)
+        for candidate, share in zip(candidates, shares, strict=True)
     ]
     shares = _with_pools(shares, rooms, needs, options)
     notes += [f"{each.device} is not used: it got no part" for each in shares if not each.parts]
-    notes += _left_behind(needs, shares) if shares else ()
+    notes += _cpu_notes(needs, shares) if shares else ()
     used = [share for share in shares if share.parts]
     return Offload(shares=used, notes=notes)

@@ -39,10 +39,10 @@ class Footprint:
     checkpoint_tokens: int
     expert_count: int
     scratch_bytes: Mapping[int, int]
-    """For each of STEP_TOKEN_CHOICES."""
+    """The scratch memory for each of STEP_TOKEN_CHOICES."""
 
     def state_bytes(self, tokens: int, step_tokens: int = STEP_TOKEN_CHOICES[0]) -> int:
-        """The most that one sequence of this length holds."""
+        """The most state that one sequence of this length holds."""
         pages = -(-tokens // self.page_tokens)
         step_pages = step_tokens // self.page_tokens
         return self.sequence_bytes + pages * self.page_bytes + step_pages * self.step_page_bytes
@@ -65,11 +65,11 @@ class Placement:
     own_cache_bytes: int
     """The part of the cache that sequence state cannot take. 0 without a cache."""
     cache_bytes: int
-    """Its size while there is no state."""
+    """The size of the cache while no sequence holds state."""
     context_length: int
     least_budget_bytes: int
     spare_bytes: int
-    """What something else could take, and leave a useful context."""
+    """What devices could take of the budget, and still leave a useful context."""
 
 
 def _own_cache_bytes(footprint: Footprint, wanted_bytes: int | None) -> int:
@@ -83,7 +83,7 @@ def _own_cache_bytes(footprint: Footprint, wanted_bytes: int | None) -> int:
 
 
 def place(footprint: Footprint, options: PlacementOptions, budget_bytes: int) -> Placement:
-    """If the budget is too small, the placement is that of the least one that works."""
+    """If the budget is too small, this gives the placement for the least budget that works."""
     shortest = min(footprint.scratch_bytes)
     shared_bytes = footprint.dense_bytes + options.host_bytes + footprint.scratch_bytes[shortest]
     own_cache_bytes = _own_cache_bytes(footprint, options.cache_bytes)

@@ -25,15 +25,15 @@ class DevicePlan:
     """One entry of `Plan.devices`."""
 
     index: int
-    """As `devices=` takes it."""
+    """The device's index, as `devices=` takes it."""
     name: str
     kind: DeviceKind
     layers: tuple[int, ...]
     decode_parts: tuple[str, ...]
-    """What it runs for a step of up to 8 tokens: any of "projections", "attention",
+    """What the device runs in a step of up to 8 tokens: any of "projections", "attention",
     "feed-forwards" (dense ones, and shared Experts), "Experts" and "head"."""
     prefill_parts: tuple[str, ...]
-    """The same, for larger steps."""
+    """What the device runs in larger steps."""
     dense_bytes: int
     scratch_bytes: int
     kv_bytes: int
@@ -41,7 +41,7 @@ class DevicePlan:
     """A step whose sessions hold more than this between them attends on the CPU."""
     expert_cache_bytes: int
     host_bytes: int
-    """What it takes of the Runtime's `memory`."""
+    """What the device takes of the Runtime's `memory`."""
 
     def _work(self) -> str:
         parts = defaultdict(list)
@@ -99,10 +99,10 @@ class Plan:
     sidecar: str | None
     """The file that the Experts come from, if it is not the checkpoint."""
     draft_head: Literal["mtp", "block"] | None
-    """The kind that is loaded. Its weights count among the model's."""
+    """The kind of draft head that is loaded. Its weights count among the model's."""
     hardware: Hardware = field(compare=False)
     backend: Literal["cpu", "vulkan"]
-    """The second if any part runs on a device."""
+    """It is "vulkan" if any part runs on a device."""
     devices: tuple[DevicePlan, ...]
     device_notes: tuple[str, ...]
     """What does not run on a device, and why."""
@@ -119,12 +119,12 @@ class Plan:
     """Once the model is loaded, the mode in effect."""
     dense_bytes: int
     expert_bytes: int
-    """Of all Experts, whether or not they are held."""
+    """The size of all Experts, whether or not they are in memory."""
     expert_cache_bytes: int
     """0 when eager. Unless its size was given, sequence state takes from it as sessions grow."""
     scratch_bytes: int
     tokenizer_bytes: int
-    """With the grammar tables if `structured_output` is set. It is an estimate."""
+    """An estimate, which includes the grammar tables if `structured_output` is set."""
     state_bytes_per_token: int
     state_bytes_per_session: int
     """The most that a session needs besides, for windows and recurrent state."""
@@ -135,7 +135,7 @@ class Plan:
     least_budget_bytes: int
     """The smallest budget with which the same keywords work."""
     fits: bool
-    """If not, the other fields are those of the least budget."""
+    """If false, the other fields describe the plan for `least_budget_bytes`."""
 
     def _residency(self) -> str:
         if self.experts == "eager":

@@ -20,7 +20,7 @@ from moe_sdk._native.image import Image
 FORMAT = "moe-sdk-session"
 VERSION = "1"
 
-# In the order of their bytes. Those with four to an item come first, so that all are aligned.
+# The tensors, in the order of the file. The I32 ones come first, so that all are aligned.
 _TYPES = {"tokens": "I32", "outline": "I32", "record": "U8", "state": "U8"}
 _SIGNED_KEYS = ("format", "version", "weights", "state_key", "state_sha256")
 _PIECE_BYTES = 2 << 20
@@ -96,13 +96,13 @@ def _stamp(file: BinaryIO) -> tuple[int, ...]:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Saved:
-    """A file that has been checked, but for its state."""
+    """A saved session, of which everything but the state has been read and checked."""
 
     path: Path
     tokens: TokenArray
     record: bytes
     outline: TokenArray
-    """Empty if it has no state that this model can use."""
+    """Empty if the file has no state that this model can use."""
     state: Tensor
     state_sha256: str
     stamp: tuple[int, ...]

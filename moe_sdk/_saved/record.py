@@ -1,6 +1,6 @@
-"""A session, but for its tokens and its state, as the JSON of format 1.
+"""The JSON of format 1, which holds all of a session except its tokens and its state.
 
-Stored files depend on every key here. A later release may add keys, and must read files without.
+Stored files depend on every key here. A later release may add keys, but not require them.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from moe_sdk._types.reply import FinishReason, Token, ToolCall
 from moe_sdk._types.sampling import Sampling, checked_sampling
 
 _Json = dict[str, Any]
-# Not every file has these.
+# Early files of format 1 lack these keys.
 _LATER_KEYWORDS = ("response_format", "tool_choice", "max_reasoning_tokens")
 
 
@@ -191,7 +191,7 @@ class _Reader:
         )
 
     def reply(self, fields: _Json, tokens: "TokenArray | None" = None) -> ReplyRecord:
-        """With the session's tokens, it can go on."""
+        """Only a reply that is given the session's `tokens` can be resumed."""
         keywords = {name: fields[name] for name in ("max_tokens", "stop", "ignore_eos", "logprobs")}
         keywords |= {name: fields.get(name) for name in _LATER_KEYWORDS}
         keywords["sampling"] = self.sampling(fields["sampling"])

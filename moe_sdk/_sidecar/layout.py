@@ -33,11 +33,13 @@ _SAMPLE_BYTES = 256
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Part:
+    """One matrix or bias of an Expert."""
+
     role: str
     weight: ir.Weight
     source: Tensor
     packed: Tensor
-    """With offsets from the start of its Expert."""
+    """The tensor in the sidecar, with offsets from the start of its Expert."""
 
     @property
     def converted(self) -> bool:
@@ -58,12 +60,12 @@ class Part:
 class PackedExpert:
     name: str
     offset: int
-    """From the start of the file's data."""
+    """Counts from the start of the sidecar's data."""
     size: int
-    """Padding included."""
+    """Includes the padding up to the next Expert."""
     parts: list[Part]
     scale_spans: list[Span]
-    """They follow the parts, as they are."""
+    """The parts' scales in the checkpoint, which are copied unchanged after the parts."""
 
     def spans(self) -> list[Span]:
         return [part.source.span for part in self.parts] + self.scale_spans
@@ -123,7 +125,7 @@ class Layout:
         return [span for expert in self.experts for span in expert.spans()]
 
     def metadata(self) -> dict[str, str]:
-        """All of it but what names the checkpoint."""
+        """The sidecar's metadata, without the keys that identify the checkpoint."""
         numbers: dict[bytes, int] = {}
         layouts = [
             orjson.dumps({part.role: part.description() for part in expert.parts})
@@ -151,7 +153,7 @@ class Layout:
 
 
 def default_path(program: Program, encoding: Encoding) -> Path:
-    """In a folder of its own, where tools that take every safetensors file will not find it."""
+    """The sidecar gets a subfolder, since some tools load every safetensors file of a folder."""
     first = min(program.files)
     return (
         first.parent

@@ -30,7 +30,7 @@ def _stale(path: Path) -> ModelFileError:
 class Sidecar:
     path: Path
     program: Program
-    """With its Experts in the sidecar."""
+    """The program, with its Experts read from the sidecar."""
     layout: Layout
     unchecked_digest: str | None
     """Set if the checkpoint's files have been copied or written to since the packing."""
@@ -48,7 +48,7 @@ class Sidecar:
             raise _stale(self.path)
 
     async def verify(self, on_progress: ProgressCallback | None) -> None:
-        """Reads all of the checkpoint's Experts, if nothing less can show that they match."""
+        """Hashes all the checkpoint's Experts if its files have changed since the packing."""
         if self.unchecked_digest is None:
             return
         steps = self._compare_digests()

@@ -50,7 +50,7 @@ def _pieces(
 ) -> Iterator[tuple[bytes, Part | None]]:
     parts = [*expert.parts, *[None] * len(expert.scale_spans)]
     for span, part in zip(expert.spans(), parts, strict=True):
-        # Each block of a transposed matrix has weights from all over it, so that is read whole.
+        # A transposed matrix is read whole, since each block takes weights from all over it.
         transpose = part is not None and part.converted and part.source.transposed
         for stored in span.pieces(span.size if transpose else _PIECE_BYTES):
             on_read(stored)
@@ -62,7 +62,7 @@ def _pieces(
 def _write_experts(
     layout: Layout, file: BinaryIO, threads: int, on_progress: Callable[[Progress], object]
 ) -> str:
-    """Returns the digest of what it read."""
+    """Returns the digest of the checkpoint's bytes that were packed."""
     digest, done, total = hashlib.sha256(), 0, sum(span.size for span in layout.spans())
     with ThreadPoolExecutor(threads) as pool:
         for expert in layout.experts:
@@ -88,7 +88,7 @@ def _check(program: Program, layout: Layout, path: Path) -> None:
             f"{program.config_file}: {layout.encoding} needs Experts in BF16, F16 or F32, with "
             "rows of whole blocks of 32; pack these losslessly"
         )
-    # This is what keeps the checkpoint's own files safe.
+    # Only a sidecar is ever replaced, which keeps the checkpoint's own files safe.
     if os.path.lexists(path):
         try:
             read_metadata(path)

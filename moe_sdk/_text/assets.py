@@ -30,10 +30,10 @@ class TextAssets:
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
     markup: Markup | None
-    """There with the template."""
+    """Set whenever `template` is."""
     stop_tokens: frozenset[int]
     sampling: Sampling
-    """With every field but the seed set."""
+    """The checkpoint's defaults, with every field but the seed set."""
     token_limit: int
     """Logits from here up are padding, not tokens."""
 
@@ -63,7 +63,7 @@ class TextAssets:
 
 @dataclass(kw_only=True, slots=True)
 class _Found:
-    """The same facts from either kind of checkpoint, not yet checked."""
+    """What a folder or a GGUF says about text, in one form and not yet checked."""
 
     place: Path
     tokenizer: Tokenizer | None

@@ -26,11 +26,11 @@ def byte_level(*, split_words: bool) -> dict[str, Any]:
 @dataclass(frozen=True, slots=True)
 class PreTokenizer:
     patterns: tuple[str, ...] = ()
-    """Each one cuts the pieces that the last has left."""
+    """Each pattern splits the pieces that the one before it has left."""
     gpt2_words: bool = False
-    """GPT-2's own pattern comes last."""
+    """Whether GPT-2's own pattern follows `patterns`."""
     composes: bool = False
-    """Text is first normalised to NFC."""
+    """Whether text is first normalised to NFC."""
     whole_words_skip_merges: bool = False
 
     def steps(self) -> list[dict[str, Any]]:
@@ -56,7 +56,7 @@ _CASED_WORDS = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
-# The original lists every letter that has case, but for these.
+# The original pattern spells out every letter that has case, except these.
 _UNLISTED_LETTERS = (
     "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\uab6f"
     "\U00010570-\U000105bf\U00010d40-\U00010d8f\U00016e40-\U0001dfff"
@@ -164,7 +164,7 @@ def _sentence_pieces(vocabulary: _Vocabulary, *, prefix_space: bool) -> dict[str
 
 
 def check_gguf_tokens(file: Path, metadata: Mapping[str, Any]) -> None:
-    """Before their merges are worked out, which for SentencePiece tries every cut of each."""
+    """Call it before `tokenizer_spec`, which tries every cut of each SentencePiece token."""
     tokens = metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and tokens and isinstance(tokens[0], str):
         limits.VOCABULARY.check(file, len(tokens))

@@ -31,7 +31,7 @@ class ChatSettings:
         return None if self.reasoning is None else self.reasoning not in (False, "none")
 
     def effort(self, known: Sequence[str]) -> str | None:
-        """The nearest of those that a template knows; of two, the higher."""
+        """The effort nearest to the setting among those that a template knows; ties go up."""
         if self.reasoning is None or self.reasoning is True:
             return None
         wanted = _EFFORTS.index(self.reasoning or "none")
@@ -95,7 +95,7 @@ def _with_parsed_arguments(call: Json) -> Json:
 
 
 def flattened(message: Message) -> Message:
-    """As templates expect it: one string of content, arguments as a dict, and no empty fields."""
+    """The message as templates expect it: string content, dict arguments and no empty fields."""
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "".join(part["text"] for part in content)
@@ -114,7 +114,7 @@ def is_system(message: Message) -> bool:
 
 
 def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
-    """Of flattened messages. It comes first."""
+    """Joins the system messages of a flattened chat into one, which comes first."""
     contents = [message["content"] for message in messages if is_system(message)]
     first = [{"role": "system", "content": "\n\n".join(contents)}] if contents else []
     return [*first, *itertools.filterfalse(is_system, messages)]

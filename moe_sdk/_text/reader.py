@@ -20,7 +20,7 @@ from moe_sdk._text.tokenizer import Tokenizer
 class Reader:
     tokenizer: Tokenizer | None
     parser: Parser | None = None
-    """None for raw text, which is all answer."""
+    """None for raw text, which has no reasoning or calls."""
     marks: Mapping[int, str] = field(default_factory=dict)
     strips_space: bool = False
     pending: bytes = b""
@@ -77,7 +77,7 @@ class Reader:
         return out
 
     def read_text(self, text: str, wanted: Wanted) -> Parsed:
-        """As `read` would its tokens. Text can spell any mark but a control token."""
+        """Reads text as `read` would read its tokens. Text never spells a control token."""
         out, spelled = Parsed(), {}
         if self.tokenizer is not None:
             spelled = {self.tokenizer._visible_bytes(token): token for token in self.marks}
@@ -99,7 +99,7 @@ class Reader:
 
 @dataclass(slots=True)
 class VisibleText:
-    """What is released does not depend on how the text was split."""
+    """Holds back what may begin a stop string, in the same way however the text is split."""
 
     held: str = ""
     stopped: bool = False
@@ -119,6 +119,6 @@ class VisibleText:
         return text[:safe]
 
     def flush(self) -> str:
-        """Releases a near miss."""
+        """Releases the held text, which turned out not to be a stop string."""
         held, self.held = self.held, ""
         return held

@@ -33,7 +33,7 @@ class ChatTemplate:
         markup: Markup,
         named_tokens: Mapping[str, str],
     ) -> None:
-        """Without `source`, `chat` must have a renderer."""
+        """If `source` is None, `chat` must have a renderer."""
         self._file = file
         self._source = source or ""
         self._renderer = None if source else chat.renderer
@@ -66,7 +66,7 @@ class ChatTemplate:
         return prepared
 
     def render(self, messages: Sequence[Message], settings: ChatSettings, now: datetime) -> str:
-        """The markup that asks for the assistant's next message. Slow: call it off the loop."""
+        """The prompt for the assistant's next message. It is slow: call it off the loop."""
         tools = [self._shielded(tool.schema()) for tool in settings.tools]
         prepared, tools = self._markup.adapt(list(map(self._prepared, messages)), tools)
         try:

@@ -41,7 +41,7 @@ _TRIE_BLOCK_BYTES = 1024
 
 @contextmanager
 def _naming_failures(file: Path) -> Iterator[None]:
-    """Around calls of the library, which raises plain Exception or panics."""
+    """Turns the library's plain Exceptions and panics into errors that name the file."""
     try:
         yield
     except MoeError:
@@ -100,7 +100,7 @@ def _check_merges(file: Path, model: _Spec) -> None:
 
 
 def _without_gaps(file: Path, vocabulary: dict[str, int]) -> dict[str, int]:
-    """The library numbers added tokens from the count of the others, so past a gap they clash."""
+    """Fills unused ids. The library numbers added tokens from the vocabulary's size on."""
     ids = set(vocabulary.values())
     end = max(ids, default=-1) + 1
     limits.VOCABULARY.check(file, end)
@@ -135,7 +135,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-_MARKER = re.compile(r"\W\S{3,}\W")  # and not a word or a space, which some add too
+_MARKER = re.compile(r"\W\S{3,}\W")  # added tokens can also be plain words or spaces
 SPACE_MARK = "\u2581"
 _UNMERGEABLE = "\U0010fffd"  # for private use, so no vocabulary has a piece with it
 # An allowance for the library's tables and ours, above what either generation was seen to take.
@@ -147,7 +147,7 @@ _TOKENS_FROM_A_CUT = 256  # more than cutting a word or a control string in two 
 
 
 def _slices(length: int) -> Iterator[slice]:
-    """For work that holds the GIL, which the event loop is offered before each slice."""
+    """Cuts work that holds the GIL into slices, and offers the GIL to the loop before each."""
     for start in range(0, length, _SLICE_TOKENS):
         if length > _SLICE_TOKENS:
             time.sleep(0)
@@ -179,8 +179,8 @@ class Tokenizer:
         controls: Collection[str] = (),
         tags: Collection[str] = (),
     ) -> None:
-        """`spec` is the content of a tokenizer.json. Its added tokens among `controls` count as
-        special, and those within `tags` are the markers."""
+        """`spec` is the content of a tokenizer.json. Added tokens that `controls` lists count as
+        special, and added tokens that occur within one of `tags` are the markers."""
         self._vocabulary_size = vocabulary_size
         self._file = file
         with _naming_failures(file):
@@ -285,14 +285,14 @@ class Tokenizer:
         return array("i", ids.tobytes())
 
     def _encode_more(self, text: str, *, markers: bool = True) -> TokenArray:
-        """For text that goes on from other text, without the space that SentencePiece adds."""
+        """Encodes text that continues other text, without SentencePiece's leading space."""
         encode = self._encode if markers else self._encode_as_is
         if not self._strips_first_space:
             return encode(text)
         return encode(_UNMERGEABLE + text)[len(encode(_UNMERGEABLE)) :]
 
     def _refuse_if_far_too_long(self, text: str, context_length: int) -> None:
-        """By its first parts, since tokenizing all of a text takes up to 200 times its size."""
+        """Counts a part at a time, since tokenizing takes up to 200 times a text's memory."""
         if len(text) <= max(_PART_CHARACTERS, _MANY_CHARACTERS_A_TOKEN * context_length):
             return
         count = 0
@@ -331,7 +331,7 @@ class Tokenizer:
         return piece.replace(SPACE_MARK, " ").encode()
 
     def _spells_like(self, other: "Tokenizer") -> bool:
-        """Judged by a sample of the ids, which another vocabulary would shift nearly all of."""
+        """Compares a sample of the ids, since another vocabulary would shift nearly all."""
         sample = [*range(0, self._token_limit, self._token_limit // 512 + 1), *self._control_set]
         return self._token_limit == other._token_limit and all(
             self._spelling(token) == other._spelling(token) for token in sample

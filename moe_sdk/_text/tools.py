@@ -25,7 +25,7 @@ _TYPES = {
 }
 # Templates print these as Python does, so models write them too.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_UNIONS = ("anyOf", "oneOf", "allOf")  # the last, as a wrapper of one reference
+_UNIONS = ("anyOf", "oneOf", "allOf")  # allOf, since it often wraps a single reference
 _MOST_DEPTH = 4
 
 
@@ -41,7 +41,7 @@ def without(schema: Mapping[str, Any], key: str) -> Json:
 
 
 def mapped(value: Any, change: Callable[[Json], Json]) -> Any:
-    """A copy with each of its objects changed."""
+    """A copy of a JSON value, with `change` applied to each object in it."""
     if isinstance(value, list):
         return [mapped(item, change) for item in value]
     if isinstance(value, dict):
@@ -50,7 +50,7 @@ def mapped(value: Any, change: Callable[[Json], Json]) -> Any:
 
 
 def resolved(root: Json) -> Json:
-    """That of a recursive model is only a reference."""
+    """Follows a reference at the root, which is all that a recursive model's schema has there."""
     reference = root.get("$ref")
     target = _target(root, reference) if isinstance(reference, str) else None
     is_sound = isinstance(target, dict) and isinstance(target.get("properties", {}), dict)
@@ -95,13 +95,14 @@ def choices(schema: Json) -> list[object] | None:
 
 
 def types_of(schema: Json) -> set[str]:
-    """Of one alternative; empty if it does not say."""
+    """The JSON types that one alternative allows; empty if it names none."""
     if isinstance(kind := schema.get("type"), str):
         return {kind, "integer"} if kind == "number" else {kind}
     return {_TYPES[type(value)] for value in choices(schema) or ()}
 
 
 def typed_value(text: str, name: str, parameters: Json) -> object:
+    """Reads a parameter's bare text as JSON, unless its schema wants a string instead."""
     schema = parameters.get("properties", {}).get(name)
     types = {kind for each in alternatives(schema, parameters) for kind in types_of(each)}
     try:
@@ -123,9 +124,9 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 class Tool:
     name: str
     function: Json = field(compare=False)
-    """Its name, description and parameters, as they were given. It never changes."""
+    """The tool's name, description and parameters, as they were given. It never changes."""
     spelling: bytes
-    """For comparisons, in which the order of keys counts."""
+    """`function` as JSON. Tools are compared by this, since the order of keys shows in a prompt."""
 
     @property
     def parameters(self) -> Json:
@@ -141,7 +142,7 @@ def function_name(function: Callable[..., object]) -> str:
 
 
 def _described(function: Any) -> Json:
-    # Here, since most programs never need them.
+    # Imported here, since they are slow to import and most programs never need them.
     import docstring_parser
     import pydantic
     from pydantic.json_schema import GenerateJsonSchema

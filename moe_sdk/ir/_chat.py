@@ -21,9 +21,9 @@ class JsonCalls:
 
     start: str
     end: str | None = None
-    """If given, each call is on a line of its own between the two. If not, one list follows."""
+    """With an end tag, each call is on its own line between the tags. Without, one list follows."""
     other_starts: Sequence[str] = ()
-    """What the model writes for `start` at times."""
+    """Other spellings that the model sometimes writes in place of `start`."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -37,9 +37,9 @@ class TaggedCalls:
     json_parameter: str | None = None
     """The opening tag of a value that is not a string. Without one, the tool's schema tells."""
     shares_block: bool = False
-    """Several calls go between one start and its end."""
+    """Whether several calls go between one start tag and its end tag."""
     lead: str = ""
-    """What comes before the start, even with no answer."""
+    """The text before the start tag, even if no answer precedes the calls."""
 
 
 class Renderer(Protocol):
@@ -75,8 +75,8 @@ class ChatFormat:
     efforts: Sequence[str] = ()
     """The values of `reasoning_effort` that the template knows. The nearest is passed."""
     calls: Sequence[JsonCalls | TaggedCalls] = ()
-    """The first that the template writes is used."""
+    """The forms of tool calls. The first form that the template writes is used."""
     harmony: bool = False
-    """Reasoning, calls and answers are messages on Harmony's channels."""
+    """Whether reasoning, calls and answers are messages on Harmony's channels."""
     renderer: Renderer | None = None
-    """For a checkpoint that has no template."""
+    """Renders the chats of a checkpoint that has no template."""

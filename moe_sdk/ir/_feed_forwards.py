@@ -52,10 +52,10 @@ class Mixture:
     top_k: int
     scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
     renormalise: bool = True
-    """The chosen scores are divided by their sum."""
+    """Whether the chosen scores are divided by their sum."""
     scale: float = 1.0
     choice_bias: Weight | None = None
-    """Added to the scores to choose, but not to weigh."""
+    """Added to the scores when Experts are chosen, but not when their outputs are weighted."""
     choices: Integers | None = None
     """`[vocabulary, top_k]`: the Experts of each token id, whatever their scores."""
     shared: FeedForward | None = None

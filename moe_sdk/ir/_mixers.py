@@ -23,7 +23,7 @@ class Compressor:
     gate: Linear | None = None
     slot_bias: Weight | None = None
     overlap: bool = False
-    """The projections are twice as wide, and their first halves count towards the next group."""
+    """If set, the projections are twice as wide, and their first halves go to the next group."""
 
     def _shapes(self, hidden_size: int) -> Shapes:
         width = self.size * (1 + self.overlap)
@@ -43,7 +43,7 @@ class Indexer:
     """
 
     query: Linear
-    """It reads what the queries of its attention read."""
+    """Takes the same input as the query projection of the indexer's attention."""
     heads: int
     keys: Compressor
     top_k: int
@@ -87,17 +87,17 @@ class Attention:
     """Multiplies the scores before the softmax."""
     rope: Rope
     window: int | None = None
-    """How many tokens each one sees, itself included."""
+    """The sliding window: how many tokens each token sees, itself included."""
     sinks: Weight | None = None
     """For each head, one more score in the softmax, which carries no value."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     norms_span_heads: bool = False
-    """Those two, which come before the rope, take the whole projection and not each head."""
+    """Whether the query and key norms, which precede the rope, span all heads and not each one."""
     gated: bool = False
-    """Each head's query is followed by as many gates, whose sigmoids multiply its output."""
+    """If set, each head's query is followed by as many gates, whose sigmoids scale its output."""
     indexer: Indexer | None = None
-    """A token then sees the tokens of the chosen groups, and of its own unfinished one."""
+    """With an indexer, a token sees only the chosen groups and its own unfinished group."""
 
     def _shapes(self, hidden_size: int) -> Shapes:
         width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -174,7 +174,7 @@ class CompressedAttention:
     sinks: Weight | None = None
     compressor: Compressor | None = None
     indexer: Indexer | None = None
-    """Without one, a token sees every complete entry."""
+    """Without an indexer, a token sees every complete entry."""
 
     def _shapes(self, hidden_size: int) -> Shapes:
         width, groups = self.heads * self.head_size, len(self.group_outputs)
@@ -218,9 +218,10 @@ class DeltaNet:
     value_size: int
     gate_activation: Literal["silu", "sigmoid"] = "silu"
     decay_is_logarithm: bool = False
-    """What is stored is `log(-decay)`."""
+    """Whether the checkpoint stores `log(-decay)`."""
     heads_cycle: bool = False
-    """Value head `j` reads key head `j % key_heads`, not `j // (value_heads // key_heads)`."""
+    """If set, value head `j` reads key head `j % key_heads`, and otherwise
+    `j // (value_heads // key_heads)`."""
 
     def _shapes(self, hidden_size: int) -> Shapes:
         width = self.value_heads * self.value_size

@@ -44,7 +44,7 @@ class Layer:
     feed_forward: FeedForward | Mixture
     residual_scale: float = 1.0
     ngrams: NgramEmbedding | None = None
-    """It comes before the mixer."""
+    """An n-gram embedding, added to the residual before the mixer."""
 
     def _shapes(self, sizes: Sizes) -> Shapes:
         if self.ngrams is not None:
@@ -76,7 +76,7 @@ class MtpHead:
     after_norm: bool = False
     """Whether `h` is what a `head_input` gives, and not the last streams."""
     stream_norm: Literal["shared", "own", "joint"] = "shared"
-    """Streams are normalised one by one, with the same weights or their own; or all as one."""
+    """How `hidden_norm` takes the streams: singly, with shared or own weights, or jointly."""
 
     def _shapes(self, sizes: Sizes) -> Shapes:
         size = sizes.hidden
@@ -123,7 +123,7 @@ class BlockHead:
     context_norm: Norm
     layers: Sequence[Layer]
     causal: Sequence[bool]
-    """For each layer; if not, each row sees the whole block."""
+    """Whether each layer is causal. In one that is not, each row sees the whole block."""
     head_input: Input
     block_size: int
     mask_token: int
@@ -162,7 +162,7 @@ class ModelIR:
     skipped: Sequence[str] = ()
     """Shell-style patterns for the tensors left unread on purpose. Any other is an error."""
     draft_head: DraftHead | None = None
-    """It may not be loaded, so its tensors must also be among the skipped."""
+    """The head is not always loaded, so its tensors must also be among `skipped`."""
 
     def _sizes(self) -> Sizes:
         return Sizes(self.hidden_size, self.streams, self.vocabulary_size)

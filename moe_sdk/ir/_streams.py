@@ -1,4 +1,4 @@
-"""For a residual of several streams, each of which starts as the embedding."""
+"""The blocks of a residual with several streams, each of which starts as the embedding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ class NgramEmbedding:
     """
 
     table: Sequence[Weight]
-    """Runs of its rows, in order."""
+    """The table's shards, in the order of their rows."""
     row_size: int
     longest: int
     heads_per_length: int
@@ -83,7 +83,7 @@ class NgramEmbedding:
     head_rows: Integers
     head_offsets: Integers
     boundary_token: int
-    """It stands for whatever is before the start, or before an earlier one of itself."""
+    """Stands in for the tokens before a sequence's start, or before an earlier boundary token."""
     key: Linear
     value: Linear
     key_norm: Norm

@@ -17,9 +17,9 @@ class Weight:
     index: int | None = field(default=None, kw_only=True)
     """Takes this item of the first dimension, as for one of a stack of Experts."""
     rows: tuple[int, int] | None = field(default=None, kw_only=True)
-    """`(first, total)` then takes the rows from `first` on, of a matrix that has `total`."""
+    """`(first, total)` takes the rows from `first` on, of a fused matrix with `total` rows."""
     transposed: bool = field(default=False, kw_only=True)
-    """What is taken is stored as `[inputs, outputs]`. If quantized, it is held as float32."""
+    """Whether the matrix is stored as `[inputs, outputs]`. A quantized one is held as float32."""
     scales: str | None = field(default=None, kw_only=True)
     """For a matrix in FP8, INT8 or MXFP4, the tensor whose values multiply its codes."""
 

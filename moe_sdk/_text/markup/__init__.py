@@ -9,7 +9,7 @@ from moe_sdk.ir import ChatFormat, JsonCalls
 
 
 def tags_of(chat: ChatFormat) -> list[str]:
-    """Those that may hold tokens of their own."""
+    """The tags around reasoning and calls, in which a vocabulary may have added tokens."""
     pairs = filter(None, (chat.thinking, *chat.calls))
     return [tag for pair in pairs for tag in (pair.start, pair.end) if tag]
 

@@ -32,17 +32,17 @@ class CallForm(Protocol):
     starts: tuple[str, ...]
     end: str
     heads: tuple[str, ...]
-    """How a call begins after a start, without whitespace."""
+    """The ways in which a call can begin after its start tag, with whitespace removed."""
 
     def is_in(self, template: str) -> bool: ...
 
     def find_end(self, body: str, scan: Scan) -> int | Scan:
-        """The length of the call that `body` begins with, or else where to go on from."""
+        """The length of the call that `body` begins with, or a Scan to resume with more text."""
 
     def read(self, raw: str, tools: Mapping[str, Tool]) -> list[Call]: ...
 
     def write(self, functions: Sequence[Json]) -> str:
-        """For a template that leaves calls out."""
+        """The text of these calls, for a template that leaves calls out."""
 
     def grammar(self, lark: Lark, wanted: Wanted) -> str: ...
 

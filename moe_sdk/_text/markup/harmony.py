@@ -44,7 +44,7 @@ class HarmonyParser:
     _kind: _Kind = _Kind.HEADER
     _buffer: str = ""
     _recipient: str = ""
-    _said: frozenset[_Kind] = frozenset()
+    _seen_kinds: frozenset[_Kind] = frozenset()
     _is_new_message: bool = False
 
     @property
@@ -72,9 +72,9 @@ class HarmonyParser:
             if self._kind is _Kind.HEADER and len(self._buffer) > _LONGEST_HEADER:
                 self._recover_body(wanted, out)
         elif text:
-            gap = "\n\n" if self._is_new_message and self._kind in self._said else ""
+            gap = "\n\n" if self._is_new_message and self._kind in self._seen_kinds else ""
             if self._is_new_message:
-                self._said, self._is_new_message = self._said | {self._kind}, False
+                self._seen_kinds, self._is_new_message = self._seen_kinds | {self._kind}, False
             if self.is_reasoning:
                 out.reasoning += gap + text
             else:
@@ -89,7 +89,7 @@ class HarmonyParser:
             self.feed(_BREAK, wanted, out)
         elif spelling in (START, CHANNEL):
             if self._kind is _Kind.CALL and not self._buffer.strip():
-                self._kind, self._buffer = _Kind.HEADER, f"to={self._recipient}"  # it is doubled
+                self._kind, self._buffer = _Kind.HEADER, f"to={self._recipient}"  # doubled header
             else:
                 self.finish(wanted, out)
             self._buffer += _BREAK
@@ -111,7 +111,7 @@ _AFTER_REASONING = f"{END}{START}assistant"
 
 
 def _one_call_a_message(messages: list[Message]) -> Iterator[Message]:
-    """The template writes a message's first call, and takes the next result to be its."""
+    """The template writes only a message's first call, and pairs it with the next result."""
     rest = messages[::-1]
     while rest:
         message = rest.pop()
@@ -121,7 +121,7 @@ def _one_call_a_message(messages: list[Message]) -> Iterator[Message]:
         results = []
         while rest and rest[-1]["role"] == "tool":
             results.append(rest.pop())
-        # It also refuses both reasoning and content before a call, and writes either as reasoning.
+        # Before a call, the template takes reasoning or content, not both, and treats them alike.
         words = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
         for call in message["tool_calls"]:
             yield {"role": "assistant", "content": words, "tool_calls": [call]}

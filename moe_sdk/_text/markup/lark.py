@@ -1,7 +1,7 @@
 """Writes grammars in llguidance's dialect of Lark.
 
-Its lexer is greedy and never goes back, so of the literals that may come at one place, none may
-begin another.
+The lexer is greedy and never backtracks. So where several literals may come at one place, none may
+be a prefix of another.
 """
 
 import json
@@ -50,7 +50,7 @@ class Lark:
         self._rules: dict[tuple[str, str], str] = {}
 
     def rule(self, expression: str, attributes: str = "") -> str:
-        """A name for the expression."""
+        """Defines a rule for the expression, once, and returns the rule's name."""
         return self._rules.setdefault((expression, attributes), f"r{len(self._rules)}")
 
     def _pieces(self, text: str) -> list[str]:

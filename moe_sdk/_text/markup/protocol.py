@@ -13,7 +13,7 @@ from moe_sdk._text.tools import Tool
 
 
 class Opening(enum.Enum):
-    """Where a prompt leaves the reasoning of its reply."""
+    """Whether a prompt has opened its reply's reasoning, closed it, or left it to the model."""
 
     FREE = enum.auto()
     OPEN = enum.auto()
@@ -39,7 +39,7 @@ class Wanted:
     """What a reply may be, after its reasoning."""
 
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    """Those that it may call."""
+    """The tools that the reply may call."""
     answer: str | None = None
     """The Lark expression that an answer must match."""
     must_call: bool = False
@@ -59,7 +59,7 @@ def partial_match(text: str, strings: Sequence[str]) -> int:
 
 
 class Parser(Protocol):
-    """What it gives does not depend on how the text is split. `copy.copy` forks it."""
+    """A streaming parser, whose output is the same however text is split. `copy.copy` forks it."""
 
     @property
     def is_reasoning(self) -> bool: ...
@@ -75,24 +75,24 @@ class Parser(Protocol):
 class Markup(Protocol):
     tokenizer: Tokenizer
     marks: Mapping[int, str]
-    """The tokens that count as themselves, and not as the text that spells them."""
+    """The tokens that the parser gets through `mark`, and not as the text that spells them."""
     takes_tools: bool
     call_token: int | None
-    """To forbid it is to forbid calls."""
+    """The token that starts every call, so that masking it forbids calls."""
     forbids_by_grammar: bool
-    """Whether that takes a grammar instead."""
+    """Whether forbidding calls takes a grammar, for want of such a token."""
     answer_start: tuple[int, ...]
-    """What must come before text with which the application begins a reply."""
+    """The tokens that must come first when the application begins a reply with its own text."""
     closing: tuple[int, ...]
     """The tokens that end reasoning by force; none if there is no reasoning."""
     reopening: int | None
-    """The token that would begin it again after them."""
+    """The token that would begin reasoning again after `closing`."""
 
     def adapt(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
-        """From flattened messages and OpenAI's tools to what the template takes."""
+        """Turns flattened messages and OpenAI's tools into what the template takes."""
 
     def without_reasoning(self, prompt: str) -> str:
-        """For a template that has no switch of its own."""
+        """Closes the reasoning in a prompt, for a template that has no switch to turn it off."""
 
     def opening(self, prompt_end: Sequence[int]) -> Opening: ...
 
@@ -102,4 +102,4 @@ class Markup(Protocol):
     def parser(self, opening: Opening) -> Parser: ...
 
     def grammar(self, lark: Lark, wanted: Wanted) -> str:
-        """The expression of a whole reply."""
+        """The Lark expression for a whole reply."""

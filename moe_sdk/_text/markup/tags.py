@@ -40,15 +40,17 @@ class _Quotes:
 
 @dataclass(frozen=True, slots=True)
 class Prose:
+    """One stretch of a reply's plain text, as it is released."""
+
     newlines_to_skip: int = 0
     space: str = ""
     """Whitespace that is held, since it is dropped if markup comes next."""
     has_words: bool = False
     last: str = "\n"
-    """Its last character."""
+    """The last character so far."""
     _quotes: _Quotes = field(default_factory=_Quotes)
     _ticks: str = ""
-    """Backticks at its end, whose run may go on."""
+    """The backticks at the end of the text so far, whose run may go on."""
 
     @classmethod
     def trimmed(cls) -> Self:
@@ -56,11 +58,11 @@ class Prose:
 
     @property
     def is_quoted(self) -> bool:
-        """Where markup is only mentioned."""
+        """Whether the text ends inside Markdown code, where a tag is only mentioned."""
         return self._quotes.after(self._ticks) != _Quotes()
 
     def after(self, text: str, *, holds_space: bool) -> tuple["Prose", str]:
-        """What it becomes, and what it releases."""
+        """The state after `text`, and the text that is released."""
         skipped = min(self.newlines_to_skip, len(text) - len(text.lstrip("\n")))
         if not (text := text[skipped:]):
             return replace(self, newlines_to_skip=self.newlines_to_skip - skipped), ""
@@ -73,14 +75,14 @@ class Prose:
         return Prose(0, text[len(released) :], has_words, text[-1], quotes, ticks), released
 
 
-class _Place(enum.Enum):
+class _State(enum.Enum):
     PROSE = enum.auto()
     CALL = enum.auto()
     AFTER_CALL = enum.auto()
 
 
 def _begins(text: str, heads: tuple[str, ...]) -> bool | None:
-    """None if that depends on what comes next."""
+    """Whether `text` begins with one of `heads`, or None if that depends on what follows."""
     compact = "".join(text.split())
     if compact.startswith(heads):
         return True
@@ -88,7 +90,7 @@ def _begins(text: str, heads: tuple[str, ...]) -> bool | None:
 
 
 def _first_start(text: str, starts: tuple[str, ...]) -> tuple[int, str]:
-    """Where the first start tag is, or where one may be beginning; the tag is empty then."""
+    """The index of the first start tag, and the tag. The tag is empty if it is not yet whole."""
     hits = [(at, tag) for tag in starts if (at := text.find(tag)) >= 0]
     return min(hits) if hits else (partial_match(text, starts), "")
 
@@ -100,7 +102,7 @@ class TagParser:
     is_reasoning: bool
     may_reason: bool
     prose: Prose = field(default_factory=Prose)
-    _place: _Place = _Place.PROSE
+    _state: _State = _State.PROSE
     _buffer: str = ""
     _start_tag: str = ""
     _scan: Scan = field(default_factory=Scan)
@@ -109,11 +111,11 @@ class TagParser:
     _has_called: bool = False
 
     def _expected_form(self, wanted: Wanted) -> CallForm | None:
-        """None where no call can begin. A grammar allows one only in place of the answer."""
+        """None where no call can begin. A grammar allows a call only in place of the answer."""
         ruled_out = wanted.is_constrained and (self.is_reasoning or self.prose.has_words)
         return None if ruled_out or not wanted.tools else self.form
 
-    def _say(self, text: str, wanted: Wanted, out: Parsed) -> None:
+    def _emit_text(self, text: str, wanted: Wanted, out: Parsed) -> None:
         if self._has_called and not self.prose.has_words:
             text = text.lstrip()
         if not text:
@@ -131,7 +133,7 @@ class TagParser:
         return taken
 
     def _begin_call(self, start_tag: str) -> None:
-        self._place, self._start_tag, self._scan = _Place.CALL, start_tag, Scan()
+        self._state, self._start_tag, self._scan = _State.CALL, start_tag, Scan()
 
     def _end_call(self, form: CallForm, length: int, wanted: Wanted, out: Parsed) -> None:
         body = self._take(length)
@@ -145,19 +147,19 @@ class TagParser:
             self._planned += tuple(call for call in calls if call not in self._planned)
             self._has_thought_on = False
         else:
-            self._place = _Place.PROSE
-            self._say(self._start_tag + body, wanted, out)
+            self._state = _State.PROSE
+            self._emit_text(self._start_tag + body, wanted, out)
             return
-        self._place, self.prose = _Place.AFTER_CALL, replace(self.prose, space="")
+        self._state, self.prose = _State.AFTER_CALL, replace(self.prose, space="")
 
     def _read_prose(self, wanted: Wanted, out: Parsed) -> bool:
-        """Like the next two, it returns whether there may be more to do."""
+        """Each `_read_` method returns whether more of the buffer can be read."""
         if (form := self._expected_form(wanted)) is None:
-            self._say(self._take(len(self._buffer)), wanted, out)
+            self._emit_text(self._take(len(self._buffer)), wanted, out)
             return False
         at, tag = _first_start(self._buffer, form.starts)
         if at:
-            self._say(self._take(at), wanted, out)
+            self._emit_text(self._take(at), wanted, out)
             return True
         if not tag:
             return False
@@ -167,7 +169,7 @@ class TagParser:
         if begins:
             self._begin_call(self._take(len(tag)))
         elif begins is not None:
-            self._say(self._take(len(tag)), wanted, out)
+            self._emit_text(self._take(len(tag)), wanted, out)
         return begins is not None
 
     def _read_call(self, form: CallForm, wanted: Wanted, out: Parsed) -> bool:
@@ -182,45 +184,45 @@ class TagParser:
         rest = self._buffer.lstrip(" \t\r\n}]")  # models close more than they opened
         begins = _begins(rest, form.heads)
         if form.end and rest.startswith(form.end):
-            self._place, self._buffer = _Place.PROSE, rest.removeprefix(form.end)
+            self._state, self._buffer = _State.PROSE, rest.removeprefix(form.end)
         elif begins:
             self._begin_call("")
         elif begins is None or form.end.startswith(rest):
             return False
         else:
-            self._place = _Place.PROSE
+            self._state = _State.PROSE
         return True
 
     def feed(self, text: str, wanted: Wanted, out: Parsed) -> None:
         self._buffer += text
         goes_on = True
         while goes_on and self._buffer:
-            if self._place is _Place.PROSE or self.form is None:
+            if self._state is _State.PROSE or self.form is None:
                 goes_on = self._read_prose(wanted, out)
-            elif self._place is _Place.CALL:
+            elif self._state is _State.CALL:
                 goes_on = self._read_call(self.form, wanted, out)
             else:
                 goes_on = self._read_after_call(self.form)
 
-    def _settle(self, wanted: Wanted, out: Parsed) -> None:
+    def _flush(self, wanted: Wanted, out: Parsed) -> None:
         """Decides what is held, as if nothing followed."""
-        if self._place is _Place.CALL and self.form is not None:
+        if self._state is _State.CALL and self.form is not None:
             self._end_call(self.form, len(self._buffer), wanted, out)
-        if self._place is _Place.PROSE:
-            self._say(self._buffer, wanted, out)
-        self._place, self._buffer = _Place.PROSE, ""
+        if self._state is _State.PROSE:
+            self._emit_text(self._buffer, wanted, out)
+        self._state, self._buffer = _State.PROSE, ""
 
     def _mark_thinking(
         self, thinking: Thinking, spelling: str, wanted: Wanted, out: Parsed
     ) -> None:
         if spelling == thinking.end and self.is_reasoning:
-            self._settle(wanted, out)
+            self._flush(wanted, out)
             self.is_reasoning = False
             self.prose = Prose(len(thinking.gap)) if wanted.is_constrained else Prose.trimmed()
-        elif self._place is _Place.CALL or self.prose.is_quoted or self.prose.last == " ":
+        elif self._state is _State.CALL or self.prose.is_quoted or self.prose.last == " ":
             self.feed(spelling, wanted, out)
         elif spelling == thinking.start and self.may_reason and not self.prose.has_words:
-            self._settle(wanted, out)
+            self._flush(wanted, out)
             self.is_reasoning, self.may_reason, self.prose = True, False, Prose.trimmed()
 
     def mark(self, spelling: str, wanted: Wanted, out: Parsed) -> None:
@@ -230,12 +232,12 @@ class TagParser:
             self.feed(spelling, wanted, out)
         elif self._expected_form(wanted):
             # As a control token, a start tag is no mention, whatever follows.
-            if self._place is not _Place.CALL or self._buffer.strip():
-                self._settle(wanted, out)
+            if self._state is not _State.CALL or self._buffer.strip():
+                self._flush(wanted, out)
             self._begin_call("")
 
     def finish(self, wanted: Wanted, out: Parsed) -> None:
-        self._settle(wanted, out)
+        self._flush(wanted, out)
         if not (self.is_reasoning or self._has_called):
             out.text += self.prose.space
         has_answered = self.prose.has_words and not self.is_reasoning
@@ -271,7 +273,7 @@ class TagMarkup:
             [ids[hit] for hit in pattern.findall(form.starts[0] + form.end)] if form else []
         )
         self.call_token = next(iter(call_tokens), None)
-        # The others are read as the text that they spell.
+        # Call tokens that are not control tokens are read as the text that they spell.
         marked = [*self._think_tokens, *tokenizer._control_set.intersection(call_tokens)]
         self.marks: Mapping[int, str] = {token: tokenizer._added[token] for token in marked}
 

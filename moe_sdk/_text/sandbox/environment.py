@@ -37,7 +37,7 @@ def _through(name: str, value: nodes.Node) -> nodes.Filter:
 
 
 def _own_nodes(node: nodes.Node) -> Iterator[nodes.Node]:
-    """All but the bodies that count their own steps."""
+    """The nodes below `node`, except the bodies of loops and macros, which count themselves."""
     for child in node.iter_child_nodes(exclude=("body",) if isinstance(node, _REPEATED) else ()):
         yield child
         yield from _own_nodes(child)
@@ -99,14 +99,14 @@ class _Metering(NodeTransformer):
 
 _meter: ContextVar[Meter] = ContextVar("meter")
 
-# These take the same time whatever they are given, and make nothing.
+# These filters and tests take constant time and allocate nothing, so they are not metered.
 _FREE_FILTERS = frozenset({"length", "count", "default", "d", "first", "last"})
 _FREE_TESTS = frozenset(
     {"defined", "undefined", "none", "boolean", "true", "false", "string", "number", "integer"}
     | {"float", "mapping", "sequence", "iterable", "callable", "sameas"}
 )
 _METHODS_THAT_ONLY_LOOK = frozenset({"get", "startswith", "endswith"})
-# No chat needs these, and their cost has no simple bound.
+# No chat needs these methods, and their cost has no simple bound.
 _REFUSED_METHODS = frozenset({"encode", "to_bytes", "from_bytes", "translate", "unescape"})
 _STEPS_A_CALL = 16
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -125,7 +125,7 @@ class _GenerationBlocks(jinja2.ext.Extension):
 
 class _Namespace(Namespace):
     def __repr__(self) -> str:
-        """Its content changes, so no measure of it would hold."""
+        """Hides the content, which can grow after the meter has measured it."""
         return "<Namespace>"
 
 
@@ -158,7 +158,7 @@ def _joined(meter: Meter, pieces: Iterator[str]) -> str:
 
 
 def _listed(value: Any) -> Any:
-    """A generator has no size until it has run."""
+    """Turns a generator into a list, since a generator has no size until it has run."""
     if isinstance(value, LoopContext):
         raise SecurityError("`loop` is not a list of values")
     if not isinstance(value, Iterator):
@@ -172,7 +172,7 @@ def _listed(value: Any) -> Any:
 
 
 def _in_order(arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
-    """Only the check of `replace` needs to know which is which."""
+    """All arguments as one list. Only `replace` is checked by position: old, then new."""
     names = sorted(keywords, key=lambda name: (name != "old", name != "new"))
     return [*arguments, *(keywords[name] for name in names)]
 
@@ -245,7 +245,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
 
     def call_filter(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        """This is how `map` finds one by its name."""
+        """`map` looks filters up by name through this method, and must not reach the hooks."""
         if name in _HOOKS:
             raise SecurityError(f"there is no filter named {name!r}")
         return super().call_filter(name, *arguments, **keywords)
@@ -267,7 +267,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             return meter.made_text(left + right)
         if check := CHECKS.get(operator):
             check(meter, left, [right])
-        elif operator == "-":  # which takes a dict's keys from anything that can be listed
+        elif operator == "-":  # a dict's keys minus any iterable scans both
             left, right = meter.read(left), meter.read(right)
         return meter.made(self.binop_table[operator](left, right))
 
@@ -288,7 +288,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         elif name in ("join", "fromkeys"):
             arguments = tuple(map(_listed, arguments))
         operation = functools.partial(super().call, context, function, *arguments, **keywords)
-        if name == "join" and arguments:  # the filter has these the other way round
+        if name == "join" and arguments:  # the filter swaps the separator and the items
             return _run(name, arguments[0], [subject], operation)
         return _run(name, subject, _in_order(arguments, keywords), operation)
 
@@ -304,7 +304,7 @@ def _parsed(environment: _Environment, file: Path, source: str) -> nodes.Templat
 
 
 class Template:
-    """Past a limit, it raises ModelFileError."""
+    """A compiled template. Compiling or rendering past a limit raises ModelFileError."""
 
     def __init__(self, file: Path, source: str) -> None:
         self._file = file
@@ -326,7 +326,7 @@ class Template:
             raise ModelFileError(f"{file}: the chat template is broken: {error}") from error
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        """Whatever else the template raises comes out as it is."""
+        """The template's own errors pass through unchanged."""
         meter = Meter(self._file, variables)
         token = _meter.set(meter)
         try:

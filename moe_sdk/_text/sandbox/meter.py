@@ -54,7 +54,7 @@ class Meter:
         self._inputs: dict[int, int] = {}
         self._made: dict[int, tuple[object, int]] = {}
         self._held = self._written = self._steps = self._calls = 0
-        size = self._learn(variables)
+        size = self._measure_input(variables)
         turns = sum(len(value) for value in variables.values() if isinstance(value, list))
         self._most_size = limits.TEMPLATE_VALUE.most + _VALUE_GROWTH * size
         self._most_held = limits.TEMPLATE_HELD.most + _HELD_GROWTH * size
@@ -63,7 +63,7 @@ class Meter:
             _STEPS_A_PAIR * turns + _COPIES_A_TURN * size // _CHARACTERS_A_STEP
         )
 
-    def _learn(self, value: object) -> int:
+    def _measure_input(self, value: object) -> int:
         """The inputs outlive the rendering, so their sizes are worked out once."""
         if isinstance(value, dict):
             items: Iterable[object] = (*value, *value.values())
@@ -73,7 +73,7 @@ class Meter:
             return len(value) if isinstance(value, str) else _ITEM
         size = 0
         for item in items:
-            size += _ITEM + (len(item) if type(item) is str else self._learn(item))
+            size += _ITEM + (len(item) if type(item) is str else self._measure_input(item))
         self._inputs[id(value)] = size
         return size
 
@@ -125,13 +125,13 @@ class Meter:
         return size
 
     def read(self, value: _Value) -> _Value:
-        """For one that is about to be compared or hashed."""
+        """Charges for a value that is about to be compared or hashed."""
         if type(value) is not int:
             self.step(self.size(value) // _CHARACTERS_A_STEP)
         return value
 
     def made(self, value: _Value, hidden_size: int = 0) -> _Value:
-        """`hidden_size` is what it keeps alive if it is opaque, as a generator is."""
+        """Charges for a new value. `hidden_size` is what a generator or the like keeps alive."""
         if type(value) is str:
             self.made_text(value)  # type: ignore[arg-type]
         elif isinstance(value, int):
@@ -147,7 +147,7 @@ class Meter:
         return value
 
     def made_text(self, text: str) -> str:
-        """As `made`, with no call unless a limit is near: most of a real template is this."""
+        """A faster `made` for strings, on which real templates spend most of their time."""
         size = len(text)
         if id(text) not in self._made:
             self._made[id(text)] = (text, size)
@@ -160,7 +160,7 @@ class Meter:
         return text
 
     def write(self, value: object) -> str:
-        """Output may wait in a macro's buffer, where it cannot be seen to go, so it all counts."""
+        """All output counts as held, since the meter cannot see a macro's buffer being freed."""
         if not isinstance(value, str):
             self.expect(self.size(value))
             value = str(value)
@@ -195,7 +195,7 @@ _Check = Callable[[Meter, Any, Sequence[Any]], None]
 _DIGITS = re.compile("[0-9]+")
 _PRINTF_FIELD = re.compile(r"%%|%[-#0 +]*([0-9*]*\.?[0-9*]*)")
 _LONGEST_FLOAT = 320
-_LONGEST_TIME_FIELD = 256  # times its format, after which Python gives up
+_LONGEST_TIME_FIELD = 256  # strftime's output is at most this many times its format
 
 
 def _widths(digits: Sequence[str]) -> int:
@@ -220,7 +220,7 @@ def _grouped(meter: Meter, subject: object, arguments: Sequence[Any]) -> None:
 
 
 def _rounded(meter: Meter, subject: object, arguments: Sequence[Any]) -> None:
-    meter.expect_bits(_width(meter, arguments))  # it raises ten to that power
+    meter.expect_bits(_width(meter, arguments))  # `round` computes ten to that power
 
 
 def _indented(meter: Meter, subject: object, arguments: Sequence[Any]) -> None:
