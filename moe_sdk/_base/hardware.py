@@ -1,5 +1,6 @@
 """The cores and memory that this process can really use, container limits included."""
 
+import logging
 import os
 import platform
 import re
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -30,7 +33,9 @@ class Hardware:
 def _text(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
-    except OSError:
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError):
+            _log.debug("%s is ignored, since it cannot be read: %s", path, error.strerror)
         return ""
 
 

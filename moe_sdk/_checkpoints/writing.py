@@ -1,6 +1,7 @@
 """Writes safetensors headers, and replaces files atomically."""
 
 import errno
+import logging
 import os
 import secrets
 import shutil
@@ -12,6 +13,8 @@ from typing import Any, BinaryIO
 import orjson
 
 from moe_sdk._checkpoints.formats import SAFETENSORS_FORMATS
+
+_log = logging.getLogger(__name__)
 
 
 def header(
@@ -39,8 +42,11 @@ def replacing(
         raise OSError(errno.ENOSPC, f"it needs {size_bytes} bytes, and its disk has {free} free")
     try:
         with partial.open("xb") as file:
-            with suppress(OSError):  # there may be no earlier file, or no modes
-                shutil.copymode(path, partial)
+            try:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, partial)
+            except OSError as error:  # some file systems have no modes
+                _log.warning("%s: its permissions are not kept: %s", path, error.strerror)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -1,5 +1,6 @@
 """Finds the adapter for a checkpoint and has it describe the model, or the draft head."""
 
+import logging
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any, TypeVar
@@ -7,6 +8,8 @@ from typing import Any, TypeVar
 from moe_sdk._base.errors import MoeError, UnsupportedModelError
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk.ir import Adapter, Config, DraftHead, HeadAdapter, ModelIR
+
+_log = logging.getLogger(__name__)
 
 _Described = TypeVar("_Described")
 
@@ -21,6 +24,7 @@ def _find_adapter(group: str, checkpoint: Checkpoint, architecture: str) -> Any:
                 return adapter
             known += adapter.architectures
         except Exception as error:  # someone else's plugin must not stop the other families
+            _log.warning("the adapter %r failed to load", entry.name, exc_info=True)
             broken += f"; the adapter {entry.name!r} failed to load: {error!r}"
     raise UnsupportedModelError(
         f"{checkpoint.config_file}: no adapter handles the architecture "

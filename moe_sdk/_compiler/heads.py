@@ -1,5 +1,6 @@
 """Adds a draft head to a program: the model's own, or one from a checkpoint of its own."""
 
+import logging
 from dataclasses import replace
 
 from moe_sdk._base.errors import ModelFileError, MoeError
@@ -7,6 +8,8 @@ from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._compiler.adapters import describe_head
 from moe_sdk._compiler.binding import Program, bind_weights, files_of
 from moe_sdk.ir import BlockHead, DraftHead
+
+_log = logging.getLogger(__name__)
 
 
 def without_head(program: Program, reason: str) -> Program:
@@ -39,6 +42,7 @@ def with_own_head(program: Program, checkpoint: Checkpoint) -> Program:
     try:
         return _with_head(program, program.model.draft_head, checkpoint, ["*"])
     except MoeError as error:
+        _log.warning("the model's draft head is left out: %s", error)
         return without_head(program, str(error))
 
 

@@ -1,6 +1,7 @@
 """The safetensors file of a saved session. Everything here blocks: call it off the loop."""
 
 import hashlib
+import logging
 import os
 from array import array
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,8 @@ from moe_sdk._checkpoints.checkpoint import Tensor
 from moe_sdk._checkpoints.files import check_structure
 from moe_sdk._loader.fingerprint import Identity
 from moe_sdk._native.image import Image
+
+_log = logging.getLogger(__name__)
 
 FORMAT = "moe-sdk-session"
 VERSION = "1"
@@ -112,6 +115,7 @@ class Saved:
         digest = hashlib.sha256()
         with files.opened(self.path, SnapshotError) as (file, _):
             if _stamp(file) != self.stamp:
+                _log.info("%s: was replaced while it was read, so its state is rebuilt", self.path)
                 return False
             file.seek(self.state.offset)
             for offset in range(0, self.state.size_bytes, _PIECE_BYTES):
@@ -161,10 +165,13 @@ def read(path: Path, identity: Identity) -> Saved:
             "that to restore it"
         )
     _check_record(path, small[2])
+    if small[1] and metadata["state_key"] != identity.state:
+        _log.info("%s: its state is of another build or other settings, and is rebuilt", path)
+        small[1] = b""
     return Saved(
         path=path,
         tokens=array("i", small[0]),
-        outline=array("i", small[1] if metadata["state_key"] == identity.state else b""),
+        outline=array("i", small[1]),
         record=small[2],
         state=tensors[-1],
         state_sha256=metadata["state_sha256"],

@@ -1,6 +1,7 @@
 """Finds a checkpoint's sidecar, refuses a stale one, and points the Experts at it."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +15,8 @@ from moe_sdk._base.validate import expanded
 from moe_sdk._checkpoints import files, safetensors
 from moe_sdk._compiler.binding import Program
 from moe_sdk._sidecar.layout import FORMAT, VERSION, Encoding, Layout, default_path
+
+_log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 4 << 20
 _BYTES_PER_REPORT = 64 << 20
@@ -51,6 +54,7 @@ class Sidecar:
         """Hashes all the checkpoint's Experts if its files have changed since the packing."""
         if self.unchecked_digest is None:
             return
+        _log.info("%s: the checkpoint was copied or touched; comparing all Experts", self.path)
         steps = self._compare_digests()
         while step := await in_daemon_thread(lambda: next(steps, None)):
             await report(on_progress, step)

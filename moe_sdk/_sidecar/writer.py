@@ -92,11 +92,11 @@ def _check(program: Program, layout: Layout, path: Path) -> None:
     if os.path.lexists(path):
         try:
             read_metadata(path)
-        except MoeError:
+        except MoeError as error:
             raise ModelFileError(
                 f"{path}: exists and is not a sound sidecar, so it is left alone; delete it, or "
                 "choose another --output"
-            ) from None
+            ) from error
 
 
 def write_sidecar(

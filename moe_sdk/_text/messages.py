@@ -1,6 +1,7 @@
 """What a chat's prompt is made from: messages in OpenAI's shape, and the chat's settings."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, cast, get_args
@@ -8,6 +9,8 @@ from typing import Literal, TypeAlias, cast, get_args
 from moe_sdk._base import validate
 from moe_sdk._base.json_values import Json, copied_json, object_from_json
 from moe_sdk._text.tools import Tool
+
+_log = logging.getLogger(__name__)
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Reasoning: TypeAlias = bool | Effort | None
@@ -91,6 +94,8 @@ def _with_parsed_arguments(call: Json) -> Json:
     function = _function(call)
     arguments = function.get("arguments")
     parsed = object_from_json(arguments) if isinstance(arguments, str) else arguments
+    if parsed is None and arguments:
+        _log.debug("a call's arguments are not a JSON object, and are left out of the prompt")
     return call | {"function": {"name": function["name"], "arguments": parsed or {}}}
 
 

@@ -1,6 +1,7 @@
 """Renders a chat with the checkpoint's Jinja template as transformers does, or with its adapter."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +19,8 @@ from moe_sdk._text.messages import (
     with_one_system_message,
 )
 from moe_sdk.ir import ChatFormat
+
+_log = logging.getLogger(__name__)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -75,6 +78,8 @@ class ChatTemplate:
             mended = with_empty_replies(with_one_system_message(prepared))
             if mended == prepared:
                 raise
+            # The template's error is not logged, since it may quote the messages.
+            _log.debug("%s: rejected a chat; trying again with its roles in order", self._file)
             text = self._render(mended, tools, settings, now)
         return self._markup.without_reasoning(text) if settings.thinking is False else text
 

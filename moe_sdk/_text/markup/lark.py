@@ -5,12 +5,15 @@ be a prefix of another.
 """
 
 import json
+import logging
 import re
 from collections.abc import Iterable
 
 from moe_sdk._base.json_values import Json
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._text.tools import mapped, without
+
+_log = logging.getLogger(__name__)
 
 # Enough for indented JSON, and an end to a model that would write spaces for ever.
 _WHITESPACE = r"[ \n\t]{1,24}"
@@ -24,8 +27,10 @@ def json_value(schema: Json, **options: bool) -> str:
 
 def _enforceable(schema: Json) -> Json:
     pattern = schema.get("pattern")
-    looks_around = isinstance(pattern, str) and _LOOKS_AROUND.search(pattern)
-    return without(schema, "pattern") if looks_around else schema
+    if isinstance(pattern, str) and _LOOKS_AROUND.search(pattern):
+        _log.info("a pattern in a tool's schema looks around or back, and is not enforced")
+        return without(schema, "pattern")
+    return schema
 
 
 def tool_value(schema: Json) -> str:
