@@ -1,5 +1,6 @@
 import errno
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import moe_sdk
 from moe_sdk._checkpoints import writing
 from moe_sdk._cli.chat import store
 from moe_sdk._cli.chat.store import Transcript
+from moe_sdk._cli.config import Config
 from tests.support import chats
 
 SAMPLE = Path(__file__).with_name("format_1")
@@ -53,6 +55,7 @@ def test_messages_outlive_their_state(chat, say, saved, conversations, folder, h
         state.write_bytes(older if harm == "older" else older[:-9])
     done = chat(["/resume"], "n", **({"model": folder} if harm == "other model" else {}))
     assert (done.status, done.out) == (0, "wo three\n")
+    assert (f"read again: {state}" in done.err) == (harm in ("damaged", "other model"))
     assert contents(saved("n")) == ["a", "One two three", "b", "One two three"]
 
 
@@ -106,7 +109,28 @@ def test_a_damaged_transcript_is_reported_and_left_alone(
     done = chat(["Hi"], "trip")
     assert (done.status, str(path) in done.err, cause in done.err) == (2, True, True)
     assert path.read_bytes() == damaged
-    assert "cannot be read" in command("chat", "--list").out
+    listed = command("chat", "--list")
+    assert ("cannot be read" in listed.out, cause in listed.err) == (True, True)
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin", "win32"])
+@pytest.mark.parametrize("variable", [None, "", "relative", "~/elsewhere"])
+def test_files_are_found_where_the_first_release_kept_them(
+    tmp_path, monkeypatch, platform, variable
+):
+    folders = {"XDG_CONFIG_HOME": ".config", "XDG_DATA_HOME": ".local/share"}
+    if variable == "~/elsewhere":
+        folders = dict.fromkeys(folders, "elsewhere")
+    config, data = (tmp_path / folder / "moe-sdk" for folder in folders.values())
+    config.mkdir(parents=True)
+    (config / "config.toml").write_text("threads = 3")
+    shutil.copytree(SAMPLE, data / "conversations")
+    with monkeypatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path))
+        for name in folders:
+            patch.delenv(name) if variable is None else patch.setenv(name, variable)
+        patch.setattr(sys, "platform", platform)
+        assert (Config.read(None).general, store.names()) == ({"threads": 3}, ["trip"])
 
 
 def test_only_a_flag_replaces_a_saved_system_message(chat, say, saved, config_file):

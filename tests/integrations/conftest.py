@@ -14,3 +14,16 @@ def sessions(monkeypatch):
 
     monkeypatch.setattr(moe_sdk.Model, "session", session)
     return opened
+
+
+@pytest.fixture
+def closed(monkeypatch):
+    """Every session that has been closed, on whichever thread."""
+    found, original = [], moe_sdk.Session.close
+
+    def close(session):
+        original(session)
+        found.append(session)
+
+    monkeypatch.setattr(moe_sdk.Session, "close", close)
+    return found

@@ -13,6 +13,7 @@ import uvicorn
 
 import moe_sdk
 from moe_sdk.integrations.server import _standalone, create_app
+from tests.integrations.waiting import until
 
 ADD = {
     "name": "add",
@@ -47,12 +48,6 @@ def client_of(url, api_key="none"):
 def strictly(kind, parsed):
     """The client builds its objects unchecked, so this checks them against its own types."""
     return pydantic.TypeAdapter(kind).validate_python(json.loads(parsed.to_json(warnings=False)))
-
-
-async def until(condition, seconds=30):
-    with anyio.fail_after(seconds):
-        while not condition():
-            await anyio.sleep(0.005)
 
 
 @asynccontextmanager

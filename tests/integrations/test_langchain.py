@@ -28,7 +28,9 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 import moe_sdk
+from moe_sdk.integrations import _host
 from moe_sdk.integrations.langchain import ChatMoe
+from tests.integrations.waiting import until
 from tests.support.sessions import assert_idle
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
@@ -359,7 +361,7 @@ def test_closing_ends_a_call_in_another_thread(chat, say):
 
 
 @pytest.mark.parametrize("how", ["task", "prompt", "break", "sync break"])
-async def test_leaving_a_call_leaves_the_engine_idle(chat, say, sessions, how):
+async def test_leaving_a_call_leaves_the_engine_idle(chat, say, sessions, closed, how):
     say(ENDLESS)
     if how == "sync break":
         for _ in chat.stream("Go."):
@@ -369,11 +371,11 @@ async def test_leaving_a_call_leaves_the_engine_idle(chat, say, sessions, how):
             break
     else:
         task = asyncio.create_task(chat.ainvoke("Go." if how == "task" else "x" * 8000))
-        while not (sessions and sessions[0].tokens):
-            await anyio.sleep(0.001)
+        await until(lambda: sessions and sessions[0].tokens)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
+    await until(lambda: sessions[0] in closed)
     await assert_idle(chat._host.loaded)
     assert sessions[0].reply is None or sessions[0].reply.finish_reason is None
     with pytest.raises(moe_sdk.ClosedError):
@@ -405,24 +407,50 @@ def test_a_loaded_model_whose_loop_has_ended_says_so(agent_folder, backend):
         anyio.run(make, backend=backend).invoke("Hi.")
 
 
+@pytest.mark.parametrize("how", ["invoke", "ainvoke"])
+def test_a_call_that_is_queued_on_a_loop_when_it_closes_does_not_hang(
+    agent_folder, monkeypatch, how
+):
+    async def make():
+        async with moe_sdk.load(agent_folder, threads=1) as model:
+            return ChatMoe(model)
+
+    def call():
+        return chat.invoke("Hi.") if how == "invoke" else asyncio.run(chat.ainvoke("Hi."))
+
+    loop, queued = asyncio.new_event_loop(), threading.Event()
+    chat = loop.run_until_complete(make())
+    monkeypatch.setattr(_host, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(loop, "_write_to_self", queued.set)  # how a queued call wakes the loop
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(call)
+        assert queued.wait(60)
+        loop.close()
+        assert isinstance(reply.exception(60), moe_sdk.ClosedError)
+
+
 def test_the_interpreter_exits_quietly_after_ctrl_c_with_replies_under_way(agent_folder):
     program = """if True:
-        import signal, sys, threading, time
+        import signal, sys, threading
+        from langchain_core.callbacks import BaseCallbackHandler
         from moe_sdk.integrations.langchain import ChatMoe
 
         chat = ChatMoe(sys.argv[1], threads=1, logit_bias={70: 100})
         unread = chat.stream("Go.")
         next(unread)
-        model = chat._host.loaded
+        replying = threading.Event()
+
+        class Listener(BaseCallbackHandler):
+            def on_llm_new_token(self, token, **_):
+                replying.set()
 
         def interrupt():
-            while model.stats().steps < 50:
-                time.sleep(0.001)
+            replying.wait()
             signal.raise_signal(signal.SIGINT)
 
         threading.Thread(target=interrupt).start()
         try:
-            chat.invoke("Go on.")
+            chat.invoke("Go on.", {"callbacks": [Listener()]}, stream=True)
         except KeyboardInterrupt:
             print(len(chat.invoke("Again.", max_tokens=3).content))
     """

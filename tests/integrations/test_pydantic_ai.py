@@ -26,6 +26,7 @@ from pydantic_ai.tools import ToolDefinition
 
 import moe_sdk
 from moe_sdk.integrations.pydantic_ai import MoeModel, MoeModelSettings
+from tests.integrations.waiting import until
 from tests.support.sessions import assert_idle
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
@@ -236,14 +237,13 @@ async def test_a_prompt_that_is_too_long_raises_the_frameworks_error(local):
 @pytest.mark.parametrize("from_source", [False, True])
 @pytest.mark.parametrize("how", ["task", "stream"])
 async def test_cancelling_leaves_the_engine_idle(
-    agent_model, agent_folder, say, sessions, from_source, how
+    agent_model, agent_folder, say, sessions, closed, from_source, how
 ):
     say("a" * 8000)
     local = MoeModel(agent_folder, threads=1) if from_source else MoeModel(agent_model)
     if how == "task":
         task = asyncio.create_task(Agent(local).run("Go."))
-        while not (sessions and sessions[0].stats().generated_tokens):
-            await anyio.sleep(0.001)
+        await until(lambda: sessions and sessions[0].stats().generated_tokens)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
@@ -252,6 +252,7 @@ async def test_cancelling_leaves_the_engine_idle(
             async for _ in stream.stream_text(debounce_by=None):
                 await stream.cancel()
         assert stream.response.state == "interrupted"
+    await until(lambda: sessions[0] in closed)
     await assert_idle(local._host.loaded)
     assert sessions[0].reply.finish_reason is None
     with pytest.raises(moe_sdk.ClosedError):

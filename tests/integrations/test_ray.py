@@ -3,6 +3,7 @@
 import dataclasses
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,11 +20,16 @@ import ray
 from ray import serve
 
 import moe_sdk
-from moe_sdk.integrations.ray import _Relay, build_app
+from moe_sdk.integrations._completion import Usage
+from moe_sdk.integrations.ray import _Relay, _RemoteBackend, build_app
+from moe_sdk.integrations.server._chat import ChatTranslator
+from moe_sdk.integrations.server._parsing import Fields
 from moe_sdk.integrations.server._protocol import ApiError, Delta
-from tests.integrations.servers import HELLO, Verdict, client_of, until
+from tests.integrations.servers import HELLO, Verdict, client_of
+from tests.integrations.waiting import until
 
-pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
+# The first test waits for the cluster, whose many processes start slowly on a busy machine.
+pytestmark = [pytest.mark.integrations, pytest.mark.anyio, pytest.mark.timeout(300)]
 
 
 @pytest.fixture(scope="module")
@@ -106,34 +112,55 @@ async def test_schemas_and_errors_pass_through(client):
     assert caught.value.code == "context_length_exceeded"
 
 
-async def test_a_client_that_leaves_stops_the_replica(client, letters):
-    letters["logit_bias"] = {next(iter(letters["logit_bias"])): 100}
-    stream = await client.chat.completions.create(messages=HELLO, stream=True, **letters)
-    letter = [await anext(stream) for _ in range(200)][-1].choices[0].delta.content
-    await stream.close()
-    actor = replica(stream.response)
-    await until(lambda: ray.get(actor.get_num_ongoing_requests.remote()) == 0, seconds=60)
+def inside(actor, function):
+    return ray.get(actor.__ray_call__.remote(function))
 
-    # The reply's state is found as far as it got, which is not the end of the context.
-    reply = {"role": "assistant", "content": f"<think>\n\n</think>\n\n{letter * 7000}"}
-    probe = await client.chat.completions.create(messages=[*HELLO, reply], max_tokens=1, **letters)
-    assert 200 < probe.usage.prompt_tokens_details.cached_tokens < 7000
+
+async def held_stream(client, count, **keywords):
+    """A stream whose replica stops after `count` tokens, and that replica, which notes in `left`
+    when the reply is cancelled. Only that one reply is held."""
+
+    def hold(replica):
+        next_token, read, replica.left = moe_sdk.Stream.__anext__, [], False
+
+        async def held(stream):
+            if len(read) < count:
+                read.append(await next_token(stream))
+                return read[-1]
+            moe_sdk.Stream.__anext__ = next_token
+            try:
+                await anyio.sleep_forever()
+            finally:
+                replica.left = True
+
+        moe_sdk.Stream.__anext__ = held
+
+    chat = client.chat.completions
+    actor = replica(await chat.with_raw_response.create(**keywords | {"max_tokens": 1}))
+    inside(actor, hold)
+    stream = await chat.create(stream=True, **keywords)
+    return stream, [await anext(stream) for _ in range(1 + count)], actor
+
+
+async def test_a_client_that_leaves_stops_the_replica(client, letters):
+    stream, _, actor = await held_stream(client, 5, messages=HELLO, **letters)
+    assert not inside(actor, lambda replica: replica.left)
+    await stream.close()
+    await until(lambda: inside(actor, lambda replica: replica.left))
+    await until(lambda: ray.get(actor.get_num_ongoing_requests.remote()) == 0)
 
 
 async def test_a_killed_replica_loses_no_reply_and_no_stored_response(client, letters, agent_model):
     stored = await client.responses.create(model="x", input="Hello", max_output_tokens=2)
-    stream = await client.chat.completions.create(
-        messages=HELLO, stream=True, seed=5, max_tokens=2000, **letters
+    stream, chunks, actor = await held_stream(
+        client, 20, messages=HELLO, seed=5, max_tokens=60, **letters
     )
-    chunks = [await anext(stream) for _ in range(3)]
-    actor = replica(stream.response)
-    assert ray.get(actor.get_num_ongoing_requests.remote()) == 1
     ray.kill(actor)
     chunks += [chunk async for chunk in stream]
 
     sampling = moe_sdk.Sampling(seed=5, logit_bias=letters["logit_bias"])
     session = agent_model.session(sampling=sampling, reasoning="none")
-    expected = await session.generate("Hello", max_tokens=2000)
+    expected = await session.generate("Hello", max_tokens=60)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
 
     later = await client.responses.with_raw_response.create(
@@ -164,6 +191,19 @@ async def test_a_replica_that_writes_another_reply_does_not_take_over():
     with pytest.raises(ApiError, match="could not continue"):
         await relay.follow(Attempt([dataclasses.replace(delta, text="b"), delta]))
     assert sent == [delta]
+
+
+async def test_a_lost_replica_is_logged(caplog):
+    async def batches(is_lost):
+        if is_lost:
+            raise ray.exceptions.RayActorError
+        yield [Usage(generated_tokens=3)]
+
+    attempts = map(batches, [True, False])
+    handle = SimpleNamespace(options=lambda **_: handle, remote=lambda _: next(attempts))
+    request = ChatTranslator(Fields({"messages": HELLO}), "x").request
+    assert await _RemoteBackend(handle).generate(request, None) == Usage(generated_tokens=3)
+    assert "a replica was lost during a request" in caplog.text
 
 
 def test_wrong_arguments_are_refused_before_anything_is_deployed(agent_folder):

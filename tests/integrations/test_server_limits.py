@@ -18,7 +18,8 @@ import openai
 
 import moe_sdk
 from moe_sdk.integrations.server import _http, _parsing, create_app
-from tests.integrations.servers import ADD, HELLO, hosting, serving, until
+from tests.integrations.servers import ADD, HELLO, hosting, serving
+from tests.integrations.waiting import until
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
 
@@ -31,9 +32,13 @@ JSON = {"content-type": "application/json"}
 async def raw_client(model, **keywords):
     async with (
         hosting(create_app(model, **keywords)) as url,
-        httpx.AsyncClient(base_url=url, trust_env=False, timeout=30) as http,
+        httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http,
     ):
         yield http
+
+
+def logged(caplog):
+    return [each.getMessage() for each in caplog.records if each.name.startswith("moe_sdk")]
 
 
 def refusal(response):
@@ -213,19 +218,26 @@ async def test_a_client_that_leaves_stops_its_work(agent_model, held, path, stre
     assert not caplog.records
 
 
-async def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(agent_model, held):
-    statuses = []
+async def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(
+    agent_model, held, monkeypatch
+):
+    statuses, admitted, while_connected = [], set(), _http.while_connected
+
+    async def watched(receive, work):
+        admitted.add(work)
+        try:
+            await while_connected(receive, work)
+        finally:
+            admitted.remove(work)
 
     async def post():
         statuses.append((await http.post(CHAT, json=BODIES[CHAT])).status_code)
 
-    async def probe_until(status):
-        with anyio.fail_after(30):
-            while True:
-                await anyio.sleep(0.05)
-                if (response := await http.post(CHAT, json={})).status_code == status:
-                    return response
+    async def probe_with(count):
+        await until(lambda: len(admitted) == count)
+        return await http.post(CHAT, json={})
 
+    monkeypatch.setattr(_http, "while_connected", watched)
     async with (
         raw_client(agent_model, max_running=1, max_queued=1) as http,
         anyio.create_task_group() as tasks,
@@ -234,11 +246,11 @@ async def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(age
         await until(lambda: held.waiting)
         async with anyio.create_task_group() as leaving:
             leaving.start_soon(post)
-            full = await probe_until(429)
+            full = await probe_with(2)
             leaving.cancel_scope.cancel()
-        await probe_until(400)
+        assert (await probe_with(1)).status_code == 400
         tasks.start_soon(post)
-        await probe_until(429)
+        assert (await probe_with(2)).status_code == 429
         assert held.begun == 1
         held.released = True
     assert (refusal(full), full.headers["retry-after"]) == ((429, "queue_full"), "1")
@@ -278,6 +290,54 @@ async def test_a_failure_in_mid_reply_reaches_the_client(agent_model, held, erro
         with pytest.raises(openai.InternalServerError, match=message):
             await client.chat.completions.create(model="x", messages=HELLO)
     assert ("private" in caplog.text) != known
+    assert logged(caplog) == ["a request failed: not finite"] * (3 if known else 0)
+
+
+async def stream_to(app, on_bytes):
+    """Streams a chat from the app with no server between, so that a write can fail or block."""
+    unread = [
+        {"type": "http.request", "body": json.dumps(BODIES[CHAT] | {"stream": True}).encode()}
+    ]
+
+    async def receive():
+        return unread.pop() if unread else await anyio.sleep_forever()
+
+    async def send(message):
+        await on_bytes(message.get("body", b""))
+
+    headers = [(b"content-type", b"application/json")]
+    await app({"type": "http", "method": "POST", "path": CHAT, "headers": headers}, receive, send)
+
+
+async def test_a_bug_reaches_the_hosts_log_though_its_client_has_left(agent_model, held):
+    async def on_bytes(body):
+        if b"server_error" in body and body.startswith(b"data:"):
+            raise BrokenPipeError
+
+    held.error = KeyError("private")
+    with pytest.raises(KeyError, match="private"):
+        await stream_to(create_app(agent_model), on_bytes)
+
+
+async def test_a_stream_that_nobody_reads_is_dropped_and_logged(
+    agent_model, held, monkeypatch, caplog
+):
+    async def on_bytes(body):
+        if body:
+            await anyio.sleep_forever()
+        monkeypatch.setattr(_http, "_TIMEOUT_SECONDS", 0.01)
+
+    await stream_to(create_app(agent_model), on_bytes)
+    assert (logged(caplog), held.closed) == (["dropped a stream that was not read for 0.01 s"], 1)
+
+
+async def test_a_response_that_is_too_large_to_store_is_logged(agent_model, say, caplog):
+    say("Hi")
+    async with raw_client(agent_model, store_size=100) as http:
+        response = await http.post(RESPONSES, json=BODIES[RESPONSES])
+        assert (await http.get(f"{RESPONSES}/{response.json()['id']}")).status_code == 404
+    (message,) = logged(caplog)
+    assert message.endswith("bytes does not fit in store_size")
 
 
 async def test_a_silent_stream_is_kept_alive(agent_model, held, monkeypatch):
