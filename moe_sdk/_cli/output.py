@@ -73,7 +73,9 @@ class _Warnings(logging.Handler):
     def flush(self) -> None:
         with suppress(IndexError, OSError):  # another thread took the line, or stderr is gone
             while self._lines and not self._is_held:
-                sys.stderr.write(self._lines.popleft())
+                line = self._lines.popleft()
+                if sys.stderr is not None:
+                    sys.stderr.write(line)
 
     @contextmanager
     def held(self) -> Iterator[None]:

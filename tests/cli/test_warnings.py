@@ -44,6 +44,12 @@ def test_a_warning_waits_for_the_end_of_a_reply(chat, command, agent_folder, tro
     assert ("\nOne two\n" in shown, shown.endswith(WARNING)) == (True, True)
 
 
+def test_a_closed_stderr_does_not_fail_the_reply(command, agent_folder, troubled, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    done = command("run", "-m", agent_folder, "--threads", 1, "Hi")
+    assert (done.status, done.out) == (0, "One two\n")
+
+
 def test_a_warning_during_a_load_is_shown_at_once(command, folder, monkeypatch):
     async def load(*_, **__):
         logger.warning("the sidecar is old")
