@@ -236,7 +236,7 @@ async def test_a_forced_call_takes_any_bare_string(chat_model, markup, monkeypat
 async def test_with_tools_a_reply_is_calls_or_else_the_format(chat_model, markup):
     replies = [
         await seeded(chat_model, seed, tools=[NOW], reasoning=False).generate(
-            response_format="[ab]"
+            response_format="[ab]", sampling=ENDS_SOON
         )
         for seed in range(24)
     ]

@@ -5,11 +5,11 @@ import json
 import gguf
 import numpy as np
 
+import moe_sdk
 from moe_sdk._native.engine import instruction_sets
 from tests.support import blocks, tiny
 from tests.support.measures import same_bits
 from tests.support.scaled import SCHEMES, random_matrix
-from tests.support.sessions import logits_of
 
 ROWS = 45
 EPSILON = 2.0**-24
@@ -124,8 +124,10 @@ async def check_product(source, weights, embedding, block_weights):
     """On every instruction set, for all of the embedding's rows at once and for one alone."""
     inputs, ids = normalised(embedding), range(len(embedding))
     tolerance = error_bound(inputs, weights, block_weights)
-    scalar = await logits_of(source, ids, isa="scalar")
-    assert (np.abs(scalar - inputs @ weights.T) <= tolerance).all()
+    logits = {}
     for isa in instruction_sets():
-        assert same_bits(await logits_of(source, ids, isa=isa), scalar)
-        assert same_bits(await logits_of(source, [0], isa=isa), scalar[:1])
+        async with moe_sdk.load(source, isa=isa) as model:
+            logits[isa] = await model.logits(ids)
+            assert same_bits(await model.logits([0]), logits[isa][:1])
+    assert (np.abs(logits["scalar"] - inputs @ weights.T) <= tolerance).all()
+    assert all(same_bits(each, logits["scalar"]) for each in logits.values())
