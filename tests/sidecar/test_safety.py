@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 import tracemalloc
 from types import SimpleNamespace
 
@@ -169,7 +170,7 @@ def test_a_terminated_pack_leaves_nothing(wide, tmp_path):
     arguments = ["pack", "-m", wide, "--experts", "mxfp4", "-o", tmp_path / "out.safetensors"]
     with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not any(tmp_path.iterdir()):
-            pass
+            time.sleep(0.001)
         process.send_signal(signal.SIGTERM)
     assert process.returncode == 130
     assert not any(tmp_path.iterdir())
