@@ -34,6 +34,7 @@ def changed(value):
 
 
 @pytest.mark.reference
+@pytest.mark.timeout(300)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", families.SETTINGS)
 async def test_each_setting_is_followed_or_refused(family, tmp_path):

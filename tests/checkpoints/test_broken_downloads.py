@@ -8,7 +8,7 @@ import pytest
 
 import moe_sdk
 from tests.support import tiny
-from tests.support.caches import cached
+from tests.support.caches import cached, reads_ended
 from tests.support.loops import anyio_backend  # noqa: F401
 from tests.support.measures import same_bits
 from tests.support.refusals import assert_refused
@@ -117,5 +117,6 @@ async def test_a_file_cut_while_experts_come_from_it_is_named_until_it_is_back(d
         os.truncate(download.file, 10_000)
         with pytest.raises(moe_sdk.ModelFileError, match=f"{download.file}: is truncated"):
             await model.logits(IDS)
+        await reads_ended()
         download.file.write_bytes(content)
         assert same_bits(await model.logits(IDS), expected)

@@ -7,7 +7,15 @@ import pytest
 
 import moe_sdk
 from tests.support import tiny
-from tests.support.caches import EXPERTS, KEYS, STORED_EXPERT_BYTES, Since, cached, until
+from tests.support.caches import (
+    EXPERTS,
+    KEYS,
+    STORED_EXPERT_BYTES,
+    Since,
+    cached,
+    reads_ended,
+    until,
+)
 from tests.support.measures import same_bits
 from tests.support.sessions import assert_idle, continuation, ids_of, logits_of, raw_session
 
@@ -124,5 +132,6 @@ async def test_a_reply_resumes_after_a_disk_error(sparse, disk):
         disk.fail_from_offset = sparse.stat().st_size // 2
         with pytest.raises(moe_sdk.ModelFileError, match=f"{sparse}: .*Input/output error"):
             await session.generate()
+        await reads_ended()
         disk.fail_from_offset = 0
         assert ids_of(await session.generate()) == expected

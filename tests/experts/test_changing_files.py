@@ -9,7 +9,15 @@ import pytest
 
 import moe_sdk
 from tests.support import tiny
-from tests.support.caches import EXPERTS, KEYS, LAYERS, STORED_EXPERT_BYTES, cached, room_for_one
+from tests.support.caches import (
+    EXPERTS,
+    KEYS,
+    LAYERS,
+    STORED_EXPERT_BYTES,
+    cached,
+    reads_ended,
+    room_for_one,
+)
 from tests.support.measures import same_bits
 from tests.support.sessions import continuation, ids_of, logits_of, raw_session
 
@@ -38,6 +46,7 @@ async def test_a_reply_resumes_once_its_file_is_back(sparse, spare, io, restore)
             [token async for token in stream]
         with pytest.raises(moe_sdk.ModelFileError, match=f"{spare}: is truncated"):
             await session.generate()
+        await reads_ended()
         restore(sparse, spare)
         assert ids_of(await session.generate()) == expected
 

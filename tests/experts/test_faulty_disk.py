@@ -12,6 +12,7 @@ HERE = Path(__file__).parent
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_core_copes_with_a_faulty_disk(tmp_path):
     library = tmp_path / "faulty_disk.so"
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC"]

@@ -1,7 +1,9 @@
 """Loads a model with an Expert cache of a chosen size."""
 
 import itertools
-from contextlib import asynccontextmanager
+import threading
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import anyio
 
@@ -40,3 +42,17 @@ async def until(condition):
     with anyio.fail_after(30):
         while not condition():
             await anyio.sleep(0.001)
+
+
+def _other_threads_sleep():
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # the thread has ended
+            state = (task / "stat").read_text().rpartition(")")[2].split()[0]
+            if state != "S" and int(task.name) != threading.get_native_id():
+                return False
+    return True
+
+
+async def reads_ended():
+    """A read ahead can outlast the step that failed, and would hand its error to the next one."""
+    await until(_other_threads_sleep)
