@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import chats, tiny
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 # tests/integrations runs those that need an extra.
 EXAMPLES = [
     example
