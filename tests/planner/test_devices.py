@@ -1,4 +1,4 @@
-"""The choices about devices, which need none: spreading, admission, and doing without."""
+"""The choices about devices, which need none: splitting, admission, and doing without."""
 
 import dataclasses
 
