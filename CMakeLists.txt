@@ -4,7 +4,11 @@ project(moe_sdk LANGUAGES C CXX)
 option(MOE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
 option(MOE_VULKAN "Build the Vulkan backend, if its headers and glslc are installed" ON)
 option(MOE_EMULATE_AVX512 "For tests: build the AVX-512 kernels over SIMDe, to run on AVX2" OFF)
-option(MOE_SCALAR_ONLY "For tests: build only the scalar kernels, to save time" OFF)
+set(MOE_INSTRUCTION_SETS "" CACHE STRING
+  "For tests: build only these kernels, such as scalar;avx2. Empty means all for the processor")
+set(MOE_BATCH_SIZE 12 CACHE STRING
+  "How many files of the core are compiled together. 0 means all, which takes the least CPU time")
+option(MOE_ROLL_LOOPS "For tests: build slower kernels, in much less time" OFF)
 option(MOE_FUZZ "For tests: build the fuzzer, which needs Clang" OFF)
 
 if(MSVC)

@@ -73,10 +73,13 @@ add_library(moe_core STATIC
 target_link_libraries(moe_core PUBLIC moe_platform)
 add_subdirectory(vulkan)
 # These files spend most of their time in the same headers.
-set_target_properties(moe_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+set_target_properties(moe_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${MOE_BATCH_SIZE})
 
 # Compiles every kernel once more, in the namespace `isa`, with the flags that follow.
 function(add_instruction_set isa)
+  if(MOE_INSTRUCTION_SETS AND NOT isa IN_LIST MOE_INSTRUCTION_SETS)
+    return()
+  endif()
   add_library(moe_${isa} OBJECT
     kernels/attention.cpp
     kernels/float_matmul.cpp
@@ -90,6 +93,10 @@ function(add_instruction_set isa)
     kernels/table.cpp)
   target_link_libraries(moe_${isa} PRIVATE moe_settings)
   target_compile_options(moe_${isa} PRIVATE ${ARGN})
+  if(MOE_ROLL_LOOPS OR (MOE_EMULATE_AVX512 AND isa STREQUAL avx512))
+    target_compile_options(moe_${isa} PRIVATE
+      -include ${PROJECT_SOURCE_DIR}/tests/native/rolled_loops.h)
+  endif()
   target_compile_definitions(moe_${isa} PRIVATE
     MOE_ISA=${isa} MOE_ISA_HEADER="kernels/isa/${isa}.h")
   target_sources(moe_core PRIVATE $<TARGET_OBJECTS:moe_${isa}>)
@@ -97,9 +104,7 @@ function(add_instruction_set isa)
 endfunction()
 
 add_instruction_set(scalar)
-if(MOE_SCALAR_ONLY)
-  return()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
   if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # There GCC aligns the stack to 16 bytes only, yet spills wider vectors with aligned moves.
@@ -120,3 +125,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
     add_instruction_set(sve2 -march=armv8.2-a+dotprod+sve2 -msve-vector-bits=128)
   endif()
 endif()
+
+# The scalar kernels are the fallback for every CPU, so no build can leave them out.
+foreach(isa scalar ${MOE_INSTRUCTION_SETS})
+  if(NOT TARGET moe_${isa})
+    message(FATAL_ERROR "MOE_INSTRUCTION_SETS must name scalar, and only sets that "
+      "${CMAKE_SYSTEM_PROCESSOR} has. It is ${MOE_INSTRUCTION_SETS}")
+  endif()
+endforeach()

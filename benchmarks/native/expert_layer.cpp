@@ -1,5 +1,5 @@
-// bench_expert_layer THREADS [ISA] runs one layer of Experts at Qwen3.8's shape, with random
-// weights and routes, and fails if its results are wrong.
+// bench_expert_layer THREADS [ISA [RUNS]] runs one layer of Experts at Qwen3.8's shape, with random
+// weights and routes, and fails if its results are wrong. Each time is the median of RUNS.
 //
 // Grouped, each Expert takes all of its tokens at once. Ungrouped, the tokens go one by one.
 #include <cstdio>
@@ -24,7 +24,7 @@ constexpr int kHidden = 2560;
 constexpr int kWidth = 640;
 constexpr int kTopK = 10;
 constexpr int kMostTokens = 16;
-constexpr int kRuns = 21;
+constexpr int kDefaultRuns = 21;
 
 using Choices = std::vector<std::vector<int>>;  // the Experts of each token
 
@@ -140,7 +140,7 @@ class Layer {
   GatedProducts products_;
 };
 
-bool measure(const Compute& compute, const char* up_format, const char* down_format) {
+bool measure(const Compute& compute, const char* up_format, const char* down_format, int runs) {
   Layer layer(compute, up_format, down_format);
   // Each run takes new routes, so its Experts come from memory and not from the cache.
   const auto milliseconds = [&](int tokens, bool shared, bool grouped) {
@@ -148,13 +148,13 @@ bool measure(const Compute& compute, const char* up_format, const char* down_for
     return 1e3 * seconds_of([&] { layer.run(choices, grouped); });
   };
   std::printf("%-8s+ %-7s", up_format, down_format);
-  std::vector<double> grouped(kRuns);
-  std::vector<double> ungrouped(kRuns);
+  std::vector<double> grouped(runs);
+  std::vector<double> ungrouped(runs);
   for (const int tokens : {1, 4, 8, 16}) {
     for (double& run : grouped) run = milliseconds(tokens, false, true);
     std::printf("%7.2f", median(grouped));
   }
-  for (int run = 0; run < kRuns; ++run) {
+  for (int run = 0; run < runs; ++run) {
     grouped[run] = milliseconds(kMostTokens, true, true);
     ungrouped[run] = milliseconds(kMostTokens, true, false);
   }
@@ -184,6 +184,8 @@ int main(int count, char** arguments) {
   const auto* table =
       count > 2 ? kernels::find_kernels(arguments[2]) : kernels::available().front();
   if (table == nullptr) return std::puts("this CPU lacks that instruction set"), 1;
+  const int runs = count > 3 ? std::stoi(arguments[3]) : kDefaultRuns;
+  if (runs < 1) return std::puts("RUNS must be at least 1"), 1;
   std::printf("%s, %d threads; milliseconds a layer\n", table->isa, pool.size());
   std::puts("                  tokens with their own routes    16 tokens, shared routes");
   std::puts(
@@ -193,6 +195,6 @@ int main(int count, char** arguments) {
       {"IQ2_S", "Q5_0"},   {"IQ3_XXS", "IQ4_NL"}, {"IQ4_XS", "IQ4_NL"},
   };
   bool right = true;
-  for (const auto& [up, down] : kPairs) right = measure({*table, pool}, up, down) && right;
+  for (const auto& [up, down] : kPairs) right = measure({*table, pool}, up, down, runs) && right;
   return right ? 0 : 1;
 }

@@ -1,7 +1,8 @@
-// moe_tests [--plans COUNT] [ISA...]
+// moe_tests [--engine-only] [--plans COUNT] [ISA...]
 //
 // The engine is tested on COUNT generated plans; nine have every kind of block. With any ISA named,
 // it fails unless the CPU offers exactly those, so that a job cannot pass by quietly testing none.
+// --engine-only leaves out the tests of single kernels, for a job that would only repeat them.
 #include <atomic>
 #include <iostream>
 
@@ -23,6 +24,8 @@ void moe::tests::check(bool holds, const std::string& claim) {
 
 int main(int count, char** values) {
   std::span arguments(values + 1, count - 1);
+  const bool engine_only = !arguments.empty() && arguments[0] == std::string("--engine-only");
+  if (engine_only) arguments = arguments.subspan(1);
   int plans = 1;
   if (arguments.size() >= 2 && arguments[0] == std::string("--plans")) {
     plans = std::stoi(arguments[1]);
@@ -33,7 +36,7 @@ int main(int count, char** values) {
   for (const auto* kernels : moe::kernels::available()) offered += kernels->isa + std::string(" ");
   for (const char* isa : arguments) wanted += isa + std::string(" ");
   moe::tests::check(wanted.empty() || wanted == offered, "the CPU offers " + wanted);
-  moe::tests::test_kernels();
+  if (!engine_only) moe::tests::test_kernels();
 #ifdef MOE_COUNT_ALLOCATIONS
   moe::tests::test_allocation();
 #endif
