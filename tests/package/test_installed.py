@@ -17,7 +17,9 @@ import pytest
 import moe_sdk
 from tests.support import tiny
 
-pytestmark = pytest.mark.package
+# Without ccache, a fixture compiles the whole core.
+BUILD_SECONDS = 1800
+pytestmark = [pytest.mark.package, pytest.mark.timeout(BUILD_SECONDS)]
 
 CHECKOUT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
@@ -29,7 +31,7 @@ PROMPT, TOKENS = "Why is the sky blue?", 24
 def run(*command, cwd=None):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, timeout=1800, check=False
+        command, cwd=cwd, env=environment, capture_output=True, timeout=BUILD_SECONDS, check=False
     )
     assert done.returncode == 0, (done.stdout + done.stderr)[-8000:].decode(errors="replace")
     return done.stdout.decode()
