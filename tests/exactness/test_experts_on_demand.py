@@ -23,7 +23,10 @@ MIXED = {
 }
 
 
-@pytest.fixture(scope="module", params=["shards", "mixed sizes", "large Experts"])
+SOURCES = ["shards", "mixed sizes", pytest.param("large Experts", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(scope="module", params=SOURCES)
 def source(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     if request.param == "shards":

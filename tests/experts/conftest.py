@@ -4,11 +4,9 @@ import pytest
 
 from tests.support import tiny
 from tests.support.caches import EXPERTS, LAYERS, TOP_K
+from tests.support.loops import anyio_backend
 
-
-@pytest.fixture(params=["asyncio", "trio"])
-def anyio_backend(request):
-    return request.param
+__all__ = ["anyio_backend"]
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ def test_the_core_copes_with_a_faulty_disk(tmp_path):
     library = tmp_path / "faulty_disk.so"
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC"]
     subprocess.run([*compiler, HERE / "faulty_disk.cpp", "-o", library, "-ldl"], check=True)
-    tests = ["-q", f"--basetemp={tmp_path / 'inner'}", HERE / "on_a_faulty_disk.py"]
+    tests = ["-q", "-m", "", f"--basetemp={tmp_path / 'inner'}", HERE / "on_a_faulty_disk.py"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *tests],
         env=os.environ | {"LD_PRELOAD": str(library)},
