@@ -45,6 +45,10 @@ class _Footprint:
     checkpoint_tokens: int
     expert_count: int
 
+class _StateBytes:
+    pages: int
+    other: int
+
 class _Statistics:
     steps: int
     expert_hits: int
@@ -239,6 +243,10 @@ class _Lib:
     ) -> int: ...
     def moe_model_statistics(self, model: _Pointer, statistics: _Pointer, /) -> None: ...
     def moe_model_used_state_bytes(self, model: _Pointer, /) -> int: ...
+    def moe_model_spare_page_bytes(self, model: _Pointer, /) -> int: ...
+    def moe_model_measure_growth(
+        self, model: _Pointer, growth: _Pointer, size: _Pointer, /
+    ) -> None: ...
     def moe_model_compact(self, model: _Pointer, ticket: int, error: _Pointer, /) -> int: ...
     def moe_model_charge(
         self, model: _Pointer, count: int, ticket: int, error: _Pointer, /
@@ -259,6 +267,7 @@ class _Lib:
     def moe_sequence_share(
         self, sequence: _Pointer, source: _Pointer, length: int, ticket: int, error: _Pointer, /
     ) -> int: ...
+    def moe_sequence_truncate(self, sequence: _Pointer, length: int, error: _Pointer, /) -> int: ...
     def moe_sequence_release(self, sequence: _Pointer, /) -> None: ...
     def moe_image_take(
         self, sequence: _Pointer, length: int, ticket: int, image: _Pointer, error: _Pointer, /

@@ -35,7 +35,7 @@ namespace {
 
 // Runs `body` on the engine thread, and ends the ticket with whatever that throws.
 template <class Body>
-void post_once(moe::Engine& engine, uint64_t ticket, Body body) {
+void post_once(moe::Engine& engine, uint64_t ticket, Body body, moe::Lane lane = moe::Lane::kNone) {
   engine.post(
       [events = engine.events(), ticket, body = std::move(body)](const moe::Compute& compute) {
         std::exception_ptr failure;
@@ -46,7 +46,8 @@ void post_once(moe::Engine& engine, uint64_t ticket, Body body) {
         }
         events->finish(ticket, failure);
         return false;
-      });
+      },
+      lane);
 }
 
 void report(moe::Events& events, uint64_t ticket, const moe::Sequence& sequence) {
@@ -197,6 +198,16 @@ uint64_t moe_model_used_state_bytes(const moe_model* model) {
   return model->model->loaded() ? model->model->pools()->used_bytes() : 0;
 }
 
+uint64_t moe_model_spare_page_bytes(const moe_model* model) {
+  return model->model->loaded() ? model->model->pools()->pages.spare_bytes() : 0;
+}
+
+void moe_model_measure_growth(const moe_model* model, const moe_growth* growth,
+                              moe_state_bytes* bytes) {
+  *bytes = model->model->loaded() ? moe::Sequence::measure(model->model->pools()->layout, *growth)
+                                  : moe_state_bytes{};
+}
+
 moe_status moe_model_compact(moe_model* model, uint64_t ticket, moe_message* error) {
   return guarded(*error, [&] {
     require(model->model->loaded(), "the model is not loaded");
@@ -282,6 +293,15 @@ moe_status moe_sequence_share(moe_sequence* sequence, moe_sequence* source, int3
   });
 }
 
+moe_status moe_sequence_truncate(moe_sequence* sequence, int32_t length, moe_message* error) {
+  return guarded(*error, [&] {
+    sequence->engine->post([state = sequence->sequence, length](const moe::Compute&) {
+      if (!state->in_pass) state->cut_back(length);
+      return false;
+    });
+  });
+}
+
 void moe_sequence_release(moe_sequence* sequence) {
   sequence->engine->dispose(std::move(sequence->sequence));
   delete sequence;
@@ -354,7 +374,7 @@ moe_status moe_step_submit(moe_model* model, const moe_entry* entries, int32_t e
             "the model already has a long step");
     model->engine->post(
         [work = std::move(work)](const moe::Compute& compute) { return work->advance(compute); },
-        &handle->controls->weight);
+        is_long ? moe::Lane::kLong : moe::Lane::kQuick, &handle->controls->weight);
     *step = handle.release();
   });
 }
@@ -377,6 +397,8 @@ moe_status moe_model_draft(moe_model* model, moe_sequence* sequence,
   return guarded(*error, [&] {
     auto work = std::make_shared<moe::Drafting>(*model->engine, model->model, sequence->sequence,
                                                 *request, ticket);
-    post_once(*model->engine, ticket, [work](const moe::Compute& compute) { work->run(compute); });
+    post_once(
+        *model->engine, ticket, [work](const moe::Compute& compute) { work->run(compute); },
+        moe::Lane::kQuick);
   });
 }

@@ -29,10 +29,10 @@ Engine::Engine(const moe_engine_options& options)
   thread_ = std::thread([this] { serve(); });
 }
 
-void Engine::post(Task task, const std::atomic<float>* weight) {
+void Engine::post(Task task, Lane lane, const std::atomic<float>* weight) {
   const std::lock_guard lock(mutex_);
   require(!stopping_, "the engine has stopped");
-  tasks_.push_back({std::move(task), weight});
+  tasks_.push_back({std::move(task), lane, weight, TimeShares::Clock::now()});
   changed_.notify_one();
 }
 
@@ -65,33 +65,58 @@ void Engine::stop() {
   stopped_ = true;
 }
 
-// Waits for some, or gives the end of `started_` once the engine stops.
-std::list<Engine::Work>::iterator Engine::next_work() {
-  const auto behind =
-      std::min_element(started_.begin(), started_.end(), [](const Work& first, const Work& second) {
-        return first.weighted_seconds < second.weighted_seconds;
-      });
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return stopping_ || !tasks_.empty() || !started_.empty(); });
-  if (stopping_) return started_.end();
-  if (tasks_.empty()) return behind;
+// Gives the end of `started_` if the lane is empty.
+Engine::WorkIterator Engine::next_in(Lane lane) {
+  auto next = started_.end();
+  for (auto work = started_.begin(); work != started_.end(); ++work) {
+    const bool is_behind =
+        next == started_.end() || work->weighted_seconds < next->weighted_seconds;
+    if (work->lane == lane && is_behind) next = work;
+  }
+  return next;
+}
+
+Engine::WorkIterator Engine::start_posted_work() {
   const auto work = tasks_.begin();
-  if (!started_.empty()) work->weighted_seconds = behind->weighted_seconds;
+  if (const auto peer = next_in(work->lane); peer != started_.end()) {
+    work->weighted_seconds = peer->weighted_seconds;
+  }
+  if (work->lane == Lane::kQuick) shares_.on_quick_posted(work->posted);
   started_.splice(started_.end(), tasks_, work);  // which allocates nothing
   return work;
+}
+
+// Waits for work, or gives the end of `started_` once the engine stops.
+Engine::WorkIterator Engine::next_work() {
+  const auto quick = next_in(Lane::kQuick);
+  const auto long_work = next_in(Lane::kLong);
+  const auto none = started_.end();
+  const auto has_news = [&] { return stopping_ || !tasks_.empty(); };
+  std::unique_lock lock(mutex_);
+  if (quick == none && long_work == none) {
+    changed_.wait(lock, has_news);
+  } else if (quick == none && TimeShares::Clock::now() < shares_.quick_expected_until()) {
+    changed_.wait_until(lock, shares_.quick_expected_until(), has_news);
+  }
+  if (stopping_) return none;
+  if (!tasks_.empty()) return start_posted_work();
+  return long_work == none || (quick != none && shares_.quick_goes_next()) ? quick : long_work;
 }
 
 void Engine::serve() {
   platform::prepare_thread("moe-engine");
   const Compute compute{kernels_, *pool_};
   for (auto work = next_work(); work != started_.end(); work = next_work()) {
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = TimeShares::Clock::now();
     // Tasks report their own errors. One gets here only if reporting ran out of memory too.
     bool again = false;
     moe_message ignored;
     guarded(ignored, [&] { again = work->task(compute); });
-    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
-    work->weighted_seconds += spent.count() / (work->weight != nullptr ? work->weight->load() : 1);
+    const auto end = TimeShares::Clock::now();
+    const float weight = work->weight != nullptr ? work->weight->load() : 1;
+    const Lane rival = work->lane == Lane::kQuick ? Lane::kLong : Lane::kQuick;
+    shares_.charge(work->lane, start, end, weight, next_in(rival) != started_.end());
+    work->weighted_seconds += TimeShares::Seconds(end - start).count() / weight;
     if (!again) started_.erase(work);
   }
 }

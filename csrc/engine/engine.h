@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "engine/events.h"
+#include "engine/time_shares.h"
 #include "layers/operations/block.h"
 #include "support/budget.h"
 #include "support/error.h"
@@ -22,8 +23,8 @@ class Driver;
 
 class Engine {
  public:
-  // Returns true to run again. Tasks start in the order they were posted, and those that go on
-  // share the thread's time in proportion to their weights.
+  // Runs one slice, and returns true to run again. First slices run at once, in the order in which
+  // the tasks were posted. After that, lanes share the thread, and so do the tasks of a lane.
   using Task = std::function<bool(const Compute&)>;
 
   explicit Engine(const moe_engine_options& options);
@@ -31,8 +32,8 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  // `weight` must live as long as the task; without one, it is 1.
-  void post(Task task, const std::atomic<float>* weight = nullptr);
+  // A task that runs again needs a lane. `weight` must outlive the task; without one, it is 1.
+  void post(Task task, Lane lane = Lane::kNone, const std::atomic<float>* weight = nullptr);
   // Drops a reference on the engine thread, because freeing gigabytes takes a while.
   void dispose(std::shared_ptr<void> object) noexcept;
   // Drops the waiting tasks and joins the threads.
@@ -50,11 +51,16 @@ class Engine {
  private:
   struct Work {
     Task task;
+    Lane lane = Lane::kNone;
     const std::atomic<float>* weight = nullptr;
-    double weighted_seconds = 0;  // the least goes next
+    TimeShares::Clock::time_point posted{};
+    double weighted_seconds = 0;  // in a lane, the least goes next
   };
+  using WorkIterator = std::list<Work>::iterator;
 
-  std::list<Work>::iterator next_work();
+  WorkIterator next_in(Lane lane);
+  WorkIterator start_posted_work();
+  WorkIterator next_work();
   void serve();
 
   const kernels::Kernels& kernels_;
@@ -67,7 +73,8 @@ class Engine {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::list<Work> tasks_;
-  std::list<Work> started_;  // the engine thread's own
+  std::list<Work> started_;  // only the engine thread uses this and the next
+  TimeShares shares_;
   std::atomic<bool> stopping_{false};
   bool stopped_ = false;
   std::thread thread_;

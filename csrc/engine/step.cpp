@@ -117,7 +117,7 @@ void Step::stage() {
       fail(index, status, message.text);
       continue;
     }
-    entry.sequence->in_pass = entry.holds_sequence = pass_.may_pause;
+    entry.sequence->in_pass = entry.holds_sequence = true;
     pass_.segments.push_back({
         .sequence = entry.sequence.get(),
         .first_position = entry.first_position,
@@ -243,10 +243,13 @@ void Step::report(int index, moe_event_kind kind, const Draw& draw) {
                           .seconds = spent.count()});
 }
 
-void Step::end(int index) {
-  Entry& entry = entries_[index];
-  entry.tokens.clear();
+void Step::let_go(Entry& entry) {
   if (std::exchange(entry.holds_sequence, false)) entry.sequence->in_pass = false;
+}
+
+void Step::end(int index) {
+  entries_[index].tokens.clear();
+  let_go(entries_[index]);
 }
 
 void Step::leave(int index) {
@@ -267,16 +270,22 @@ void Step::fail(int index, moe_status status, const std::string& message) {
 // Returns false if it has only paused.
 bool Step::run_pass(const Compute& compute) {
   Network& network = model_->network();
-  if (!paused_) {
+  const Phase phase = std::exchange(phase_, Phase::kBetweenPasses);
+  if (phase != Phase::kPaused) {
     pass_start_ = std::chrono::steady_clock::now();
-    stage();
+    if (phase != Phase::kStaged) stage();
     if (pass_.segments.empty()) return true;
+    if (phase == Phase::kNew) {
+      phase_ = Phase::kStaged;
+      return false;
+    }
     network.begin(compute, pass_, *this);
   }
-  do {
-    paused_ = network.advance(compute, pass_, *this);
-  } while (paused_ && !pass_.may_pause);
-  if (paused_) return false;
+  while (network.advance(compute, pass_, *this)) {
+    if (!pass_.may_pause) continue;
+    phase_ = Phase::kPaused;
+    return false;
+  }
   if (pass_.segments.empty()) return true;
   if (read_outputs(compute)) {
     model_->count_step();
@@ -289,14 +298,17 @@ bool Step::run_pass(const Compute& compute) {
 }
 
 bool Step::advance(const Compute& compute) {
-  bool more = false;
+  bool paused = false;
   moe_message message;
-  const moe_status status = guarded(message, [&] { more = !run_pass(compute); });
+  const moe_status status = guarded(message, [&] { paused = !run_pass(compute); });
+  bool more = paused;
   for (int index = 0; index < static_cast<int>(entries_.size()); ++index) {
+    Entry& entry = entries_[index];
     // Only a lack of memory gets here, and the ticket must still end.
-    if (status != MOE_OK && !entries_[index].tokens.empty()) fail(index, status, message.text);
+    if (status != MOE_OK && !entry.tokens.empty()) fail(index, status, message.text);
+    if (!paused) let_go(entry);
     // The host may want the memory of an entry that has ended.
-    if (entries_[index].tokens.empty()) entries_[index].sequence.reset();
+    if (entry.tokens.empty()) entry.sequence.reset();
     more = more || (controls_->repeat && may_run(index));
   }
   if (more) return true;

@@ -2,7 +2,8 @@
 //
 // Each pass stages the entries that are within their limits, runs the network, and commits and
 // reports those still wanted at the end. An entry that drew a token holds it for the next pass.
-// A long step makes one pass, and gives the engine thread back after every block.
+// A long step makes one pass, and gives the engine thread back after every block. Any step gives it
+// back once it has staged its first pass, so that it takes its memory at once but waits its turn.
 #pragma once
 
 #include <chrono>
@@ -29,7 +30,7 @@ class Step final : private Supervisor {
        bool is_long, uint64_t ticket);
 
   void add(const moe_entry& description, std::shared_ptr<Sequence> sequence);
-  // Runs a pass, or a block of a long one, and returns whether there is more.
+  // Runs one slice, and returns whether there is more.
   bool advance(const Compute& compute);
 
  private:
@@ -68,6 +69,7 @@ class Step final : private Supervisor {
   void take_back_drafts(const Compute& compute);
   void commit(const Segment& segment);
   void report(int index, moe_event_kind kind, const Draw& draw);
+  static void let_go(Entry& entry);
   void end(int index);
   void leave(int index);
   void fail(int index, moe_status status, const std::string& message);
@@ -80,7 +82,8 @@ class Step final : private Supervisor {
   Pass pass_;
   Pass replay_;
   std::chrono::steady_clock::time_point pass_start_;
-  bool paused_ = false;
+  enum class Phase { kNew, kStaged, kPaused, kBetweenPasses };
+  Phase phase_ = Phase::kNew;
   int token_count_ = 0;
 };
 

@@ -182,6 +182,21 @@ typedef struct {
   moe_message device_error; /* why a device stopped being used, or empty */
 } moe_statistics;
 
+typedef struct {
+  int32_t length;        /* that the sequence has now */
+  int32_t shared_length; /* state up to here may be another sequence's too, or was cut back to */
+  int32_t paged_length;  /* it has taken the pages for this many tokens */
+  int32_t end;           /* the length that it may reach, without drafts */
+  int32_t whole_length;  /* this and the rest as in moe_entry */
+  int32_t draft_count;
+  int32_t marks[MOE_MARKS];
+} moe_growth;
+
+typedef struct {
+  uint64_t pages; /* which spare pages can cover */
+  uint64_t other; /* which must come from the budget */
+} moe_state_bytes;
+
 moe_status moe_model_create(moe_engine* engine, const moe_model_options* options, moe_model** model,
                             moe_message* error);
 moe_status moe_model_add_layer(moe_model* model, const moe_layer* layer, moe_message* error);
@@ -201,7 +216,12 @@ moe_io moe_model_io(const moe_model* model);
 void moe_model_statistics(const moe_model* model, moe_statistics* statistics);
 /* The part of `state_bytes` that sequences use. */
 uint64_t moe_model_used_state_bytes(const moe_model* model);
-/* Gives the budget what it can of the rest. */
+/* The free pages in this model's slabs, which only its own sequences can take. */
+uint64_t moe_model_spare_page_bytes(const moe_model* model);
+/* The most that a sequence takes while it grows, so that the host can reserve it. */
+void moe_model_measure_growth(const moe_model* model, const moe_growth* growth,
+                              moe_state_bytes* bytes);
+/* Moves pages together, and gives the emptied slabs back to the budget. */
 moe_status moe_model_compact(moe_model* model, uint64_t ticket, moe_message* error);
 /* Takes bytes from the budget until the model is released, for what the caller keeps beside it.
  * Only the first call that succeeds does. */
@@ -226,6 +246,8 @@ moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_me
  * begun, up to its last checkpoint within `length`. The ticket reports where that was. */
 moe_status moe_sequence_share(moe_sequence* sequence, moe_sequence* source, int32_t length,
                               uint64_t ticket, moe_message* error);
+/* Frees the state past the last checkpoint within `length`, unless a step holds the sequence. */
+moe_status moe_sequence_truncate(moe_sequence* sequence, int32_t length, moe_message* error);
 void moe_sequence_release(moe_sequence* sequence);
 
 /* Image: a sequence's state as bytes, and an outline that says what they are. Once its ticket has
@@ -245,7 +267,8 @@ moe_status moe_image_write(moe_image* image, uint64_t offset, const uint8_t* byt
                            moe_message* error);
 void moe_image_release(moe_image* image);
 
-/* Step: a ragged batch. An entry that samples goes on by itself with the token it drew. */
+/* Step: a ragged batch. An entry that samples goes on by itself with the token it drew. A step
+ * takes the memory for its first pass before any later call runs, and then waits for its turn. */
 
 typedef struct {
   int32_t token;
@@ -305,7 +328,8 @@ moe_status moe_step_submit(moe_model* model, const moe_entry* entries, int32_t e
 /* An entry runs only while its sequence would stay within `length_limit` tokens. Lowering the
  * limit drops its work at the next layer and commits nothing; raising it lets the entry rejoin. */
 void moe_step_limit(moe_step* step, int32_t entry, int32_t length_limit);
-/* Steps share the engine's time in proportion to their weights, which start at 1. */
+/* Long steps and the others get equal shares of the engine's time. A step's time counts as that
+ * divided by its weight, which starts at 1. */
 void moe_step_weigh(moe_step* step, float weight);
 /* Ends the step after the current pass. */
 void moe_step_finish(moe_step* step);

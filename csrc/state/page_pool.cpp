@@ -42,8 +42,8 @@ uint8_t* PagePool::take_free(const Slab* except) noexcept {
 
 uint8_t* PagePool::take() {
   if (used_pages_ == held_pages_) {
-    // Little of what is left, since Expert caches and other models could use the rest.
-    const uint64_t pages = std::min<uint64_t>(slab_pages_, budget_->free_bytes() / 8 / page_bytes_);
+    const uint64_t pages =
+        std::min<uint64_t>(slab_pages_, budget_->free_bytes() / kSlabDivisor / page_bytes_);
     auto slab = std::make_unique<Slab>(budget_, std::max<uint64_t>(pages, 1), page_bytes_);
     const uint8_t* address = slab->memory.data();
     held_pages_ += slabs_.emplace(address, std::move(slab)).first->second->users.size();

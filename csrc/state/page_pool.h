@@ -5,6 +5,7 @@
 // free when the last has given it back. Only the engine thread takes and returns pages.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <memory>
@@ -22,6 +23,10 @@ class PageTable;
 
 class PagePool {
  public:
+  // A new slab takes at most one part in this many of what the budget has left, since Expert
+  // caches, other pools and other models could use the rest.
+  static constexpr uint64_t kSlabDivisor = 8;
+
   PagePool(std::shared_ptr<Budget> budget, size_t page_bytes, size_t slab_pages);
 
   // The page holds stale bytes. Throws if the budget is spent.
@@ -37,6 +42,11 @@ class PagePool {
   size_t page_bytes() const { return page_bytes_; }
   uint64_t held_bytes() const { return held_pages_ * page_bytes_; }
   uint64_t used_bytes() const { return used_pages_ * page_bytes_; }
+  // Safe on any thread, where it may lag behind a slab that comes or goes.
+  uint64_t spare_bytes() const {
+    const uint64_t held = held_bytes();
+    return held - std::min(held, used_bytes());
+  }
 
  private:
   friend class PageTable;

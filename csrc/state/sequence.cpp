@@ -20,7 +20,40 @@ int shortly_before(int length) {
   return std::max(length - kMarginTokens, 0) / kGridTokens * kGridTokens;
 }
 
+// How many new snapshots a growth can hold at once. Each pass writes one at its end, and normally
+// recycles the one before its start. So only those count that cannot be recycled.
+int new_snapshots(const StateLayout& layout, const moe_growth& growth) {
+  const int first = std::max(growth.length - 1, 1);
+  const int end = growth.end + growth.draft_count;
+  const auto multiples = [&](int step) { return end / step - (first - 1) / step; };
+  const auto is_passed = [&](int mark) { return first <= mark && mark <= end; };
+  constexpr int kRecentOnGrid = 4;  // near the end with and without drafts, and near the prompt's
+  const int on_grid =
+      std::min(multiples(kGridTokens), kRecentOnGrid + multiples(layout.checkpoint_tokens()));
+  const auto marked = std::count_if(growth.marks, growth.marks + MOE_MARKS, is_passed);
+  const int shared = std::clamp(growth.shared_length - growth.length + 2, 0, 2);
+  // A pass of several tokens also writes the snapshot one token before its end.
+  const bool has_long_pass = growth.whole_length > growth.length + 1 || growth.draft_count > 0;
+  return on_grid + static_cast<int>(marked) + shared + (has_long_pass ? 1 : 0);
+}
+
 }  // namespace
+
+moe_state_bytes Sequence::measure(const StateLayout& layout, const moe_growth& growth) {
+  const int end = growth.end + growth.draft_count;
+  const int last_page_start = growth.length / kPageTokens * kPageTokens;
+  const size_t copied = growth.shared_length > last_page_start ? 1 : 0;
+  const auto new_pages = [&](int held, int wanted) {
+    return pages_for(std::max(held, wanted)) - pages_for(held) + copied;
+  };
+  const size_t pages =
+      new_pages(std::max(growth.length, growth.paged_length), std::max(end, growth.whole_length));
+  const size_t other = new_pages(growth.length, end) * layout.window_page_bytes() +
+                       new_snapshots(layout, growth) * layout.carried_bytes() +
+                       growth.draft_count * layout.log_bytes();
+  // A slab of pages that comes first may leave this much less of the budget for the others.
+  return {pages * layout.page_bytes(), other + other / (PagePool::kSlabDivisor - 1)};
+}
 
 Sequence::Sequence(std::shared_ptr<StatePools> pools)
     : pools_(std::move(pools)),

@@ -42,6 +42,9 @@ class Sequence {
   static constexpr int kRecentSnapshots = 6;
   static constexpr int kRecentPages = 4;
 
+  // An upper bound on what `begin` takes, over all the passes of this growth.
+  static moe_state_bytes measure(const StateLayout& layout, const moe_growth& growth);
+
   explicit Sequence(std::shared_ptr<StatePools> pools);
   ~Sequence() { cut_back(0); }
   Sequence(const Sequence&) = delete;
@@ -80,7 +83,7 @@ class Sequence {
     return logged ? logs_.pages()[position - length_] : nullptr;
   }
 
-  // Set by a step whose pass may pause, so that no other step takes the sequence meanwhile.
+  // Set by a step while its pass is staged, so that no other step takes the sequence meanwhile.
   bool in_pass = false;
 
  private:
