@@ -16,7 +16,7 @@ from moe_sdk._guidance.formats import (
 )
 from moe_sdk._guidance.grammars import check_can_constrain
 from moe_sdk._loader.resources import LoadedModel
-from moe_sdk._scheduler.step import MOST_TOP_LOGPROBS
+from moe_sdk._scheduler.batch import MOST_TOP_LOGPROBS
 from moe_sdk._text.tools import Tool
 from moe_sdk._types.drafter import Drafter, Verification
 from moe_sdk._types.sampling import Sampling, checked_sampling

@@ -20,7 +20,7 @@ from moe_sdk._guidance.formats import check_choice
 from moe_sdk._guidance.guide import make_guide
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._scheduler.request import Job, Tenant
-from moe_sdk._scheduler.step import MOST_DRAFT_TOKENS
+from moe_sdk._scheduler.batch import MOST_DRAFT_TOKENS
 from moe_sdk._types.drafter import Verification
 from moe_sdk._types.reply import Token
 

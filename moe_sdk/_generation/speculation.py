@@ -16,7 +16,7 @@ from moe_sdk._conversation.reply_options import ReplyOptions
 from moe_sdk._generation.draft_length import Tuner
 from moe_sdk._generation.target import Target, current_target
 from moe_sdk._scheduler.request import Draw
-from moe_sdk._scheduler.step import MOST_DRAFT_TOKENS
+from moe_sdk._scheduler.batch import MOST_DRAFT_TOKENS
 from moe_sdk._types.drafter import Drafter, Verification
 from moe_sdk._types.reply import Token
 

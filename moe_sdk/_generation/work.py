@@ -9,7 +9,7 @@ from moe_sdk._generation.leases import Check
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._scheduler.request import DrawRules, Guide, Job, PromptMeter, Tenant
 from moe_sdk._scheduler.sequence import shared_length
-from moe_sdk._scheduler.step import MOST_DRAFT_TOKENS
+from moe_sdk._scheduler.batch import MOST_DRAFT_TOKENS
 
 # Checkpoints near a sequence's end are closer than this.
 _MOST_TOKENS_TO_CATCH_UP = 128

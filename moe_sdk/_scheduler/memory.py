@@ -20,7 +20,7 @@ import anyio
 from moe_sdk._base.signal import Signal
 from moe_sdk._native.engine import Core
 from moe_sdk._scheduler.request import READER_GRACE_SECONDS, Job
-from moe_sdk._scheduler.step import Step
+from moe_sdk._scheduler.batch import Step
 from moe_sdk._scheduler.victims import Member, Victim, below, closed, unused
 
 # Expert caches borrow what state leaves. Unused state goes once they have less than this share of

@@ -27,7 +27,7 @@ from moe_sdk._scheduler.memory import Pressure
 from moe_sdk._scheduler.queue import Line, Queue
 from moe_sdk._scheduler.request import Job
 from moe_sdk._scheduler.sequence_cache import States
-from moe_sdk._scheduler.step import Kind, Step
+from moe_sdk._scheduler.batch import Kind, Step
 
 # Enough for a reader to take a draft's tokens, and too short for a slow drafter to matter.
 _TURNS_FOR_OTHER_DRAFTS = 48

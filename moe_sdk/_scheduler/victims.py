@@ -9,7 +9,7 @@ from moe_sdk._scheduler.lanes import Lane
 from moe_sdk._scheduler.request import Job
 from moe_sdk._scheduler.sequence import Sequence
 from moe_sdk._scheduler.sequence_cache import States
-from moe_sdk._scheduler.step import Step
+from moe_sdk._scheduler.batch import Step
 
 
 class Member(Protocol):

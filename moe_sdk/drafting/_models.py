@@ -16,7 +16,7 @@ from moe_sdk._base.errors import MemoryBudgetError, UnsupportedModelError
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._generation.target import Target, current_target
 from moe_sdk._loader.resources import LoadedModel
-from moe_sdk._native import head
+from moe_sdk._native import step as head
 from moe_sdk._scheduler.prefixes import Match
 from moe_sdk._scheduler.request import Draw, DrawRules, Job, PromptMeter, Tenant
 from moe_sdk._types.sampling import DEFAULT_SAMPLING

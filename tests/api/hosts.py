@@ -16,7 +16,7 @@ import anyio.from_thread
 
 import moe_sdk
 from moe_sdk._loader import resolve
-from moe_sdk._scheduler import step
+from moe_sdk._scheduler import batch as step
 from moe_sdk.drafting import ModelDrafter
 
 INTERRUPTED = 130

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from moe_sdk._scheduler import step
+from moe_sdk._scheduler import batch as step
 from moe_sdk._scheduler.request import Draw
 from tests.support import families, tiny
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import moe_sdk
-from moe_sdk._native.head import HeadRequest
+from moe_sdk._native.step import HeadRequest
 from moe_sdk.drafting import HeadDrafter
 from tests.support import families, layouts, tiny
 

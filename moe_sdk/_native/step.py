@@ -12,7 +12,7 @@ from moe_sdk._native.model import NativeModel
 from moe_sdk._native.ticket import Ticket
 from moe_sdk._scheduler.request import Draw, DrawRules
 from moe_sdk._scheduler.sequence import Sequence
-from moe_sdk._scheduler.step import MOST_DRAFT_TOKENS, sampling_fields
+from moe_sdk._scheduler.batch import MOST_DRAFT_TOKENS, sampling_fields
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
