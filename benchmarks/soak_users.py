@@ -37,7 +37,7 @@ class Solo:
         self, prompt: list[int] | list[dict[str, Any]], keywords: dict[str, Any]
     ) -> moe_sdk.Session:
         session = self._model.session()
-        session._driver.tenant.shares = False  # or it would reuse state, which is under test
+        session._generator.slot.shares_prefixes = False  # since reuse is under test
         if messages := [each for each in prompt if isinstance(each, dict)]:
             session.set_messages(messages)
         else:

@@ -57,7 +57,11 @@ def model_file(name: str) -> Iterator[Path]:
             random_model.write(PEER / "models/granite-Q4_K_M.gguf", name.split(":")[1], file)
             yield file
     else:
-        yield Path(name) if name.endswith(".gguf") else PEER / f"models/granite-{name}.gguf"
+        yield (
+            Path(name)
+            if name.endswith(".gguf") or "/" in name
+            else PEER / f"models/granite-{name}.gguf"
+        )
 
 
 def bytes_per_token(plan: dict[str, Any], case: Case) -> float:

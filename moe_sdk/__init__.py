@@ -4,6 +4,8 @@ These names, and those of `moe_sdk.drafting`, `moe_sdk.ir` and `moe_sdk.integrat
 public API. Everything else is private.
 """
 
+import logging as _logging
+
 from moe_sdk import drafting as drafting
 from moe_sdk._api.experts import Experts
 from moe_sdk._api.model import Model, ModelStats
@@ -62,6 +64,9 @@ __all__ = [
     "inspect",
     "load",
 ]
+
+# Without a handler, the logging module would print warnings.
+_logging.getLogger(__name__).addHandler(_logging.NullHandler())
 
 # Tracebacks and reprs show the names that users import.
 for _name in __all__:

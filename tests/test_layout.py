@@ -135,6 +135,10 @@ def test_every_module_and_header_is_used():
     assert [path for path in private + headers if path not in used] == []
 
 
+def test_the_package_has_at_most_three_loose_modules():
+    assert sum(len(path.parts) == 2 for path in tree.python_files("moe_sdk")) <= 3
+
+
 def test_libraries_stay_in_their_own_part():
     strays = [
         f"{path} imports {name}"

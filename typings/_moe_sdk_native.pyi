@@ -25,6 +25,7 @@ class _Event:
     top_count: int
     count: int
     checkpoints: _Checkpoints
+    paged_length: int
     seconds: float
     chosen: _Choice
     top: Sequence[_Choice]
@@ -105,6 +106,8 @@ class _Ffi:
     def new(self, ctype: Literal["moe_event *"], /) -> _Event: ...
     @overload
     def new(self, ctype: Literal["moe_footprint *"], /) -> _Footprint: ...
+    @overload
+    def new(self, ctype: Literal["moe_state_bytes *"], /) -> _StateBytes: ...
     @overload
     def new(self, ctype: Literal["moe_statistics *"], /) -> _Statistics: ...
     @overload

@@ -54,7 +54,8 @@ void report(moe::Events& events, uint64_t ticket, const moe::Sequence& sequence)
   events.post({.ticket = ticket,
                .kind = MOE_EVENT_EVALUATED,
                .count = static_cast<uint64_t>(sequence.length()),
-               .checkpoints = sequence.checkpoints()});
+               .checkpoints = sequence.checkpoints(),
+               .paged_length = sequence.paged_length()});
 }
 
 std::shared_ptr<moe::vulkan::Driver> driver_of(const moe_engine& engine) {

@@ -37,6 +37,7 @@ bool Events::poll(moe_event& event) {
   event.entry = next.entry;
   event.count = next.count;
   event.checkpoints = next.checkpoints;
+  event.paged_length = next.paged_length;
   event.seconds = next.seconds;
   event.chosen = next.draw.chosen;
   event.top_count = next.draw.top_count;

@@ -25,6 +25,7 @@ struct Event {
   uint64_t count = 0;
   Draw draw{};
   moe_checkpoints checkpoints{};
+  int paged_length = 0;
   float seconds = 0;
   moe_status status = MOE_OK;
   std::string message{};

@@ -240,6 +240,7 @@ void Step::report(int index, moe_event_kind kind, const Draw& draw) {
                           .count = static_cast<uint64_t>(sequence.length()),
                           .draw = draw,
                           .checkpoints = sequence.checkpoints(),
+                          .paged_length = sequence.paged_length(),
                           .seconds = spent.count()});
 }
 

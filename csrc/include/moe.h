@@ -79,6 +79,7 @@ typedef struct {
   int32_t top_count;
   uint64_t count;
   moe_checkpoints checkpoints;
+  int32_t paged_length; /* the sequence has the pages for this many tokens */
   float seconds; /* that the pass took */
   moe_choice chosen;
   moe_choice top[MOE_MAX_TOP_LOGPROBS];

@@ -68,6 +68,9 @@ class Sequence {
 
   const std::shared_ptr<StatePools>& pools() const { return pools_; }
   int length() const { return length_; }
+  int paged_length() const {
+    return static_cast<int>(pages_.pages().size()) * kernels::kPageTokens;
+  }
   moe_checkpoints checkpoints() const;
   // Staged tokens included.
   std::span<const int32_t> tokens() const { return tokens_; }

@@ -46,19 +46,19 @@ class Experts:
         It stops when the cache holds nothing else, so put the most wanted first. Its reads yield
         to those of running sessions. Cancelled, it keeps what has arrived.
         """
-        residency = self._loaded.residency
-        request = residency.start(self._numbers(keys), awaited=True)
+        prefetcher = self._loaded.prefetcher
+        request = prefetcher.start(self._numbers(keys), awaited=True)
         try:
             await request.ended.wait()
         finally:
-            residency.end(request)
+            prefetcher.end(request)
         if request.error is not None:
             raise request.error
         return request.held
 
     def warm(self, keys: Iterable[Sequence[int]]) -> None:
-        """Like `prefetch`, in the background. A read that fails ends it silently."""
-        self._loaded.residency.start(self._numbers(keys), awaited=False)
+        """Like `prefetch`, in the background. A read that fails ends it, and is logged."""
+        self._loaded.prefetcher.start(self._numbers(keys), awaited=False)
 
     def usage(self) -> NDArray[np.int64]:
         """How many tokens have gone to each Expert since the load, as `[layer, expert]`."""

@@ -12,11 +12,11 @@ from moe_sdk._api.session import Session
 from moe_sdk._base import validate
 from moe_sdk._base.errors import ContextOverflowError
 from moe_sdk._conversation.history import History
-from moe_sdk._generation.generator import Driver
+from moe_sdk._generation.generator import Generator
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._planner.plan import Plan
 from moe_sdk._saved import transfer
-from moe_sdk._scheduler.request import Job, PromptMeter, Tenant
+from moe_sdk._scheduler.request import PromptMeter, Request, Slot
 from moe_sdk._text.messages import Reasoning
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._text.tools import ToolLike
@@ -34,7 +34,7 @@ class ModelStats:
     prefetches_used: int
     """Experts read ahead of need, by the look-ahead or the application, and then needed."""
     prefetches_wasted: int
-    """Those that were guessed wrongly, or evicted before any use."""
+    """Experts read ahead that were guessed wrongly, or evicted before any use."""
     bytes_read: int
     """From the model's files, the load included."""
     read_wait_seconds: float
@@ -51,11 +51,11 @@ class ModelStats:
     """Experts that were copied to a device."""
     device_upload_bytes: int
     device_expert_bytes: int
-    """Of the Experts that devices hold now."""
+    """The size of the Experts that devices hold now."""
     device_attention_tokens: int
     """Tokens that attended on a device, counted once for each layer."""
     device_submissions: int
-    """Those of steps, and not those that upload Experts."""
+    """Submissions made for steps. Uploads of Experts are not counted."""
     device_waits: int
     device_wait_seconds: float
     """How long steps had nothing to do but wait for a device."""
@@ -97,8 +97,8 @@ class Model:
     ) -> Session:
         """A new session. It costs nothing until used, and shares steps and prefixes with others."""
         self._loaded.native.check_open()
-        driver = Driver(self._loaded, History.empty(self._loaded.assets), Tenant())
-        session = Session(driver, checked_sampling(sampling, self.plan.vocabulary_size))
+        generator = Generator(self._loaded, History.empty(self._loaded.assets), Slot())
+        session = Session(generator, checked_sampling(sampling, self.plan.vocabulary_size))
         session.tools, session.reasoning, session.priority = tools, reasoning, priority
         if system is not None:
             session.add("system", validate.text("system", system))
@@ -107,11 +107,11 @@ class Model:
     async def restore(self, path: str | os.PathLike[str]) -> Session:
         """Opens what `Session.save` wrote. State that this model cannot use as it is, or has no
         room for, is rebuilt from the tokens when it is next needed."""
-        source, tenant = validate.path("path", path), Tenant()
+        source, slot = validate.path("path", path), Slot()
         self._loaded.native.check_open()
-        record = await transfer.restore(self._loaded, source, tenant)
-        tenant.priority = record.priority
-        return Session(Driver(self._loaded, record.history, tenant), record.sampling)
+        record = await transfer.restore(self._loaded, source, slot)
+        slot.priority = record.priority
+        return Session(Generator(self._loaded, record.history, slot), record.sampling)
 
     async def logits(self, ids: Iterable[int], *, start: int = 0) -> NDArray[np.float32]:
         """The logits of `ids` from `start` on: the row for token `i` predicts token `i + 1`.
@@ -128,16 +128,18 @@ class Model:
             )
         self._loaded.native.check_open()
         logits = np.empty((len(tokens) - start, self.plan.vocabulary_size), np.float32)
-        job = Job(tenant=Tenant(shares=False), tokens=tokens, prompt=PromptMeter(0), logits=logits)
+        request = Request(
+            slot=Slot(shares_prefixes=False), tokens=tokens, prompt=PromptMeter(0), logits=logits
+        )
         try:
-            await self._loaded.scheduler.complete(job, len(tokens))
+            await self._loaded.scheduler.complete(request, len(tokens))
         finally:
-            self._loaded.scheduler.states.leave(job.tenant)
-        if job.error is not None:
-            raise job.error
+            self._loaded.scheduler.cache.close(request.slot)
+        if request.error is not None:
+            raise request.error
         return logits
 
     async def aclose(self) -> None:
         """Frees the model; tasks that wait on it get ClosedError. Cancelled, it still closes."""
         self._loaded.close()
-        await self._loaded.core.flush()
+        await self._loaded.native.engine.flush()

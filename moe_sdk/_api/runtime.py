@@ -11,14 +11,15 @@ import anyio.abc
 
 from moe_sdk._api.model import Model
 from moe_sdk._base import hardware, validate
+from moe_sdk._base.concurrency import Clock
 from moe_sdk._base.errors import ClosedError
 from moe_sdk._base.progress import ProgressCallback
 from moe_sdk._loader.load import Host, load_model, plan_model
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native.devices import Devices
-from moe_sdk._native.engine import Core
+from moe_sdk._native.engine import Engine
 from moe_sdk._planner.plan import Plan
-from moe_sdk._scheduler.memory import Pressure
+from moe_sdk._scheduler.memory import Memory
 from moe_sdk._types.load_options import (
     Backend,
     CachePolicy,
@@ -76,36 +77,37 @@ class Runtime:
         self._threads = threads
         self._memory_bytes = None if memory is None else validate.size("memory", memory)
         self._isa = None if isa is None else validate.text("isa", isa)
-        self._core: Core | None = None
+        self._engine: Engine | None = None
         # A model that nobody can reach any more frees itself.
         self._models: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
 
     async def __aenter__(self) -> Self:
-        if self._core is not None:
+        if self._engine is not None:
             raise ClosedError("a Runtime can be entered only once; make a new one")
         default_bytes = int(hardware.available_memory() * _DEFAULT_SHARE_OF_MEMORY)
-        self._core = Core(
+        self._engine = Engine(
             threads=self._threads or hardware.usable_cores(),
             memory_bytes=self._memory_bytes or default_bytes,
             isa=self._isa,
         )
         # Shielded, so that the body's own clean-up can still use the engine after a cancel.
         self._events_scope = anyio.CancelScope(shield=True)
-        self._pressure = Pressure(self._core)
+        self._clock = Clock()
+        self._memory = Memory(self._engine, self._clock)
         self._tasks: anyio.abc.TaskGroup = await anyio.create_task_group().__aenter__()
-        self._tasks.start_soon(self._deliver_events, self._core, name="moe_sdk events")
+        self._tasks.start_soon(self._deliver_events, self._engine, name="moe_sdk events")
         try:
-            await self._devices.open(self._core, self._indices)
+            await self._devices.open(self._engine, self._indices)
         except BaseException:
             await self.__aexit__(None, None, None)
             raise
         return self
 
-    async def _deliver_events(self, core: Core) -> None:
+    async def _deliver_events(self, engine: Engine) -> None:
         with self._events_scope:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._pressure.watch, name="moe_sdk memory")
-                await core.deliver_events()
+                tasks.start_soon(self._clock.run, name="moe_sdk timers")
+                await engine.deliver_events()
 
     async def __aexit__(
         self,
@@ -117,8 +119,8 @@ class Runtime:
             with anyio.CancelScope(shield=True):
                 for model in list(self._models):
                     model.close()
-                await self._open_core().flush()
-                await self._devices.close(self._open_core())
+                await self._open_engine().flush()
+                await self._devices.close(self._open_engine())
         finally:
             self._events_scope.cancel()
             # The task group is not shown the body's exception, so it cannot wrap it in a group,
@@ -132,15 +134,21 @@ class Runtime:
                     raise
                 raise ending from None
 
-    def _open_core(self) -> Core:
-        if self._core is None:
+    def _open_engine(self) -> Engine:
+        if self._engine is None:
             raise ClosedError("the Runtime is not open; use `async with Runtime() as runtime`")
-        return self._core
+        return self._engine
 
     def _host(self) -> Host:
-        core = self._open_core()
-        core.check_open()
-        return Host(core=core, pressure=self._pressure, devices=self._devices, tasks=self._tasks)
+        engine = self._open_engine()
+        engine.check_open()
+        return Host(
+            engine=engine,
+            clock=self._clock,
+            memory=self._memory,
+            devices=self._devices,
+            tasks=self._tasks,
+        )
 
     async def load(
         self,

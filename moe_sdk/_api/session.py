@@ -16,8 +16,8 @@ from moe_sdk._conversation.reply_options import (
     check_changes,
     option_changes,
 )
-from moe_sdk._generation.generator import Driver
-from moe_sdk._generation.leases import Claim
+from moe_sdk._generation.generator import Generator
+from moe_sdk._generation.leases import Lease
 from moe_sdk._guidance.formats import ChoiceLike, FormatLike
 from moe_sdk._saved import transfer
 from moe_sdk._saved.record import Record
@@ -48,11 +48,11 @@ class Session:
     raises SessionBusyError; if a task is waiting in that stream, the new call raises it instead.
     """
 
-    def __init__(self, driver: Driver, sampling: Sampling) -> None:
-        self._model = driver.model
+    def __init__(self, generator: Generator, sampling: Sampling) -> None:
+        self._model = generator.model
         self._sampling = sampling
-        self._driver = driver
-        self._history = driver.history
+        self._generator = generator
+        self._history = generator.history
 
     @property
     def tokens(self) -> list[int]:
@@ -93,27 +93,26 @@ class Session:
         self._configure(replace(self._history.settings, reasoning=checked_reasoning(reasoning)))
 
     def _configure(self, settings: ChatSettings) -> None:
-        self._driver.take_over()
+        self._generator.take_over()
         self._history.configure(settings)
 
     @property
     def priority(self) -> int:
-        """When time or memory is short, higher goes first."""
-        return self._driver.tenant.priority
+        """A higher one gets eight times the share of time, and takes memory from lower ones."""
+        return self._generator.slot.priority
 
     @priority.setter
     def priority(self, priority: int) -> None:
-        self._driver.tenant.priority = validate.integer("priority", priority, -(2**31))
-        if self._driver.tenant.active_job() and self._model.native.is_open:
-            self._model.scheduler.reprioritise()
+        priority = validate.integer("priority", priority, -(2**31))
+        self._model.scheduler.set_priority(self._generator.slot, priority)
 
     def stats(self) -> SessionStats:
         return SessionStats(
-            evaluated_tokens=self._driver.tenant.evaluated_tokens,
-            reused_tokens=self._driver.tenant.reused_tokens,
-            generated_tokens=self._driver.generated_tokens,
-            drafted_tokens=self._driver.rounds.drafted_tokens,
-            accepted_tokens=self._driver.rounds.accepted_tokens,
+            evaluated_tokens=self._generator.slot.evaluated_tokens,
+            reused_tokens=self._generator.slot.reused_tokens,
+            generated_tokens=self._generator.generated_tokens,
+            drafted_tokens=self._generator.speculator.drafted_tokens,
+            accepted_tokens=self._generator.speculator.accepted_tokens,
         )
 
     def add(self, role: str, content: str | Sequence[Any] | None, **fields: Any) -> None:
@@ -129,7 +128,7 @@ class Session:
     def _edit_messages(self, messages: Iterable[object], *, replace: bool) -> None:
         checked = [checked_message(message) for message in messages]
         self._history.check_chat()
-        self._driver.take_over()
+        self._generator.take_over()
         self._history.add_messages(checked, replace=replace)
 
     def append(self, text_or_ids: str | Iterable[int]) -> None:
@@ -143,7 +142,7 @@ class Session:
             self._model.assets.require_tokenizer()
         else:
             piece = validate.token_ids("ids", text_or_ids, self._model.plan.vocabulary_size)
-        self._driver.take_over()
+        self._generator.take_over()
         if piece:
             self._history.append(piece)
 
@@ -196,24 +195,24 @@ class Session:
             on_verify=on_verify,
             on_progress=on_progress,
         )
-        self._driver.check_open()
+        self._generator.check_open()
         if prompt is None:
-            return Stream(self._driver, self._open_reply(changes))
+            return Stream(self._generator, self._open_reply(changes))
         check_changes(ReplyOptions(), changes, self._history.settings.tools, has_begun=False)
         self.add("user", validate.text("prompt", prompt))
-        claim = self._open_reply(changes)
-        claim.prompt_edit = self._history.edit_count - 1
-        return Stream(self._driver, claim)
+        lease = self._open_reply(changes)
+        lease.prompt_edit = self._history.edit_count - 1
+        return Stream(self._generator, lease)
 
-    def _open_reply(self, changes: dict[str, Any]) -> Claim:
-        self._driver.check_open()
+    def _open_reply(self, changes: dict[str, Any]) -> Lease:
+        self._generator.check_open()
         if not (self._history.tokens or self._history.edits):
             raise ValueError("the session is empty: give a prompt, or call add() or append() first")
         if not (reply := self._history.reply).finished:
             check_changes(reply.options, changes, reply.tools, has_begun=reply.has_draws)
-        claim = self._driver.take_over()
+        lease = self._generator.take_over()
         reply.open(changes, self._sampling)
-        return claim
+        return lease
 
     async def generate(
         self,
@@ -249,10 +248,10 @@ class Session:
             on_progress=on_progress,
         )
         # Held now, because after a stop() the session may have moved on before this task wakes.
-        record = self._history.reply
+        reply = self._history.reply
         async for _ in stream:
             pass
-        return record.snapshot()
+        return reply.snapshot()
 
     async def verify(
         self, ids: Iterable[int], *, sampling: Sampling | Keep | None = KEEP
@@ -263,18 +262,18 @@ class Session:
         or stopped, it commits nothing.
         """
         draft = tuple(validate.token_ids("ids", ids, self._model.plan.vocabulary_size))
-        claim = self._open_reply(option_changes(self._model, sampling=sampling))
-        return await self._driver.verify(claim, draft)
+        lease = self._open_reply(option_changes(self._model, sampling=sampling))
+        return await self._generator.verify(lease, draft)
 
     async def prefill(self, *, on_progress: ProgressCallback | None = None) -> None:
         """Evaluates what was added, ahead of need. Cancelled, it keeps the finished chunks."""
         validate.callback("on_progress", on_progress)
-        await self._driver.prefill(self._driver.take_over(), on_progress)
+        await self._generator.prefill(self._generator.take_over(), on_progress)
 
     def stop(self) -> None:
         """The stop button, for any task. The current stream ends normally, the reply stays
         unfinished, and the session is free at once."""
-        self._driver.stop()
+        self._generator.stop()
 
     def fork(self) -> "Session":
         """A session with the same history, which shares this one's state until either changes it.
@@ -282,7 +281,7 @@ class Session:
         It does not disturb a stream. An unfinished reply keeps its seed and all but its drafter
         and callbacks.
         """
-        return Session(self._driver.fork(), self._sampling)
+        return Session(self._generator.fork(), self._sampling)
 
     def rewind(self, length: int) -> None:
         """Cuts the session back to that many tokens; in a chat, only within the latest reply.
@@ -290,7 +289,7 @@ class Session:
         A reply that is cut is unfinished, and resumes as it went before. Cut to its start, it
         draws a new seed unless it was given one.
         """
-        self._driver.rewind(validate.integer("length", length, 0))
+        self._generator.rewind(validate.integer("length", length, 0))
 
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the session to one file, for `Model.restore`. It does not disturb a stream.
@@ -298,15 +297,15 @@ class Session:
         If it fails or is cancelled, a file that was at `path` stays as it was.
         """
         target = validate.path("path", path)
-        twin = self._driver.fork()
+        twin = self._generator.fork()
         record = Record(history=twin.history, sampling=self._sampling, priority=self.priority)
         try:
-            await twin.work.catch_up()
-            await transfer.save(self._model, record, twin.tenant, target)
+            await twin.catch_up()
+            await transfer.save(self._model, record, twin.slot, target)
         finally:
             twin.discard()
 
     def close(self) -> None:
         """Leaves the session's state for others to reuse while there is room, as dropping it
         does. The snapshots stay readable."""
-        self._driver.close()
+        self._generator.close()

@@ -3,8 +3,8 @@
 from types import TracebackType
 from typing import Self
 
-from moe_sdk._generation.generator import Driver
-from moe_sdk._generation.leases import Claim
+from moe_sdk._generation.generator import Generator
+from moe_sdk._generation.leases import Lease
 from moe_sdk._types.reply import Token
 
 
@@ -18,16 +18,16 @@ class Stream:
     Entering it raises what is wrong with the prompt before any token is asked for.
     """
 
-    def __init__(self, driver: Driver, claim: Claim) -> None:
-        self._driver = driver
-        self._claim = claim
+    def __init__(self, generator: Generator, lease: Lease) -> None:
+        self._generator = generator
+        self._lease = lease
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Token:
         try:
-            token = await self._driver.next_token(self._claim)
+            token = await self._generator.next_token(self._lease)
         except StopAsyncIteration as error:  # or it would pass for the reply's end
             raise RuntimeError("a drafter or a callback raised StopAsyncIteration") from error
         if token is None:
@@ -35,7 +35,7 @@ class Stream:
         return token
 
     async def __aenter__(self) -> Self:
-        await self._driver.prepare(self._claim)
+        await self._generator.prepare(self._lease)
         return self
 
     async def __aexit__(
@@ -48,5 +48,5 @@ class Stream:
 
     async def aclose(self) -> None:
         """Ends the stream and pauses the engine's work on it. The reply can be resumed."""
-        self._driver.stop(self._claim)
-        self._claim.ended = True
+        self._generator.stop(self._lease)
+        self._lease.ended = True

@@ -1,10 +1,68 @@
-"""A task group for work of which only the first failure matters."""
+"""The few primitives that anyio lacks: a reusable signal, timers, and two ways to run work."""
 
-from collections.abc import AsyncIterator
+import contextlib
+import math
+import socket
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import anyio
 import anyio.abc
+
+_Result = TypeVar("_Result")
+
+
+class Signal:
+    """Lets tasks wait for the next change of something that plain callbacks update."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()
+
+
+class Clock:
+    """The time in seconds, and timers for code that is not a task."""
+
+    def __init__(self) -> None:
+        self.timers: dict[Callable[[], None], float] = {}
+        self._changed = Signal()
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> None:
+        """A callback has one timer, and the earlier time wins."""
+        if when < self.timers.get(callback, math.inf):
+            self.timers[callback] = when
+            self._changed.notify()
+
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        self.call_at(self.now(), callback)
+
+    def run_due(self) -> None:
+        now = self.now()
+        for callback in [each for each, when in self.timers.items() if when <= now]:
+            del self.timers[callback]
+            callback()
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            with anyio.move_on_after(min(self.timers.values(), default=math.inf) - self.now()):
+                await self._changed.wait()
+            self.run_due()
 
 
 @asynccontextmanager
@@ -18,3 +76,27 @@ async def task_group() -> AsyncIterator[anyio.abc.TaskGroup]:
             raise
         first = group.exceptions[0]
         raise first from first.__cause__
+
+
+async def in_daemon_thread(work: Callable[[], _Result]) -> _Result:
+    """Runs work that a slow disk may hold up for any time, without holding up the process's exit.
+
+    On asyncio the interpreter would wait for anyio's workers, even abandoned ones. Cancelled, this
+    abandons the work, which must therefore leave nothing to clean up.
+    """
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        with writer:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            with contextlib.suppress(OSError):  # the caller was cancelled, and closed its end
+                writer.shutdown(socket.SHUT_WR)  # unlike closing, a fork cannot delay this
+
+    reader, writer = socket.socketpair()
+    with reader:
+        threading.Thread(target=run, name="moe_sdk files", daemon=True).start()
+        await anyio.wait_readable(reader)
+    return outcome.result()

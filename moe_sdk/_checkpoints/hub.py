@@ -15,10 +15,9 @@ from typing import Any, BinaryIO
 
 import anyio
 
-from moe_sdk._base.concurrency import task_group
+from moe_sdk._base.concurrency import in_daemon_thread, task_group
 from moe_sdk._base.errors import ModelFileError, MoeError
 from moe_sdk._base.progress import Progress, ProgressCallback, report
-from moe_sdk._base.threads import in_daemon_thread
 from moe_sdk._checkpoints import files, gguf, safetensors
 from moe_sdk._checkpoints.source import HubSource, Place, choose_gguf, parse_source
 

@@ -11,17 +11,17 @@ from itertools import pairwise, takewhile
 from typing import Self
 
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._conversation.reply_builder import ReplyRecord
-from moe_sdk._scheduler.sequence import shared_length
+from moe_sdk._conversation.reply_builder import ReplyBuilder
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.messages import ChatSettings, Message, is_system
 from moe_sdk._types.reply import Reply
+from moe_sdk._types.tokens import common_prefix_length
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Edit:
     is_chat: bool
-    reply: ReplyRecord | None
+    reply: ReplyBuilder | None
     """The reply that this edit calls for; None if it extends the one before."""
     messages: list[Message] = field(default_factory=list)
     replaces_messages: bool = False
@@ -46,7 +46,7 @@ class Prompt:
     now: datetime
     is_chat: bool
     messages: list[Message]
-    reply: ReplyRecord
+    reply: ReplyBuilder
     settings: ChatSettings
     added_text: str | None = None
     """What the edits wrote in that reply."""
@@ -59,7 +59,7 @@ class Prompt:
         return self.start is not None and not any(isinstance(each, str) for each in self.pieces)
 
     def reply_messages(self) -> list[Message]:
-        """One, or none if the reply is empty."""
+        """The reply as one message, or none if it is empty."""
         message = self.reply.message(self.added_text) if self.is_chat else None
         return [] if message is None else [message]
 
@@ -92,7 +92,7 @@ class Prompt:
         """How many of the tokens are the same whatever the user says first."""
         other = [*system_messages(self.messages), {"role": "user", "content": "\x01"}]
         try:
-            return shared_length(tokens, self._rendered(other, context_length))
+            return common_prefix_length(tokens, self._rendered(other, context_length))
         except ValueError:
             return 0
 
@@ -104,15 +104,15 @@ def system_messages(messages: list[Message]) -> list[Message]:
 @dataclass(eq=False, kw_only=True, slots=True)
 class History:
     assets: TextAssets
-    accepted_reply: ReplyRecord
-    earlier_reply: ReplyRecord | None = None
-    """The last that was streamed before it."""
+    accepted_reply: ReplyBuilder
+    earlier_reply: ReplyBuilder | None = None
+    """The last reply that was streamed before the accepted one."""
     accepted_as_chat: bool | None = None
     accepted_messages: list[Message] = field(default_factory=list)
-    """Those before that reply."""
+    """The messages before the accepted reply."""
     tokens: TokenArray = field(default_factory=lambda: array("i"))
     settings: ChatSettings = field(default_factory=ChatSettings)
-    """For the next prompt that is rendered."""
+    """The settings for the next prompt that is rendered."""
     accepted_settings: ChatSettings = field(default_factory=ChatSettings)
     preamble_length: int = 0
     edits: list[Edit] = field(default_factory=list)
@@ -121,10 +121,10 @@ class History:
 
     @classmethod
     def empty(cls, assets: TextAssets) -> Self:
-        return cls(assets=assets, accepted_reply=ReplyRecord(assets=assets, starts_message=False))
+        return cls(assets=assets, accepted_reply=ReplyBuilder(assets=assets, starts_message=False))
 
     def copy(self) -> Self:
-        """Messages never change, so the two share them."""
+        """Messages never change, so the copy shares them."""
         return replace(
             self,
             accepted_reply=self.accepted_reply.copy(),
@@ -150,9 +150,9 @@ class History:
 
     @property
     def edits_to_read_first(self) -> int:
-        """How many end with text that was appended to a reply which a later edit ends; or 0.
+        """How many edits to accept first, because they append to a reply that a later one ends.
 
-        Only its tokens can tell which of that text is reasoning, or a call.
+        Only the tokens can tell which of that text is reasoning, or a call.
         """
         count = 0
         for number, (edit, later) in enumerate(pairwise(self.edits), 1):
@@ -163,8 +163,8 @@ class History:
         return count
 
     @property
-    def reply(self) -> ReplyRecord:
-        """The one that a stream would write now."""
+    def reply(self) -> ReplyBuilder:
+        """The reply that a stream would write now."""
         return next(
             (edit.reply for edit in reversed(self.edits) if edit.reply), self.accepted_reply
         )
@@ -183,9 +183,9 @@ class History:
             raise ValueError("this is a raw session: extend it with append(), or open another")
         self.assets.require_template()
 
-    def _new_reply(self, *, is_chat: bool) -> ReplyRecord:
+    def _new_reply(self, *, is_chat: bool) -> ReplyBuilder:
         tools = self.settings.tools if is_chat else ()
-        return ReplyRecord(assets=self.assets, starts_message=is_chat, tools=tools)
+        return ReplyBuilder(assets=self.assets, starts_message=is_chat, tools=tools)
 
     def configure(self, settings: ChatSettings) -> None:
         """A reply that has begun keeps the prompt that it has."""
@@ -301,7 +301,7 @@ class History:
         # A copy, since a task that was stopped may still be about to read the old one.
         reply = replace(self.accepted_reply.copy(), options=self.accepted_reply.options)
         if length < reply.first_position:
-            reply = ReplyRecord(assets=self.assets, starts_message=False, first_position=length)
+            reply = ReplyBuilder(assets=self.assets, starts_message=False, first_position=length)
         else:
             reply.rewind(self.tokens)
         self.accepted_reply, self.earlier_reply = reply, None

@@ -1,4 +1,4 @@
-"""The record of a reply that is being written.
+"""Builds a reply from its tokens: text, reasoning, tool calls and the reason it finished.
 
 It changes only when a token is handed to the application, never when the engine runs ahead.
 """
@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._conversation.reply_options import ReplyOptions
-from moe_sdk._conversation.rules import limits_of, rules_of
+from moe_sdk._conversation.reply_options import ReplyOptions, constraints_of, rules_of
 from moe_sdk._guidance.formats import wanted_reply
-from moe_sdk._guidance.guide import Limits
-from moe_sdk._scheduler.request import Draw, DrawRules
+from moe_sdk._guidance.guide import Constraints
+from moe_sdk._native.protocol import Draw, DrawRules
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.markup.protocol import Opening, Parsed, Wanted
 from moe_sdk._text.messages import Message
@@ -44,7 +43,7 @@ def _end_position(part: Token | Insert) -> int:
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class ReplyRecord:
+class ReplyBuilder:
     assets: TextAssets
     starts_message: bool
     first_position: int = 0
@@ -112,7 +111,7 @@ class ReplyRecord:
             self._wanted = None
 
     def begin(self, tokens: TokenArray, first_position: int) -> None:
-        """Once it is known where its prompt ends."""
+        """Starts the parser, once the prompt has been tokenized."""
         self.first_position, self._rules = first_position, None
         if self.starts_message and self.assets.markup is not None:
             prompt_end = tokens[max(0, first_position - _PROMPT_END_TOKENS) : first_position]
@@ -136,7 +135,7 @@ class ReplyRecord:
         self._sampling = replace(sampling, seed=self.seed)
 
     def copy(self) -> Self:
-        """Without the application's drafter and callbacks."""
+        """The copy has neither the application's drafter nor its callbacks."""
         options = replace(self.options, drafter=None, on_verify=None, on_progress=None)
         return replace(
             self,
@@ -147,11 +146,11 @@ class ReplyRecord:
             _bookmarks=list(self._bookmarks),
         )
 
-    def limits(self) -> Limits | None:
-        return limits_of(self.assets, self.options, self.wanted, self.opening)
+    def constraints(self) -> Constraints | None:
+        return constraints_of(self.assets, self.options, self.wanted, self.opening)
 
     def rules(self) -> DrawRules:
-        """Kept, since every token asks for them."""
+        """The rules are cached, since every token asks for them."""
         self._rules = self._rules or rules_of(
             self.assets,
             self.options,
@@ -163,13 +162,13 @@ class ReplyRecord:
         return self._rules
 
     def _read(self, tokens: "TokenArray | list[int]") -> Parsed:
-        """For the next part."""
+        """Parses the tokens of the next part, and leaves a bookmark if one is due."""
         if len(self.parts) == len(self._bookmarks) * _PARTS_BETWEEN_BOOKMARKS:
             self._bookmarks.append((self.reader.copy(), self.visible.held))
         return self.reader.read(tokens, self.wanted)
 
     def _calls(self, parsed: Parsed, position: int | None = None) -> tuple[ToolCall, ...]:
-        """Their ids follow from the seed, so that a seeded reply is the same in all.
+        """The calls' ids follow from the seed, so that a seeded reply is always the same.
 
         Appended calls have no position, and keep their ids when their text is tokenized.
         """
@@ -231,7 +230,7 @@ class ReplyRecord:
         if first < len(tokens):  # the cut is inside an Insert
             self.extend(tokens, first)
         elif not kept:
-            self.seed = None  # to go back to its start is to try again
+            self.seed = None  # a rewind to the start is a retry
 
     def deliver(self, draw: Draw, position: int, context_length: int) -> Token:
         is_stop = draw.token in self.rules().stop_tokens
@@ -256,7 +255,7 @@ class ReplyRecord:
             text=text,
             reasoning=parsed.reasoning,
             tool_calls=self._calls(parsed, position) if parsed.calls else (),
-            logprob=draw.logprob,
+            logprob=None if self.options.logprobs is None else draw.logprob,
             top_logprobs=draw.top_logprobs,
             drafted=draw.drafted,
             finish_reason=self.finish_reason,
@@ -284,7 +283,7 @@ class ReplyRecord:
         return tokens[: self.first_position + kept], text[kept_offset:].decode()
 
     def message(self, added_text: str | None) -> Message | None:
-        """As it joins the chat, with text that was appended but is not yet tokenized."""
+        """The reply as a chat message, with text that was appended but is not yet tokenized."""
         text, reasoning, calls = self.text, self.reasoning, self.tool_calls
         if added_text is not None or (self.parts and not self.ends_with_draw):
             reader = self.reader.copy()

@@ -1,6 +1,7 @@
-"""The keywords of `Session.stream`, checked and turned into changes to a reply's options."""
+"""A reply's options, from the keywords of `Session.stream` to the engine's sampling rules."""
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
@@ -15,8 +16,11 @@ from moe_sdk._guidance.formats import (
     checked_format,
 )
 from moe_sdk._guidance.grammars import check_can_constrain
+from moe_sdk._guidance.guide import Constraints
 from moe_sdk._loader.resources import LoadedModel
-from moe_sdk._scheduler.batch import MOST_TOP_LOGPROBS
+from moe_sdk._native.protocol import MOST_TOP_LOGPROBS, DrawRules
+from moe_sdk._text.assets import TextAssets
+from moe_sdk._text.markup.protocol import Opening, Wanted
 from moe_sdk._text.tools import Tool
 from moe_sdk._types.drafter import Drafter, Verification
 from moe_sdk._types.sampling import Sampling, checked_sampling
@@ -119,7 +123,7 @@ def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
 def check_changes(
     options: ReplyOptions, changes: dict[str, Any], tools: Sequence[Tool], *, has_begun: bool
 ) -> None:
-    """That they go with each other, and with a reply that has these options and tools."""
+    """Raises if the changes conflict with each other, or with the reply's options and tools."""
     changed = replace(options, **changes)
     for name in ("response_format", "tool_choice"):
         if has_begun and getattr(changed, name) != getattr(options, name):
@@ -131,3 +135,42 @@ def check_changes(
     forces_call = changed.tool_choice is not None and changed.tool_choice.mode == "required"
     if changed.ignore_eos and (forces_call or changed.response_format is not None):
         raise ValueError("ignore_eos cannot go with a response_format or a forced call, which end")
+
+
+def constraints_of(
+    assets: TextAssets, options: ReplyOptions, wanted: Wanted, opening: Opening | None
+) -> Constraints | None:
+    """None if any token may come at any time."""
+    markup = assets.markup
+    by_grammar = wanted.forbids_calls and markup is not None and markup.forbids_by_grammar
+    reasons = markup and markup.closing and opening in (Opening.FREE, Opening.OPEN)
+    most = options.max_reasoning_tokens if reasons else None
+    needs_grammar = wanted.is_constrained or by_grammar
+    if not needs_grammar and most is None:
+        return None
+    return Constraints(wanted=wanted, needs_grammar=needs_grammar, max_reasoning_tokens=most)
+
+
+def rules_of(
+    assets: TextAssets,
+    options: ReplyOptions,
+    wanted: Wanted,
+    opening: Opening | None,
+    *,
+    sampling: Sampling,
+    reply_position: int,
+) -> DrawRules:
+    """`sampling` has every field set."""
+    markup = assets.markup
+    if wanted.forbids_calls and markup is not None and markup.call_token is not None:
+        biases = {**(sampling.logit_bias or {}), markup.call_token: -math.inf}
+        sampling = replace(sampling, logit_bias=biases)
+    end_tokens = frozenset() if options.ignore_eos else assets.stop_tokens
+    return DrawRules(
+        sampling=sampling,
+        reply_position=reply_position,
+        token_limit=assets.token_limit,
+        top_logprobs=options.logprobs,
+        stop_tokens=options.stop_tokens | end_tokens,
+        constraints=constraints_of(assets, options, wanted, opening),
+    )

@@ -1,6 +1,10 @@
-"""Tokenizes a session's edits off the event loop, and accepts or rejects them."""
+"""Tokenizes a session's edits off the event loop, and accepts or rejects them.
+
+Each function calls `check` after an await. That raises if another call has taken the session over.
+"""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 
 import anyio.lowlevel
@@ -8,12 +12,11 @@ import anyio.to_thread
 
 from moe_sdk._base.errors import ContextOverflowError, MoeError
 from moe_sdk._conversation.history import History, Prompt, Tokenized, system_messages
-from moe_sdk._generation.leases import Check
 from moe_sdk._loader.resources import LoadedModel
 
 
 def _wants_preamble(model: LoadedModel, history: History, prompt: Prompt) -> bool:
-    """Only a checkpoint needs it, and finding it costs a second rendering."""
+    """Only a checkpoint needs the system prompt's length, which costs a second rendering."""
     return bool(model.plan.checkpoint_tokens) and (
         not history.tokens
         or prompt.reply.tools != history.accepted_reply.tools
@@ -22,7 +25,7 @@ def _wants_preamble(model: LoadedModel, history: History, prompt: Prompt) -> boo
 
 
 async def _tokenize(
-    model: LoadedModel, history: History, prompt: Prompt, check: Check
+    model: LoadedModel, history: History, prompt: Prompt, check: Callable[[], None]
 ) -> Tokenized:
     context_length = model.plan.context_length
     try:
@@ -53,7 +56,7 @@ async def _tokenize(
 
 
 async def _refusal(
-    model: LoadedModel, history: History, edit_count: int, check: Check
+    model: LoadedModel, history: History, edit_count: int, check: Callable[[], None]
 ) -> Exception | None:
     """What is wrong with the first few edits on their own."""
     try:
@@ -64,7 +67,7 @@ async def _refusal(
     return None
 
 
-async def _reject_edits(model: LoadedModel, history: History, check: Check) -> None:
+async def _reject_edits(model: LoadedModel, history: History, check: Callable[[], None]) -> None:
     """Removes the last edit or, if the others cannot stand without it either, all of them.
 
     A system message stays unless it is too long, though its template may want more after it.
@@ -77,13 +80,15 @@ async def _reject_edits(model: LoadedModel, history: History, check: Check) -> N
     history.keep_edits(kept)
 
 
-async def _accept(model: LoadedModel, history: History, edit_count: int, check: Check) -> None:
+async def _accept(
+    model: LoadedModel, history: History, edit_count: int, check: Callable[[], None]
+) -> None:
     prompt = history.prompt(edit_count)
     history.accept(edit_count, prompt, await _tokenize(model, history, prompt, check))
 
 
-async def accept_edits(model: LoadedModel, history: History, check: Check) -> None:
-    """Accepts all of them, or else the first few that the others depend on."""
+async def accept_edits(model: LoadedModel, history: History, check: Callable[[], None]) -> None:
+    """Accepts all the edits, or else the first few that the others depend on."""
     if edit_count := history.edits_to_read_first:
         # The whole may stand where these do not, as when the template drops reasoning.
         with contextlib.suppress(MoeError, ValueError):

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 
 LENGTHS = (1, 2, 4, 8, 16)
-# Of a plain step for each drafted token, until one has been measured.
+# The cost of each drafted token, until a step with a draft has been measured.
 _GUESSED_COST = 0.3
 _LEAST_GAIN = 1.05
 # A drafter that takes longer to propose nothing has failed.
@@ -46,7 +46,7 @@ class Tuner:
         # A lookup that gets its first token right mostly gets the rest, so the two are kept apart.
         self._first, self._later = _Rate(0.7, 1), _Rate(1.6, 2)
         self._costs: dict[int, float] = {}
-        # For each token. The least counts, since a model's first draft takes a whole prefill.
+        # Seconds for each token. The least counts, since a model's first draft takes a prefill.
         self._drafter_seconds: deque[float] = deque(maxlen=3)
         self._rounds = 0
         self.plain_seconds: float | None = None

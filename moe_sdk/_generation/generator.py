@@ -1,207 +1,212 @@
-"""Carries a session's history to the engine, and the engine's tokens back into it.
+"""Carries a session's history to the scheduler, and the drawn tokens back into it.
 
-A token is recorded and returned with no await in between, which is why no cancellation can lose
-or repeat one. Tokens that ran ahead wait in the job for a resume that still wants them.
+A session has one request at a time. A token is recorded and returned with no await in between,
+which is why no cancellation can lose or repeat one. Tokens that ran ahead wait in the request for a
+resume that still wants them.
 """
-
-from dataclasses import replace
 
 import anyio.lowlevel
 
 from moe_sdk._base.errors import ClosedError, MoeError
-from moe_sdk._base.progress import ProgressCallback
+from moe_sdk._base.progress import Progress, ProgressCallback, report
+from moe_sdk._base.validate import TokenArray
 from moe_sdk._conversation.history import History
 from moe_sdk._conversation.tokenizing import accept_edits
-from moe_sdk._generation.leases import Check, Claim, Claims
-from moe_sdk._generation.speculation import Rounds
-from moe_sdk._generation.target import Target
-from moe_sdk._generation.work import Work
+from moe_sdk._generation.leases import Check, Lease, Leases
+from moe_sdk._generation.speculation import Speculator, Target
 from moe_sdk._guidance.formats import check_choice
 from moe_sdk._guidance.guide import make_guide
 from moe_sdk._loader.resources import LoadedModel
-from moe_sdk._scheduler.request import Job, Tenant
-from moe_sdk._scheduler.batch import MOST_DRAFT_TOKENS
+from moe_sdk._native.protocol import MOST_DRAFT_TOKENS, DrawRules
+from moe_sdk._scheduler.request import PromptMeter, Request, Slot
 from moe_sdk._types.drafter import Verification
 from moe_sdk._types.reply import Token
+from moe_sdk._types.tokens import common_prefix_length
 
 # Covers an application that blocks the loop for several tokens' time; it is also the most work
 # that is wasted when a reader walks away.
 RUN_AHEAD_TOKENS = 8
+# Checkpoints near a sequence's end are closer than this.
+_MOST_TOKENS_TO_CATCH_UP = 128
 
 
-class Driver:
-    def __init__(self, model: LoadedModel, history: History, tenant: Tenant) -> None:
+class Generator:
+    def __init__(self, model: LoadedModel, history: History, slot: Slot) -> None:
         self.model = model
         self.history = history
-        self.tenant = tenant
+        self.slot = slot
+        self.speculator = Speculator()
         self.generated_tokens = 0
-        self.rounds = Rounds()
-        self._claims = Claims()
-        self.work = Work(model, history, tenant, self.rounds.forget)
+        self._scheduler = model.scheduler
+        self._leases = Leases()
+        self._request: Request | None = None
+        self._meter = PromptMeter(self._evaluable_length())
+        self._reported_progress: tuple[int, int] | None = None
         self._closed = False
+
+    def __del__(self) -> None:
+        self._scheduler.cache.dropped.append(self.slot)
+
+    # The session's lifetime, and who may use it.
 
     def check_open(self) -> None:
         if self._closed:
             raise ClosedError("the session is closed; open another with model.session()")
         self.model.native.check_open()
 
-    def take_over(self) -> Claim:
+    def take_over(self) -> Lease:
         self.check_open()
-        claim = self._claims.take_over()
-        self.work.on_take_over()
-        return claim
+        lease = self._leases.take_over()
+        if self._request is not None and self._request.error is not None:
+            self._drop_request()  # it failed while running ahead, and the cause may have passed
+        elif self._request is not None:
+            self._request.drafts = ()
+        self._pause()
+        return lease
 
-    def stop(self, claim: Claim | None = None) -> None:
-        """Ends the current claim; if one is given, only when that is it."""
-        if self.model.native.is_inherited:
+    def stop(self, lease: Lease | None = None) -> None:
+        """Ends the current lease. If one is given, it does so only if that is the current one."""
+        if self.model.native.engine.is_inherited:
             return
-        if claim is None or self._claims.is_current(claim):
-            self._claims.end_current()
-            self.work.pause()
+        if lease is None or self._leases.is_current(lease):
+            self._leases.end_current()
+            self._pause()
 
     def close(self) -> None:
         self._closed = True
-        if self.model.native.is_inherited:
-            return
-        self._claims.revoke()
-        self.work.drop_job()
-        self.model.scheduler.states.leave(self.tenant)
+        if not self.model.native.engine.is_inherited:
+            self._leases.revoke()
+            self._drop_request()
+            self._scheduler.cache.close(self.slot)
 
     def discard(self) -> None:
         """Closes the session, and keeps none of its state for others."""
-        self.work.drop_job()
-        if self.tenant.sequence is not None:
-            self.model.scheduler.states.release(self.tenant.sequence)
+        self._drop_request()
+        if self.slot.sequence is not None:
+            self._scheduler.cache.release(self.slot.sequence)
         self.close()
 
-    def fork(self) -> "Driver":
+    def fork(self) -> "Generator":
         self.check_open()
-        tenant = Tenant(priority=self.tenant.priority, shares=self.tenant.shares)
-        self.model.scheduler.states.fork(self.tenant, tenant, self.history.tokens)
-        return Driver(self.model, self.history.copy(), tenant)
+        slot = self._scheduler.cache.fork(self.slot, self.history.tokens)
+        return Generator(self.model, self.history.copy(), slot)
 
     def rewind(self, length: int) -> None:
         self.check_open()
         self.history.check_rewind(length)
         self.take_over()
         if length < len(self.history.tokens):
-            self.work.on_rewind(length)
+            self._drop_request()
+            done = min(self._meter.done, length)
+            self._meter = PromptMeter(done, done)
         self.history.rewind(length)
 
-    async def prepare(self, claim: Claim) -> None:
+    # What the session's awaited calls do.
+
+    async def prepare(self, lease: Lease) -> None:
         """Tokenizes the edits, which brings out whatever is wrong with them."""
         self.check_open()
-        if not claim.ended:
-            with self._claims.waiting(claim, self.work.pause) as check:
-                await self._compile(claim, check)
-                await self._accept_edits(claim, check)
+        if not lease.ended:
+            with self._leases.waiting(lease, self._pause) as check:
+                await self._compile_grammar(lease, check)
+                await self._accept_edits(lease, check)
             self.check_open()
 
-    async def prefill(self, claim: Claim, on_progress: ProgressCallback | None) -> None:
-        with self._claims.waiting(claim, self.work.pause) as check:
-            await self._accept_edits(claim, check)
-            if self.history.tokens and self.work.needs_prefill():
-                job = self.work.job_for(None)
-                self.model.scheduler.set_limit(job, len(job.tokens), start=False)
-                await self.work.wait_for(job, check, on_progress)
+    async def prefill(self, lease: Lease, on_progress: ProgressCallback | None) -> None:
+        with self._leases.waiting(lease, self._pause) as check:
+            await self._accept_edits(lease, check)
+            if self.history.tokens and self._needs_prefill():
+                request = self._reusable_request(None) or self._new_request(self.history.tokens[:])
+                self._scheduler.set_limit(request, len(request.tokens))
+                await self._wait_for(request, check, on_progress)
         self.check_open()
 
-    async def next_token(self, claim: Claim) -> Token | None:
+    async def next_token(self, lease: Lease) -> Token | None:
         """None once the stream has ended."""
-        if claim.ended:
-            await self.rounds.report()
+        if lease.ended:
+            await self.speculator.report()
             await anyio.lowlevel.checkpoint()
             return None
         self.check_open()
-        with self._claims.waiting(claim, self.work.pause) as check:
-            await self.rounds.report()
+        with self._leases.waiting(lease, self._pause) as check:
+            await self.speculator.report()
             check()
             reply = self.history.reply
-            await self._compile(claim, check)
+            await self._compile_grammar(lease, check)
             if self.history.edit_count:
-                await self._accept_edits(claim, check)
+                await self._accept_edits(lease, check)
             if reply.finish_reason is None:
-                job = await self._drawing_job(check)
+                request = await self._drawing_request(check)
                 if reply.options.drafter is not None:
-                    await self._draft(job, check)
-                self._allow(job, for_next_token=True)
-                await self.work.wait_for(job, check, reply.options.on_progress)
-                token = self._deliver(job, claim)
-                if not claim.ended:
-                    self._allow(job)
+                    await self._draft(request, check)
+                self._set_limit(request, wants_token=True)
+                await self._wait_for(request, check, reply.options.on_progress)
+                token = self._deliver(request, lease)
+                if not lease.ended:
+                    self._set_limit(request, wants_token=False)
                 return token
             await anyio.lowlevel.checkpoint()
-            claim.ended = True
+            lease.ended = True
         self.check_open()
         return None
 
-    async def _draft(self, job: Job, check: Check) -> None:
-        """A reply's first token comes without a draft, since nothing should delay it."""
-        if job.rules is None or job.drafts or job.ended or not job.begun:
-            return
-        options = self.history.reply.options
-        target = Target(model=self.model, tenant=self.tenant, rules=job.rules)
-        arguments = (options, target, self.history.tokens, self.work.room() - 1)
-        if not self.rounds.drafts_now(options):
-            trial = await self.rounds.trial_draft(*arguments)
-            check()
-            self.rounds.compare(trial)
-        elif not job.draws:
-            drafts = await self.rounds.draft(*arguments)
-            check()
-            job.drafts = () if job.draws else drafts
-
-    async def verify(self, claim: Claim, ids: tuple[int, ...]) -> Verification:
+    async def verify(self, lease: Lease, ids: tuple[int, ...]) -> Verification:
         tokens: list[Token] = []
-        with self._claims.waiting(claim, self.work.pause) as check:
+        with self._leases.waiting(lease, self._pause) as check:
             reply = self.history.reply
-            await self._compile(claim, check)
-            await self._accept_edits(claim, check)
+            await self._compile_grammar(lease, check)
+            await self._accept_edits(lease, check)
             if reply.finish_reason is None:
-                job = await self._drawing_job(check)
-                count = await self.work.draw_against(job, ids[: self.work.room()], check)
-                self.rounds.forget()
-                for index, draw in enumerate(job.draws.copy()):
-                    drafted = index < min(count, len(ids)) and draw.token == ids[index]
-                    job.draws[index] = replace(draw, drafted=drafted, proposed=(), seconds=0)
-                while len(tokens) < count and not claim.ended:
-                    tokens.append(self._deliver(job, claim))
-                self.rounds.drafted_tokens += min(len(ids), max(count, MOST_DRAFT_TOKENS))
-            self.work.pause()
+                request = await self._drawing_request(check)
+                count = await self._draw_against(request, ids[: self._room()], check)
+                self.speculator.forget()
+                for index, draw in enumerate(request.draws):
+                    draw.drafted = index < min(count, len(ids)) and draw.token == ids[index]
+                    draw.proposed, draw.seconds = (), 0
+                while len(tokens) < count and not lease.ended:
+                    tokens.append(self._deliver(request, lease))
+                self.speculator.drafted_tokens += min(len(ids), max(count, MOST_DRAFT_TOKENS))
+            self._pause()
         self.check_open()
         accepted = sum(token.drafted for token in tokens)
         return Verification(proposed=ids, accepted=accepted, tokens=tuple(tokens))
 
-    async def _compile(self, claim: Claim, check: Check) -> None:
-        """Before the edits are accepted, so that a bad format takes its prompt with it."""
+    async def catch_up(self) -> None:
+        """Before a save: evaluates the last few tokens again if their checkpoint has gone."""
+        if not self.model.plan.checkpoint_tokens:
+            return
+        await self.model.native.engine.flush()  # after which a fork knows what it got
+        self.model.native.check_open()
+        length = self._evaluable_length()
+        if self.slot.sequence and 0 < self._missing_tokens(length) <= _MOST_TOKENS_TO_CATCH_UP:
+            request = self._new_request(self.history.tokens[:length])
+            request.optional = True
+            await self._scheduler.complete(request, length)
+            self.model.native.check_open()
+
+    # The prompt.
+
+    async def _compile_grammar(self, lease: Lease, check: Check) -> None:
+        """It runs before the edits are accepted, so that a bad format takes its prompt with it."""
         reply = self.history.reply
-        if claim.is_prepared or reply.finished:
+        if lease.is_prepared or reply.finished:
             return
         try:
             check_choice(reply.options.tool_choice, reply.tools)
-            if (limits := reply.limits()) is not None and limits.needs_grammar:
-                await self.model.grammars.matcher(limits.wanted, is_chat=reply.starts_message)
+            if (constraints := reply.constraints()) is not None and constraints.needs_grammar:
+                await self.model.grammars.matcher(constraints.wanted, is_chat=reply.starts_message)
         except (MoeError, ValueError):
             check()
-            claim.ended = True
+            lease.ended = True
             if not reply.has_draws:
                 reply.set_options({"response_format": None, "tool_choice": None})
-            if claim.prompt_edit is not None:
-                self.history.keep_edits(claim.prompt_edit)
+            if lease.prompt_edit is not None:
+                self.history.keep_edits(lease.prompt_edit)
             raise
         check()
-        claim.is_prepared = True
+        lease.is_prepared = True
 
-    async def _drawing_job(self, check: Check) -> Job:
-        model, reply, guide = self.model, self.history.reply, None
-        rules = reply.rules()
-        if not self.work.has_job_for(rules) and (limits := reply.limits()) is not None:
-            tokens = self.history.tokens[reply.first_position :]
-            guide = await make_guide(model.assets, model.grammars, limits, reply.opening, tokens)
-            check()
-        return self.work.job_for(rules, guide)
-
-    async def _accept_edits(self, claim: Claim, check: Check) -> None:
+    async def _accept_edits(self, lease: Lease, check: Check) -> None:
         if not self.history.edit_count:
             await anyio.lowlevel.checkpoint()
             check()
@@ -209,27 +214,147 @@ class Driver:
             try:
                 await accept_edits(self.model, self.history, check)
             except (MoeError, ValueError):
-                claim.ended = True  # or the stream would go on with the reply before that prompt
+                lease.ended = True  # or the stream would go on with the reply before that prompt
                 raise
-            self.work.on_new_prompt()
+            self._drop_request()
+            self._meter, self._reported_progress = PromptMeter(len(self.history.tokens)), None
 
-    def _allow(self, job: Job, *, for_next_token: bool = False) -> None:
-        ahead = RUN_AHEAD_TOKENS
-        if self.rounds.drafts_now(self.history.reply.options):
-            ahead = int(for_next_token)
-        limit = len(self.history.tokens) + min(ahead, self.work.room()) - 1
-        self.model.scheduler.set_limit(job, limit, start=not for_next_token)
+    def _evaluable_length(self) -> int:
+        """A drawn token is evaluated only when the next is wanted."""
+        return len(self.history.tokens) - self.history.accepted_reply.ends_with_draw
 
-    def _deliver(self, job: Job, claim: Claim) -> Token:
-        history = self.history
-        draw = job.draws.popleft()
+    def _missing_tokens(self, length: int) -> int:
+        """How many tokens would have to be evaluated for state of that length."""
+        if (sequence := self.slot.sequence) is None:
+            return length
+        common = min(common_prefix_length(sequence.tokens, self.history.tokens), length)
+        return length - sequence.last_checkpoint(common)
+
+    def _needs_prefill(self) -> bool:
+        if self._meter.done < self._meter.length:
+            return True
+        # Tokens that ran ahead are worth more than the checkpoint that they displaced.
+        ran_ahead = self._request and self._request.is_placed and self._request.draws
+        return not ran_ahead and self._missing_tokens(self._evaluable_length()) > 0
+
+    # The request.
+
+    def _reusable_request(self, rules: DrawRules | None) -> Request | None:
+        self.model.native.check_open()
+        request = self._request
+        is_spent = request is None or request.rules != rules or (rules is None and request.ended)
+        return None if is_spent else request
+
+    def _new_request(self, tokens: TokenArray, rules: DrawRules | None = None) -> Request:
+        self._drop_request()
+        self._request = Request(
+            slot=self.slot,
+            tokens=tokens,
+            prompt=self._meter,
+            reply_position=self.history.accepted_reply.first_position,
+            preamble_length=self.history.preamble_length,
+            rules=rules,
+        )
+        return self._request
+
+    async def _drawing_request(self, check: Check) -> Request:
+        model, reply, guide = self.model, self.history.reply, None
+        if (request := self._reusable_request(reply.rules())) is not None:
+            return request
+        if (constraints := reply.constraints()) is not None:
+            drawn = self.history.tokens[reply.first_position :]
+            guide = await make_guide(
+                model.assets, model.grammars, constraints, reply.opening, drawn
+            )
+            check()
+            model.native.check_open()
+        request = self._new_request(self.history.tokens[:], reply.rules())
+        request.guide = guide
+        return request
+
+    def _room(self) -> int:
+        """How many more tokens the reply may have."""
+        room = self.model.plan.context_length - len(self.history.tokens)
+        tokens_left = self.history.reply.tokens_left
+        return room if tokens_left is None else min(room, tokens_left)
+
+    def _set_limit(self, request: Request, *, wants_token: bool) -> None:
+        request.drafting = self.speculator.drafts_now(self.history.reply.options)
+        ahead = int(wants_token) if request.drafting else RUN_AHEAD_TOKENS
+        limit = len(self.history.tokens) + min(ahead, self._room()) - 1
+        self._scheduler.set_limit(request, limit, start=not wants_token)
+
+    async def _wait_for(
+        self, request: Request, check: Check, on_progress: ProgressCallback | None, draws: int = 1
+    ) -> None:
+        """Waits until the request has that many draws or has ended. Other tasks always run."""
+        request.reports_progress = on_progress is not None
+        await self._scheduler.run_after_other_tasks()
+        while True:
+            check()
+            if on_progress is not None and request.progress not in (None, self._reported_progress):
+                done, total = self._reported_progress = request.progress or (0, 0)
+                await report(on_progress, Progress(stage="prefill", done=done, total=total))
+            elif len(request.draws) >= draws or request.ended:
+                break
+            else:
+                await request.changed.wait()
+        self.model.native.check_open()
+        if request.error is not None and len(request.draws) < draws:
+            self._drop_request()  # so that a retry starts afresh
+            raise request.error
+
+    def _deliver(self, request: Request, lease: Lease) -> Token:
+        history, draw = self.history, request.draws.popleft()
         token = history.reply.deliver(draw, len(history.tokens), self.model.plan.context_length)
         history.tokens.append(token.id)
         self.generated_tokens += 1
-        self.rounds.on_token(draw, token, history.reply.options)
-        claim.ended = token.finish_reason is not None
+        self.speculator.on_token(draw, token, history.reply.options)
+        lease.ended = token.finish_reason is not None
         if history.reply.finished:
-            self.work.drop_job()
-        elif claim.ended:
-            self.work.pause()
+            self._drop_request()
+        elif lease.ended:
+            self._pause()
         return token
+
+    def _pause(self) -> None:
+        if self._request is not None:
+            self._scheduler.pause(self._request)
+
+    def _drop_request(self) -> None:
+        if self._request is not None:
+            self._scheduler.abandon(self._request)
+            self.speculator.forget()
+        self._request = None
+
+    # Drafts.
+
+    async def _draft(self, request: Request, check: Check) -> None:
+        """A reply's first token comes without a draft, since nothing should delay it."""
+        if request.rules is None or request.drafts or request.ended or not request.started:
+            return
+        options = self.history.reply.options
+        target = Target(model=self.model, slot=self.slot, rules=request.rules)
+        arguments = (options, target, self.history.tokens, self._room() - 1)
+        if not self.speculator.drafts_now(options):
+            trial = await self.speculator.trial_draft(*arguments)
+            check()
+            self.speculator.compare(trial)
+        elif not request.draws:
+            drafts = await self.speculator.draft(*arguments)
+            check()
+            request.drafts = () if request.draws else drafts
+
+    async def _draw_against(self, request: Request, ids: tuple[int, ...], check: Check) -> int:
+        """Draws up to the first token that differs from `ids`, and returns how many it drew."""
+        room, count, request.drafting = self._room(), 0, False
+        while True:
+            if count == len(request.draws):
+                if request.ended and request.error is None:
+                    return count
+                request.drafts = ids[count : min(count + MOST_DRAFT_TOKENS, room - 1)]
+                self._scheduler.set_limit(request, len(request.tokens))
+                await self._wait_for(request, check, None, draws=count + 1)
+            count += 1
+            if count in (room, len(ids) + 1) or request.draws[count - 1].token != ids[count - 1]:
+                return count

@@ -1,4 +1,4 @@
-"""Decides who may use a session: one claim at a time, with at most one task waiting in it."""
+"""Decides who may use a session: one lease at a time, with at most one task waiting in it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ Check = Callable[[], None]
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class Lease:
     """One stream's, or one prefill's, right to the session."""
 
     ended: bool = False
@@ -33,9 +33,9 @@ class _InterruptedError(Exception):
     """Unwinds a task that woke up to find its wait already ended."""
 
 
-class Claims:
+class Leases:
     def __init__(self) -> None:
-        self._current: Claim | None = None
+        self._current: Lease | None = None
         self._wait: _Wait | None = None
 
     def _refuse_if_waiting(self) -> None:
@@ -46,37 +46,37 @@ class Claims:
                 "give each task a session of its own"
             )
 
-    def take_over(self) -> Claim:
+    def take_over(self) -> Lease:
         self._refuse_if_waiting()
         if self._current is not None:
             self._current.taken_over = not self._current.ended
         self._wait = None
-        self._current = Claim()
+        self._current = Lease()
         return self._current
 
-    def is_current(self, claim: Claim) -> bool:
-        return claim is self._current
+    def is_current(self, lease: Lease) -> bool:
+        return lease is self._current
 
     def end_current(self) -> None:
-        """Ends the claim normally, waking the task that waits in it."""
+        """Ends the lease normally, waking the task that waits in it."""
         if self._current is not None:
             self._current.ended = True
         self.revoke()
 
     def revoke(self) -> None:
-        """Wakes the task that waits in the claim, and leaves its reader to find out why."""
+        """Wakes the task that waits in the lease, and leaves its reader to find out why."""
         if self._wait is not None:
             self._wait.scope.cancel()
         self._current = self._wait = None
 
     @contextmanager
-    def waiting(self, claim: Claim, on_abort: Callable[[], None]) -> Iterator[Check]:
-        """Wraps one awaited call. If the claim is ended meanwhile, the body is left quietly.
+    def waiting(self, lease: Lease, on_abort: Callable[[], None]) -> Iterator[Check]:
+        """Wraps one awaited call. If the lease is ended meanwhile, the body is left quietly.
 
         The body calls what this yields after each await, before it touches the session.
         `on_abort` runs if the body is cancelled or fails while the session is still its own.
         """
-        if claim.taken_over:
+        if lease.taken_over:
             raise SessionBusyError(
                 "a later call has taken this stream's session over; call session.stream() to go on"
             )

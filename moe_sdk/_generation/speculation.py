@@ -9,19 +9,34 @@ import numbers
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 from moe_sdk._base.progress import report
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._conversation.reply_options import ReplyOptions
 from moe_sdk._generation.draft_length import Tuner
-from moe_sdk._generation.target import Target, current_target
-from moe_sdk._scheduler.request import Draw
-from moe_sdk._scheduler.batch import MOST_DRAFT_TOKENS
+from moe_sdk._loader.resources import LoadedModel
+from moe_sdk._native.protocol import MOST_DRAFT_TOKENS, Draw, DrawRules
+from moe_sdk._scheduler.request import Slot
 from moe_sdk._types.drafter import Drafter, Verification
 from moe_sdk._types.reply import Token
 
 _TRIAL_TOKENS = 4
 _SHARE_OF_TIME_FOR_TRIALS = 0.01
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Target:
+    """What the built-in drafters may know of the reply that they draft for."""
+
+    model: LoadedModel
+    slot: Slot
+    rules: DrawRules
+
+
+# Not an argument, so that it reaches a built-in drafter through one of the application's own.
+current_target: ContextVar[Target | None] = ContextVar("moe_sdk target", default=None)
 
 
 def _usable(draft: object, limit: int, vocabulary_size: int) -> tuple[int, ...]:
@@ -33,7 +48,7 @@ def _usable(draft: object, limit: int, vocabulary_size: int) -> tuple[int, ...]:
     return tuple(itertools.takewhile(lambda each: 0 <= each < vocabulary_size, map(int, ids)))
 
 
-class Rounds:
+class Speculator:
     def __init__(self) -> None:
         self.drafted_tokens = 0
         self.accepted_tokens = 0
@@ -56,7 +71,7 @@ class Rounds:
         return self._tuner.length if length is None else min(length, MOST_DRAFT_TOKENS)
 
     def drafts_now(self, options: ReplyOptions) -> bool:
-        """If so, the engine must not run ahead."""
+        """Whether drafts are being verified, in which case the engine must not run ahead."""
         return self._length(options) > 0
 
     async def _ask(
@@ -76,7 +91,7 @@ class Rounds:
     async def draft(
         self, options: ReplyOptions, target: Target, tokens: TokenArray, room: int
     ) -> tuple[int, ...]:
-        """Of at most `room` tokens. Call it only if `drafts_now`."""
+        """A draft of at most `room` tokens. Call it only if `drafts_now`."""
         is_auto = options.draft_length is None
         if options.drafter is None or room < 1 or (is_auto and self._tuner.wants_plain_step):
             return ()
@@ -85,7 +100,7 @@ class Rounds:
     async def trial_draft(
         self, options: ReplyOptions, target: Target, tokens: TokenArray, room: int
     ) -> tuple[int, ...]:
-        """One to `compare`, if one is due. Call it only if not `drafts_now`."""
+        """A draft to `compare`, if one is due. Call it only if not `drafts_now`."""
         is_due = not self._trial and self._trial_seconds >= 0 and options.draft_length is None
         if options.drafter is None or room < 1 or not is_due:
             return ()
@@ -93,7 +108,7 @@ class Rounds:
         return await self._ask(options.drafter, target, tokens, min(_TRIAL_TOKENS, room))
 
     def compare(self, draft: tuple[int, ...]) -> None:
-        """With the tokens that come next."""
+        """Scores a trial draft against the tokens that come next."""
         if draft:
             self._trial, self._trial_hits = draft, 0
 
@@ -129,10 +144,10 @@ class Rounds:
         self._proposed = ()
 
     def forget(self) -> None:
-        """When the tokens that were drawn ahead are dropped."""
+        """Call it when the tokens that were drawn ahead are dropped."""
         self._proposed = self._trial = ()
 
     async def report(self) -> None:
-        """Not as a token is delivered, where a callback that raised would lose it."""
+        """Calls `on_verify`. That waits for the next read, so that raising cannot lose a token."""
         while self._unreported:
             await report(*self._unreported.popleft())

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from moe_sdk._compiler.binding import Program
-from moe_sdk._native import shares
 from moe_sdk._native.devices import Devices
 from moe_sdk._native.model import NativeModel
 from moe_sdk._planner.devices import ModelNeeds, Offload
@@ -79,6 +78,6 @@ async def make_fitter(
         footprint=native.footprint,
         wanted=wanted,
         devices=devices,
-        needs={n: await shares.measure(lambda: native.handle, layers, n) for n in steps},
+        needs={n: await native.measure_device_needs(layers, n) for n in steps},
         top_k=max((mixture.top_k for mixture in program.mixtures().values()), default=0),
     )

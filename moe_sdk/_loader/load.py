@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import anyio.abc
 import anyio.to_thread
 
 from moe_sdk._base import hardware
+from moe_sdk._base.concurrency import Clock, in_daemon_thread
 from moe_sdk._base.errors import (
     BackendError,
     MemoryBudgetError,
@@ -17,7 +19,6 @@ from moe_sdk._base.errors import (
     UnsupportedModelError,
 )
 from moe_sdk._base.progress import ProgressCallback
-from moe_sdk._base.threads import in_daemon_thread
 from moe_sdk._compiler import heads
 from moe_sdk._guidance.grammars import Grammars, check_can_constrain, table_bytes
 from moe_sdk._loader.fingerprint import Identity, identify, weights_digest
@@ -25,24 +26,28 @@ from moe_sdk._loader.fit import make_fitter
 from moe_sdk._loader.resolve import Compiled, compile_model
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native.devices import Devices
-from moe_sdk._native.engine import Core, instruction_sets
+from moe_sdk._native.engine import Engine, instruction_sets
 from moe_sdk._native.model import NativeModel
 from moe_sdk._planner.devices import Offload
 from moe_sdk._planner.placement import Placement, PlacementOptions, format_size
 from moe_sdk._planner.plan import Plan, Resources, make_plan
 from moe_sdk._scheduler.admission import Admission
-from moe_sdk._scheduler.expert_prefetch import Residency
-from moe_sdk._scheduler.memory import Pressure
+from moe_sdk._scheduler.expert_prefetch import ExpertPrefetcher
+from moe_sdk._scheduler.memory import Memory
 from moe_sdk._scheduler.scheduler import Scheduler
+from moe_sdk._scheduler.sequence_cache import SequenceCache
 from moe_sdk._types.load_options import LoadOptions
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Host:
     """What the models of a Runtime share."""
 
-    core: Core
-    pressure: Pressure
+    engine: Engine
+    clock: Clock
+    memory: Memory
     devices: Devices
     tasks: anyio.abc.TaskGroup
 
@@ -57,29 +62,34 @@ class _Planned:
 
 
 async def _described(
-    core: Core, options: LoadOptions, on_progress: ProgressCallback | None, *, headers_only: bool
+    engine: Engine,
+    options: LoadOptions,
+    on_progress: ProgressCallback | None,
+    *,
+    headers_only: bool,
 ) -> tuple[Compiled, NativeModel]:
     compiled = await compile_model(options, on_progress, headers_only=headers_only)
     try:
-        return compiled, await NativeModel.describe(core, compiled.program, options.kv_dtype)
+        return compiled, await NativeModel.describe(engine, compiled.program, options.kv_dtype)
     except (ModelFileError, UnsupportedModelError) as error:
         if compiled.head_checkpoint is not None or compiled.program.model.draft_head is None:
             raise
+        _log.warning("the model's draft head is left out: %s", error)
         program = heads.without_head(compiled.program, str(error))
     compiled = dataclasses.replace(compiled, program=program)
-    return compiled, await NativeModel.describe(core, program, options.kv_dtype)
+    return compiled, await NativeModel.describe(engine, program, options.kv_dtype)
 
 
-async def _free_bytes(core: Core, pressure: Pressure, fit: Callable[[int], Placement]) -> int:
-    """Of the budget. Other models' unused state is given up if the plan would be worse for it."""
-    await core.flush()  # memory that is on its way back counts as free
-    free_bytes = core.free_bytes()
-    now, best = fit(free_bytes), fit(free_bytes + pressure.state_bytes())
+async def _free_bytes(engine: Engine, memory: Memory, fit: Callable[[int], Placement]) -> int:
+    """What the budget has left. Unused state is evicted if the plan would be worse for it."""
+    await engine.flush()  # memory that is on its way back counts as free
+    free_bytes = engine.free_bytes()
+    now, best = fit(free_bytes), fit(free_bytes + memory.state_bytes())
     is_worse = (now.on_demand, now.context_length) != (best.on_demand, best.context_length)
     if is_worse or now.least_budget_bytes > free_bytes:
-        pressure.evict_unused()
-        await core.flush()
-    return core.free_bytes()
+        memory.evict_unused()
+        await engine.flush()
+    return engine.free_bytes()
 
 
 @asynccontextmanager
@@ -87,7 +97,7 @@ async def _planned(
     host: Host, options: LoadOptions, described: tuple[Compiled, NativeModel]
 ) -> AsyncIterator[_Planned]:
     """Closes the native model if the body raises."""
-    core, (compiled, native) = host.core, described
+    engine, (compiled, native) = host.engine, described
     program, assets = compiled.program, compiled.assets
     try:
         machine = await anyio.to_thread.run_sync(hardware.survey, instruction_sets())
@@ -102,13 +112,13 @@ async def _planned(
             host_bytes=tokenizer_bytes + table_bytes(assets) * options.structured_output,
         )
         fitter = await make_fitter(program, native, wanted, host.devices)
-        budget_bytes = await _free_bytes(core, host.pressure, fitter.on_host)
+        budget_bytes = await _free_bytes(engine, host.memory, fitter.on_host)
         placement, offload = fitter.fit(budget_bytes)
         host.devices.reserve(native, offload)
         resources = Resources(
             hardware=machine,
-            isa=core.isa,
-            threads=core.threads,
+            isa=engine.isa,
+            threads=engine.threads,
             budget_bytes=budget_bytes,
             offload=offload,
         )
@@ -129,7 +139,7 @@ async def _planned(
 
 
 async def plan_model(host: Host, options: LoadOptions) -> Plan:
-    described = await _described(host.core, options, None, headers_only=True)
+    described = await _described(host.engine, options, None, headers_only=True)
     async with _planned(host, options, described) as planned:
         planned.native.close()
         return planned.plan
@@ -173,16 +183,15 @@ def _admission(planned: _Planned) -> Admission | None:
     )
 
 
-async def _charge_tables(native: NativeModel, pressure: Pressure, count: int) -> None:
-    while True:
-        try:
-            return await native.charge(count)
-        except MemoryBudgetError:
-            if not pressure.evict_unused():
-                raise MemoryBudgetError(
-                    f"the budget has no {format_size(count)} left for grammar tables; load the "
-                    "model with structured_output=True, which plans for them, or with more memory"
-                ) from None
+async def _charge_tables(native: NativeModel, memory: Memory, size_bytes: int) -> None:
+    await memory.make_room(size_bytes)
+    try:
+        await native.charge(size_bytes)
+    except MemoryBudgetError:
+        raise MemoryBudgetError(
+            f"the budget has no {format_size(size_bytes)} left for grammar tables; load the "
+            "model with structured_output=True, which plans for them, or with more memory"
+        ) from None
 
 
 async def load_model(
@@ -193,6 +202,7 @@ async def load_model(
     except BackendError as error:
         if not host.devices.only_if_faster:
             raise
+        _log.warning("the model is loaded on the CPU alone: %s", error)
         none = Devices("cpu", None)
         none.notes.append(str(error))
     # From the start, so that the plan gives the host what the devices would have taken.
@@ -202,8 +212,8 @@ async def load_model(
 async def _load(
     host: Host, options: LoadOptions, on_progress: ProgressCallback | None
 ) -> LoadedModel:
-    core, pressure = host.core, host.pressure
-    described = await _described(core, options, on_progress, headers_only=False)
+    engine, memory = host.engine, host.memory
+    described = await _described(engine, options, on_progress, headers_only=False)
     async with _planned(host, options, described) as planned:
         native, plan = planned.native, planned.plan
         if not plan.fits:
@@ -221,29 +231,28 @@ async def _load(
         )
         plan = dataclasses.replace(plan, io=io)
         identity = await in_daemon_thread(lambda: _identify(planned.compiled, plan))
-        charge = functools.partial(_charge_tables, native, pressure)
+        charge = functools.partial(_charge_tables, native, memory)
         grammars = Grammars(planned.compiled.assets, None if options.structured_output else charge)
         if options.structured_output:
             await grammars.tables()
-        core.check_open()
+        engine.check_open()
 
     mixtures = planned.compiled.program.mixtures()
     counts = tuple(len(mixtures[n].experts) if n in mixtures else 0 for n in range(plan.layers))
     borrowable_bytes = native.footprint.full_cache_bytes - planned.placement.own_cache_bytes
-    residency = Residency(native, host.tasks, _admission(planned))
-    residency.review_soon()
+    prefetcher = ExpertPrefetcher(native, host.tasks, _admission(planned))
+    prefetcher.review_soon()
+    cache = SequenceCache(
+        native,
+        step_tokens=plan.step_tokens,
+        borrowable_bytes=borrowable_bytes if may_borrow and planned.placement.on_demand else 0,
+    )
+    _log.info("loaded %s\n%s", planned.compiled.program.config_file, plan)
     return LoadedModel(
-        core=core,
         native=native,
-        pressure=pressure,
-        scheduler=Scheduler(
-            native,
-            pressure,
-            residency,
-            step_tokens=plan.step_tokens,
-            borrowable_bytes=borrowable_bytes if may_borrow and planned.placement.on_demand else 0,
-        ),
-        residency=residency,
+        memory=memory,
+        scheduler=Scheduler(engine, host.clock, memory, cache, prefetcher.review_soon),
+        prefetcher=prefetcher,
         assets=planned.compiled.assets,
         grammars=grammars,
         identity=identity,

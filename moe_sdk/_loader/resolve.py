@@ -3,8 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+from moe_sdk._base.concurrency import in_daemon_thread
 from moe_sdk._base.progress import ProgressCallback
-from moe_sdk._base.threads import in_daemon_thread
 from moe_sdk._checkpoints import hub
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk._checkpoints.source import Place, open_checkpoint

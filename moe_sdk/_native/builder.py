@@ -19,7 +19,7 @@ from moe_sdk import ir
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._compiler.binding import Program
 from moe_sdk._native.binding import call, create, ffi, lib
-from moe_sdk._native.engine import Core
+from moe_sdk._native.engine import Engine
 
 _LONGEST_NAME = lib.MOE_NAME_BYTES - 1
 # These have a pointer for each class that can fill them.
@@ -112,7 +112,7 @@ def _converter(kind: Any) -> _Converter:
     return functools.partial(_choice, kinds) if kind.cname in _CHOICES else _struct(kinds)
 
 
-def _create(core: Core, context: _Context, kv_dtype: str) -> Any:
+def _create(engine: Engine, context: _Context, kv_dtype: str) -> Any:
     program = context.program
     # Absolute, since a file may be opened again after the application has changed folder.
     paths = [ffi.new("char[]", os.fsencode(path.absolute())) for path in program.files]
@@ -128,15 +128,15 @@ def _create(core: Core, context: _Context, kv_dtype: str) -> Any:
         "network": network,
     }
     return create(
-        "model", lib.moe_model_create, core.handle, ffi.new("moe_model_options *", options)
+        "model", lib.moe_model_create, engine.handle, ffi.new("moe_model_options *", options)
     )
 
 
-async def build(core: Core, program: Program, *, kv_dtype: str) -> Any:
+async def build(engine: Engine, program: Program, *, kv_dtype: str) -> Any:
     """The handle of a model that is described in full, and holds no memory yet."""
     context = _Context(program, {path: number for number, path in enumerate(program.files)})
     try:
-        handle = _create(core, context, kv_dtype)
+        handle = _create(engine, context, kv_dtype)
         for layer in program.model.layers:
             await anyio.lowlevel.checkpoint()
             context.kept.clear()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,12 @@ from typing import Any
 
 from moe_sdk._base.errors import BackendError
 from moe_sdk._native.binding import ffi, fields_of, lib
-from moe_sdk._native.engine import Core
+from moe_sdk._native.engine import Engine
 from moe_sdk._native.model import NativeModel
-from moe_sdk._native.ticket import Ticket
 from moe_sdk._planner.devices import Device, DeviceKind, Offload, Share, Speed
 from moe_sdk._types.load_options import Backend
+
+_log = logging.getLogger(__name__)
 
 LOADER = {"darwin": "libvulkan.1.dylib", "win32": "vulkan-1.dll"}.get(
     sys.platform, "libvulkan.so.1"
@@ -36,15 +38,15 @@ def is_built() -> bool:
     return bool(lib.moe_has_vulkan())
 
 
-async def _ask(core: Core, function: Callable[..., int], *arguments: Any) -> None:
-    await Ticket.start(core, function, core.handle, *arguments).wait()
+async def _ask(engine: Engine, function: Callable[..., int], *arguments: Any) -> None:
+    await engine.request(function, engine.handle, *arguments).wait()
 
 
-def _found(core: Core) -> Iterator[tuple[Device, str]]:
+def _found(engine: Engine) -> Iterator[tuple[Device, str]]:
     """Each device, and what it lacks."""
     info = ffi.new("moe_device_info *")
     for index in itertools.count():
-        if not lib.moe_engine_device(core.handle, index, info):
+        if not lib.moe_engine_device(engine.handle, index, info):
             return
         fields = fields_of(info)
         lacks, kind = fields.pop("lacks"), _KINDS[fields.pop("kind")]
@@ -63,20 +65,20 @@ class Devices:
             weakref.WeakKeyDictionary()
         )
 
-    async def open(self, core: Core, indices: Sequence[int] | None) -> None:
+    async def open(self, engine: Engine, indices: Sequence[int] | None) -> None:
         """With "auto", what cannot be used becomes a note."""
         if self._backend == "cpu" or (self.only_if_faster and not is_built()):
             return
         chosen: list[Device] = []
         with self._noting_failure():
-            chosen = self._choose(await self._find(core), indices)
+            chosen = self._choose(await self._find(engine), indices)
         numbers = itertools.count()
         for device in chosen:
             with self._noting_failure():
-                await _ask(core, lib.moe_engine_open_device, device.index)
+                await _ask(engine, lib.moe_engine_open_device, device.index)
                 number = next(numbers)
                 speed = (
-                    await self._probe(core, number) if self.only_if_faster or chosen[1:] else None
+                    await self._probe(engine, number) if self.only_if_faster or chosen[1:] else None
                 )
                 self._open.append(dataclasses.replace(device, number=number, speed=speed))
 
@@ -87,29 +89,30 @@ class Devices:
         except BackendError as error:
             if not self.only_if_faster:
                 raise
+            _log.warning("a Vulkan device is not used: %s", error)
             self.notes.append(str(error))
 
-    async def close(self, core: Core) -> None:
+    async def close(self, engine: Engine) -> None:
         """Off the event loop, since drivers take their time. The engine must have been flushed."""
-        if self._backend != "cpu" and core.is_open:
-            lib.moe_engine_close_devices(core.handle)
-            await core.flush()
+        if self._backend != "cpu" and engine.is_open:
+            lib.moe_engine_close_devices(engine.handle)
+            await engine.flush()
 
-    async def _find(self, core: Core) -> list[tuple[Device, str]]:
+    async def _find(self, engine: Engine) -> list[tuple[Device, str]]:
         if not is_built():
             raise BackendError(NOT_BUILT)
         try:
-            await _ask(core, lib.moe_engine_find_devices, LOADER.encode())
+            await _ask(engine, lib.moe_engine_find_devices, LOADER.encode())
         except BackendError as error:
             raise BackendError(
                 f"no Vulkan device can be used ({error}); install the Vulkan loader and the "
                 "driver of your GPU"
             ) from None
-        return list(_found(core))
+        return list(_found(engine))
 
-    async def _probe(self, core: Core, number: int) -> Speed:
+    async def _probe(self, engine: Engine, number: int) -> Speed:
         speed = ffi.new("moe_device_speed *")
-        await _ask(core, lib.moe_engine_probe_device, number, speed)
+        await _ask(engine, lib.moe_engine_probe_device, number, speed)
         return Speed(**fields_of(speed))
 
     def _choose(

@@ -8,16 +8,18 @@ from typing import Any
 
 from moe_sdk._base.errors import ClosedError
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._native.binding import call, create, ffi, lib
+from moe_sdk._native.binding import call, ffi, lib
+from moe_sdk._native.engine import Ticket
 from moe_sdk._native.model import NativeModel
-from moe_sdk._native.ticket import Ticket
-from moe_sdk._scheduler.sequence import Sequence
+from moe_sdk._native.protocol import Evaluated
 
 
 class Image:
     """Once it is closed, a thread that was abandoned with it gets ClosedError."""
 
     def __init__(self, handle: Any) -> None:
+        self.report: Evaluated | None = None
+        """What the image's sequence holds."""
         self._handle = handle
         self._lock = threading.Lock()
         self.outline = array("i")
@@ -48,38 +50,29 @@ class Image:
 
 
 @asynccontextmanager
-async def _made(
-    model: NativeModel, start: Callable[[int], Any], on_report: Callable[[Any], None] | None = None
-) -> AsyncIterator[Image]:
-    work, handles = Ticket(on_report), []
-    model.start(lambda ticket: handles.append(start(ticket)), work.on_event)
-    image = Image(handles.pop())
+async def _opened(model: NativeModel, function: Any, *arguments: Any) -> AsyncIterator[Image]:
+    model.check_open()
+    ticket = Ticket()
+    image = Image(model.engine.start(ticket.on_event, function, *arguments, makes="image"))
     try:
-        await work.wait()
+        await ticket.wait()
         image.describe()
+        image.report = next(each for each in ticket.reports if isinstance(each, Evaluated))
         yield image
     finally:
         image.close()
 
 
-def taken(
-    model: NativeModel, sequence: Sequence, length: int
+def for_reading(
+    model: NativeModel, sequence: object, length: int
 ) -> AbstractAsyncContextManager[Image]:
     """The sequence may go on, or be released, once this has been entered."""
-    return _made(
-        model,
-        lambda ticket: create("image", lib.moe_image_take, sequence.handle, length, ticket),
-    )
+    return _opened(model, lib.moe_image_take, sequence, length)
 
 
-def given(
-    model: NativeModel, sequence: Sequence, tokens: TokenArray, outline: TokenArray
+def for_writing(
+    model: NativeModel, sequence: object, tokens: TokenArray, outline: TokenArray
 ) -> AbstractAsyncContextManager[Image]:
-    """The sequence holds some of the tokens once every byte has been written."""
+    """The sequence holds a prefix of the tokens once every byte has been written."""
     ids, shape = (ffi.from_buffer("int32_t[]", each[:]) for each in (tokens, outline))
-    arguments = (sequence.handle, ids, len(ids), shape, len(shape))
-    return _made(
-        model,
-        lambda ticket: create("image", lib.moe_image_give, *arguments, ticket),
-        lambda event: sequence.record(event, tokens),
-    )
+    return _opened(model, lib.moe_image_give, sequence, ids, len(ids), shape, len(shape))

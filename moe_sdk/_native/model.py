@@ -1,21 +1,21 @@
 """A model in the core, from its description to its release."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, Self
 
+import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_sdk._base.errors import ClosedError
 from moe_sdk._base.progress import Progress, ProgressCallback, report
 from moe_sdk._compiler.binding import Program
-from moe_sdk._native.binding import call, ffi, fields_of, lib
+from moe_sdk._native.binding import call, create, ffi, fields_of, lib
 from moe_sdk._native.builder import build
-from moe_sdk._native.engine import Core, Listener
-from moe_sdk._native.shares import placement_fields
-from moe_sdk._native.ticket import Ticket
-from moe_sdk._planner.devices import Offload
+from moe_sdk._native.engine import Engine
+from moe_sdk._native.protocol import Draw, Entry, EventHandler, Growth, StateBytes, StepKind
+from moe_sdk._native.step import HeadRequest, Step, run_head
+from moe_sdk._planner.devices import MOST_PAGES, ModelNeeds, Needs, Offload, Part, Sizes
 from moe_sdk._planner.placement import STEP_TOKEN_CHOICES, Footprint, Placement
 from moe_sdk._planner.plan import Plan
 from moe_sdk._types.load_options import IoMode
@@ -29,11 +29,37 @@ _IO_MODES: dict[IoMode, int] = {
 _POLICIES = {"frequency": lib.MOE_CACHE_FREQUENCY, "arc": lib.MOE_CACHE_ARC}
 
 
+def _offload_fields(offload: Offload) -> dict[str, Any]:
+    """The devices' fields of a `moe_placement`. They own the arrays that it points to."""
+    shares = [
+        {
+            "device": share.device.number,
+            "first_layer": share.layers.start,
+            "layers": len(share.layers),
+            **{name: getattr(share, name) for name in ("dense", "experts", "head")},
+            **{name: getattr(share, name) for name in ("pages", "window_pages")},
+        }
+        for share in offload.shares
+    ]
+    pools = [
+        {"share": number, "slots": pool.slots, "slot_bytes": pool.slot_bytes}
+        for number, share in enumerate(offload.shares)
+        for pool in share.pools
+    ]
+    return {
+        "shares": ffi.new("moe_device_share[]", shares),
+        "share_count": len(shares),
+        "pools": ffi.new("moe_expert_pool[]", pools),
+        "pool_count": len(pools),
+    }
+
+
 class NativeModel:
-    def __init__(self, core: Core, handle: Any) -> None:
-        self.core = core
+    """It is the scheduler's `ModelRunner`."""
+
+    def __init__(self, engine: Engine, handle: Any) -> None:
+        self.engine = engine
         self._handle = handle
-        self._process = os.getpid()
         self._last_statistics: dict[str, Any] = {}
         footprint = ffi.new("moe_footprint *")
         call(lib.moe_model_measure, handle, footprint)
@@ -47,43 +73,49 @@ class NativeModel:
         return int(size[0])
 
     @classmethod
-    async def describe(cls, core: Core, program: Program, kv_dtype: str) -> Self:
-        return cls(core, await build(core, program, kv_dtype=kv_dtype))
+    async def describe(cls, engine: Engine, program: Program, kv_dtype: str) -> Self:
+        return cls(engine, await build(engine, program, kv_dtype=kv_dtype))
 
     def check_open(self) -> None:
-        self.core.check_open()
+        self.engine.check_open()
         if self._handle is None:
             raise ClosedError("the model is closed; load it again")
 
     @property
     def is_open(self) -> bool:
-        return self._handle is not None and self.core.is_open
-
-    @property
-    def is_inherited(self) -> bool:
-        """This process is a fork, with the core's locks as they were and none of its threads."""
-        return self._process != os.getpid()
+        return self._handle is not None and self.engine.is_open
 
     @property
     def handle(self) -> Any:
         self.check_open()
         return self._handle
 
-    def start(self, begin: Callable[[int], object], listener: Listener) -> None:
-        """As `Core.start`, for work on this model."""
-        self.check_open()
-        self.core.start(begin, listener)
+    async def measure_device_needs(self, layers: int, step_tokens: int) -> ModelNeeds:
+        def measure(**share: int) -> Needs:
+            needs, wanted = ffi.new("moe_device_needs *"), ffi.new("moe_device_share *", share)
+            call(lib.moe_model_measure_share, self.handle, step_tokens, wanted, needs)
+            fields = fields_of(needs)
+            parts, left_parts = Part(fields.pop("parts")), Part(fields.pop("left_parts"))
+            return Needs(parts=parts, left_parts=left_parts, **fields)
+
+        everything = dict.fromkeys(("dense", "experts"), int(Sizes.ALL))
+        everything |= dict.fromkeys(("pages", "window_pages"), MOST_PAGES)
+        needs = []
+        for layer in range(layers):
+            needs.append(measure(first_layer=layer, layers=1, **everything))
+            await anyio.lowlevel.checkpoint()
+        return ModelNeeds(layers=needs, head=measure(head=Sizes.ALL))
 
     def _placement(
         self, plan: Plan, placement: Placement, offload: Offload, *, may_borrow: bool
     ) -> dict[str, Any]:
         footprint = self.footprint
         # More than the plan's, since another model may yet give its memory back.
-        most_bytes = min(self.core.memory_bytes, footprint.full_cache_bytes)
+        most_bytes = min(self.engine.memory_bytes, footprint.full_cache_bytes)
         taken_bytes = plan.dense_bytes + plan.scratch_bytes + plan.expert_cache_bytes
         taken_bytes += offload.host_bytes
         uncached_bytes = footprint.expert_file_bytes - plan.expert_cache_bytes
-        return placement_fields(offload) | {
+        return _offload_fields(offload) | {
             "host_bytes": plan.tokenizer_bytes + offload.host_bytes,
             "step_tokens": plan.step_tokens,
             "io": _IO_MODES[plan.io],
@@ -108,42 +140,78 @@ class NativeModel:
 
         If this fails or is cancelled, `close` stops the reading.
         """
-        counts = [0]
         fields = self._placement(plan, placement, offload, may_borrow=may_borrow)
-        load = self._begin(lib.moe_model_load, ffi.new("moe_placement *", fields), counts=counts)
+        load = self.engine.request(
+            lib.moe_model_load, self.handle, ffi.new("moe_placement *", fields)
+        )
         total = self.footprint.dense_file_bytes
         total += 0 if placement.on_demand else self.footprint.expert_file_bytes
         reported = None
         while not load.done:
-            if reported == max(counts):
+            if reported == load.progress:
                 await load.changed.wait()
             else:
-                reported = max(counts)
+                reported = load.progress
                 await report(on_progress, Progress(stage="weights", done=reported, total=total))
         await load.wait()
         await report(on_progress, Progress(stage="weights", done=total, total=total))
         return {code: mode for mode, code in _IO_MODES.items()}[lib.moe_model_io(self._handle)]
 
-    def _begin(self, function: Callable[..., int], *arguments: Any, counts: list[int]) -> Ticket:
-        """Starts a piece of the core's work on this model, whose reports are added to `counts`."""
-        return Ticket.start(
-            self.core,
-            function,
-            self.handle,
-            *arguments,
-            on_report=lambda event: counts.append(event.count),
-        )
+    async def charge(self, size_bytes: int) -> None:
+        """Takes bytes from the budget for as long as the model lives. Only the first call does."""
+        await self.engine.request(lib.moe_model_charge, self.handle, size_bytes).wait()
+
+    # Sequences and steps.
+
+    def create_sequence(self) -> object:
+        return create("sequence", lib.moe_sequence_create, self.handle)
+
+    def share(self, sequence: object, source: object, length: int, on_event: EventHandler) -> None:
+        self.engine.start(on_event, lib.moe_sequence_share, sequence, source, length)
+
+    def truncate(self, sequence: object, length: int) -> None:
+        self.check_open()
+        call(lib.moe_sequence_truncate, sequence, length)
+
+    def release(self, sequence: object) -> None:
+        ffi.release(sequence)
+
+    def submit(self, kind: StepKind, entries: Sequence[Entry], on_event: EventHandler) -> Step:
+        return Step(self.engine, self.handle, kind, entries, on_event)
+
+    async def draft(self, sequence: object, request: HeadRequest) -> list[Draw]:
+        """The sequence holds all the tokens but the last. Each `logprob` is the head's chance."""
+        return await run_head(self.engine, self.handle, sequence, request)
+
+    def measure_growth(self, growth: Growth) -> StateBytes:
+        fields = {name: getattr(growth, name) for name in growth.__slots__}
+        size = ffi.new("moe_state_bytes *")
+        lib.moe_model_measure_growth(self.handle, ffi.new("moe_growth *", fields), size)
+        return StateBytes(size.pages, size.other)
+
+    def spare_page_bytes(self) -> int:
+        return lib.moe_model_spare_page_bytes(self.handle)
+
+    def used_state_bytes(self) -> int:
+        return lib.moe_model_used_state_bytes(self.handle)
+
+    def compact(self) -> None:
+        """Gives the budget the memory that released sequences have left unused."""
+        self.engine.request(lib.moe_model_compact, self.handle)
+
+    # Experts.
 
     async def warm(self, keys: list[int], request: int) -> int:
         """Returns how many of the first keys are held. It must not be cancelled."""
-        counts = [0]
-        await self._begin(lib.moe_model_warm, keys, len(keys), request, counts=counts).wait()
-        return max(counts)
+        ticket = self.engine.request(lib.moe_model_warm, self.handle, keys, len(keys), request)
+        await ticket.wait()
+        return ticket.progress
 
     async def admit(self, evicted: list[int], admitted: list[int]) -> None:
         """Changes which Experts the devices hold. It must not be cancelled."""
         keys = evicted + admitted
-        await self._begin(lib.moe_model_admit, keys, len(keys), len(evicted), counts=[]).wait()
+        arguments = (self.handle, keys, len(keys), len(evicted))
+        await self.engine.request(lib.moe_model_admit, *arguments).wait()
 
     def device_experts(self, pools: int) -> tuple[NDArray[np.bool_], list[int]]:
         """Whether a device holds each key, and the slots of each pool."""
@@ -152,25 +220,11 @@ class NativeModel:
         lib.moe_model_device_experts(self.handle, flags, len(held), slots, pools)
         return held, list(slots)
 
-    def compact(self, on_done: Callable[[], None]) -> None:
-        """Gives the budget the memory that released sequences have left unused."""
-
-        def on_event(event: Any) -> None:
-            if event is None or event.kind == lib.MOE_EVENT_DONE:
-                on_done()
-
-        self.start(lambda ticket: call(lib.moe_model_compact, self._handle, ticket), on_event)
-
-    async def charge(self, count: int) -> None:
-        """Takes bytes from the budget for as long as the model lives, unless it has done so."""
-        await self._begin(lib.moe_model_charge, count, counts=[]).wait()
-
-    def used_state_bytes(self) -> int:
-        return lib.moe_model_used_state_bytes(self.handle)
+    # Statistics, which outlive the model.
 
     def _is_readable(self) -> bool:
-        if self.is_inherited:
-            self.core.check_open()
+        if self.engine.is_inherited:
+            self.engine.check_open()
         return self._handle is not None
 
     def statistics(self) -> dict[str, Any]:
@@ -182,14 +236,14 @@ class NativeModel:
         return self._last_statistics
 
     def expert_tokens(self) -> NDArray[np.uint64]:
-        """By key. Like the statistics, they outlive the model; the next call overwrites them."""
+        """How many tokens have gone to each key's Expert. The next call overwrites the array."""
         if self._is_readable():
             tokens = ffi.from_buffer("uint64_t[]", self._expert_tokens)
             lib.moe_model_expert_tokens(self._handle, tokens, len(tokens))
         return self._expert_tokens
 
     def close(self) -> None:
-        """Hands the memory to the engine thread to free; `Core.flush` waits for that."""
+        """Hands the memory to the engine thread to free; `Engine.flush` waits for that."""
         if self._handle is None:
             return
         freed = ("resident_bytes", "cached_expert_bytes", "state_bytes", "device_expert_bytes")

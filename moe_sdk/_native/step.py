@@ -1,5 +1,7 @@
-"""Runs a model's draft head."""
+"""Steps and draft heads: the calls that run the network, and their structures."""
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +10,84 @@ from numpy.typing import NDArray
 
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._native.binding import ffi, lib
-from moe_sdk._native.model import NativeModel
-from moe_sdk._native.ticket import Ticket
-from moe_sdk._scheduler.request import Draw, DrawRules
-from moe_sdk._scheduler.sequence import Sequence
-from moe_sdk._scheduler.batch import MOST_DRAFT_TOKENS, sampling_fields
+from moe_sdk._native.engine import Engine
+from moe_sdk._native.protocol import (
+    MOST_DRAFT_TOKENS,
+    Drafted,
+    Draw,
+    DrawRules,
+    Entry,
+    EventHandler,
+    StepKind,
+)
+from moe_sdk._types.sampling import Sampling
+
+_KINDS = {"once": lib.MOE_STEP_ONCE, "repeat": lib.MOE_STEP_REPEAT, "long": lib.MOE_STEP_LONG}
+_SAMPLING_FIELDS = [field.name for field in dataclasses.fields(Sampling)]
+
+
+def _sampling_fields(rules: DrawRules) -> dict[str, Any]:
+    fields = {name: getattr(rules.sampling, name) for name in _SAMPLING_FIELDS}
+    biases = list(fields.pop("logit_bias").items())
+    return fields | {
+        "seed": fields["seed"] % 2**64,
+        "reply_position": rules.reply_position,
+        "token_limit": rules.token_limit,
+        "top_logprobs": -1 if rules.top_logprobs is None else rules.top_logprobs,
+        "biases": ffi.new("moe_bias[]", biases),
+        "bias_count": len(biases),
+        "stop_tokens": ffi.new("int32_t[]", list(rules.stop_tokens)),
+        "stop_count": len(rules.stop_tokens),
+    }
+
+
+def _entry_fields(entry: Entry, kept: list[Any]) -> dict[str, Any]:
+    """`kept` gets the arrays that the sampling points to, which must live until the submit."""
+    tokens = entry.tokens[:]
+    tokens.extend(entry.drafts)
+    fields = {
+        "sequence": entry.sequence,
+        "first_position": entry.first_position,
+        "tokens": ffi.from_buffer("int32_t[]", tokens),
+        "token_count": len(tokens),
+        "draft_count": len(entry.drafts),
+        "length_limit": entry.length_limit,
+        "whole_length": entry.whole_length,
+        "prompt_length": entry.prompt_length,
+        "marks": entry.marks,
+    }
+    if entry.rules is not None:
+        kept.append(_sampling_fields(entry.rules))
+        fields["sampling"] = ffi.new("moe_sampling *", kept[-1])
+        if entry.masks:
+            fields["masks"] = ffi.from_buffer("uint32_t[]", b"".join(entry.masks))
+    if (rows := entry.logits) is not None and len(rows):
+        fields |= {"logits": ffi.from_buffer("float[]", rows), "logit_rows": len(rows)}
+    return fields
+
+
+class Step:
+    def __init__(
+        self,
+        engine: Engine,
+        model: Any,
+        kind: StepKind,
+        entries: Sequence[Entry],
+        on_event: EventHandler,
+    ) -> None:
+        kept: list[Any] = []
+        fields = [_entry_fields(entry, kept) for entry in entries]
+        arguments = (model, ffi.new("moe_entry[]", fields), len(fields), _KINDS[kind])
+        self._handle = engine.start(on_event, lib.moe_step_submit, *arguments, makes="step")
+
+    def set_limit(self, entry: int, length_limit: int) -> None:
+        lib.moe_step_limit(self._handle, entry, length_limit)
+
+    def set_weight(self, weight: float) -> None:
+        lib.moe_step_weigh(self._handle, weight)
+
+    def finish(self) -> None:
+        lib.moe_step_finish(self._handle)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,23 +100,18 @@ class HeadRequest:
     """Gets a row for each draft, so that a head can be compared with another implementation."""
 
 
-async def draft(model: NativeModel, sequence: Sequence, request: HeadRequest) -> list[Draw]:
-    """The sequence holds all of the tokens but the last. Each `logprob` is the head's chance."""
-    draws: list[Draw] = []
+async def run_head(engine: Engine, model: Any, sequence: Any, request: HeadRequest) -> list[Draw]:
     fields = {
         "length": len(request.tokens) - 1,
         "latest_token": request.tokens[-1],
         "count": min(request.count, MOST_DRAFT_TOKENS),
         "least_chance": request.least_chance,
-        "sampling": sampling_fields(request.rules),
+        "sampling": _sampling_fields(request.rules),
     }
     if request.logits is not None:
         fields["logits"] = ffi.from_buffer("float[]", request.logits)
-
-    # The listener keeps the logits alive for the core, even if this call is cancelled.
-    def on_draw(event: Any, _kept: object = fields) -> None:
-        draws.append(Draw(event.chosen.token, event.chosen.logprob))
-
-    arguments = (model.handle, sequence.handle, ffi.new("moe_draft_request *", fields))
-    await Ticket.start(model.core, lib.moe_model_draft, *arguments, on_report=on_draw).wait()
-    return draws
+    described = ffi.new("moe_draft_request *", fields)
+    ticket = engine.request(lib.moe_model_draft, model, sequence, described)
+    ticket.kept = fields
+    await ticket.wait()
+    return [each.draw for each in ticket.reports if isinstance(each, Drafted)]

@@ -16,7 +16,7 @@ from moe_sdk._base import validate
 from moe_sdk._base.json_values import object_from_json
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._conversation.history import Edit, History
-from moe_sdk._conversation.reply_builder import Insert, ReplyRecord
+from moe_sdk._conversation.reply_builder import Insert, ReplyBuilder
 from moe_sdk._conversation.reply_options import ReplyOptions, option_changes
 from moe_sdk._guidance.formats import ToolChoice
 from moe_sdk._loader.resources import LoadedModel
@@ -84,7 +84,7 @@ def _choice(choice: ToolChoice | None) -> _Json | str | None:
     return choice.mode if choice.name is None else {"name": choice.name}
 
 
-def _reply(reply: ReplyRecord | None) -> _Json | None:
+def _reply(reply: ReplyBuilder | None) -> _Json | None:
     if reply is None:
         return None
     options, visible = reply.options, reply.visible
@@ -190,12 +190,12 @@ class _Reader:
             **said,
         )
 
-    def reply(self, fields: _Json, tokens: "TokenArray | None" = None) -> ReplyRecord:
+    def reply(self, fields: _Json, tokens: "TokenArray | None" = None) -> ReplyBuilder:
         """Only a reply that is given the session's `tokens` can be resumed."""
         keywords = {name: fields[name] for name in ("max_tokens", "stop", "ignore_eos", "logprobs")}
         keywords |= {name: fields.get(name) for name in _LATER_KEYWORDS}
         keywords["sampling"] = self.sampling(fields["sampling"])
-        reply = ReplyRecord(
+        reply = ReplyBuilder(
             assets=self._model.assets,
             starts_message=bool(fields["starts_message"]),
             first_position=validate.integer("first_position", fields["first_position"], 0),

@@ -1,5 +1,6 @@
 """Saves and restores sessions, with the files' reads and writes on a worker thread."""
 
+import logging
 import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -14,8 +15,11 @@ from moe_sdk._native import image as images
 from moe_sdk._native.image import Image
 from moe_sdk._saved import file
 from moe_sdk._saved.record import Record, decode, encode
-from moe_sdk._scheduler.request import Tenant
-from moe_sdk._scheduler.sequence import Sequence, shared_length
+from moe_sdk._scheduler.request import Slot
+from moe_sdk._scheduler.sequence import Sequence
+from moe_sdk._types.tokens import common_prefix_length
+
+_log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
@@ -34,14 +38,15 @@ async def _off_loop(work: Callable[[Callable[[], None]], _Result]) -> _Result:
         over.set()
 
 
-async def save(model: LoadedModel, record: Record, tenant: Tenant, path: Path) -> None:
+async def save(model: LoadedModel, record: Record, slot: Slot, path: Path) -> None:
     """The history must not change meanwhile."""
     tokens, image = record.history.tokens, None
     async with AsyncExitStack() as stack:
-        if (sequence := tenant.sequence) is not None:
-            stack.enter_context(model.pressure.holding())
-            taken = images.taken(model.native, sequence, shared_length(sequence.tokens, tokens))
-            image = await stack.enter_async_context(taken)
+        if (sequence := slot.sequence) is not None:
+            stack.enter_context(model.memory.open_image(model.scheduler.cache))
+            length = common_prefix_length(sequence.tokens, tokens)
+            opened = images.for_reading(model.native, sequence.handle, length)
+            image = await stack.enter_async_context(opened)
 
         def write(check: Callable[[], None]) -> None:
             contents = file.Contents(tokens=tokens, record=encode(record), image=image)
@@ -69,39 +74,36 @@ async def _memory_for(
     model: LoadedModel, saved: file.Saved, sequence: Sequence, stack: AsyncExitStack
 ) -> Image | None:
     """None if the state is of no use, or only active sessions could make room for it."""
-    evictions = 1
-    while saved.outline and saved.tokens:
-        try:
-            given = images.given(model.native, sequence, saved.tokens, saved.outline)
-            image = await stack.enter_async_context(given)
-        except ValueError:
-            break
-        except MemoryBudgetError:
-            if not model.pressure.evict_unused(evictions):
-                break
-            evictions *= 2
-        else:
-            return image if image.size_bytes == saved.state.size_bytes else None
-    return None
+    if not (saved.outline and saved.tokens):
+        return None
+    await model.memory.make_room(saved.state.size_bytes)
+    try:
+        opened = images.for_writing(model.native, sequence.handle, saved.tokens, saved.outline)
+        image = await stack.enter_async_context(opened)
+    except (ValueError, MemoryBudgetError) as error:
+        _log.info("%s: its tokens will be evaluated again: %s", saved.path, error)
+        return None
+    return image if image.size_bytes == saved.state.size_bytes else None
 
 
-async def restore(model: LoadedModel, path: Path, tenant: Tenant) -> Record:
-    """Gives the tenant the file's state, if it can."""
+async def restore(model: LoadedModel, path: Path, slot: Slot) -> Record:
+    """Gives the slot the file's state, if it can."""
     saved, record = await _off_loop(lambda _: _read(model, path))
-    states = model.scheduler.states
-    states.collect()
+    cache = model.scheduler.cache
+    cache.collect()
     # No other session may see it until it is whole, and known to be sound.
-    sequence = states.new(shares=False)
-    with model.pressure.holding():
+    sequence = cache.create(public=False)
+    with model.memory.open_image(cache):
         try:
             async with AsyncExitStack() as stack:
                 image = await _memory_for(model, saved, sequence, stack)
                 whole = await _off_loop(lambda check: saved.read_state(image, check))
-            if whole and image is not None:
-                copy = states.new(shares=True, source=sequence, length=len(sequence.tokens))
+            if whole and image is not None and image.report is not None:
+                cache.record(sequence, image.report, saved.tokens)
+                copy = cache.create(public=True, source=sequence, length=len(sequence.tokens))
                 copy.prompt_length = record.history.accepted_reply.first_position
-                states.give(tenant, copy)
+                cache.assign(slot, copy)
         finally:
-            states.release(sequence)
+            cache.release(sequence)
     model.native.check_open()
     return record

@@ -5,18 +5,20 @@ cancelled or overtaken stops soon. It runs only while there is work, so that a m
 dropped can be freed.
 """
 
-import contextlib
 import itertools
+import logging
 import math
 from dataclasses import dataclass, field
 
 import anyio
 import anyio.abc
 
+from moe_sdk._base.concurrency import Signal
 from moe_sdk._base.errors import MoeError
-from moe_sdk._base.signal import Signal
 from moe_sdk._native.model import NativeModel
 from moe_sdk._scheduler.admission import Admission
+
+_log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 64 << 20
 _MOST_KEYS_IN_A_BATCH = 64
@@ -24,7 +26,7 @@ _SECONDS_BETWEEN_REVIEWS = 0.025
 
 
 @dataclass(eq=False, kw_only=True)
-class Request:
+class Prefetch:
     number: int
     keys: list[int]
     awaited: bool
@@ -34,14 +36,14 @@ class Request:
     ended: anyio.Event = field(default_factory=anyio.Event)
 
 
-class Residency:
+class ExpertPrefetcher:
     def __init__(
         self, model: NativeModel, tasks: anyio.abc.TaskGroup, admission: Admission | None
     ) -> None:
         self._model = model
         self._tasks = tasks
         self._admission = admission
-        self._requests: list[Request] = []
+        self._requests: list[Prefetch] = []
         self._numbers = itertools.count(1)
         self._running = False
         self._changed = Signal()
@@ -50,7 +52,7 @@ class Residency:
 
     def _keep_running(self) -> None:
         if not self._running:
-            self._tasks.start_soon(self._run, name="moe_sdk residency")
+            self._tasks.start_soon(self._run, name="moe_sdk expert prefetch")
             self._running = True
 
     def review_soon(self) -> None:
@@ -59,16 +61,16 @@ class Residency:
             self._wants_review = True
             self._keep_running()
 
-    def start(self, keys: list[int], *, awaited: bool) -> Request:
+    def start(self, keys: list[int], *, awaited: bool) -> Prefetch:
         """Requests that somebody waits for go first."""
         self._model.check_open()
-        request = Request(number=next(self._numbers), keys=keys, awaited=awaited)
+        request = Prefetch(number=next(self._numbers), keys=keys, awaited=awaited)
         self._requests.append(request)
         self._changed.notify()
         self._keep_running()
         return request
 
-    def end(self, request: Request) -> None:
+    def end(self, request: Prefetch) -> None:
         if not request.ended.is_set():
             self._requests.remove(request)
             request.ended.set()
@@ -80,7 +82,7 @@ class Residency:
             request.error = type(error)(*error.args)
             self.end(request)
 
-    async def _serve_batch(self, request: Request) -> bool:
+    async def _serve_batch(self, request: Prefetch) -> bool:
         """Returns whether there is more to do."""
         count = _BATCH_BYTES // max(1, self._model.footprint.least_cache_bytes)
         batch = request.keys[request.held : request.held + min(count + 1, _MOST_KEYS_IN_A_BATCH)]
@@ -93,24 +95,30 @@ class Residency:
         request.held += held
         return held == len(batch) and request.held < len(request.keys)
 
-    async def _serve(self, request: Request) -> None:
+    async def _serve(self, request: Prefetch) -> None:
         try:
             if await self._serve_batch(request):
                 return
         except MoeError as error:
+            if not (request.awaited or request.ended.is_set()):
+                _log.warning("Experts could not be read ahead: %s", error)
             request.error = request.error or error
         self.end(request)
 
     async def _review(self, admission: Admission) -> None:
         self._wants_review = False
-        # A round that fails costs only speed: the CPU runs those Experts.
-        with contextlib.suppress(MoeError):
+        try:
             admission.count(self._model.expert_tokens())
             held, slots = self._model.device_experts(len(admission.pools))
             moves = admission.choose(held, slots)
             if moves.admitted:
                 await self._model.admit(moves.evicted, moves.admitted)
                 self._wants_review |= bool(self._model.device_experts(0)[0][moves.admitted].any())
+        except MoeError as error:
+            if self._model.is_open:
+                _log.warning(
+                    "Experts could not be moved to a device, so the CPU runs them: %s", error
+                )
         self._next_review = anyio.current_time() + _SECONDS_BETWEEN_REVIEWS
 
     async def _run(self) -> None:

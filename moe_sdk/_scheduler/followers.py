@@ -1,91 +1,75 @@
-"""Lets a prompt wait for another that is about to evaluate the same tokens."""
+"""Lets a prompt wait for another that is about to evaluate the same tokens.
 
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+A leader is a prompt that is queued or running. A follower leads nobody, so there are no cycles.
+"""
 
-from moe_sdk._scheduler.prefixes import Match
-from moe_sdk._scheduler.request import Job
-from moe_sdk._scheduler.sequence import shared_length
-from moe_sdk._scheduler.sequence_cache import FEW_TOKENS
-
-
-@dataclass(frozen=True, slots=True)
-class _Lead:
-    leader: Job
-    shared: int
-
-
-def _worth_a_wait(pending: int) -> int:
-    """How many tokens a job must be spared. From disk, waiting costs a reading of the model."""
-    return max(1, min(FEW_TOKENS, pending // 2))
-
-
-class Leaders:
-    """The prompts that are in a step or chosen for one. None follows another, so there are no
-    cycles."""
-
-    def __init__(self, jobs: Iterable[Job]) -> None:
-        self._by_position: defaultdict[int, list[Job]] = defaultdict(list)
-        for job in jobs:
-            self.add(job)
-
-    def add(self, job: Job) -> None:
-        if job.runnable and job.pending > 1 and job.tenant.shares:
-            self._by_position[job.position].append(job)
-
-    def going_the_way_of(self, job: Job) -> Iterator[Job]:
-        for first, leaders in self._by_position.items():
-            end = first + _worth_a_wait(len(job.tokens) - first)
-            next_tokens = job.tokens[first:end]
-            yield from (leader for leader in leaders if leader.tokens[first:end] == next_tokens)
+from moe_sdk._scheduler.request import Request
+from moe_sdk._scheduler.sequence import FEW_TOKENS, Match, PrefixIndex
+from moe_sdk._types.tokens import common_prefix_length
 
 
 class Followers:
     def __init__(self) -> None:
-        self._leads: dict[Job, _Lead] = {}
-        self.leaders: weakref.WeakSet[Job] = weakref.WeakSet()
-        """Someone may be waiting for each of these."""
+        self._leaders = PrefixIndex[Request]()
+        self._leader_of: dict[Request, Request] = {}
+        # For each leader, its followers and how many tokens each has in common with it.
+        self._followers_of: dict[Request, dict[Request, int]] = {}
 
-    def forget(self, job: Job) -> None:
-        self._leads.pop(job, None)
-        self.leaders.discard(job)
+    def __contains__(self, request: Request) -> bool:
+        return request in self._leader_of
 
-    def still_follows(self, job: Job, may_run: Callable[[Job], bool]) -> bool:
-        if (lead := self._leads.get(job)) is None:
-            return False
-        leader = lead.leader
-        if (
-            leader.runnable
-            and leader.is_placed
-            and leader.position < lead.shared
-            and leader.tenant.priority >= job.tenant.priority
-            and may_run(leader)
-        ):
-            self._wait(job, lead)
-            return True
-        del self._leads[job]
-        job.sequence = None  # there is better state to be had now
-        return False
-
-    def follows_one_of(self, job: Job, leaders: Leaders) -> bool:
-        if not (job.tenant.shares and job.trusts_others):
-            return False
-        for leader in leaders.going_the_way_of(job):
-            if leader.tenant.priority < job.tenant.priority:
+    def find_leader(self, request: Request) -> tuple[Request, int] | None:
+        """A leader that spares the request enough, and how many tokens they have in common."""
+        if not (request.slot.shares_prefixes and request.may_reuse):
+            return None
+        tokens = request.tokens
+        own = Match.of(request.slot.sequence, tokens).usable
+        for side in self._leaders.neighbours(tokens):
+            leader = next((each for each in side if self._may_lead(each, request)), None)
+            if leader is None:
                 continue
-            shared = min(shared_length(job.tokens, leader.tokens), len(job.tokens) - 1)
-            first = max(leader.position, Match.of(job.tenant.sequence, job.tokens).usable)
-            if shared - first >= _worth_a_wait(len(job.tokens) - first):
-                self._leads[job] = _Lead(leader, shared)
-                self._wait(job, self._leads[job])
-                return True
-        return False
+            common = min(common_prefix_length(tokens, leader.tokens), len(tokens) - 1)
+            first = max(leader.position, own)
+            # From disk, waiting for another step costs a reading of the model.
+            if common - first >= max(1, min(FEW_TOKENS, (len(tokens) - first) // 2)):
+                return leader, common
+        return None
 
-    def _wait(self, job: Job, lead: _Lead) -> None:
-        leader = lead.leader
-        self.leaders.add(leader)
-        job.show(leader.position)
-        if leader.sequence and not leader.position < leader.sequence.branch_length <= lead.shared:
-            leader.sequence.branch_length = lead.shared
+    def follow(self, request: Request, leader: Request, common: int) -> None:
+        request.sequence = None  # it will find a better one
+        self._leader_of[request] = leader
+        self._followers_of.setdefault(leader, {})[request] = common
+        self._wait(request, leader, common)
+
+    def _may_lead(self, leader: Request, request: Request) -> bool:
+        is_going = leader is not request and leader.is_runnable and leader.is_placed
+        return is_going and leader.slot.priority >= request.slot.priority
+
+    def _wait(self, follower: Request, leader: Request, common: int) -> None:
+        follower.show_progress(leader.position)
+        if leader.sequence and not leader.position < leader.sequence.branch_length <= common:
+            leader.sequence.branch_length = common
+
+    def lead(self, leader: Request) -> list[Request]:
+        """For a prompt that was queued or has advanced. Returns the followers that can go on."""
+        if leader.pending <= 1 or not leader.slot.shares_prefixes:
+            return self.forget(leader)
+        self._leaders.update(leader)
+        freed = []
+        for follower, common in list(self._followers_of.get(leader, {}).items()):
+            if leader.position < common:
+                self._wait(follower, leader, common)
+            else:
+                self.forget(follower)
+                freed.append(follower)
+        return freed
+
+    def forget(self, request: Request) -> list[Request]:
+        """The request no longer leads or follows. Returns those that followed it."""
+        if (leader := self._leader_of.pop(request, None)) is not None:
+            del self._followers_of[leader][request]
+        self._leaders.remove(request)
+        freed = list(self._followers_of.pop(request, ()))
+        for follower in freed:
+            del self._leader_of[follower]
+        return freed

@@ -1,260 +1,283 @@
-"""Finds memory for the jobs of all the models of a Runtime.
+"""Reserves memory for the requests of all the models of a Runtime.
 
-A job that is refused a page is hungry, and tries again once state has been given up for it: that
-of closed sessions first, then of idle ones, then of active ones that rank below it. If there is
-none, it waits for those above it, and it fails only when nothing else holds any. No job starts
-while one that ranks above it is hungry.
+A request joins a step only once the most that it can take there has been reserved. If the budget
+is short, sequences are evicted: those of closed sessions first, then those of idle ones, and then
+those of requests that rank lower. If there are none, the request is blocked until those above it
+are done. No request starts while one that ranks higher is blocked.
 
-The engine thread frees what was released before it begins any later step, so nothing here waits.
+Pages may be shared, so only the core knows what an eviction frees. Each round of evictions is
+therefore the least that could be enough, and the next waits until the core has freed it.
 """
 
+import bisect
+import itertools
+import logging
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from typing import TypeAlias
 
-import anyio
+from moe_sdk._base.concurrency import Clock, Signal
+from moe_sdk._base.errors import MemoryBudgetError
+from moe_sdk._native.protocol import EngineQueue, StateBytes
+from moe_sdk._scheduler.request import Rank, Request
+from moe_sdk._scheduler.sequence import Sequence
+from moe_sdk._scheduler.sequence_cache import SequenceCache
 
-from moe_sdk._base.signal import Signal
-from moe_sdk._native.engine import Core
-from moe_sdk._scheduler.request import READER_GRACE_SECONDS, Job
-from moe_sdk._scheduler.batch import Step
-from moe_sdk._scheduler.victims import Member, Victim, below, closed, unused
+_log = logging.getLogger(__name__)
 
 # Expert caches borrow what state leaves. Unused state goes once they have less than this share of
 # what they would have without any.
 _CACHE_SHARE_AGAINST_CLOSED = 3 / 4
 _CACHE_SHARE_AGAINST_IDLE = 1 / 2
-_MOST_EVICTIONS_AT_ONCE = 64
+# Looking at more blocked requests than this would hold the event loop for too long.
+_MOST_AT_ONCE = 32
+
+_Victim: TypeAlias = tuple[SequenceCache, Sequence]
 
 
-@dataclass(slots=True)
-class _Hunger:
-    error: Exception
-    member: Member
-    """Kept alive, or the job of a model that was dropped would hold the others up for good."""
-    evictions: int = 1
-    """For its next try. Shared pages make it unknown what each frees, so this doubles."""
-    on_trial: bool = False
+@dataclass(frozen=True, slots=True)
+class _Blocked:
+    rank: Rank
+    request: Request
+    cache: SequenceCache
+    retry: Callable[[Request], None]
 
 
-class Pressure:
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._members: weakref.WeakSet[Member] = weakref.WeakSet()
-        self._hungry: dict[Job, _Hunger] = {}
-        self._has_hungry = Signal()
-        self._compacting: weakref.WeakSet[Member] = weakref.WeakSet()
-        self._to_compact: weakref.WeakSet[Member] = weakref.WeakSet()
-        self._holders = 0
-        # How many jobs may try on the mere chance that there is room. It grows while they find it.
-        self._most_trials = 1
-        # Those forced on active jobs do not count, or they would evict each other for ever.
-        self._releases = 0
-        self._releases_at_submit: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
+class Memory:
+    def __init__(self, engine: EngineQueue, clock: Clock) -> None:
+        self._engine = engine
+        self._clock = clock
+        # A model that nobody can reach any more frees itself.
+        self.caches: weakref.WeakSet[SequenceCache] = weakref.WeakSet()
+        self._blocked: list[_Blocked] = []
+        self._blocked_ranks: dict[Request, Rank] = {}
+        self._syncs_in_flight = 0
+        self._synced = Signal()
+        self._open_images = 0
 
-    def on_release(self, member: Member) -> Callable[[], None]:
-        """Enrols a member, which calls the result whenever it releases a sequence."""
-        self._members.add(member)
-        reference = weakref.ref(member)
+    # Reserving.
 
-        def released() -> None:
-            self._releases += 1
-            if (alive := reference()) is not None:
-                self._to_compact.add(alive)
+    def holds_back(self, request: Request) -> bool:
+        """Whether the request must not even take a prefix, since another needs memory first."""
+        return not request.started and self._is_outranked(request)
 
-        return released
+    def _is_outranked(self, request: Request) -> bool:
+        first = self._blocked[0] if self._blocked else None
+        return first is not None and first.request is not request and first.rank < request.rank
 
-    def _compact(self) -> None:
-        members, self._to_compact = self._to_compact, weakref.WeakSet()
-        for member in members:
-            if member.model.is_open:
-                self._compacting.add(member)
-                member.model.compact(self._on_compacted)
+    def reserve(self, cache: SequenceCache, request: Request) -> bool:
+        """For a placed request. If there is no room yet, it starts to make some and returns False.
 
-    def _on_compacted(self) -> None:
-        self._compacting.clear()
-        self.trim()
+        An optional request that cannot have room fails.
+        """
+        request.overcommitted = False
+        while (shortfall := self._try_reserve(cache, request)) > 0:
+            if self._is_outranked(request) or not self._is_settled():
+                return False
+            # One round serves the other blocked requests too, as far as their needs are known.
+            others = [each for each in self._blocked[:_MOST_AT_ONCE] if each.request is not request]
+            wanted = sum(o.cache.needs(o.request).total for o in others if o.request.is_placed)
+            # An idle session may be the very one that an optional request drafts for.
+            if self._evict(self._unused(idle_too=not request.optional), shortfall + wanted):
+                return False
+            if request.optional:
+                request.fail(MemoryBudgetError("there is no memory to spare"))
+                return False
+            if request.next_drafts:
+                request.drafts = ()
+            elif self._evict(self._ranked_below(request), shortfall):
+                return False
+            elif self._open_images or sum(map(len, self._open_caches())) > 1:
+                self._retry_when_one_is_idle()
+                return False
+            elif request.keeps_marks:
+                request.keeps_marks = False
+            else:
+                # The plan leaves room for one session, whatever its worst case is thought to be.
+                cache.reserve(request, cache.needs(request))
+                request.overcommitted = True
+                break
+        request.reserved_limit = request.length_limit
+        return True
+
+    def _try_reserve(self, cache: SequenceCache, request: Request) -> int:
+        """Returns the bytes that are missing. In that case the old reservation stays."""
+        old, new = request.reserved, cache.needs(request)
+        cache.reserve(request, new)
+        if new.pages <= old.pages and new.other <= old.other:
+            return 0
+        if (shortfall := -self._unreserved_bytes()) > 0:
+            cache.reserve(request, old)
+        return shortfall
+
+    def _unreserved_bytes(self) -> int:
+        reserved = sum(
+            cache.reserved.other + max(cache.reserved.pages - cache.model.spare_page_bytes(), 0)
+            for cache in self._open_caches()
+        )
+        return self._engine.free_bytes() - reserved
+
+    def unreserve(self, cache: SequenceCache, request: Request) -> None:
+        cache.reserve(request, StateBytes())
+        self.wake()
+
+    def on_refused(self, cache: SequenceCache, request: Request, error: Exception) -> None:
+        """The core had no memory after all: a fork, a load or a draft head took what was reserved.
+
+        The request asks for more from now on, and fails only if it is refused on its own.
+        """
+        _log.debug("the core refused a request of %d tokens: %s", len(request.tokens), error)
+        if request.sequence is not None:  # the core has let go of the pages that it took ahead
+            request.sequence.paged_length = 0
+        if request.overcommitted or request.optional:
+            request.fail(error)
+        else:
+            request.margin_bytes = 2 * request.margin_bytes + max(cache.needs(request).total, 1)
+
+    async def make_room(self, size_bytes: int) -> None:
+        """Evicts unused state until that much is free, or none is left. It is not reserved."""
+        while (shortfall := size_bytes - self._unreserved_bytes()) > 0:
+            if self._is_settled() and not self._evict(self._unused(idle_too=True), shortfall):
+                return
+            self.sync()
+            await self._synced.wait()
+
+    # Blocked requests.
+
+    def block(
+        self, cache: SequenceCache, request: Request, retry: Callable[[Request], None]
+    ) -> None:
+        """Calls `retry` whenever the request is first in rank and may find room."""
+        if request not in self._blocked_ranks:
+            self._blocked_ranks[request] = request.rank
+            blocked = _Blocked(request.rank, request, cache, retry)
+            bisect.insort(self._blocked, blocked, key=lambda each: each.rank)
+
+    def is_blocked(self, request: Request) -> bool:
+        return request in self._blocked_ranks
+
+    def unblock(self, request: Request) -> None:
+        if (rank := self._blocked_ranks.pop(request, None)) is not None:
+            del self._blocked[bisect.bisect_left(self._blocked, rank, key=lambda each: each.rank)]
+            self.wake()
+
+    def wake(self) -> None:
+        """Call it when memory may have been freed, or a session may have gone idle."""
+        if self._blocked:
+            self._clock.call_soon(self._retry_blocked)
+
+    def _retry_blocked(self) -> None:
+        for blocked in self._blocked[:_MOST_AT_ONCE]:
+            blocked.retry(blocked.request)
+            if self.is_blocked(blocked.request):
+                break
+
+    def _retry_when_one_is_idle(self) -> None:
+        """No event says that a reader has gone away."""
+        now = self._clock.now()
+        if times := [each.idle_at for each, _ in self._in_use() if each.idle_at > now]:
+            self._clock.call_at(min(times), self._retry_blocked)
+
+    # Evicting.
+
+    def _open_caches(self) -> list[SequenceCache]:
+        return [cache for cache in self.caches if cache.model.is_open]
+
+    def _unused(self, *, idle_too: bool) -> Iterator[_Victim]:
+        now = self._clock.now()
+        for cache in self._open_caches():
+            cache.collect()
+            yield from ((cache, sequence) for sequence in list(cache.closed))
+        for cache in self._open_caches() if idle_too else ():
+            for sequence, slot in list(cache.open.items()):
+                if (request := cache.requests.get(slot)) is None or not request.is_active(now):
+                    yield cache, sequence
+
+    def _in_use(self) -> Iterator[tuple[Request, _Victim]]:
+        for cache in self._open_caches():
+            for sequence, slot in cache.open.items():
+                if (request := cache.requests.get(slot)) is not None:
+                    yield request, (cache, sequence)
+
+    def _ranked_below(self, request: Request) -> list[_Victim]:
+        lowest_first = sorted(self._in_use(), key=lambda pair: pair[0].rank, reverse=True)
+        return [victim for other, victim in lowest_first if other.rank > request.rank]
+
+    def _evict(self, victims: Iterable[_Victim], size_bytes: float) -> bool:
+        """Releases the first victims that could hold that much. Returns whether there were any."""
+        count = 0
+        for cache, sequence in victims:
+            reserved_bytes = cache.reserved.total
+            cache.release(sequence)
+            count += 1
+            length = max(len(sequence.tokens), sequence.paged_length)
+            size_bytes -= cache.model.footprint.state_bytes(length)
+            size_bytes -= reserved_bytes - cache.reserved.total
+            if size_bytes <= 0:
+                break
+        if count:
+            _log.debug("evicted the state of %d sessions", count)
+            self.sync()
+        return count > 0
+
+    def evict_unused(self, count: int | None = None, *, idle_too: bool = True) -> None:
+        """Evicts the state of that many closed and idle sessions, or of all."""
+        self._evict(itertools.islice(self._unused(idle_too=idle_too), count), float("inf"))
+
+    def state_bytes(self) -> int:
+        models = [cache.model for cache in self._open_caches()]
+        return sum(model.used_state_bytes() + model.spare_page_bytes() for model in models)
+
+    def protect_expert_caches(self) -> None:
+        """While steps run, keeps unused state from crowding out the Expert caches."""
+        caches = self._open_caches()
+        borrowable = sum(cache.borrowable_bytes for cache in caches)
+        if self._is_settled() and borrowable and any(cache.busy_count for cache in caches):
+            used = sum(cache.model.used_state_bytes() for cache in caches)
+            room = self._engine.free_bytes() + self.state_bytes()
+            share = min(borrowable, room - used) / max(min(borrowable, room), 1)
+            if share < _CACHE_SHARE_AGAINST_IDLE:
+                self.evict_unused(1)
+            # The latest closed sequence stays, since it may be an agent's between its turns.
+            elif share < _CACHE_SHARE_AGAINST_CLOSED and sum(len(c.closed) for c in caches) > 1:
+                self.evict_unused(1, idle_too=False)
+
+    # Waiting for the core.
+
+    def _is_settled(self) -> bool:
+        """Whether the core's figures are up to date. If not, it sees that they will be."""
+        caches = self._open_caches()
+        if not self._syncs_in_flight and any(cache.needs_compaction for cache in caches):
+            self.sync()
+        return not (self._syncs_in_flight or any(cache.draining_count for cache in caches))
+
+    def sync(self, then: Callable[[], None] | None = None) -> None:
+        """Has the core catch up with all calls so far. Nothing is evicted until it has."""
+        for cache in self._open_caches():
+            if cache.needs_compaction:
+                cache.needs_compaction = False
+                cache.model.compact()
+
+        def on_synced() -> None:
+            self._syncs_in_flight -= 1
+            if then is not None:
+                then()
+            self._synced.notify()
+            self.wake()
+            self.protect_expert_caches()
+
+        self._syncs_in_flight += 1
+        self._engine.after_earlier_calls(on_synced)
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
-        """For state that is outside any sequence for a while."""
-        self._holders += 1
+    def open_image(self, cache: SequenceCache) -> Iterator[None]:
+        """For a save or a restore, whose pages are in no sequence and cannot be moved."""
+        self._open_images += 1
         try:
             yield
         finally:
-            self._holders -= 1
-            self._to_compact |= self._members
-            self.on_freed()
-            self.settle()
-
-    def is_hungry(self, job: Job) -> bool:
-        return job in self._hungry
-
-    def gate(self) -> Callable[[Job], bool]:
-        """Says which jobs may run now."""
-        hungry = self._hungry
-        first = min((job.rank for job in hungry), default=None)
-
-        def may_run(job: Job) -> bool:
-            if job in hungry:
-                return hungry[job].on_trial
-            return first is None or job.begun or job.optional or job.rank < first
-
-        return may_run
-
-    def on_submit(self, jobs: Iterable[Job]) -> None:
-        self._releases_at_submit.update(dict.fromkeys(jobs, self._releases))
-
-    def on_starved(self, member: Member, job: Job, error: Exception) -> None:
-        if job.runnable:
-            self._hungry.setdefault(job, _Hunger(error, member)).on_trial = False
-            self._most_trials = 1
-            self._has_hungry.notify()
-
-    def on_advance(self, job: Job) -> None:
-        if self._hungry.pop(job, None) is not None:
-            self._most_trials += 1
-            self._core.after_events(self._move_on)
-
-    def on_freed(self) -> None:
-        self._releases += 1
-
-    def forget(self, job: Job) -> None:
-        """For a job that no longer runs."""
-        if self._hungry.pop(job, None) is None:
-            self.settle()
-        else:
-            self._move_on()
-
-    def _move_on(self) -> None:
-        self.settle()
-        self._wake_all()
-
-    def _wake_all(self) -> None:
-        for member in list(self._members):
-            member.wake()
-
-    def state_bytes(self) -> int:
-        members = (member for member in self._members if member.model.is_open)
-        return sum(member.model.statistics()["state_bytes"] for member in members)
-
-    def evict_unused(self, count: int | None = None, *, idle_too: bool = True) -> bool:
-        """Gives up the state of that many closed and idle sessions; returns whether it had any."""
-        victims = list(islice((unused if idle_too else closed)(self._members), count))
-        for victim in victims:
-            victim.release()
-        self._compact()
-        return bool(victims)
-
-    def settle(self) -> None:
-        """Lets hungry jobs try again, as far as there is reason to."""
-        if ended := [job for job in self._hungry if job.ended]:
-            for job in ended:
-                del self._hungry[job]
-            self._move_on()
-            return
-        waiting = [job for job, hunger in self._hungry.items() if not hunger.on_trial]
-        if not waiting:
-            return
-        most_evictions = sum(self._hungry[job].evictions for job in waiting)
-        victims, fed = deque(islice(unused(self._members), most_evictions)), 0
-        trials = len(self._hungry) - len(waiting)
-        for job in sorted(waiting, key=lambda job: (not (job.optional or job.drafts), job.rank)):
-            if job not in self._hungry:
-                continue
-            if not self._feed(job, victims, trials + fed):
-                break
-            fed += 1
-        if fed:
-            self._compact()
-            self._wake_all()
-
-    def _feed(self, job: Job, victims: deque[Victim], trials: int) -> bool:
-        hunger, releases = self._hungry[job], self._releases
-        if job.optional:  # an idle session may be the very one that it drafts for
-            if victims and victims[0].is_closed:
-                hunger.evictions = 1
-                self._evict(hunger, victims)
-            else:
-                job.fail(self._hungry.pop(job).error)
-        elif victims:
-            self._evict(hunger, victims)
-        elif job.drafts:
-            job.drafts = ()
-        elif trials and job.rank > min(other.rank for other in self._hungry):
-            if trials >= self._most_trials or releases == self._releases_at_submit[job]:
-                return False
-        elif releases != self._releases_at_submit[job]:
-            pass
-        elif lower := below(self._members, job):
-            if not (free := deque(victim for victim in lower if not victim.sequence.busy)):
-                return self._wait_for_steps()
-            self._evict(hunger, free)
-            self._releases = releases
-            # They must find a prefix again before anything is evicted for them, or it may be that.
-            self._hungry = {each: had for each, had in self._hungry.items() if each.tenant.sequence}
-        elif not self._is_alone(job):
-            hunger.evictions = 1
-            return self._wait_for_steps() if self._has_unused_in_steps() else False
-        elif job.frugal:
-            job.fail(self._hungry.pop(job).error)
-        else:
-            job.frugal = True
-        hunger.on_trial = True
-        return True
-
-    def _evict(self, hunger: _Hunger, victims: deque[Victim]) -> None:
-        for _ in range(min(hunger.evictions, len(victims))):
-            victims.popleft().release()
-        hunger.evictions = min(2 * hunger.evictions, _MOST_EVICTIONS_AT_ONCE)
-
-    def _steps(self) -> list[Step]:
-        return [step for member in self._members for step in member.steps.values()]
-
-    def _has_unused_in_steps(self) -> bool:
-        return any(not job.is_active for step in self._steps() for job in step)
-
-    def _wait_for_steps(self) -> bool:
-        for step in self._steps():
-            step.finish()
-        return False
-
-    def _is_alone(self, job: Job) -> bool:
-        sequences = sum(len(member.states) for member in self._members)
-        return sequences <= (job.tenant.sequence is not None) and not (
-            self._holders or self._steps()
-        )
-
-    async def watch(self) -> None:
-        """Runs until cancelled. Nothing else notices that a reader has been away too long, or
-        that the collector has freed a model."""
-        while True:
-            if not self._hungry:
-                await self._has_hungry.wait()
-            free_bytes = self._core.free_bytes()
-            await anyio.sleep(READER_GRACE_SECONDS / 2)
-            if self._core.free_bytes() > free_bytes:
-                self.on_freed()
-            self.settle()
-
-    def trim(self) -> None:
-        """While steps run, keeps unused state from crowding out the Expert caches."""
-        members = [member for member in self._members if member.model.is_open]
-        borrowable = sum(member.borrowable_bytes for member in members)
-        if borrowable and self._steps() and not (self._compacting or self._to_compact):
-            used = sum(member.model.used_state_bytes() for member in members)
-            room = self._core.free_bytes() + self.state_bytes()
-            share = min(borrowable, room - used) / max(min(borrowable, room), 1)
-            victim = None
-            if share < _CACHE_SHARE_AGAINST_IDLE:
-                victim = next(unused(self._members), None)
-            elif share < _CACHE_SHARE_AGAINST_CLOSED:
-                # The latest of those may be an agent's, between its turns.
-                oldest = list(islice(closed(self._members), 2))
-                victim = oldest[0] if len(oldest) == 2 else None
-            if victim is not None:
-                victim.release()
-        self._compact()
+            self._open_images -= 1
+            cache.needs_compaction = True
+            self.sync()

@@ -1,71 +1,76 @@
-"""The runnable jobs of a model that are not in a step, in the order in which they are served.
+"""A queue of requests in which priority is a share of the turns, so that none starves.
 
-They stand in three lines, so that filling a step does not look at all that wait for their turn. A
-job that has changed since it was put there may be in the wrong line until it is next seen.
+Requests of one priority take turns in order. The priorities share the queue by stride scheduling:
+each has a clock that advances when it is served, more slowly the higher and the fuller it is.
 """
 
-import bisect
-import enum
 import heapq
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+import itertools
+from collections.abc import Iterable, Iterator
 
-from moe_sdk._scheduler.request import Job, turns
+from moe_sdk._scheduler.request import Request
 
-
-class Line(enum.IntEnum):
-    NEWCOMERS = enum.auto()
-    """By rank, so if memory is too short for one to start, it is for all behind it."""
-    REPLIES = enum.auto()
-    """They need one token evaluated, and nothing holds them back."""
-    OTHERS = enum.auto()
-
-
-_Place: TypeAlias = tuple[tuple[int, int], Job]
+# A request gets this many times the share of one of the next lower priority.
+PRIORITY_WEIGHT = 8
+# Priorities further below the highest get no smaller share than this one does.
+_DEEPEST_LEVEL = 3
+# A priority that has had nothing to run is owed one round, so the highest goes first on arrival.
+_EARLIEST_CLOCK = -1.0
 
 
-class Queue:
-    def __init__(self, is_hungry: Callable[[Job], bool]) -> None:
-        self._is_hungry = is_hungry
-        self._lines: dict[Line, list[_Place]] = {line: [] for line in Line}
-        self._places: dict[Job, tuple[Line, tuple[int, int]]] = {}
+class FairQueue:
+    def __init__(self) -> None:
+        self._levels: dict[int, dict[Request, None]] = {}
+        self._priorities: dict[Request, int] = {}
+        self._clocks: dict[int, float] = {}
 
-    def __iter__(self) -> Iterator[Job]:
-        return iter(list(self._places))
+    def __len__(self) -> int:
+        return len(self._priorities)
 
-    def _line_of(self, job: Job) -> Line:
-        if self._is_hungry(job):
-            return Line.OTHERS
-        if not (job.begun or job.optional):
-            return Line.NEWCOMERS
-        return Line.REPLIES if job.is_decoding else Line.OTHERS
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._priorities)
 
-    def put(self, job: Job) -> None:
-        """At the back, unless it has a turn. One that cannot run goes, so that it can be freed."""
-        if not job.runnable:
-            self.remove(job)
-            return
-        line, known = self._line_of(job), self._places.get(job)
-        turn = next(turns) if known is None else known[1][1]
-        key = job.rank if line is Line.NEWCOMERS else (-job.tenant.priority, turn)
-        if known != (line, key):
-            self.remove(job)
-            self._places[job] = line, key
-            bisect.insort(self._lines[line], (key, job))
+    def add(self, request: Request) -> None:
+        priority = self._priorities[request] = request.slot.priority
+        self._levels.setdefault(priority, {})[request] = None
 
-    def remove(self, job: Job) -> None:
-        if (known := self._places.pop(job, None)) is not None:
-            places = self._lines[known[0]]
-            del places[bisect.bisect_left(places, (known[1],))]
+    def remove(self, request: Request) -> None:
+        priority = self._priorities.pop(request)
+        del self._levels[priority][request]
+        if not self._levels[priority]:
+            del self._levels[priority]
 
-    def in_order(self, goes_on: Callable[[Line, Job], bool]) -> Iterator[Job]:
-        """Of each line, the jobs until `goes_on` refuses one. The queue must stay as it is."""
+    def _strides(self) -> dict[int, float]:
+        return {
+            priority: PRIORITY_WEIGHT ** min(depth, _DEEPEST_LEVEL) / len(self._levels[priority])
+            for depth, priority in enumerate(sorted(self._levels, reverse=True))
+        }
 
-        def front(line: Line) -> Iterator[_Place]:
-            for place in self._lines[line]:
-                if not goes_on(line, place[1]):
-                    return
-                yield place
+    def _clock(self, priority: int) -> float:
+        return self._clocks.get(priority, _EARLIEST_CLOCK)
 
-        fronts = [front(line) for line, places in self._lines.items() if places]
-        return (job for _, job in heapq.merge(*fronts))
+    def peek(self, count: int) -> list[Request]:
+        """The requests whose turns come next."""
+
+        def turns(priority: int, stride: float) -> Iterator[tuple[float, int, Request]]:
+            for number, request in enumerate(self._levels[priority], 1):
+                yield self._clock(priority) + number * stride, -priority, request
+
+        merged = heapq.merge(*itertools.starmap(turns, self._strides().items()))
+        return [request for _, _, request in itertools.islice(merged, count)]
+
+    def charge(self, served: Iterable[Request]) -> None:
+        """Counts a turn for each of these requests that is in the queue. Remove them afterwards."""
+        strides = self._strides()
+        waiting = {priority: len(level) for priority, level in self._levels.items()}
+        for request in served:
+            if (priority := self._priorities.get(request)) is not None:
+                self._clocks[priority] = self._clock(priority) + strides[priority]
+                waiting[priority] -= 1
+        # Clocks count from that of the priority that has waited longest, and stay small.
+        behind = [self._clock(priority) for priority, count in waiting.items() if count]
+        self._clocks = {
+            priority: clock
+            for priority in (waiting if behind else ())
+            if (clock := self._clock(priority) - min(behind)) > _EARLIEST_CLOCK
+        }

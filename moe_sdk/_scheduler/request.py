@@ -1,91 +1,66 @@
-"""A request to bring a session's state to some tokens, and perhaps to go on drawing from there."""
+"""A request to evaluate a session's tokens, and perhaps to go on drawing from there.
+
+The owner controls a request through one number, its length limit. Raising the limit lets the
+request run ahead of its reader, and 0 pauses it.
+"""
 
 import itertools
-import time
-import weakref
 from collections import deque
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_sdk._base.signal import Signal
+from moe_sdk._base.concurrency import Signal
 from moe_sdk._base.validate import TokenArray
+from moe_sdk._native.protocol import Draw, DrawRules, StateBytes
 from moe_sdk._scheduler.sequence import Sequence
-from moe_sdk._types.sampling import Sampling
 
-# A job that waits for its reader counts as active for this long.
-READER_GRACE_SECONDS = 1.0
+# A reply that nobody has read for this long is idle, and its memory can go to others.
+IDLE_AFTER_SECONDS = 1.0
 
-turns = itertools.count()
+Rank: TypeAlias = tuple[bool, int, int]
 
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class DrawRules:
-    sampling: Sampling
-    """With every field set."""
-    reply_position: int
-    token_limit: int
-    top_logprobs: int | None
-    stop_tokens: frozenset[int]
-    limits: object = None
-    """What a job's guide enforces. It is only compared."""
+_arrivals = itertools.count()
 
 
-class Guide(Protocol):
-    """Says which tokens a job may draw. It follows the job's tokens, those that ran ahead too."""
+class MaskSource(Protocol):
+    """Says which tokens a request may draw. It follows the tokens that ran ahead too."""
 
     @property
     def is_done(self) -> bool: ...
 
     def advance(self, tokens: Items[int]) -> None: ...
 
-    def masks(self, drafts: Items[int], deadline: float) -> list[bytearray]:
-        """One more than the drafts that are worth a try."""
-
-
-@dataclass(frozen=True, slots=True)
-class Draw:
-    token: int
-    logprob: float | None = None
-    top_logprobs: tuple[tuple[int, float], ...] = ()
-    drafted: bool = False
-    proposed: tuple[int, ...] = ()
-    """The draft, on the first draw of the pass that verified it."""
-    seconds: float = 0
-    """That the pass took, on its first draw, unless it evaluated a prompt."""
+    def masks(self, drafts: Items[int], seconds: float) -> list[bytearray]:
+        """One for the next token, and one after each draft that may stand while there is time."""
 
 
 @dataclass(eq=False, kw_only=True)
-class Tenant:
-    """What a session is to the engine, from one job to the next."""
+class Slot:
+    """What the scheduler keeps of a session from one request to the next."""
 
     priority: int = 0
-    shares: bool = True
-    """Whether it uses the state of others, and they its."""
+    shares_prefixes: bool = True
     sequence: Sequence | None = None
-    latest_job: "weakref.ref[Job] | None" = None
     evaluated_tokens: int = 0
     reused_tokens: int = 0
-
-    def active_job(self) -> "Job | None":
-        job = self.latest_job and self.latest_job()
-        return job if job and job.is_active else None
 
 
 @dataclass(slots=True)
 class PromptMeter:
-    """Lets a token of one prompt count as reused only once, however many jobs it takes."""
+    """Counts a token of one prompt as reused only once, however many requests the prompt takes."""
 
     length: int
     done: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
-class Job:
-    tenant: Tenant
+class Request:
+    # The owner sets these.
+    slot: Slot
     tokens: TokenArray
     """Grows by each token drawn."""
     prompt: PromptMeter
@@ -93,57 +68,66 @@ class Job:
     preamble_length: int = 0
     """How many of the tokens other sessions are likely to start with."""
     rules: DrawRules | None = None
-    guide: Guide | None = None
-    masks: list[bytearray] = field(default_factory=list)
-    """The guide's, for the next pass."""
+    """None if nothing is to be drawn."""
+    guide: MaskSource | None = None
     logits: NDArray[np.float32] | None = None
     """Filled with the rows of the last tokens."""
     optional: bool = False
-    """It fails where another would wait for memory, or take it from an open session."""
-
-    length_limit: int = 0
-    """The job runs only while it has at most this many tokens, so 0 pauses it."""
+    """It fails rather than wait for memory or take it from an open session."""
+    drafting: bool = False
+    """Its reader comes back with a draft after each pass, so it cannot run ahead."""
     drafts: tuple[int, ...] = ()
-    """To follow the tokens. They are dropped if more than the last token has to be evaluated."""
+    """They follow the tokens, and are dropped unless the request is decoding."""
+    reports_progress: bool = False
+
+    # The owner reads these, and `changed` wakes it.
     draws: deque[Draw] = field(default_factory=deque)
     progress: tuple[int, int] | None = None
-    """Tokens of the prompt that are done, and all of them."""
-    watched: bool = False
-    """Someone follows that progress."""
+    """The prompt's tokens that are done, and all of them."""
+    started: bool = False
+    """It has run since its session last lost its state."""
     ended: bool = False
     error: Exception | None = None
     changed: Signal = field(default_factory=Signal)
 
+    # The rest is the scheduler's own.
+    length_limit: int = 0
+    """It runs only while it has at most this many tokens."""
     sequence: Sequence | None = None
-    """The one that was chosen for it, and holds the first of its tokens."""
-    begun: bool = False
-    """It has run since its session last lost its state."""
-    trusts_others: bool = True
-    """False after a checkpoint was not where it should be, until the job has run."""
-    frugal: bool = False
-    """It keeps no checkpoints for other sessions' sake."""
-    _reruns_last: bool = False
+    """The sequence that was chosen for it, which holds a prefix of its tokens."""
+    masks: list[bytearray] = field(default_factory=list)
+    may_reuse: bool = True
+    """False after a checkpoint was not where it should be, until the request has run."""
+    keeps_marks: bool = True
+    """False once memory is too short for checkpoints that only spare later work."""
+    reserved: StateBytes = field(default_factory=StateBytes)
+    reserved_limit: int = 0
+    """The length limit that its reservation covers."""
+    overcommitted: bool = False
+    """It runs alone on less memory than its worst case."""
+    margin_bytes: int = 0
+    """Added to its reservation after the core has refused it."""
+    drafts_late: bool = False
+    """Its last draft came too late for others to wait for the next."""
+    idle_at: float = 0
     _arrival: int = 0
-    _wanted_at: float = 0
+    _reruns_last: bool = False
 
     @property
-    def runnable(self) -> bool:
+    def is_runnable(self) -> bool:
         return not self.ended and len(self.tokens) <= self.length_limit
 
-    @property
-    def is_active(self) -> bool:
-        if self.ended or not self.length_limit:
-            return False
-        return self.runnable or time.monotonic() < self._wanted_at + READER_GRACE_SECONDS
+    def is_active(self, now: float) -> bool:
+        return self.is_runnable or (not self.ended and self.length_limit > 0 and now < self.idle_at)
 
     @property
-    def rank(self) -> tuple[int, int]:
-        """When memory is short, the least goes first."""
-        return -self.tenant.priority, self._arrival
+    def rank(self) -> Rank:
+        """The least gets memory first. An optional request is first, since it never waits long."""
+        return not self.optional, -self.slot.priority, self._arrival
 
     @property
     def is_placed(self) -> bool:
-        return self.sequence is not None and self.sequence is self.tenant.sequence
+        return self.sequence is not None and self.sequence is self.slot.sequence
 
     @property
     def position(self) -> int:
@@ -162,54 +146,58 @@ class Job:
         return self.drafts if self.pending == 1 else ()
 
     @property
+    def marks(self) -> tuple[int, ...]:
+        """Lengths to keep as checkpoints. The last is where another reply to the prompt starts."""
+        if self.sequence is None or not self.keeps_marks:
+            return ()
+        return self.sequence.preamble_length, self.sequence.branch_length, self.reply_position - 1
+
+    @property
     def _prompt_end(self) -> int:
         """A reply's tokens count as a prompt's if they have to be evaluated a second time."""
         return max(self.prompt.length, len(self.tokens) - 1)
 
-    def work_out_masks(self, guide: Guide, deadline: float) -> None:
+    def set_limit(self, length_limit: int, now: float) -> None:
+        if length_limit and not self.is_active(now):
+            self._arrival = next(_arrivals)
+        self.length_limit, self.idle_at = length_limit, now + IDLE_AFTER_SECONDS
+
+    def compute_masks(self, guide: MaskSource, seconds: float) -> None:
         """Cuts the drafts to those that have masks."""
         drafts = self.next_drafts
         if drafts or len(self.masks) != 1:
-            self.masks = guide.masks(drafts, deadline)
+            self.masks = guide.masks(drafts, seconds)
         if len(self.masks) <= len(drafts):
             self.drafts = drafts[: len(self.masks) - 1]
 
-    def set_limit(self, length_limit: int) -> None:
-        if length_limit:
-            if not self.is_active:
-                self._arrival = next(turns)
-            self.tenant.latest_job = weakref.ref(self)
-            self._wanted_at = time.monotonic()
-        self.length_limit = length_limit
-
-    def place(self, sequence: Sequence, shared: int) -> None:
-        """`shared` is how many of the tokens the sequence had before it was cut back."""
+    def place(self, sequence: Sequence, common: int) -> None:
+        """`common` is how many of the tokens the sequence had before it was cut back."""
         self.sequence = sequence
-        # A last token that runs again only for its logits is not counted.
-        self._reruns_last = self.pending == 1 and len(self.tokens) in (shared, self.prompt.done)
+        # A last token that runs again only for its logits is not counted as evaluated.
+        self._reruns_last = self.pending == 1 and len(self.tokens) in (common, self.prompt.done)
         covered = self.position + self._reruns_last
         if self.prompt.done < self.prompt.length or covered < self._prompt_end:
-            self.show(covered)
+            self.show_progress(covered)
 
-    def show(self, done: int) -> None:
+    def show_progress(self, done: int) -> None:
         progress = min(done, self._prompt_end), self._prompt_end
         if progress != self.progress:
             self.progress = progress
-            if self.watched:
+            if self.reports_progress:
                 self.changed.notify()
 
-    def advance(self, first: int, length: int, draws: list[Draw]) -> None:
+    def advance(self, first: int, length: int, draws: list[Draw], now: float) -> None:
         """Records that the tokens from `first` to `length` were evaluated."""
         meter = self.prompt
         first += self._reruns_last and first == len(self.tokens) - 1
         self._reruns_last = False
-        self.tenant.reused_tokens += max(min(first, meter.length) - meter.done, 0)
+        self.slot.reused_tokens += max(min(first, meter.length) - meter.done, 0)
         meter.done = max(meter.done, min(length, meter.length))
         if (evaluated := min(length, self._prompt_end) - first) > 0:
-            self.tenant.evaluated_tokens += evaluated
-            self.show(length)
-        self.begun = self.trusts_others = True
-        self._wanted_at = time.monotonic()
+            self.slot.evaluated_tokens += evaluated
+            self.show_progress(length)
+        self.started = self.may_reuse = True
+        self.margin_bytes, self.idle_at = 0, now + IDLE_AFTER_SECONDS
         if draws and self.rules is not None:
             self.tokens.extend(draw.token for draw in draws)
             self.draws.extend(draws)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from moe_sdk._base.concurrency import in_daemon_thread
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._base.progress import Progress, ProgressCallback, report
-from moe_sdk._base.threads import in_daemon_thread
 from moe_sdk._base.validate import expanded
 from moe_sdk._checkpoints import files, safetensors
 from moe_sdk._compiler.binding import Program

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 from moe_sdk._base import validate
-from moe_sdk._generation.target import current_target
+from moe_sdk._generation.speculation import current_target
 
 # Longer runs first, since they tell the repeated parts of a file apart.
 _RUNS = (32, 16, 8, 5, 3, 2)

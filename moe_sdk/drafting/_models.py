@@ -5,6 +5,7 @@ the target's, they propose the very token that it draws, at any temperature.
 """
 
 import dataclasses
+import logging
 import weakref
 from collections.abc import Sequence
 
@@ -14,12 +15,15 @@ from moe_sdk._api.model import Model
 from moe_sdk._base import validate
 from moe_sdk._base.errors import MemoryBudgetError, UnsupportedModelError
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._generation.target import Target, current_target
+from moe_sdk._generation.speculation import Target, current_target
 from moe_sdk._loader.resources import LoadedModel
-from moe_sdk._native import step as head
-from moe_sdk._scheduler.prefixes import Match
-from moe_sdk._scheduler.request import Draw, DrawRules, Job, PromptMeter, Tenant
+from moe_sdk._native.protocol import Draw, DrawRules
+from moe_sdk._native.step import HeadRequest
+from moe_sdk._scheduler.request import PromptMeter, Request, Slot
+from moe_sdk._scheduler.sequence import Match
 from moe_sdk._types.sampling import DEFAULT_SAMPLING
+
+_log = logging.getLogger(__name__)
 
 
 def _same_vocabulary(first: LoadedModel, second: LoadedModel) -> bool:
@@ -66,30 +70,29 @@ class _RunsAModel:
         )
 
     def _context(self, tokens: Sequence[int], limit: int) -> tuple[TokenArray, int]:
-        """With as much of the limit as the model's context has room for."""
+        """The ids, and as much of the limit as the model's context has room for."""
         self._model.native.check_open()
         ids = validate.token_ids("tokens", tokens, 2**31)
-        fits = (
-            ids and np.frombuffer(ids, np.int32).max() < self._model.plan.vocabulary_size
-        )  # padding rows may differ
+        # The two models may pad their vocabularies to different sizes.
+        fits = ids and np.frombuffer(ids, np.int32).max() < self._model.plan.vocabulary_size
         return ids, min(limit, self._model.plan.context_length - len(ids)) if fits else 0
 
     async def _evaluate(
-        self, tenant: Tenant, tokens: TokenArray, rules: DrawRules | None, count: int
+        self, slot: Slot, tokens: TokenArray, rules: DrawRules | None, count: int
     ) -> list[Draw]:
         """A draft is not worth waiting for memory, or taking it from a session."""
-        job = Job(
-            tenant=tenant,
+        request = Request(
+            slot=slot,
             tokens=tokens,
             prompt=PromptMeter(len(tokens)),
             reply_position=len(tokens),
             rules=rules,
             optional=True,
         )
-        await self._model.scheduler.complete(job, len(tokens) + count - 1)
-        if job.error is not None and not isinstance(job.error, MemoryBudgetError):
-            raise job.error
-        return list(job.draws)
+        await self._model.scheduler.complete(request, len(tokens) + count - 1)
+        if request.error is not None and not isinstance(request.error, MemoryBudgetError):
+            raise request.error
+        return list(request.draws)
 
 
 class ModelDrafter(_RunsAModel):
@@ -104,11 +107,11 @@ class ModelDrafter(_RunsAModel):
         if count < 1:
             return []
         # Its state is left behind after each draft, and found again as a prefix for the next.
-        tenant = Tenant(priority=target.tenant.priority if target else 0)
+        slot = Slot(priority=target.slot.priority if target else 0)
         try:
-            return [draw.token for draw in await self._evaluate(tenant, ids, rules, count)]
+            return [draw.token for draw in await self._evaluate(slot, ids, rules, count)]
         finally:
-            self._model.scheduler.states.leave(tenant)
+            self._model.scheduler.cache.close(slot)
 
 
 class HeadDrafter(_RunsAModel):
@@ -127,25 +130,31 @@ class HeadDrafter(_RunsAModel):
     async def propose(self, tokens: Sequence[int], limit: int) -> Sequence[int]:
         target = current_target.get()
         rules, (ids, count) = self._rules(target), self._context(tokens, limit)
-        request = head.HeadRequest(
+        request = HeadRequest(
             tokens=ids, count=count, rules=rules, least_chance=self._min_confidence
         )
         return [draw.token for draw in await self._draft(request, target)]
 
-    async def _draft(self, request: head.HeadRequest, target: Target | None) -> list[Draw]:
+    async def _draft(self, request: HeadRequest, target: Target | None) -> list[Draw]:
         model, ids = self._model, request.tokens
         if request.count < 1 or len(ids) < 2:
             return []
         if target is not None and target.model is model:
-            tenant = target.tenant
-        else:
-            tenant = Tenant()
-            await self._evaluate(tenant, ids[:-1], None, 1)
-        match = Match.of(tenant.sequence, ids)
-        if match.sequence is None or match.usable < len(ids) - 1:
+            return await self._run_head(target.slot, request)
+        slot = Slot()
+        try:
+            await self._evaluate(slot, ids[:-1], None, 1)
+            return await self._run_head(slot, request)
+        finally:
+            model.scheduler.cache.close(slot)
+
+    async def _run_head(self, slot: Slot, request: HeadRequest) -> list[Draw]:
+        match = Match.of(slot.sequence, request.tokens)
+        if match.sequence is None or match.usable < len(request.tokens) - 1:
             return []
         try:
-            return await head.draft(model.native, match.sequence, request)
-        except MemoryBudgetError:
-            model.pressure.evict_unused(1, idle_too=False)
+            return await self._model.native.draft(match.sequence.handle, request)
+        except MemoryBudgetError as error:
+            _log.debug("the draft head has no memory: %s", error)
+            self._model.memory.evict_unused(1, idle_too=False)
             return []

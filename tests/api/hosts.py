@@ -16,7 +16,7 @@ import anyio.from_thread
 
 import moe_sdk
 from moe_sdk._loader import resolve
-from moe_sdk._scheduler import batch as step
+from moe_sdk._native import engine
 from moe_sdk.drafting import ModelDrafter
 
 INTERRUPTED = 130
@@ -66,20 +66,21 @@ async def reading_headers(folder):
 async def in_the_runtimes_own_task(folder):
     """Where trio may raise KeyboardInterrupt too."""
     async with moe_sdk.load(folder) as model:
-        model._loaded.scheduler.on_advance = lambda _: signal.raise_signal(signal.SIGINT)
+        model._loaded.scheduler._on_pass = lambda: signal.raise_signal(signal.SIGINT)
         ready()
         await talk_for_ever(model)
 
 
 async def just_after_a_submit(folder):
     def create_and_interrupt(*arguments):
-        step.create = create
         handle = create(*arguments)
-        signal.raise_signal(signal.SIGINT)
+        if arguments[0] == "step":
+            engine.create = create
+            signal.raise_signal(signal.SIGINT)
         return handle
 
     async with moe_sdk.load(folder) as model:
-        create, step.create = step.create, create_and_interrupt
+        create, engine.create = engine.create, create_and_interrupt
         ready()
         await talk_for_ever(model)
 

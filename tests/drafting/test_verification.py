@@ -300,7 +300,7 @@ async def test_a_second_model_shares_the_targets_draws(source):
             tokens = await answer(session, count=COUNT, drafter=each, draft_length=6)
             assert bits(tokens) == bits(expected)
             assert session.stats().accepted_tokens == session.stats().drafted_tokens > 50
-            assert each is not drafter or len(twin._loaded.scheduler.states) == 1
+            assert each is not drafter or len(twin._loaded.scheduler.cache) == 1
 
 
 async def test_a_model_with_another_vocabulary_is_refused(model, spare_folder, monkeypatch):

@@ -15,6 +15,7 @@ from tests.support.sessions import (
     ids_of,
     logits_of,
     raw_session,
+    settled,
     use_chunks,
 )
 from tests.support.sidecars import pack
@@ -136,9 +137,9 @@ async def test_state_stays_within_the_plan(source, length):
     async with moe_sdk.load(source, context_length=length, memory=least) as model:
         session = raw_session(model, tiny.random_ids(length * 3 // 4))
         assert (await session.generate(ignore_eos=True)).finish_reason == "context"
-        await model._loaded.core.flush()  # so that the last step has ended
-        model._loaded.pressure.evict_unused()
-        await model._loaded.core.flush()
+        await settled(model)
+        model._loaded.memory.evict_unused()
+        await settled(model)
         assert model.stats().state_bytes == 0
 
 

@@ -2,7 +2,8 @@ add_library(moe_generated OBJECT fuzz_target.cpp host.cpp plan.cpp plan_mixers.c
 target_link_libraries(moe_generated PUBLIC moe_core)
 
 add_executable(moe_tests
-  concurrency_test.cpp engine_test.cpp kernels_test.cpp main.cpp malformed_test.cpp)
+  concurrency_test.cpp engine_test.cpp kernels_test.cpp main.cpp malformed_test.cpp
+  time_shares_test.cpp)
 option(MOE_COUNT_ALLOCATIONS "Replace operator new, which ThreadSanitizer does not allow" ON)
 if(MOE_COUNT_ALLOCATIONS)
   target_sources(moe_tests PRIVATE allocation_test.cpp)

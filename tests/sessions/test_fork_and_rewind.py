@@ -8,7 +8,8 @@ import pytest
 import moe_sdk
 from moe_sdk import Sampling
 from tests.support import tiny
-from tests.support.sessions import SEEDED, ids_of, raw_session, together
+from tests.support.caches import until
+from tests.support.sessions import SEEDED, ids_of, raw_session, settled, together
 from tests.support.turns import DIGITS, Work, answer, assert_as_if_cold, bits
 
 pytestmark = pytest.mark.anyio
@@ -17,7 +18,7 @@ PROMPT = tiny.random_ids(333)
 
 
 async def used_bytes(model):
-    await model._loaded.core.flush()
+    await settled(model)
     return model._loaded.native.used_state_bytes()
 
 
@@ -176,9 +177,9 @@ async def test_a_rewind_takes_the_session_over(model):
     with pytest.raises(moe_sdk.SessionBusyError):
         await anext(stream)
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(session.generate)
-        await anyio.sleep(0.01)
+        tasks.start_soon(lambda: session.generate(ignore_eos=True))
+        await until(lambda: len(session.tokens) > len(PROMPT))
         with pytest.raises(moe_sdk.SessionBusyError):
             session.rewind(1)
-        assert ids_of(session.fork().reply)[:1] in ([], [first.id])
+        assert ids_of(session.fork().reply)[0] == first.id
         session.stop()

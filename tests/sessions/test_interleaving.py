@@ -7,6 +7,7 @@ import pytest
 
 import moe_sdk
 from tests.support import tiny
+from tests.support.sessions import settled
 from tests.support.turns import assert_cold_run_gives, digits
 
 pytestmark = pytest.mark.anyio
@@ -118,8 +119,7 @@ def snapshot(session):
 )
 @pytest.mark.parametrize("tight", [False, True])
 async def test_any_interleaving_equals_cold_runs(source, tight, seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("moe_sdk._scheduler.request.READER_GRACE_SECONDS", 0.02)
-    monkeypatch.setattr("moe_sdk._scheduler.memory.READER_GRACE_SECONDS", 0.02)
+    monkeypatch.setattr("moe_sdk._scheduler.request.IDLE_AFTER_SECONDS", 0.02)
     options, runs = {"context_length": CONTEXT, "experts": "eager"}, []
     if tight:
         options["memory"] = (await moe_sdk.inspect(source, **options)).least_budget_bytes
@@ -131,7 +131,7 @@ async def test_any_interleaving_equals_cold_runs(source, tight, seed, tmp_path, 
         assert len(runs) > 15
         for run in runs:
             await assert_cold_run_gives(model, *run)
-        await model._loaded.core.flush()  # so that the last step has ended
-        model._loaded.pressure.evict_unused()
-        await model._loaded.core.flush()
+        await settled(model)
+        model._loaded.memory.evict_unused()
+        await settled(model)
         assert model.stats().state_bytes == 0

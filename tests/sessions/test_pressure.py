@@ -1,7 +1,6 @@
 """Nothing fails while one session fits."""
 
 import functools
-from array import array
 from contextlib import asynccontextmanager
 
 import anyio
@@ -10,7 +9,7 @@ import pytest
 import moe_sdk
 from tests.support import tiny
 from tests.support.caches import Since, until
-from tests.support.sessions import raw_session, together
+from tests.support.sessions import raw_session, settled, together
 from tests.support.turns import answer, assert_as_if_cold, digits
 
 pytestmark = pytest.mark.anyio
@@ -38,13 +37,37 @@ async def fill(model, count):
 
 
 @pytest.mark.parametrize("room", [1, 1.5, 3])
-async def test_many_sessions_at_once_take_their_turns(source, room):
+async def test_many_sessions_at_once_take_their_turns(source, room, caplog):
+    caplog.set_level("DEBUG", "moe_sdk")
     async with room_for(source, room) as model:
         prompts = [[270 + n, *tiny.random_ids(40 * n, n)] for n in range(8)]
         sessions = [raw_session(model, prompt) for prompt in prompts]
         replies = await together(*(functools.partial(answer, s, count=110) for s in sessions))
         for session, tokens in zip(sessions, replies, strict=True):
             await assert_as_if_cold(model, session, tokens)
+    assert "refused" not in caplog.text  # since memory was reserved before each step
+
+
+@pytest.mark.parametrize("draft_length", [0, 7])
+async def test_a_sequence_never_takes_more_than_was_reserved(any_model, draft_length, monkeypatch):
+    """Each growth is compared with what the core holds after it. A pass frees some as it ends."""
+    native, growths = any_model._loaded.native, []
+    measure = native.measure_growth
+    monkeypatch.setattr(
+        native, "measure_growth", lambda g: growths.append(measure(g)) or growths[-1]
+    )
+    session, forks = raw_session(any_model, tiny.random_ids(70)), []
+    for number in range(60):
+        await settled(any_model)
+        before = native.used_state_bytes()
+        growths.clear()
+        await session.verify([1] * draft_length)
+        await settled(any_model)
+        assert native.used_state_bytes() - before <= sum(each.total for each in growths)
+        if number % 9 == 0:
+            forks.append(session.fork())
+        elif number % 13 == 0:
+            session.append(tiny.random_ids(11 * number, number))
 
 
 async def test_prompts_that_wait_their_turn_waste_no_work(folder):
@@ -124,13 +147,16 @@ async def test_a_higher_priority_takes_the_memory_of_an_active_session(folder):
         await assert_as_if_cold(model, low, tokens)
 
 
-async def test_a_session_that_waits_for_memory_can_be_cancelled(folder):
+async def test_a_session_that_waits_for_memory_can_be_cancelled(folder, monkeypatch):
+    monkeypatch.setattr("moe_sdk._scheduler.request.IDLE_AFTER_SECONDS", 1000)
     async with room_for(folder, 1) as model:
         first, second = (raw_session(model, tiny.random_ids(300, seed)) for seed in (0, 1))
         stream = first.stream(ignore_eos=True)
         await anext(stream)
-        with anyio.move_on_after(0.05):
-            await answer(second)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(answer, second)
+            await until(lambda: model._loaded.memory._blocked)
+            tasks.cancel_scope.cancel()
         assert second.stats().evaluated_tokens == 0
         await stream.aclose()
         await assert_as_if_cold(model, second, await answer(second))
@@ -166,20 +192,6 @@ async def test_another_model_takes_the_memory_of_unused_state(folder):
             await too_long.prefill()
         await second.aclose()
         await assert_as_if_cold(first, too_long, await answer(too_long))
-
-
-async def test_a_job_that_fails_while_hungry_holds_nobody_up(folder):
-    async with room_for(folder, 1) as model:
-        first, second = (raw_session(model, tiny.random_ids(300, seed)) for seed in (0, 1))
-        stream = first.stream(ignore_eos=True)
-        await anext(stream)
-        job = second._driver.work._new_job(array("i", tiny.random_ids(300, 1)), None)
-        model._loaded.scheduler.set_limit(job, CONTEXT)  # as if it ran ahead of no reader
-        await until(lambda: job in model._loaded.pressure._hungry)
-        job.fail(moe_sdk.NumericError())
-        await stream.aclose()
-        with anyio.fail_after(20):
-            assert len(await answer(raw_session(model, [1]))) == 12
 
 
 async def test_closed_sessions_do_not_crowd_out_the_expert_cache(tmp_path):

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import moe_sdk
-from moe_sdk._scheduler.sequence_cache import MOST_LEFT_SEQUENCES
+from moe_sdk._scheduler.sequence_cache import MOST_CLOSED_SEQUENCES
 from tests.support import tiny
-from tests.support.sessions import cold, raw_session, together
+from tests.support.sessions import cold, raw_session, settled, together
 from tests.support.turns import DIGITS, Work, answer, assert_as_if_cold, bits, digits
 
 pytestmark = pytest.mark.anyio
@@ -50,9 +50,8 @@ async def test_a_history_resent_in_a_new_session_costs_only_its_new_turn(any_mod
         )
         messages = session.messages
         session.close()
-        while any_model._loaded.scheduler.steps:  # state that a step holds is shared, not taken
-            await anyio.sleep(0.001)
-    assert len(any_model._loaded.scheduler.states) == 1
+        await settled(any_model)  # state that a step holds is shared, not taken
+    assert len(any_model._loaded.scheduler.cache) == 1
     await assert_as_if_cold(any_model, session, tokens)
 
 
@@ -174,7 +173,7 @@ async def test_a_templates_date_is_fixed_for_a_session(spare_folder, tmp_path):
 async def test_logits_neither_use_state_nor_leave_any(model):
     ids = tiny.random_ids(100)
     await model.logits(ids)
-    await model._loaded.core.flush()
+    await settled(model)
     assert model.stats().state_bytes == 0
 
 
@@ -194,7 +193,7 @@ async def test_memory_is_flat_over_five_thousand_sessions(model, anyio_backend):
     late = await open_and_drop(range(1000, 5000))
     assert late[1] == early[1]
     assert late[0] - early[0] < 2 << 20
-    assert len(model._loaded.scheduler.states) <= MOST_LEFT_SEQUENCES + 1
+    assert len(model._loaded.scheduler.cache) <= MOST_CLOSED_SEQUENCES + 1
 
 
 async def test_a_cold_session_is_really_cold(model):
@@ -208,9 +207,9 @@ async def test_a_cold_session_is_really_cold(model):
 async def test_forks_that_are_dropped_do_not_pile_up(model):
     session = raw_session(model, tiny.random_ids(100))
     await session.prefill()
-    for _ in range(3 * MOST_LEFT_SEQUENCES):
+    for _ in range(3 * MOST_CLOSED_SEQUENCES):
         session.fork()
-    assert len(model._loaded.scheduler.states) <= MOST_LEFT_SEQUENCES + 2
+    assert len(model._loaded.scheduler.cache) <= MOST_CLOSED_SEQUENCES + 2
 
 
 async def test_a_prompt_does_not_wait_for_one_that_was_stopped(model):

@@ -19,7 +19,7 @@ from moe_sdk._native.image import Image
 from moe_sdk._saved import file
 from tests.support import families, tiny
 from tests.support.caches import until
-from tests.support.sessions import SEEDED, cold, ids_of, raw_session
+from tests.support.sessions import SEEDED, cold, ids_of, raw_session, settled
 from tests.support.sidecars import pack
 from tests.support.turns import DIGITS, answer, assert_as_if_cold, bits, digits
 
@@ -193,7 +193,7 @@ async def test_any_damage_is_refused_and_leaves_no_state(saved, path, folder):
             path.write_bytes(content)
             with pytest.raises(moe_sdk.SnapshotError, match=r"chat\.safetensors"):
                 await model.restore(path)
-        await model._loaded.core.flush()
+        await settled(model)
         assert model.stats().state_bytes == 0
 
 
@@ -280,7 +280,7 @@ async def test_a_file_is_safetensors_and_holds_nothing_of_other_sessions(source,
         async with moe_sdk.load(source) as model:
             start = tiny.random_ids(45)
             await raw_session(model, start + neighbour).prefill()
-            model._loaded.pressure.evict_unused(len(neighbour) % 2)
+            model._loaded.memory.evict_unused(len(neighbour) % 2)
             session = raw_session(model, [*start, 5])
             await session.prefill()
             await session.save(path)

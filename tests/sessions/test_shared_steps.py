@@ -6,10 +6,10 @@ import anyio
 import pytest
 
 import moe_sdk
-from moe_sdk._scheduler.lanes import MOST_ENTRIES
+from moe_sdk._scheduler.scheduler import MOST_ENTRIES
 from tests.support import tiny
 from tests.support.caches import Since, cached, until
-from tests.support.sessions import continuation, raw_session, together
+from tests.support.sessions import continuation, raw_session, settled, together
 from tests.support.turns import Work, answer, assert_as_if_cold
 
 pytestmark = pytest.mark.anyio
@@ -19,7 +19,7 @@ async def test_sixteen_sessions_at_once_share_steps_and_equal_their_solo_runs(an
     prompts = [[270 + n, *tiny.random_ids(3 + 19 * n, n)] for n in range(16)]
     sessions = [raw_session(any_model, prompt) for prompt in prompts]
     await together(*(session.prefill for session in sessions))
-    await any_model._loaded.core.flush()
+    await settled(any_model)
     since = Since(any_model)
     first = await together(*(functools.partial(answer, each, count=8) for each in sessions))
     assert since.steps == 8

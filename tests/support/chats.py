@@ -3,9 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from moe_sdk._scheduler import batch as step
-from moe_sdk._scheduler.request import Draw
+from moe_sdk._native.protocol import Draw
+from moe_sdk._scheduler.batch import Batch
 from tests.support import families, tiny
+
+_ON_EVALUATED = Batch.on_evaluated
 
 DSML = "\uff5cDSML\uff5c"
 
@@ -111,12 +113,13 @@ def play(monkeypatch, replies):
     """Each new reply is the next of these lists of tokens, or the last, and then end tokens."""
     played = {}
 
-    def draw(event, rules):
-        if rules is None or event.chosen.token < 0:
-            return None
-        key = (rules.reply_position, rules.sampling.seed)
-        tokens = played.setdefault(key, replies[min(len(played), len(replies) - 1)])
-        index = event.count - rules.reply_position
-        return Draw(tokens[index] if index < len(tokens) else tiny.END)
+    def play_next(batch, event, now):
+        rules = batch.request_at(event.entry).rules
+        if event.draw is not None:
+            key = (rules.reply_position, rules.sampling.seed)
+            tokens = played.setdefault(key, replies[min(len(played), len(replies) - 1)])
+            index = event.length - rules.reply_position
+            event.draw = Draw(tokens[index] if index < len(tokens) else tiny.END)
+        return _ON_EVALUATED(batch, event, now)
 
-    monkeypatch.setattr(step, "_draw", draw)
+    monkeypatch.setattr(Batch, "on_evaluated", play_next)

@@ -18,7 +18,7 @@ INTEGRATED, DISCRETE = 1, 2  # VkPhysicalDeviceType
 async def settle(model):
     """Waits until no Expert is on its way to a device."""
     with anyio.fail_after(60):
-        while model._loaded.residency._running:
+        while model._loaded.prefetcher._running:
             await anyio.sleep(0.005)
 
 

@@ -5,7 +5,7 @@ import time
 import anyio
 
 import moe_sdk
-from moe_sdk._scheduler import lanes, scheduler
+from moe_sdk._scheduler import scheduler
 
 GREEDY = moe_sdk.Sampling(temperature=0)
 SEEDED = moe_sdk.Sampling(temperature=1, seed=7)
@@ -28,7 +28,7 @@ def ids_of(reply):
 
 def cold(session):
     """Makes a new session use no state but its own, and leave none for others."""
-    session._driver.tenant.shares = False
+    session._generator.slot.shares_prefixes = False
     return session
 
 
@@ -40,12 +40,10 @@ async def continuation(model, start, count, sampling=SEEDED):
 
 def use_chunks(monkeypatch, tokens):
     """Makes every step evaluate at most that many tokens of prompts."""
-
-    def room(long_tokens):
-        beside_replies = min(tokens, lanes.PROMPT_TOKENS_BESIDE_REPLIES)
-        return lanes.Room(long_tokens=min(long_tokens, tokens), prompt_tokens=beside_replies)
-
-    monkeypatch.setattr(scheduler, "Room", room)
+    beside_replies = min(tokens, scheduler.PROMPT_TOKENS_BESIDE_REPLIES)
+    monkeypatch.setattr(scheduler, "PROMPT_TOKENS_BESIDE_REPLIES", beside_replies)
+    ignore_plan = property(lambda _: tokens, lambda *_: None)
+    monkeypatch.setattr(scheduler.SequenceCache, "step_tokens", ignore_plan, raising=False)
 
 
 async def together(*calls):
@@ -61,9 +59,18 @@ async def together(*calls):
     return results
 
 
+async def settled(model):
+    """Waits until no step is in flight, and the core has freed what was released."""
+    loaded = model._loaded
+    await loaded.native.engine.flush()
+    while loaded.scheduler.batches:
+        await loaded.native.engine.flush()
+    await loaded.native.engine.flush()
+
+
 async def assert_idle(model):
-    """The engine has at most one layer to finish, and then uses no CPU."""
-    await anyio.sleep(0.1)
+    """Once its steps have ended, the engine uses no CPU. The sleep is the time that is measured."""
+    await settled(model)
     stats, seconds = model.stats(), time.process_time()
     await anyio.sleep(0.2)
     assert model.stats() == stats
