@@ -23,6 +23,7 @@ with local_cluster(cpus=4) as url:
 
 
 @pytest.mark.integrations
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "sample", [each for each in pages.samples("python") if pages.uses_ray(each)], ids=str
 )
