@@ -6,6 +6,8 @@ import json
 import logging
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -111,3 +113,9 @@ async def test_a_templates_refusal_is_logged_without_the_messages(spare_folder, 
         await session.generate(max_tokens=1)
     assert set(logged("rejected a chat")) == {"DEBUG"}
     assert logged("secret") == []
+
+
+def test_a_warning_is_not_printed_unless_the_program_sets_up_logging():
+    program = "import logging, moe_sdk; logging.getLogger('moe_sdk._saved').warning('seen')"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert done.stdout + done.stderr == b""

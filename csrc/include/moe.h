@@ -80,7 +80,7 @@ typedef struct {
   uint64_t count;
   moe_checkpoints checkpoints;
   int32_t paged_length; /* the sequence has the pages for this many tokens */
-  float seconds; /* that the pass took */
+  float seconds;        /* that the pass took */
   moe_choice chosen;
   moe_choice top[MOE_MAX_TOP_LOGPROBS];
   moe_message message;

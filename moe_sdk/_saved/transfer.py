@@ -83,7 +83,10 @@ async def _memory_for(
     except (ValueError, MemoryBudgetError) as error:
         _log.info("%s: its tokens will be evaluated again: %s", saved.path, error)
         return None
-    return image if image.size_bytes == saved.state.size_bytes else None
+    if image.size_bytes != saved.state.size_bytes:
+        _log.info("%s: its tokens will be evaluated again: the state has another size", saved.path)
+        return None
+    return image
 
 
 async def restore(model: LoadedModel, path: Path, slot: Slot) -> Record:

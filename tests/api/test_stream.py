@@ -11,8 +11,8 @@ import pytest
 import moe_sdk
 from moe_sdk import Sampling
 from tests.support import tiny
-from tests.support.caches import until
 from tests.support.sessions import GREEDY, SEEDED, continuation, ids_of, raw_session
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 

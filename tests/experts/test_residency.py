@@ -7,8 +7,9 @@ import pytest
 
 import moe_sdk
 from tests.support import tiny
-from tests.support.caches import KEYS, STORED_EXPERT_BYTES, Since, cached, until
+from tests.support.caches import KEYS, STORED_EXPERT_BYTES, Since, cached
 from tests.support.sessions import assert_idle, continuation
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 

@@ -13,7 +13,7 @@ import uvicorn
 
 import moe_sdk
 from moe_sdk.integrations.server import _standalone, create_app
-from tests.integrations.waiting import until
+from tests.support.waiting import until
 
 ADD = {
     "name": "add",

@@ -30,8 +30,8 @@ from typing_extensions import TypedDict
 import moe_sdk
 from moe_sdk.integrations import _host
 from moe_sdk.integrations.langchain import ChatMoe
-from tests.integrations.waiting import until
 from tests.support.sessions import assert_idle
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
 

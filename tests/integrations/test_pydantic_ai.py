@@ -26,8 +26,8 @@ from pydantic_ai.tools import ToolDefinition
 
 import moe_sdk
 from moe_sdk.integrations.pydantic_ai import MoeModel, MoeModelSettings
-from tests.integrations.waiting import until
 from tests.support.sessions import assert_idle
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
 

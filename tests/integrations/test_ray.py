@@ -26,7 +26,7 @@ from moe_sdk.integrations.server._chat import ChatTranslator
 from moe_sdk.integrations.server._parsing import Fields
 from moe_sdk.integrations.server._protocol import ApiError, Delta
 from tests.integrations.servers import HELLO, Verdict, client_of
-from tests.integrations.waiting import until
+from tests.support.waiting import until
 
 # The first test waits for the cluster, whose many processes start slowly on a busy machine.
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio, pytest.mark.timeout(300)]

@@ -19,7 +19,7 @@ import openai
 import moe_sdk
 from moe_sdk.integrations.server import _http, _parsing, create_app
 from tests.integrations.servers import ADD, HELLO, hosting, serving
-from tests.integrations.waiting import until
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
 

@@ -195,20 +195,20 @@ void test_waking() {
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof address;
   const auto listener = socket(AF_INET, SOCK_STREAM, 0);
-  const auto ringer = socket(AF_INET, SOCK_STREAM, 0);
+  const auto writer = socket(AF_INET, SOCK_STREAM, 0);
   const int least = 1;
   const auto* option = reinterpret_cast<const char*>(&least);
   setsockopt(listener, SOL_SOCKET, SO_RCVBUF, option, sizeof least);
-  setsockopt(ringer, SOL_SOCKET, SO_SNDBUF, option, sizeof least);
+  setsockopt(writer, SOL_SOCKET, SO_SNDBUF, option, sizeof least);
   if (bind(listener, generic, size) != 0 || listen(listener, 1) != 0 ||
-      getsockname(listener, generic, &size) != 0 || connect(ringer, generic, size) != 0) {
+      getsockname(listener, generic, &size) != 0 || connect(writer, generic, size) != 0) {
     return check(false, "two sockets connect");
   }
-  const auto bell = accept(listener, nullptr, nullptr);
+  const auto reader = accept(listener, nullptr, nullptr);
   // Far more than the buffers hold, so this would hang if it could block.
-  for (int round = 0; round < 20'000; ++round) wake(static_cast<int64_t>(ringer));
+  for (int round = 0; round < 20'000; ++round) wake(static_cast<int64_t>(writer));
   char byte = 1;
-  check(recv(bell, &byte, 1, 0) == 1 && byte == 0, "a wake arrives");
+  check(recv(reader, &byte, 1, 0) == 1 && byte == 0, "a wake arrives");
 }
 
 }  // namespace

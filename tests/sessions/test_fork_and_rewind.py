@@ -8,9 +8,9 @@ import pytest
 import moe_sdk
 from moe_sdk import Sampling
 from tests.support import tiny
-from tests.support.caches import until
 from tests.support.sessions import SEEDED, ids_of, raw_session, settled, together
 from tests.support.turns import DIGITS, Work, answer, assert_as_if_cold, bits
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 

@@ -8,9 +8,10 @@ import pytest
 
 import moe_sdk
 from tests.support import tiny
-from tests.support.caches import Since, until
+from tests.support.caches import Since
 from tests.support.sessions import raw_session, settled, together
 from tests.support.turns import answer, assert_as_if_cold, digits
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -125,24 +126,16 @@ async def test_a_reader_that_has_gone_away_gives_way(folder):
         await assert_as_if_cold(model, absent, tokens)
 
 
-async def test_a_higher_priority_takes_the_memory_of_an_active_session(folder):
+async def test_a_higher_priority_takes_the_memory_of_an_active_session(folder, monkeypatch):
+    monkeypatch.setattr("moe_sdk._scheduler.request.IDLE_AFTER_SECONDS", 1000)
     async with room_for(folder, 1) as model:
         low, high = (raw_session(model, tiny.random_ids(250, seed)) for seed in (0, 1))
-        high.priority, tokens = 1, []
-
-        async def read():
-            async for token in low.stream(max_tokens=140, ignore_eos=True, logprobs=2):
-                tokens.append(token)
-                if len(tokens) == 1:
-                    tasks.start_soon(interrupt)
-                await anyio.sleep(0.002)
-
-        async def interrupt():
+        high.priority = 1
+        stream = low.stream(max_tokens=140, ignore_eos=True, logprobs=2)
+        tokens = [await anext(stream)]
+        with anyio.fail_after(20):
             await answer(high, count=3)
-            assert len(tokens) < 140
-
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(read)
+        tokens += [token async for token in stream]
         assert high.stats().evaluated_tokens == 250 < low.stats().evaluated_tokens
         await assert_as_if_cold(model, low, tokens)
 

@@ -18,10 +18,10 @@ from moe_sdk._native.engine import instruction_sets
 from moe_sdk._native.image import Image
 from moe_sdk._saved import file
 from tests.support import families, tiny
-from tests.support.caches import until
 from tests.support.sessions import SEEDED, cold, ids_of, raw_session, settled
 from tests.support.sidecars import pack
 from tests.support.turns import DIGITS, answer, assert_as_if_cold, bits, digits
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -58,7 +58,7 @@ async def test_a_new_process_evaluates_only_the_new_turn(any_model, source, path
     stream = session.stream("Hi", ignore_eos=True)
     for _ in range(150):
         await anext(stream)
-    await anyio.sleep(0.05)  # so that the engine has run ahead
+    await settled(any_model)  # the engine has run ahead
     await session.save(path)
     await assert_as_if_cold(any_model, session, await answer(session, "Next"))
     command = [sys.executable, "-W", "error", "-c", NEXT_TURN, source, path]

@@ -8,9 +8,10 @@ import pytest
 import moe_sdk
 from moe_sdk._scheduler.scheduler import MOST_ENTRIES
 from tests.support import tiny
-from tests.support.caches import Since, cached, until
+from tests.support.caches import Since, cached
 from tests.support.sessions import continuation, raw_session, settled, together
 from tests.support.turns import Work, answer, assert_as_if_cold
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 

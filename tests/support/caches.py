@@ -5,9 +5,8 @@ import threading
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-import anyio
-
 import moe_sdk
+from tests.support.waiting import until
 
 # The shape of the fixture `sparse`.
 LAYERS, EXPERTS, TOP_K = 6, 16, 2
@@ -36,12 +35,6 @@ class Since:
 
     def __getattr__(self, name):
         return getattr(self._model.stats(), name) - getattr(self._before, name)
-
-
-async def until(condition):
-    with anyio.fail_after(30):
-        while not condition():
-            await anyio.sleep(0.001)
 
 
 def _other_threads_sleep():

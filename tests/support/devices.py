@@ -2,7 +2,6 @@
 
 from contextlib import asynccontextmanager
 
-import anyio
 import numpy as np
 
 import moe_sdk
@@ -11,15 +10,14 @@ from moe_sdk._planner.devices import Speed
 from tests.support import tiny
 from tests.support.measures import FLOAT_TOLERANCE, log_softmax
 from tests.support.sessions import logits_of
+from tests.support.waiting import until
 
 INTEGRATED, DISCRETE = 1, 2  # VkPhysicalDeviceType
 
 
 async def settle(model):
     """Waits until no Expert is on its way to a device."""
-    with anyio.fail_after(60):
-        while model._loaded.prefetcher._running:
-            await anyio.sleep(0.005)
+    await until(lambda: not model._loaded.prefetcher._running)
 
 
 @asynccontextmanager

@@ -14,7 +14,7 @@ import pytest
 from moe_sdk._native import devices
 
 HERE = Path(__file__).parent
-_WISHES = (
+_FAKES = (
     *("type", "heap_bytes", "buffer_bytes", "no_addresses", "wait_milliseconds"),
     *("device_bytes", "largest_pinned", "loss_at_wait", "refusal_at_submission"),
     "silent_loss_at_submission",
@@ -33,9 +33,9 @@ class Driver:
     def set(self, name, value):
         ctypes.c_int64.in_dll(self._library, name).value = value
 
-    def wish(self, **wishes):
-        for name, value in wishes.items():
-            self.set(f"wish_{name}", value)
+    def fake(self, **fakes):
+        for name, value in fakes.items():
+            self.set(f"fake_{name}", value)
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +49,7 @@ def watched_loader(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def driver(watched_loader, monkeypatch):
     monkeypatch.setattr(devices, "LOADER", watched_loader.path)
-    watched_loader.wish(**dict.fromkeys(_WISHES, 0))
+    watched_loader.fake(**dict.fromkeys(_FAKES, 0))
     for name in ("complaints", "largest_allocation"):
         watched_loader.set(name, 0)
     yield watched_loader

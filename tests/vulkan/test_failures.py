@@ -41,7 +41,7 @@ def hybrid(tmp_path_factory):
 async def test_a_reply_goes_on_on_the_cpu(hybrid, driver, failure, at, cause):
     async with moe_sdk.load(hybrid, backend="vulkan", kv_dtype="f32") as model:
         await settle(model)
-        driver.wish(**{failure: at})
+        driver.fake(**{failure: at})
         session = raw_session(model, PROMPT)
         await assert_as_on_cpu(hybrid, session, await reply_of(session, 12))
         stats = model.stats()
@@ -57,7 +57,7 @@ async def test_the_other_device_carries_on(folder, driver, monkeypatch):
     pretend_speed(monkeypatch)
     async with moe_sdk.load(folder, backend="vulkan", devices=[0, 0], kv_dtype="f32") as model:
         await settle(model)
-        driver.wish(loss_at_wait=1)
+        driver.fake(loss_at_wait=1)
         session = raw_session(model, PROMPT)
         await assert_as_on_cpu(folder, session, await reply_of(session, 5))
         assert model.stats().device_attention_tokens == len(PROMPT) + 4
@@ -65,7 +65,7 @@ async def test_the_other_device_carries_on(folder, driver, monkeypatch):
 
 async def test_a_loss_during_an_upload_reaches_no_session(folder, driver):
     async with moe_sdk.load(folder, backend="vulkan", kv_dtype="f32") as model:
-        driver.wish(loss_at_wait=1)
+        driver.fake(loss_at_wait=1)
         await settle(model)
         assert "was lost" in model.stats().device_error
         assert same_bits(
@@ -74,7 +74,7 @@ async def test_a_loss_during_an_upload_reaches_no_session(folder, driver):
 
 
 async def test_a_load_that_the_device_has_no_memory_for(folder, driver, monkeypatch):
-    driver.wish(device_bytes=100_000, type=DISCRETE)
+    driver.fake(device_bytes=100_000, type=DISCRETE)
     with pytest.raises(moe_sdk.BackendError, match="out of memory"):
         await logits_of(folder, PROMPT, backend="vulkan")
     pretend_speed(monkeypatch)
@@ -91,7 +91,7 @@ async def test_less_is_pinned_and_cached_when_the_driver_refuses(tmp_path, drive
     source = tiny.save(made, tmp_path)
     (planned,) = (await moe_sdk.inspect(source, backend="vulkan")).devices
     most_bytes = planned.dense_bytes + planned.scratch_bytes + planned.kv_bytes
-    driver.wish(largest_pinned=2 << 20, device_bytes=most_bytes + planned.expert_cache_bytes // 2)
+    driver.fake(largest_pinned=2 << 20, device_bytes=most_bytes + planned.expert_cache_bytes // 2)
     async with on_device(source) as model:
         error = relative_error(reference.logits(made, PROMPT), await model.logits(PROMPT))
         assert error < FLOAT_TOLERANCE
@@ -102,7 +102,7 @@ async def test_less_is_pinned_and_cached_when_the_driver_refuses(tmp_path, drive
 @pytest.mark.reference
 async def test_no_buffer_is_larger_than_the_device_allows(tmp_path, driver):
     made = tiny.granite(vocab_size=20_000, hidden_size=192, intermediate_size=256)
-    driver.wish(buffer_bytes=6 << 20)  # less than the head, or the Experts
+    driver.fake(buffer_bytes=6 << 20)  # less than the head, or the Experts
     async with on_device(tiny.save(made, tmp_path)) as model:
         error = relative_error(reference.logits(made, PROMPT), await model.logits(PROMPT))
         assert error < FLOAT_TOLERANCE
@@ -115,7 +115,7 @@ async def test_no_buffer_is_larger_than_the_device_allows(tmp_path, driver):
 async def test_waiting_holds_no_core_and_not_the_event_loop(folder, driver):
     async with on_device(folder, threads=2) as model:
         await model.logits([1])
-        driver.wish(wait_milliseconds=200)
+        driver.fake(wait_milliseconds=200)
         before, started, turns = model.stats(), time.process_time(), 0
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(model.logits, [2])
@@ -131,7 +131,7 @@ async def test_waiting_holds_no_core_and_not_the_event_loop(folder, driver):
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_a_cancel_at_any_point_frees_the_device(folder, driver):
-    driver.wish(wait_milliseconds=10)
+    driver.fake(wait_milliseconds=10)
     for seconds in (0, 0.01, 0.05, 0.1, 0.15, 0.2, 0.3):
         with anyio.move_on_after(seconds):
             async with moe_sdk.load(folder, backend="vulkan") as model:
@@ -140,14 +140,14 @@ async def test_a_cancel_at_any_point_frees_the_device(folder, driver):
 
 
 @pytest.mark.parametrize(
-    ("wishes", "options", "cause"),
+    ("fakes", "options", "cause"),
     [
         ({"no_addresses": 1}, {}, r"device 0 \(.*\): it lacks buffer device addresses"),
         ({}, {"devices": [0, 9]}, r"device 9 cannot be used \(device 0 .*: usable"),
     ],
 )
-async def test_without_a_usable_device_the_error_says_why(folder, driver, wishes, options, cause):
-    driver.wish(**wishes)
+async def test_without_a_usable_device_the_error_says_why(folder, driver, fakes, options, cause):
+    driver.fake(**fakes)
     with pytest.raises(moe_sdk.BackendError, match=cause):
         await logits_of(folder, [1], backend="vulkan", **options)
     assert (await moe_sdk.inspect(folder, backend="auto", **options)).backend == "cpu"

@@ -26,7 +26,7 @@ async def test_auto_never_picks_a_software_device(folder, monkeypatch):
 
 
 async def test_auto_measures_and_leaves_a_slow_device_out(folder, driver):
-    driver.wish(type=DISCRETE, wait_milliseconds=6)
+    driver.fake(type=DISCRETE, wait_milliseconds=6)
     submissions = driver.submissions
     plan = await moe_sdk.inspect(folder, backend="auto")
     assert driver.submissions > submissions
@@ -36,7 +36,7 @@ async def test_auto_measures_and_leaves_a_slow_device_out(folder, driver):
 
 @pytest.mark.parametrize("kind", [DISCRETE, INTEGRATED])
 async def test_the_plan_holds_what_is_allocated(folder, driver, kind):
-    driver.wish(type=kind)
+    driver.fake(type=kind)
     async with moe_sdk.load(folder, kv_dtype="f32") as model:
         alone = model.stats().resident_bytes
     async with on_device(folder) as model:
@@ -55,7 +55,7 @@ async def test_the_plan_holds_what_is_allocated(folder, driver, kind):
 @pytest.mark.reference
 async def test_layers_that_do_not_fit_stay_on_the_cpu(tmp_path, driver):
     made = tiny.llama(num_hidden_layers=8, intermediate_size=1024)
-    driver.wish(type=DISCRETE, heap_bytes=12 << 20)
+    driver.fake(type=DISCRETE, heap_bytes=12 << 20)
     async with on_device(tiny.save(made, tmp_path)) as model:
         count = len(model.plan.devices[0].layers)
         assert 0 < count < 8

@@ -90,10 +90,10 @@ async def test_a_head_drafts_on_the_cpu_from_what_the_device_worked_out(tmp_path
 async def test_a_cancelled_prompt_leaves_no_stale_page(kind, driver):
     async with on_device(kind) as model:
         session = raw_session(model, tiny.random_ids(400))
-        driver.wish(wait_milliseconds=30)
+        driver.fake(wait_milliseconds=30)
         with anyio.move_on_after(0.04) as scope:
             await session.prefill()
-        driver.wish(wait_milliseconds=0)
+        driver.fake(wait_milliseconds=0)
         assert scope.cancelled_caught
         session.rewind(20)
         session.append(PROMPT)
@@ -123,7 +123,7 @@ async def test_sessions_that_outgrow_the_devices_pages_attend_on_the_cpu(kind, m
 
 @pytest.mark.parametrize("loser", ["few", "many"])
 async def test_prefill_and_decode_may_run_on_different_sides(kind, loser, monkeypatch, driver):
-    driver.wish(type=DISCRETE)
+    driver.fake(type=DISCRETE)
     pretend_speed(monkeypatch, **{loser: 2})
     async with on_device(kind, backend="auto") as model:
         (device,) = model.plan.devices

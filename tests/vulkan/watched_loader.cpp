@@ -16,12 +16,12 @@
 
 using Figure = std::atomic<int64_t>;
 
-// Tests reach these by name. A wish of 0 asks for nothing.
+// Tests reach these by name. A value of 0 fakes nothing.
 extern "C" {
 Figure complaints, submissions, recordings, objects, device_bytes, pinned_bytes, largest_allocation;
-Figure wish_type, wish_heap_bytes, wish_buffer_bytes, wish_no_addresses, wish_wait_milliseconds;
-Figure wish_device_bytes, wish_largest_pinned, wish_loss_at_wait, wish_refusal_at_submission;
-Figure wish_silent_loss_at_submission;
+Figure fake_type, fake_heap_bytes, fake_buffer_bytes, fake_no_addresses, fake_wait_milliseconds;
+Figure fake_device_bytes, fake_largest_pinned, fake_loss_at_wait, fake_refusal_at_submission;
+Figure fake_silent_loss_at_submission;
 }
 
 namespace {
@@ -88,14 +88,14 @@ void DestroyInstance(VkInstance instance, const VkAllocationCallbacks* allocator
 
 void GetPhysicalDeviceProperties(VkPhysicalDevice device, VkPhysicalDeviceProperties* properties) {
   REAL(vkGetPhysicalDeviceProperties)(device, properties);
-  if (wish_type > 0) properties->deviceType = static_cast<VkPhysicalDeviceType>(wish_type.load());
-  if (wish_buffer_bytes > 0) properties->limits.maxStorageBufferRange = wish_buffer_bytes;
+  if (fake_type > 0) properties->deviceType = static_cast<VkPhysicalDeviceType>(fake_type.load());
+  if (fake_buffer_bytes > 0) properties->limits.maxStorageBufferRange = fake_buffer_bytes;
 }
 
 void GetPhysicalDeviceFeatures2(VkPhysicalDevice device, VkPhysicalDeviceFeatures2* features) {
   REAL(vkGetPhysicalDeviceFeatures2)(device, features);
   for (auto* each = static_cast<VkBaseOutStructure*>(features->pNext); each; each = each->pNext) {
-    if (wish_no_addresses && each->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES) {
+    if (fake_no_addresses && each->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES) {
       reinterpret_cast<VkPhysicalDeviceVulkan12Features*>(each)->bufferDeviceAddress = VK_FALSE;
     }
   }
@@ -104,10 +104,10 @@ void GetPhysicalDeviceFeatures2(VkPhysicalDevice device, VkPhysicalDeviceFeature
 void GetPhysicalDeviceMemoryProperties2(VkPhysicalDevice device,
                                         VkPhysicalDeviceMemoryProperties2* memory) {
   REAL(vkGetPhysicalDeviceMemoryProperties2)(device, memory);
-  if (wish_heap_bytes == 0) return;
-  for (VkMemoryHeap& heap : memory->memoryProperties.memoryHeaps) heap.size = wish_heap_bytes;
+  if (fake_heap_bytes == 0) return;
+  for (VkMemoryHeap& heap : memory->memoryProperties.memoryHeaps) heap.size = fake_heap_bytes;
   if (auto* budget = static_cast<VkPhysicalDeviceMemoryBudgetPropertiesEXT*>(memory->pNext)) {
-    std::fill_n(budget->heapBudget, VK_MAX_MEMORY_HEAPS, wish_heap_bytes.load());
+    std::fill_n(budget->heapBudget, VK_MAX_MEMORY_HEAPS, fake_heap_bytes.load());
     std::fill_n(budget->heapUsage, VK_MAX_MEMORY_HEAPS, 0);
   }
 }
@@ -116,8 +116,8 @@ VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info,
                         const VkAllocationCallbacks* allocator, VkDeviceMemory* memory) {
   const auto bytes = static_cast<int64_t>(info->allocationSize);
   const bool pinned = static_cast<const VkMemoryAllocateFlagsInfo*>(info->pNext)->flags == 0;
-  if (pinned ? wish_largest_pinned > 0 && bytes > wish_largest_pinned
-             : wish_device_bytes > 0 && device_bytes + bytes > wish_device_bytes) {
+  if (pinned ? fake_largest_pinned > 0 && bytes > fake_largest_pinned
+             : fake_device_bytes > 0 && device_bytes + bytes > fake_device_bytes) {
     return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   }
   const VkResult result = REAL(vkAllocateMemory)(device, info, allocator, memory);
@@ -144,17 +144,17 @@ VkResult BeginCommandBuffer(VkCommandBuffer commands, const VkCommandBufferBegin
 }
 
 VkResult QueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo* batches, VkFence fence) {
-  if (is_now(wish_refusal_at_submission)) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  if (is_now(fake_refusal_at_submission)) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   ++submissions;
   std::vector<VkSubmitInfo> passed(batches, batches + count);
-  if (is_now(wish_silent_loss_at_submission)) passed.back().commandBufferCount = 0;
+  if (is_now(fake_silent_loss_at_submission)) passed.back().commandBufferCount = 0;
   return REAL(vkQueueSubmit)(queue, count, passed.data(), fence);
 }
 
 VkResult WaitSemaphores(VkDevice device, const VkSemaphoreWaitInfo* info, uint64_t timeout) {
-  std::this_thread::sleep_for(std::chrono::milliseconds(wish_wait_milliseconds));
+  std::this_thread::sleep_for(std::chrono::milliseconds(fake_wait_milliseconds));
   const VkResult result = REAL(vkWaitSemaphores)(device, info, timeout);
-  return is_now(wish_loss_at_wait) ? VK_ERROR_DEVICE_LOST : result;
+  return is_now(fake_loss_at_wait) ? VK_ERROR_DEVICE_LOST : result;
 }
 
 }  // namespace

@@ -6,4 +6,4 @@ import anyio
 async def until(condition, seconds=60):
     with anyio.fail_after(seconds):
         while not condition():
-            await anyio.sleep(0.005)
+            await anyio.sleep(0.001)
