@@ -68,7 +68,7 @@ def _own_share(before: _Clocks, after: _Clocks) -> float:
     """The part of the time between two ticks that a machine with free cores would take too."""
     ran = _growth(before.running, after.running)
     waited = _growth(before.waiting_for_a_core, after.waiting_for_a_core)
-    python = {thread.native_id for thread in threading.enumerate()} & ran.keys()
+    python = ran.keys() & {thread.native_id or 0 for thread in threading.enumerate()}
     # A Python thread that loses its core may hold the GIL.
     gap = after.wall - before.wall - (after.stolen - before.stolen)
     gap -= sum(waited[thread] for thread in python)
@@ -85,7 +85,8 @@ async def longest_stall(work: Callable[[], Awaitable[object]], *, own: bool = Fa
     With `own`, which needs Linux, the delays that the machine causes are left out.
     """
     read = _Clocks.read if own else lambda: _Clocks(time.perf_counter(), 0, {}, {})
-    gaps, is_done = [], False
+    gaps: list[float] = []
+    is_done = False
 
     async def tick(before: _Clocks) -> None:
         while not (is_done and gaps):
