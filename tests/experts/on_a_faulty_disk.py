@@ -14,10 +14,10 @@ from tests.support.caches import (
     Since,
     cached,
     reads_ended,
-    until,
 )
 from tests.support.measures import same_bits
 from tests.support.sessions import assert_idle, continuation, ids_of, logits_of, raw_session
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -98,6 +98,7 @@ async def test_a_cancel_does_not_wait_for_a_slow_read(sparse, disk):
         # Only the reads that had begun are finished.
         disk.delay_microseconds, begun = 0, disk.reads
         await until(lambda: since.bytes_read > 0)
+        await reads_ended()
         await assert_idle(model)
         assert disk.reads == begun
         reply = await session.generate(max_tokens=5, ignore_eos=True)

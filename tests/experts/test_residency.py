@@ -103,7 +103,8 @@ async def test_background_warming_spares_a_later_prefetch(sparse):
     async with cached(sparse, 70) as model:
         model.experts.warm(KEYS[:-8])
         assert await model.experts.prefetch(KEYS[-8:]) == 8
-        await until(lambda: model.stats().bytes_read > 68 * STORED_EXPERT_BYTES)
+        await until(lambda: not model._loaded.prefetcher._running)
+        assert model.stats().bytes_read > 68 * STORED_EXPERT_BYTES
         await assert_idle(model)
         since = Since(model)
         await model.experts.prefetch(KEYS[-8:])

@@ -29,7 +29,9 @@ PROMPT, TOKENS = "Why is the sky blue?", 24
 
 
 def run(*command, cwd=None):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # The second would make NumPy use instructions that an emulated CPU lacks.
+    dropped = ("PYTHONPATH", "OPENBLAS_CORETYPE")
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
     done = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, timeout=BUILD_SECONDS, check=False
     )
