@@ -49,7 +49,10 @@ bool is_now(Figure& countdown) { return countdown > 0 && --countdown == 0; }
 VkBool32 complain(VkDebugUtilsMessageSeverityFlagBitsEXT /*severity*/,
                   VkDebugUtilsMessageTypeFlagsEXT /*type*/,
                   const VkDebugUtilsMessengerCallbackDataEXT* data, void* /*user*/) {
-  ++complaints;
+  // Debian 12's layer can wait for its own bookkeeping of a timeline semaphore in vain, and
+  // then reports a bug in itself: KhronosGroup/Vulkan-ValidationLayers, pull request 8519.
+  const std::string_view name = data->pMessageIdName != nullptr ? data->pMessageIdName : "";
+  if (name != "UNASSIGNED-VkSemaphore-state-timeout") ++complaints;
   std::fprintf(stderr, "%s\n", data->pMessage);
   return VK_FALSE;
 }
