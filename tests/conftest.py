@@ -11,6 +11,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import hypothesis
 import pytest
+import pytest_timeout
 
 import moe_sdk
 from tests.support import chats, families, plain_llama, reference, tiny
@@ -135,6 +136,15 @@ def pytest_collection_modifyitems(config, items):
         return asked not in SUITES or asked == next(filter(item.get_closest_marker, SUITES), asked)
 
     items[:] = filter(is_wanted, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """pytest-timeout stops its timer at a failure, and then a teardown could hang for ever."""
+    item.ihook.pytest_timeout_cancel_timer(item=item)
+    settings = pytest_timeout.get_env_settings(item.config)
+    if settings.timeout:
+        item.ihook.pytest_timeout_set_timer(item=item, settings=settings)
 
 
 def pytest_collection_finish(session):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -376,7 +377,7 @@ async def test_leaving_a_call_leaves_the_engine_idle(chat, say, sessions, closed
         with pytest.raises(asyncio.CancelledError):
             await task
     await until(lambda: sessions[0] in closed)
-    await assert_idle(chat._host.loaded)
+    await chat._host.loop().acall(partial(assert_idle, chat._host.loaded))
     assert sessions[0].reply is None or sessions[0].reply.finish_reason is None
     with pytest.raises(moe_sdk.ClosedError):
         sessions[0].stream()

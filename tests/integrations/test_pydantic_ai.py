@@ -3,6 +3,7 @@
 import asyncio
 import json
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -253,7 +254,7 @@ async def test_cancelling_leaves_the_engine_idle(
                 await stream.cancel()
         assert stream.response.state == "interrupted"
     await until(lambda: sessions[0] in closed)
-    await assert_idle(local._host.loaded)
+    await local._host.loop().acall(partial(assert_idle, local._host.loaded))
     assert sessions[0].reply.finish_reason is None
     with pytest.raises(moe_sdk.ClosedError):
         sessions[0].stream()
