@@ -93,6 +93,10 @@ const char* moe_isa_name(int32_t index) {
   return index >= 0 && static_cast<size_t>(index) < tables.size() ? tables[index]->isa : nullptr;
 }
 
+moe_status moe_count_performance_cores(int32_t* count, moe_message* error) {
+  return guarded(*error, [&] { *count = moe::platform::performance_cores().count; });
+}
+
 moe_status moe_engine_create(const moe_engine_options* options, moe_engine** engine,
                              moe_message* error) {
   return guarded(*error,

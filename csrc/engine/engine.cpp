@@ -25,8 +25,13 @@ Engine::Engine(const moe_engine_options& options)
       budget_(std::make_shared<Budget>(options.memory_bytes)),
       events_(std::make_shared<Events>(options.wake_socket)) {
   require(threads_ >= 1 && threads_ <= 1024, "threads must be from 1 to 1024");
-  pool_.emplace(threads_);
-  thread_ = std::thread([this] { serve(); });
+  platform::PerformanceCores cores = platform::performance_cores();
+  if (threads_ > cores.count) cores = {};  // whoever asks for more threads wants the others too
+  pool_.emplace(threads_, cores);
+  thread_ = std::thread([this, cores] {
+    platform::keep_to(cores);
+    serve();
+  });
 }
 
 void Engine::post(Task task, Lane lane, const std::atomic<float>* weight) {

@@ -88,6 +88,8 @@ typedef struct {
 
 /* The instruction sets that this build and this CPU share, fastest first; NULL past the last. */
 const char* moe_isa_name(int32_t index);
+/* How many physical cores are of the faster kind; 0 if this process has only one kind. */
+moe_status moe_count_performance_cores(int32_t* count, moe_message* error);
 
 moe_status moe_engine_create(const moe_engine_options* options, moe_engine** engine,
                              moe_message* error);

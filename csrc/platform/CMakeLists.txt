@@ -1,5 +1,5 @@
 # Apart from the rest of the core, so that the system's headers and macros reach no other file.
-add_library(moe_platform STATIC cpu.cpp file.cpp)
+add_library(moe_platform STATIC cores.cpp cpu.cpp file.cpp)
 target_link_libraries(moe_platform PUBLIC moe_settings Threads::Threads)
 if(WIN32)
   target_sources(moe_platform PRIVATE windows.cpp windows_file.cpp windows_text.cpp)

@@ -2,7 +2,8 @@
 //
 // Each thread starts on its own contiguous share, which keeps its reads of weights sequential, and
 // then steals from the far end of the others'. A job ends when its pieces are done, not when every
-// thread has shown up, so a thread that has been preempted outside a piece delays nobody.
+// thread has shown up, so a thread that has been preempted outside a piece delays nobody. A job
+// wakes no more threads than it has pieces.
 #pragma once
 
 #include <atomic>
@@ -10,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "platform/cores.h"
 #include "support/function_ref.h"
 
 namespace moe {
@@ -18,7 +20,8 @@ class ThreadPool {
  public:
   using Job = FunctionRef<void(int piece, int thread)>;
 
-  explicit ThreadPool(int threads);
+  // The other threads keep to `cores`, if it has any.
+  explicit ThreadPool(int threads, const platform::PerformanceCores& cores = {});
   ~ThreadPool();
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
@@ -49,8 +52,12 @@ class ThreadPool {
   };
   struct alignas(128) Share {
     std::atomic<Range> range{Range{0, 0}};
+    std::atomic<uint32_t> generation{0};  // of the last job that wanted this share's thread
+    std::atomic<bool> asleep{false};
   };
+  static constexpr int kSharesPerWord = 64;
 
+  void wake(int threads);
   int claim(int share, bool from_front);
   void take_part(int thread);
   void serve(int thread);
@@ -59,9 +66,12 @@ class ThreadPool {
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   const Job* job_ = nullptr;  // read only by a thread that holds one of its pieces
-  alignas(128) std::atomic<uint32_t> generation_{0};
-  std::atomic<bool> stopping_{false};
+  uint32_t generation_ = 0;
+  // A bit for each share with pieces left, so that a thief need not read every share's cache line.
+  std::vector<std::atomic<uint64_t>> unclaimed_;
+  alignas(128) std::atomic<bool> stopping_{false};
   std::atomic<bool> resting_{false};
+  alignas(128) std::atomic<int> sleepers_{0};
   alignas(128) std::atomic<int> unfinished_{0};
 };
 

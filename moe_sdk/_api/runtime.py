@@ -17,7 +17,7 @@ from moe_sdk._base.progress import ProgressCallback
 from moe_sdk._loader.load import Host, load_model, plan_model
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native.devices import Devices
-from moe_sdk._native.engine import Engine
+from moe_sdk._native.engine import Engine, default_threads
 from moe_sdk._planner.plan import Plan
 from moe_sdk._scheduler.memory import Memory
 from moe_sdk._types.load_options import (
@@ -86,7 +86,7 @@ class Runtime:
             raise ClosedError("a Runtime can be entered only once; make a new one")
         default_bytes = int(hardware.available_memory() * _DEFAULT_SHARE_OF_MEMORY)
         self._engine = Engine(
-            threads=self._threads or hardware.usable_cores(),
+            threads=self._threads or default_threads(),
             memory_bytes=self._memory_bytes or default_bytes,
             isa=self._isa,
         )

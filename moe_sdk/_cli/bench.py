@@ -21,6 +21,7 @@ from moe_sdk._cli import common
 from moe_sdk._cli.config import Config, Settings, is_given, with_model_options
 from moe_sdk._cli.loading import load_with_progress
 from moe_sdk._cli.output import json_text
+from moe_sdk._native.engine import default_threads
 
 Results: TypeAlias = dict[str, dict[str, Any]]
 """The figures of "prefill" and "decode", as `bench --json` prints them."""
@@ -100,9 +101,9 @@ class Trial:
 
 
 def thread_counts() -> list[int]:
-    """The default comes first. Fewer threads can win if memory is the limit, or cores differ."""
+    """The default comes first. Fewer threads can win if memory is the limit."""
     cores = hardware.usable_cores()
-    counts = [cores, cores - 1, cores * 3 // 4, cores // 2, cores // 4]
+    counts = [default_threads(), cores, cores - 1, cores * 3 // 4, cores // 2, cores // 4]
     if cores == psutil.cpu_count(logical=False) and hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
     return [count for count in dict.fromkeys(counts) if count]

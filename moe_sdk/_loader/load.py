@@ -104,12 +104,15 @@ async def _planned(
         if options.structured_output:
             check_can_constrain(assets)
         tokenizer_bytes = assets.tokenizer._memory_bytes if assets.tokenizer else 0
+        mixtures = program.mixtures().values()
         wanted = PlacementOptions(
             experts=options.experts,
             cache_bytes=options.expert_cache_bytes,
             context_length=options.context_length,
             longest_context=program.model.context_length,
             host_bytes=tokenizer_bytes + table_bytes(assets) * options.structured_output,
+            threads=engine.threads,
+            sparsity=max((len(each.experts) / each.top_k for each in mixtures), default=1),
         )
         fitter = await make_fitter(program, native, wanted, host.devices)
         budget_bytes = await _free_bytes(engine, host.memory, fitter.on_host)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from moe_sdk._base import hardware
 from moe_sdk._base.concurrency import Signal
 from moe_sdk._base.errors import BackendError, ClosedError
 from moe_sdk._native.binding import call, create, error_from, ffi, lib
@@ -34,6 +35,13 @@ def instruction_sets() -> list[str]:
     """The instruction sets that both this build and this CPU have, fastest first."""
     names = itertools.takewhile(bool, map(lib.moe_isa_name, itertools.count()))
     return [ffi.string(name).decode() for name in names]
+
+
+def default_threads() -> int:
+    """One for each usable core, and only the performance cores if there are two kinds."""
+    fast, usable = ffi.new("int32_t *"), hardware.usable_cores()
+    call(lib.moe_count_performance_cores, fast)
+    return min(usable, int(fast[0]) or usable)
 
 
 def _draw(raw: "_Event") -> Draw:

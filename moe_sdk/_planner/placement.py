@@ -7,9 +7,12 @@ from moe_sdk._base.errors import MemoryBudgetError
 from moe_sdk._types.load_options import ExpertMode
 
 STEP_TOKEN_CHOICES = (512, 1024, 2048, 4096)
-# From disk, each step of a prompt reads nearly every Expert, so longer steps are worth this share
-# of the memory that the cache would have had.
+# Each step of a prompt reads nearly every Expert, so longer steps are worth this share of the
+# memory that is left.
 _SHARE_FOR_LONGER_STEPS = 1 / 32
+# A core takes about as long to multiply a weight by one token as memory takes to deliver it. With
+# this many tokens for each Expert and thread, reading them from RAM is a small part of a step.
+_TOKENS_PER_EXPERT_AND_THREAD = 4
 # "auto" holds every Expert only if that leaves room for this much context.
 _AMPLE_TOKENS = 8192
 
@@ -55,6 +58,9 @@ class PlacementOptions:
     context_length: int | None
     longest_context: int
     host_bytes: int
+    threads: int
+    sparsity: float
+    """A layer's Experts, over those that a token uses."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -113,15 +119,17 @@ def place(footprint: Footprint, options: PlacementOptions, budget_bytes: int) ->
     def extra_state_bytes(step_tokens: int) -> int:
         return footprint.state_bytes(0, step_tokens) - footprint.state_bytes(0)
 
-    step_tokens = shortest
-    if on_demand and cache_bytes(spare_bytes) < footprint.full_cache_bytes:
-        step_tokens = max(
-            tokens
-            for tokens in footprint.scratch_bytes
-            if extra_bytes(tokens) + extra_state_bytes(tokens)
-            <= (spare_bytes - least_state_bytes) * _SHARE_FOR_LONGER_STEPS
-            and tokens <= max(shortest, options.context_length or options.longest_context)
-        )
+    useful_tokens: float = options.context_length or options.longest_context
+    if not (on_demand and cache_bytes(spare_bytes) < footprint.full_cache_bytes):
+        enough = _TOKENS_PER_EXPERT_AND_THREAD * options.threads * options.sparsity
+        useful_tokens = min(useful_tokens, 1.5 * enough)  # which picks the nearest choice
+    allowed_bytes = max(0, spare_bytes - least_state_bytes) * _SHARE_FOR_LONGER_STEPS
+    step_tokens = max(
+        tokens
+        for tokens in footprint.scratch_bytes
+        if extra_bytes(tokens) + extra_state_bytes(tokens) <= allowed_bytes
+        and tokens <= max(shortest, useful_tokens)
+    )
     spare_bytes -= extra_bytes(step_tokens)
     room_bytes = spare_bytes - footprint.state_bytes(0, step_tokens)
     tokens_that_fit = room_bytes // footprint.page_bytes * footprint.page_tokens

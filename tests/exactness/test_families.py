@@ -38,7 +38,7 @@ def expected(source):
     return anyio.run(lambda: logits_of(source, IDS, threads=1))
 
 
-@pytest.mark.parametrize(("chunk", "threads"), [(1, 3), (2, 5), (3, 1), (37, 2), (255, 3)])
+@pytest.mark.parametrize(("chunk", "threads"), [(1, 3), (2, 7), (3, 1), (37, 2), (255, 32)])
 async def test_chunks_and_threads_change_nothing(source, expected, chunk, threads, monkeypatch):
     async with moe_sdk.load(source, threads=threads) as model:
         use_chunks(monkeypatch, chunk)

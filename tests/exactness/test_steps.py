@@ -1,5 +1,7 @@
 """A position's logits are the same bits however they come to be computed."""
 
+from functools import partial
+
 import anyio
 import pytest
 
@@ -7,7 +9,17 @@ import moe_sdk
 from moe_sdk._native.engine import instruction_sets
 from tests.support import tiny
 from tests.support.measures import same_bits
-from tests.support.sessions import GREEDY, continuation, ids_of, logits_of, raw_session, use_chunks
+from tests.support.sessions import (
+    GREEDY,
+    SEEDED,
+    continuation,
+    ids_of,
+    logits_of,
+    raw_session,
+    together,
+    use_chunks,
+)
+from tests.support.turns import answer, bits
 
 pytestmark = pytest.mark.anyio
 
@@ -36,11 +48,22 @@ def source(request, folder, tmp_path_factory):
 
 @pytest.mark.parametrize("kv_dtype", ["f16", "bf16", "f32"])
 async def test_the_thread_count_changes_nothing(source, kv_dtype):
-    one, two, three = [
-        await logits_of(source, IDS, threads=threads, kv_dtype=kv_dtype) for threads in (1, 2, 3)
-    ]
-    assert same_bits(one, two)
-    assert same_bits(one, three)
+    one = await logits_of(source, IDS, threads=1, kv_dtype=kv_dtype)
+    for threads in (2, 7, 32):
+        assert same_bits(await logits_of(source, IDS, threads=threads, kv_dtype=kv_dtype), one)
+
+
+async def test_a_long_session_among_short_ones_is_the_same_on_any_threads(source):
+    async def replies(threads):
+        async with moe_sdk.load(source, threads=threads) as model:
+            lengths = (1000, 600, *range(1, 35))
+            sessions = [raw_session(model, tiny.random_ids(count, count)) for count in lengths]
+            for session in sessions:
+                await session.prefill()
+            done = await together(*(partial(answer, each, sampling=SEEDED) for each in sessions))
+            return [bits(tokens) for tokens in done]
+
+    assert await replies(1) == await replies(7) == await replies(32)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -81,3 +81,16 @@ async def test_the_command_prints_a_table_or_json(sparse, anyio_backend):
         "devices": [],
         "device_notes": list(plan.device_notes),
     }
+
+
+async def test_many_threads_get_longer_steps_on_a_sparse_model(tmp_path):
+    made = tiny.granite(num_local_experts=64, num_experts_per_tok=2, max_position_embeddings=8192)
+    source = tiny.save_gguf(made, tmp_path / "model.gguf")
+
+    async def step_tokens(**options):
+        return (await moe_sdk.inspect(source, **{"memory": "4GiB"} | options)).step_tokens
+
+    assert [await step_tokens(threads=count) for count in (2, 8, 32)] == [512, 1024, 4096]
+    assert await step_tokens(threads=32, context_length=2048) == 2048
+    least = (await moe_sdk.inspect(source, threads=32, experts="eager")).least_budget_bytes
+    assert await step_tokens(threads=32, experts="eager", memory=least) == 512

@@ -3,7 +3,7 @@ target_link_libraries(moe_generated PUBLIC moe_core)
 
 add_executable(moe_tests
   concurrency_test.cpp engine_test.cpp kernels_test.cpp main.cpp malformed_test.cpp
-  time_shares_test.cpp)
+  threads_test.cpp time_shares_test.cpp)
 option(MOE_COUNT_ALLOCATIONS "Replace operator new, which ThreadSanitizer does not allow" ON)
 if(MOE_COUNT_ALLOCATIONS)
   target_sources(moe_tests PRIVATE allocation_test.cpp)

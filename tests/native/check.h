@@ -12,6 +12,7 @@ void check(bool holds, const std::string& claim);
 
 void test_kernels();
 void test_allocation();
+void test_threads();
 void test_time_shares();
 // Each of these takes the seed of a plan.
 void test_engine(uint32_t seed);

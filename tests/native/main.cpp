@@ -37,6 +37,7 @@ int main(int count, char** values) {
   for (const char* isa : arguments) wanted += isa + std::string(" ");
   moe::tests::check(wanted.empty() || wanted == offered, "the CPU offers " + wanted);
   if (!engine_only) moe::tests::test_kernels();
+  moe::tests::test_threads();
   moe::tests::test_time_shares();
 #ifdef MOE_COUNT_ALLOCATIONS
   moe::tests::test_allocation();

@@ -3,6 +3,7 @@
 #include <winsock2.h>
 #else
 #include <netinet/in.h>
+#include <sched.h>
 #include <sys/socket.h>
 #endif
 
@@ -12,10 +13,12 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <numeric>
 #include <random>
 #include <thread>
 #include <vector>
 
+#include "platform/cores.h"
 #include "platform/file.h"
 #include "platform/library.h"
 #include "platform/memory.h"
@@ -211,6 +214,64 @@ void test_waking() {
   check(recv(reader, &byte, 1, 0) == 1 && byte == 0, "a wake arrives");
 }
 
+void test_this_machines_cores() {
+  const PerformanceCores cores = performance_cores();
+  const auto cpus = static_cast<int>(std::thread::hardware_concurrency());
+  check(cores.count >= 0 && cores.count < cpus, "the performance cores are not all the cores");
+}
+
+#ifdef __linux__
+void test_kinds_of_core(const fs::path& folder) {
+  const auto write = [](const fs::path& path, const std::string& text) {
+    fs::create_directories(path.parent_path());
+    std::ofstream(path) << text << '\n';
+  };
+  const auto cpu = [](const fs::path& root, int id) {
+    return root / "devices/system/cpu" / ("cpu" + std::to_string(id));
+  };
+  const auto ids = [](int first, int end) {
+    std::vector<int> all(end - first);
+    std::iota(all.begin(), all.end(), first);
+    return all;
+  };
+  const auto finds = [](const fs::path& root, const std::vector<int>& allowed, int count,
+                        const std::vector<int>& expected) {
+    const PerformanceCores cores = performance_cores(root.string(), allowed);
+    return cores.count == count && cores.ids == expected;
+  };
+
+  // Six cores with two threads each, and eight with one. The fast ones are not all first.
+  const fs::path intel = folder / "intel";
+  write(intel / "devices/cpu_core/cpus", "0-9,18,19");
+  for (int id = 0; id < 20; ++id) {
+    const std::string pair = std::to_string(id & ~1) + "-" + std::to_string(id | 1);
+    write(cpu(intel, id) / "topology/thread_siblings_list",
+          id < 10 || id > 17 ? pair : std::to_string(id));
+    write(cpu(intel, id) / "cpu_capacity", "1024");
+  }
+  check(finds(intel, ids(0, 20), 6, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 18, 19}),
+        "Intel's kinds of core");
+  check(finds(intel, ids(7, 13), 2, {7, 8, 9}), "only the allowed cores count");
+  check(finds(intel, ids(10, 18), 0, {}), "efficiency cores alone are all alike");
+
+  const fs::path arm = folder / "arm";
+  const int capacities[] = {280, 280, 280, 855, 855, 855, 855, 1024};
+  for (int id = 0; id < 8; ++id)
+    write(cpu(arm, id) / "cpu_capacity", std::to_string(capacities[id]));
+  check(finds(arm, ids(0, 8), 5, ids(3, 8)), "Arm's kinds of core");
+  check(finds(folder / "nothing", ids(0, 8), 0, {}), "cores are alike unless the system says not");
+
+  std::thread([] {
+    const int here = sched_getcpu();
+    keep_to({1, {here}});
+    cpu_set_t set;
+    check(sched_getaffinity(0, sizeof set, &set) == 0 && CPU_COUNT(&set) == 1 &&
+              CPU_ISSET(here, &set),
+          "a thread keeps to its cores");
+  }).join();
+}
+#endif
+
 }  // namespace
 }  // namespace moe::platform
 
@@ -224,6 +285,10 @@ int main() {
   test_libraries();
   test_threads();
   test_waking();
+  test_this_machines_cores();
+#ifdef __linux__
+  test_kinds_of_core(folder);
+#endif
   fs::remove_all(folder);
   std::cout << "platform - " << failures << " failed\n";
   return failures == 0 ? 0 : 1;

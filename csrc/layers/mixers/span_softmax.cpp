@@ -4,13 +4,6 @@
 #include <cmath>
 
 namespace moe {
-namespace {
-
-// With fewer tasks than this for each thread, threads share out spans as well.
-constexpr int kTasksPerThread = 4;
-constexpr int kSlotsPerThread = 5 * kTasksPerThread;
-
-}  // namespace
 
 SpanSoftmax::SpanSoftmax(int value_size, int task_queries, const Vector* sinks)
     : value_size_(value_size),
@@ -19,80 +12,73 @@ SpanSoftmax::SpanSoftmax(int value_size, int task_queries, const Vector* sinks)
       task_floats_(task_queries * query_floats_) {}
 
 void SpanSoftmax::take_scratch(Arena& arena, const Limits& limits) {
-  slots_ = kSlotsPerThread * limits.threads;
-  partials_ = arena.take<float>(slots_ * task_floats_);
+  const size_t threads = limits.threads;
+  thread_partials_ = arena.take<float>(2 * threads * task_floats_);
+  long_totals_ = arena.take<float>(SpanSplit::kTasksPerThread * threads * task_floats_);
+  slots_ = arena.take<float>(SpanSplit::kSlotsPerThread * threads * task_floats_);
+  long_tasks_ = arena.take<SpanSplit::LongTask>(SpanSplit::kTasksPerThread * threads);
 }
 
-void SpanSoftmax::start(const Work& work, int task, float* totals) const {
+void SpanSoftmax::start(const Work& work, int task, int query, float* total) const {
   const int width = kernels::padded(value_size_);
-  for (int q = 0, count = work.extent(task).queries; q < count; ++q, totals += query_floats_) {
-    std::fill_n(totals, width, 0.0F);
-    totals[width] = sinks_ != nullptr ? sinks_->values[work.head(task, q).number] : -INFINITY;
-    totals[width + 1] = sinks_ != nullptr ? 1 : 0;
-  }
+  std::fill_n(total, width, 0.0F);
+  total[width] = sinks_ != nullptr ? sinks_->values[work.head(task, query).number] : -INFINITY;
+  total[width + 1] = sinks_ != nullptr ? 1 : 0;
 }
 
-void SpanSoftmax::merge(const Compute& compute, int queries, float* totals,
-                        const float* partials) const {
-  for (size_t at = 0; at < queries * query_floats_; at += query_floats_) {
-    compute.kernels.merge_partial(totals + at, partials + at, value_size_);
-  }
+void SpanSoftmax::finish(const Work& work, int task, int query, const float* total) const {
+  const float inverse = 1 / total[kernels::padded(value_size_) + 1];
+  std::transform(total, total + value_size_, work.head(task, query).output,
+                 [inverse](float value) { return value * inverse; });
 }
 
-void SpanSoftmax::finish(const Work& work, int task, const float* totals) const {
-  for (int q = 0, count = work.extent(task).queries; q < count; ++q, totals += query_floats_) {
-    const float inverse = 1 / totals[kernels::padded(value_size_) + 1];
-    std::transform(totals, totals + value_size_, work.head(task, q).output,
-                   [inverse](float value) { return value * inverse; });
-  }
-}
-
-void SpanSoftmax::run_by_task(const Compute& compute, const Work& work) const {
-  compute.pool.run(work.tasks, [&](int task, int thread) {
-    const Extent extent = work.extent(task);
-    float* totals = slot(2 * thread);
-    start(work, task, totals);
-    for (int span = extent.first_span; span < extent.end_span; ++span) {
-      work.attend(task, span, thread, slot(2 * thread + 1));
-      merge(compute, extent.queries, totals, slot(2 * thread + 1));
+void SpanSoftmax::run_whole(const Compute& compute, const Work& work, int task, int thread) const {
+  const Extent extent = work.extent(task);
+  float* totals = thread_partials_ + 2 * thread * task_floats_;
+  float* partials = totals + task_floats_;
+  for (int q = 0; q < extent.queries; ++q) start(work, task, q, totals + q * query_floats_);
+  for (int span = extent.first_span; span < extent.end_span; ++span) {
+    work.attend(task, span, thread, partials);
+    for (size_t at = 0; at < extent.queries * query_floats_; at += query_floats_) {
+      compute.kernels.merge_partial(totals + at, partials + at, value_size_);
     }
-    finish(work, task, totals);
+  }
+  for (int q = 0; q < extent.queries; ++q) finish(work, task, q, totals + q * query_floats_);
+}
+
+// One piece for each query, since a round may hold the spans of only one task.
+void SpanSoftmax::merge_round(const Compute& compute, const Work& work, const SpanSplit& split,
+                              int round) const {
+  int queries = 0;
+  for (const auto& each : split.long_tasks()) queries = std::max(queries, each.extent.queries);
+  const auto tasks = static_cast<int>(split.long_tasks().size());
+  compute.pool.run(tasks * queries, [&](int piece, int /*thread*/) {
+    const SpanSplit::LongTask& owner = split.long_tasks()[piece / queries];
+    const int query = piece % queries;
+    if (query >= owner.extent.queries) return;
+    float* total = long_totals_ + piece / queries * task_floats_ + query * query_floats_;
+    const int64_t end = std::min(owner.end(), split.end(round));
+    for (int64_t number = std::max(owner.first, split.first(round)); number < end; ++number) {
+      if (number == owner.first) start(work, owner.task, query, total);
+      const float* partials = slots_ + (number - split.first(round)) * task_floats_;
+      compute.kernels.merge_partial(total, partials + query * query_floats_, value_size_);
+      if (number + 1 == owner.end()) finish(work, owner.task, query, total);
+    }
   });
 }
 
-// In rounds of as many spans as there are slots for. The first slots are the tasks' totals.
-void SpanSoftmax::run_by_span(const Compute& compute, const Work& work, int spans) const {
-  for (int done = 0; done < spans;) {
-    const int count = std::min(slots_ / work.tasks - 1, spans - done);
-    compute.pool.run(work.tasks * count, [&](int piece, int thread) {
-      const Extent extent = work.extent(piece / count);
-      const int span = extent.first_span + done + piece % count;
-      if (span < extent.end_span)
-        work.attend(piece / count, span, thread, slot(work.tasks + piece));
-    });
-    compute.pool.run(work.tasks, [&](int task, int /*thread*/) {
-      const Extent extent = work.extent(task);
-      if (done == 0) start(work, task, slot(task));
-      for (int i = 0; i < count && extent.first_span + done + i < extent.end_span; ++i) {
-        merge(compute, extent.queries, slot(task), slot(work.tasks + task * count + i));
-      }
-      if (done + count == spans) finish(work, task, slot(task));
-    });
-    done += count;
-  }
-}
-
 void SpanSoftmax::run(const Compute& compute, const Work& work) const {
-  int spans = 1;
-  if (compute.pool.size() > 1 && work.tasks < kTasksPerThread * compute.pool.size()) {
-    for (int task = 0; task < work.tasks; ++task) {
-      spans = std::max(spans, work.extent(task).end_span - work.extent(task).first_span);
-    }
-  }
-  if (spans > 1) {
-    run_by_span(compute, work, spans);
-  } else {
-    run_by_task(compute, work);
+  const SpanSplit split(work.tasks, work.extent, compute.pool.size(), long_tasks_);
+  for (int round = 0; round < split.rounds(); ++round) {
+    compute.pool.run(split.pieces(round), [&](int index, int thread) {
+      const SpanSplit::Piece piece = split.piece(round, index);
+      if (piece.slot < 0) {
+        run_whole(compute, work, piece.task, thread);
+      } else if (piece.first_span < piece.end_span) {
+        work.attend(piece.task, piece.first_span, thread, slots_ + piece.slot * task_floats_);
+      }
+    });
+    merge_round(compute, work, split, round);
   }
 }
 

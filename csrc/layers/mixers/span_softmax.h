@@ -1,9 +1,9 @@
-// Shares attention out among threads, and joins its spans into one softmax.
+// Runs the pieces of attention on the pool, and joins its spans into one softmax.
 //
-// A task is some queries that read the same keys. Its spans are merged in order whether one thread
-// ran them all or many did.
+// A task's spans are merged in order whether one thread ran them all or many did.
 #pragma once
 
+#include "layers/mixers/span_split.h"
 #include "layers/operations/block.h"
 #include "weights/matrix.h"
 
@@ -11,11 +11,7 @@ namespace moe {
 
 class SpanSoftmax {
  public:
-  struct Extent {
-    int first_span;
-    int end_span;
-    int queries;
-  };
+  using Extent = SpanSplit::Extent;
   struct Head {
     int number;
     float* output;
@@ -34,19 +30,21 @@ class SpanSoftmax {
   void run(const Compute& compute, const Work& work) const;
 
  private:
-  float* slot(int index) const { return partials_ + index * task_floats_; }
-  void start(const Work& work, int task, float* totals) const;
-  void merge(const Compute& compute, int queries, float* totals, const float* partials) const;
-  void finish(const Work& work, int task, const float* totals) const;
-  void run_by_task(const Compute& compute, const Work& work) const;
-  void run_by_span(const Compute& compute, const Work& work, int spans) const;
+  void start(const Work& work, int task, int query, float* total) const;
+  void finish(const Work& work, int task, int query, const float* total) const;
+  void run_whole(const Compute& compute, const Work& work, int task, int thread) const;
+  void merge_round(const Compute& compute, const Work& work, const SpanSplit& split,
+                   int round) const;
 
   int value_size_;
   const Vector* sinks_;
   size_t query_floats_;
   size_t task_floats_;
-  float* partials_ = nullptr;
-  int slots_ = 0;
+  // Each of these has task_floats_ for each of its items.
+  float* thread_partials_ = nullptr;  // two for each thread
+  float* long_totals_ = nullptr;
+  float* slots_ = nullptr;
+  SpanSplit::LongTask* long_tasks_ = nullptr;
 };
 
 }  // namespace moe
