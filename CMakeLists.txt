@@ -3,7 +3,8 @@ project(moe_sdk LANGUAGES C CXX)
 
 option(MOE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
 option(MOE_VULKAN "Build the Vulkan backend, if its headers and glslc are installed" ON)
-option(MOE_EMULATE_AVX512 "For tests: build the AVX-512 kernels over SIMDe, to run on AVX2" OFF)
+set(MOE_EMULATE "" CACHE STRING
+  "For tests: build these x86 instruction sets over SIMDe, to run on AVX2")
 set(MOE_INSTRUCTION_SETS "" CACHE STRING
   "For tests: build only these kernels, such as scalar;avx2. Empty means all for the processor")
 set(MOE_BATCH_SIZE 12 CACHE STRING

@@ -75,54 +75,60 @@ add_subdirectory(vulkan)
 # These files spend most of their time in the same headers.
 set_target_properties(moe_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${MOE_BATCH_SIZE})
 
-# Compiles every kernel once more, in the namespace `isa`, with the flags that follow.
-function(add_instruction_set isa)
+set(codebook_kernels kernels/formats/i_quants.cpp)
+set(integer_kernels ${codebook_kernels}
+  kernels/formats/k_quants.cpp
+  kernels/formats/plain.cpp
+  kernels/formats/scaled.cpp
+  kernels/formats/tables.cpp)
+set(all_kernels ${integer_kernels}
+  kernels/attention.cpp
+  kernels/float_matmul.cpp
+  kernels/recurrences.cpp
+  kernels/rows.cpp
+  kernels/table.cpp)
+
+# Compiles a list of kernels once more, in the namespace `isa`, with the flags that follow.
+function(add_instruction_set isa kernels)
   if(MOE_INSTRUCTION_SETS AND NOT isa IN_LIST MOE_INSTRUCTION_SETS)
     return()
   endif()
-  add_library(moe_${isa} OBJECT
-    kernels/attention.cpp
-    kernels/float_matmul.cpp
-    kernels/formats/i_quants.cpp
-    kernels/formats/k_quants.cpp
-    kernels/formats/plain.cpp
-    kernels/formats/scaled.cpp
-    kernels/formats/tables.cpp
-    kernels/recurrences.cpp
-    kernels/rows.cpp
-    kernels/table.cpp)
+  add_library(moe_${isa} OBJECT ${${kernels}})
   target_link_libraries(moe_${isa} PRIVATE moe_settings)
-  target_compile_options(moe_${isa} PRIVATE ${ARGN})
-  if(MOE_ROLL_LOOPS OR (MOE_EMULATE_AVX512 AND isa STREQUAL avx512))
-    target_compile_options(moe_${isa} PRIVATE
-      -include ${PROJECT_SOURCE_DIR}/tests/native/rolled_loops.h)
+  set(tests ${PROJECT_SOURCE_DIR}/tests/native)
+  if(isa IN_LIST MOE_EMULATE)
+    set(emulated 1)
+    target_compile_options(moe_${isa} PRIVATE ${avx2_flags} -O1 -include${tests}/x86_shim.h)
+  else()
+    set(emulated 0)
+    target_compile_options(moe_${isa} PRIVATE ${ARGN})
+  endif()
+  if(MOE_ROLL_LOOPS OR emulated)
+    target_compile_options(moe_${isa} PRIVATE -include${tests}/rolled_loops.h)
   endif()
   target_compile_definitions(moe_${isa} PRIVATE
     MOE_ISA=${isa} MOE_ISA_HEADER="kernels/isa/${isa}.h")
   target_sources(moe_core PRIVATE $<TARGET_OBJECTS:moe_${isa}>)
-  set_property(SOURCE kernels/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS MOE_HAS_${isa})
+  set_property(SOURCE kernels/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+    MOE_HAS_${isa} MOE_EMULATES_${isa}=${emulated})
 endfunction()
 
-add_instruction_set(scalar)
+add_instruction_set(scalar all_kernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
   if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # There GCC aligns the stack to 16 bytes only, yet spills wider vectors with aligned moves.
     list(APPEND avx2_flags -Wa,-muse-unaligned-vector-move)
   endif()
-  add_instruction_set(avx2 ${avx2_flags})
-  if(MOE_EMULATE_AVX512)
-    set(shim MOE_EMULATE_AVX512="${PROJECT_SOURCE_DIR}/tests/native/avx512_shim.h")
-    add_instruction_set(avx512 ${avx2_flags} -O1)
-    target_compile_definitions(moe_avx512 PRIVATE ${shim})
-    set_property(SOURCE kernels/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${shim})
-  else()
-    add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  endif()
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_instruction_set(avx2 all_kernels ${avx2_flags})
+  add_instruction_set(avxvnni integer_kernels ${avx2_flags} -mavxvnni)
+  add_instruction_set(avx512 all_kernels ${avx512_flags})
+  add_instruction_set(avx512vbmi codebook_kernels ${avx512_flags} -mavx512vbmi)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
-  add_instruction_set(neon -march=armv8.2-a+dotprod)
+  add_instruction_set(neon all_kernels -march=armv8.2-a+dotprod)
   if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-    add_instruction_set(sve2 -march=armv8.2-a+dotprod+sve2 -msve-vector-bits=128)
+    add_instruction_set(sve2 all_kernels -march=armv8.2-a+dotprod+sve2 -msve-vector-bits=128)
   endif()
 endif()
 

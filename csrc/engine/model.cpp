@@ -10,8 +10,6 @@
 namespace moe {
 namespace {
 
-// Each needs several rows as wide as the vocabulary, and drawing is a small part of a step.
-constexpr int kMostSamplers = 4;
 constexpr uint64_t kProgressBytes = uint64_t{32} << 20;
 
 ModelFiles files_of(const moe_model_options& options) {
@@ -38,7 +36,7 @@ Model::Model(const Engine& engine, const moe_model_options& options)
       weights_({engine.kernels(), files_}),
       experts_{ExpertCatalog({engine.kernels(), files_}), nullptr},
       network_(options.network, kv_format_of(engine, options), threads_, weights_, experts_),
-      samplers_(std::min(threads_, kMostSamplers)),
+      samplers_(std::min(threads_, Network::kLogitRows)),
       driver_(engine.driver()) {}
 
 Model::~Model() {

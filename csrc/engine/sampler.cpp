@@ -4,25 +4,23 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
+#include "kernels/hash.h"
 #include "support/error.h"
 
 namespace moe {
 namespace {
 
-// SplitMix64's finaliser.
-uint64_t scramble(uint64_t value) {
-  value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
-  value = (value ^ value >> 27) * 0x94D049BB133111EB;
-  return value ^ value >> 31;
-}
-
-uint64_t hash(uint64_t key, uint64_t index) {
-  return scramble(key + (index + 1) * 0x9E3779B97F4A7C15);
-}
+using kernels::hash;
+using kernels::scramble;
 
 // Strictly between 0 and 1.
 double uniform(uint64_t bits) { return (static_cast<double>(bits >> 12) + 0.5) * 0x1p-52; }
+
+// No token of weight 1 waits longer, since -log(2^-53) is less. The best token has that weight.
+constexpr float kLongestWait = 37;
 
 void rule_out(std::span<const uint32_t> mask, std::span<float> scores) {
   for (size_t first = 0; first < scores.size(); first += 32) {
@@ -61,16 +59,17 @@ void Sampler::take_scratch(Arena& arena, int vocabulary_size) {
   const size_t size = kernels::padded(vocabulary_size);
   scores_ = arena.take<float>(size);
   weights_ = arena.take<float>(size);
-  counts_ = arena.take<int32_t>(size);
-  candidates_ = arena.take<Candidate>(size);
+  tokens_ = arena.take<int32_t>(size);
 }
 
 void Sampler::penalise(const Sampling& sampling, std::span<const int32_t> history) const {
   // Calls apply(score, count) once for each different token.
   const auto for_each_seen = [&](std::span<const int32_t> tokens, auto apply) {
-    for (const int32_t token : tokens) ++counts_[token];
+    int32_t* counts = tokens_;
+    for (const int32_t token : tokens) counts[token] = 0;
+    for (const int32_t token : tokens) ++counts[token];
     for (const int32_t token : tokens) {
-      const int count = std::exchange(counts_[token], 0);
+      const int count = std::exchange(counts[token], 0);
       if (count == 0 || token >= sampling.token_limit || scores_[token] == -INFINITY) continue;
       scores_[token] = std::clamp(apply(scores_[token], count), -FLT_MAX, FLT_MAX);
     }
@@ -92,53 +91,57 @@ void Sampler::penalise(const Sampling& sampling, std::span<const int32_t> histor
   }
 }
 
-// The `count` highest scores, best first. A heap of those so far turns most tokens away at once.
-std::span<Sampler::Candidate> Sampler::best(int vocabulary, int count) const {
-  const std::span<Candidate> heap(candidates_, std::min(count, vocabulary));
+// Orders tokens best first, and the lower id first among equals.
+auto Sampler::better() const {
+  return [scores = scores_](int32_t a, int32_t b) {
+    return scores[a] != scores[b] ? scores[a] > scores[b] : a < b;
+  };
+}
+
+// The `count` best tokens, in order. A heap of those so far turns most tokens away at once.
+std::span<int32_t> Sampler::best(int vocabulary, int count) const {
+  const std::span<int32_t> heap(tokens_, std::min(count, vocabulary));
   if (heap.empty()) return heap;
-  int token = 0;
-  for (Candidate& candidate : heap) candidate = {scores_[token], token}, ++token;
-  std::make_heap(heap.begin(), heap.end());
-  for (; token < vocabulary; ++token) {
-    if (scores_[token] <= heap.front().score) continue;
-    std::pop_heap(heap.begin(), heap.end());
-    heap.back() = {scores_[token], token};
-    std::push_heap(heap.begin(), heap.end());
+  std::iota(heap.begin(), heap.end(), 0);
+  std::make_heap(heap.begin(), heap.end(), better());
+  float worst = scores_[heap.front()];
+  for (auto token = static_cast<int32_t>(heap.size()); token < vocabulary; ++token) {
+    if (scores_[token] <= worst) continue;
+    std::pop_heap(heap.begin(), heap.end(), better());
+    heap.back() = token;
+    std::push_heap(heap.begin(), heap.end(), better());
+    worst = scores_[heap.front()];
   }
-  std::sort_heap(heap.begin(), heap.end());
+  std::sort_heap(heap.begin(), heap.end(), better());
   return heap;
 }
 
 // Applies temperature, top_k, top_p and min_p, in that order. Weights are relative to the best
-// token's, which is 1.
-std::span<Sampler::Candidate> Sampler::shortlist(const kernels::Kernels& kernels,
-                                                 const Sampling& sampling, float largest) const {
+// token's, which is 1. Tokens that cannot win the race of `key` may be left out too.
+std::span<int32_t> Sampler::shortlist(const kernels::Kernels& kernels, const Sampling& sampling,
+                                      float largest, uint64_t key) const {
   const int vocabulary = sampling.token_limit;
   const float sharpness = std::clamp(1 / sampling.temperature, FLT_MIN, FLT_MAX);
   double total = kernels.exponentials(scores_, vocabulary, largest, sharpness, weights_);
 
-  std::span<Candidate> kept;
+  std::span<int32_t> kept;
   if (sampling.top_k > 0 && sampling.top_k < vocabulary) {
     kept = best(vocabulary, sampling.top_k);
     total = 0;
-    for (const Candidate& candidate : kept) total += weights_[candidate.token];
+    for (const int32_t token : kept) total += weights_[token];
   } else {
     // Tokens this light cannot be in the nucleus even all together, so they need no sorting.
     const auto light = static_cast<float>((1 - sampling.top_p) * total / vocabulary / 2);
     const float least = std::max({light, sampling.min_p, FLT_MIN});
-    size_t count = 0;
-    for (int token = 0; token < vocabulary; ++token) {
-      candidates_[count] = {scores_[token], token};
-      count += weights_[token] >= least ? 1 : 0;
-    }
-    kept = {candidates_, count};
+    const float longest_wait = sampling.top_p == 1 ? kLongestWait : INFINITY;
+    kept = {tokens_, kernels.contenders({weights_, vocabulary, least, key, longest_wait}, tokens_)};
     if (sampling.top_p == 1) return kept;
-    std::sort(kept.begin(), kept.end());
+    std::sort(kept.begin(), kept.end(), better());
   }
 
   size_t count = 0;
   for (double mass = 0; count < kept.size() && mass < sampling.top_p * total; ++count) {
-    const float weight = weights_[kept[count].token];
+    const float weight = weights_[kept[count]];
     if (weight < sampling.min_p) break;
     mass += weight;
   }
@@ -157,8 +160,8 @@ Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const S
     const float largest = kernels.maximum(scores_, vocabulary);
     const double total = kernels.exponentials(scores_, vocabulary, largest, 1, weights_);
     normaliser = largest + std::log(total);
-    for (const Candidate& rival : best(vocabulary, sampling.top_logprobs)) {
-      result.top[result.top_count++] = {rival.token, static_cast<float>(rival.score - normaliser)};
+    for (const int32_t rival : best(vocabulary, sampling.top_logprobs)) {
+      result.top[result.top_count++] = {rival, static_cast<float>(scores_[rival] - normaliser)};
     }
   }
 
@@ -172,14 +175,14 @@ Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const S
   } else {
     const uint64_t key = hash(scramble(sampling.seed), history.size());
     double least_time = INFINITY;
-    for (const Candidate& candidate : shortlist(kernels, sampling, largest)) {
-      const double weight = weights_[candidate.token];
-      const double chance = uniform(hash(key, candidate.token));
+    for (const int32_t token : shortlist(kernels, sampling, largest, key)) {
+      const double weight = weights_[token];
+      const double chance = uniform(hash(key, token));
       // The waiting time is at least `chance`, which spares nearly every logarithm.
       if (weight == 0 || chance >= least_time * weight) continue;
       if (const double time = -std::log1p(-chance) / weight; time < least_time) {
         least_time = time;
-        winner = candidate.token;
+        winner = token;
       }
     }
   }

@@ -39,25 +39,15 @@ class Sampler {
             std::span<const int32_t> history, std::span<const uint32_t> mask) const;
 
  private:
-  struct Candidate {
-    float score;
-    int32_t token;
-
-    // Best first, and the lower id first among equals.
-    bool operator<(const Candidate& other) const {
-      return score != other.score ? score > other.score : token < other.token;
-    }
-  };
-
   void penalise(const Sampling& sampling, std::span<const int32_t> history) const;
-  std::span<Candidate> best(int vocabulary, int count) const;
-  std::span<Candidate> shortlist(const kernels::Kernels& kernels, const Sampling& sampling,
-                                 float largest) const;
+  auto better() const;
+  std::span<int32_t> best(int vocabulary, int count) const;
+  std::span<int32_t> shortlist(const kernels::Kernels& kernels, const Sampling& sampling,
+                               float largest, uint64_t key) const;
 
   float* scores_ = nullptr;
   float* weights_ = nullptr;
-  int32_t* counts_ = nullptr;  // all zero between draws
-  Candidate* candidates_ = nullptr;
+  int32_t* tokens_ = nullptr;  // each token's count for the penalties, and then the candidates
 };
 
 }  // namespace moe

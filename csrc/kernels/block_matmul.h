@@ -14,10 +14,11 @@ inline constexpr int kDirectTokens = smaller(4, kBlockTokens);
 inline constexpr int kTileStrips = 2;
 inline constexpr int kTileColumns = 512;
 
-// Adds one group of each strip, the one that starts at `column`, to the sums of each token.
+// Adds one group of each strip, the one that starts at `column`, to the sums of each token. It
+// calls before(word) ahead of each word's products.
 template <Shape S, int Strips, int Tokens>
 inline void add_group(const Group<S>* groups, const QuantizedBlock* const (&inputs)[Tokens],
-                      unsigned column, F32 (&sums)[Strips][Tokens]) {
+                      unsigned column, F32 (&sums)[Strips][Tokens], auto&& before) {
   const unsigned block = column / QuantizedBlock::kWidth;
   const unsigned first = S.weights == QuantizedBlock::kWidth ? 0 : column % QuantizedBlock::kWidth;
   const unsigned part = S.weights == QuantizedBlock::kWidth ? 0 : 1 + first / S.weights;
@@ -28,6 +29,7 @@ inline void add_group(const Group<S>* groups, const QuantizedBlock* const (&inpu
     unroll<Strips>([&](int s) { dots[s][t].total = correction; });
   });
   unroll<S.words()>([&](auto word) {
+    before(word);
     unroll<Tokens>([&](int t) {
       unroll<Strips>([&](int s) {
         dots[s][t].template add<word>(groups[s].codes[word], inputs[t][block].codes + first);
@@ -55,15 +57,17 @@ template <class F, int Tokens>
 MOE_KERNEL void multiply_direct(const Product& product) {
   const QuantizedBlock* inputs[Tokens];
   unroll<Tokens>([&](int t) { inputs[t] = input_of<QuantizedBlock>(product, t); });
-  // Beyond the whole block, since a decoder may start at either end of it.
-  Prefetcher ahead(product.weights + kBlockBytes<F> * kLanes + 1024);
+  static_assert(kPrefetchBytes > kBlockBytes<F> * kLanes, "a decoder may start at a block's end");
+  Prefetcher ahead(product.weights + kPrefetchBytes);
   Block block{product.weights};
   for (int row = 0; row < kRowGroup; row += kLanes) {
     F32 sums[1][Tokens] = {};
     for (int column = 0; column < product.columns; column += F::kWeights) {
       F::decode(block, [&](int index, const Group<F::kShape>& group) {
-        ahead.advance<kGroupBytes<F>>();
-        add_group(&group, inputs, column + index * F::kShape.weights, sums);
+        // A line at a time, since a burst of prefetches read a tenth more slowly on Zen 5.
+        add_group(&group, inputs, column + index * F::kShape.weights, sums, [&](auto word) {
+          ahead.advance_part<kGroupBytes<F>, word, F::kShape.words()>();
+        });
       });
       block.bytes += kBlockBytes<F> * kLanes;
     }
@@ -116,7 +120,7 @@ MOE_KERNEL void multiply_tile(const Product& product, Tile<S>& tile, int first_t
     for (int offset = 0; offset < fetch_bytes; offset += kCacheLine) {
       __builtin_prefetch(tile.upcoming + index * fetch_bytes + offset, 0, 2);
     }
-    add_group(tile.groups[index], inputs, index * S.weights, sums);
+    add_group(tile.groups[index], inputs, index * S.weights, sums, [](int) {});
   }
   unroll<Tokens>([&](int t) {
     float* outputs = output_of(product, first_token + t, tile.row);

@@ -6,20 +6,36 @@
 
 namespace moe::kernels {
 
-#define MOE_DECLARE_TABLE(isa) \
-  namespace isa {              \
-  extern const Kernels kTable; \
+#define MOE_DECLARE_TABLE(isa)              \
+  namespace isa {                           \
+  extern const Kernels kTable;              \
+  std::span<const Format> float_formats();  \
+  std::span<const Format> plain_formats();  \
+  std::span<const Format> table_formats();  \
+  std::span<const Format> k_formats();      \
+  std::span<const Format> i_formats();      \
+  std::span<const Format> scaled_formats(); \
   }
 MOE_DECLARE_TABLE(scalar)
 MOE_DECLARE_TABLE(avx2)
+MOE_DECLARE_TABLE(avxvnni)
 MOE_DECLARE_TABLE(avx512)
+MOE_DECLARE_TABLE(avx512vbmi)
 MOE_DECLARE_TABLE(neon)
 MOE_DECLARE_TABLE(sve2)
 
 namespace {
 
+// An extension of a set compiles only the formats that gain by it, and shares all else.
+[[maybe_unused]] Kernels extended(Kernels base, const char* isa,
+                                  std::span<const FormatFamily> families) {
+  base.isa = isa;
+  base.format_families = families;
+  return base;
+}
+
 struct Tables {
-  std::array<const Kernels*, 4> items{};
+  std::array<const Kernels*, 5> items{};
   size_t count = 0;
 
   void add(const Kernels& table, bool supported) {
@@ -30,10 +46,22 @@ struct Tables {
 Tables detect() {
   [[maybe_unused]] const platform::CpuFeatures cpu = platform::cpu_features();
   Tables tables;
-#ifdef MOE_EMULATE_AVX512
-  tables.add(avx512::kTable, cpu.avx2);
-#elif defined(MOE_HAS_avx512)
-  tables.add(avx512::kTable, cpu.avx512_vnni);
+#ifdef MOE_HAS_avx512vbmi
+  static constexpr FormatFamily kWithVbmi[] = {avx512::float_formats, avx512::plain_formats,
+                                               avx512::table_formats, avx512::k_formats,
+                                               avx512vbmi::i_formats, avx512::scaled_formats};
+  static const Kernels vbmi = extended(avx512::kTable, "avx512vbmi", kWithVbmi);
+  tables.add(vbmi, MOE_EMULATES_avx512vbmi ? cpu.avx2 : cpu.avx512_vbmi);
+#endif
+#ifdef MOE_HAS_avx512
+  tables.add(avx512::kTable, MOE_EMULATES_avx512 ? cpu.avx2 : cpu.avx512_vnni);
+#endif
+#ifdef MOE_HAS_avxvnni
+  static constexpr FormatFamily kWithVnni[] = {avx2::float_formats,    avxvnni::plain_formats,
+                                               avxvnni::table_formats, avxvnni::k_formats,
+                                               avxvnni::i_formats,     avxvnni::scaled_formats};
+  static const Kernels vnni = extended(avx2::kTable, "avxvnni", kWithVnni);
+  tables.add(vnni, MOE_EMULATES_avxvnni ? cpu.avx2 : cpu.avx_vnni);
 #endif
 #ifdef MOE_HAS_avx2
   tables.add(avx2::kTable, cpu.avx2);

@@ -17,15 +17,20 @@ struct Stretch {
   size_t strip_bytes;
   int first_column;
   int columns;
-  const float* scales;      // for each row, if the format has them
-  const uint8_t* upcoming;  // as many bytes from here are fetched meanwhile
+  ptrdiff_t lead_bytes;  // the stretch that lies this far on is fetched meanwhile
+  const float* scales;   // for each row, if the format has them
 };
 
 template <class F>
-inline F32 widen(const uint8_t* weights, int index, const float* scales) {
+inline F32 scales_of(const Stretch& stretch, int row) {
+  if constexpr (F::kScaled) return load<F32>(stretch.scales + row) * F::kUnit;
+  return F32{};
+}
+
+template <class F>
+inline F32 widen(const uint8_t* weights, int index, F32 scales) {
   const F32 weight = F::weight({weights}, index);
-  if constexpr (F::kScaled) return weight * load<F32>(scales);
-  return weight;
+  return F::kScaled ? weight * scales : weight;
 }
 
 template <class F, int Tokens>
@@ -36,9 +41,11 @@ MOE_KERNEL void multiply_stretch(const Product& product, const Stretch& stretch,
   unroll<Tokens>(
       [&](int t) { inputs[t] = input_of<float>(product, first_token + t) + stretch.first_column; });
 
-  Prefetcher ahead(stretch.upcoming);
+  const ptrdiff_t lead_bytes = first_token == 0 ? stretch.lead_bytes : 0;
   for (int row = 0; row < kRowGroup; row += kAtOnce * kLanes) {
     const uint8_t* weights = stretch.weights + row / kLanes * stretch.strip_bytes;
+    F32 scales[kAtOnce];
+    unroll<kAtOnce>([&](int s) { scales[s] = scales_of<F>(stretch, row + s * kLanes); });
     F32 sums[kAtOnce][Tokens];
     unroll<Tokens>([&](int t) {
       const float* outputs = output_of(product, first_token + t, row);
@@ -47,12 +54,14 @@ MOE_KERNEL void multiply_stretch(const Product& product, const Stretch& stretch,
       });
     });
     for (int column = 0; column < stretch.columns; column += F::kWeights) {
-      ahead.advance<kAtOnce * kStepBytes>();
+      if (kStepBytes == kCacheLine || column / F::kWeights % (kCacheLine / kStepBytes) == 0) {
+        for (int s = 0; s < kAtOnce; ++s)
+          __builtin_prefetch(weights + s * stretch.strip_bytes + lead_bytes);
+      }
       unroll<F::kWeights>([&](int index) {
         F32 widened[kAtOnce];
         unroll<kAtOnce>([&](int s) {
-          widened[s] = widen<F>(weights + s * stretch.strip_bytes, index,
-                                F::kScaled ? stretch.scales + row + s * kLanes : nullptr);
+          widened[s] = widen<F>(weights + s * stretch.strip_bytes, index, scales[s]);
         });
         unroll<Tokens>([&](int t) {
           const F32 input = splat(inputs[t][column + index]);
@@ -75,11 +84,29 @@ void multiply_tokens(const Product& product, const Stretch& stretch) {
   });
 }
 
+// Calls body(stretch) for each run of `width` columns. The next group's codes are `group_bytes` on.
+template <class F>
+void in_stretches(const uint8_t* codes, size_t group_bytes, int columns, int width, auto&& body) {
+  const auto count = (columns + width - 1) / width;
+  const auto step_bytes = static_cast<int>(row_bytes<F>(width)) * kLanes;
+  const int lead = (kPrefetchBytes - 1) / (step_bytes * kStrips) + 1;
+  for (int index = 0; index < count; ++index) {
+    const int upcoming = index + lead;
+    body(Stretch{codes + static_cast<size_t>(index) * step_bytes, row_bytes<F>(columns) * kLanes,
+                 index * width, smaller(width, columns - index * width),
+                 upcoming / count * static_cast<ptrdiff_t>(group_bytes) +
+                     (upcoming % count - index) * static_cast<ptrdiff_t>(step_bytes),
+                 nullptr});
+  }
+}
+
+// Only the first run of tokens fetches the next stretch, which for few tokens must be close.
 template <class F>
 void multiply_floats(const Product& product) {
-  const size_t strip_bytes = row_bytes<F>(product.columns) * kLanes;
-  multiply_tokens<F>(product, {product.weights, strip_bytes, 0, product.columns, nullptr,
-                               product.weights + smaller(4, kStrips) * strip_bytes});
+  const int stretch_bytes = product.tokens <= kFloatTokens ? 8 << 10 : 64 << 10;
+  const int width = stretch_bytes / (kRowGroup * kBlockBytes<F>)*F::kWeights;
+  in_stretches<F>(product.weights, group_bytes<F>(product.columns), product.columns, width,
+                  [&](const Stretch& stretch) { multiply_tokens<F>(product, stretch); });
 }
 
 template <class F>
@@ -157,11 +184,12 @@ MOE_KERNEL void interleave_fp8(const Stored& stored, uint8_t* group) {
 
 MOE_KERNEL void widen_fp8(const Stretch& stretch, F32 (&tile)[kStrips][kTileColumns]) {
   for (int s = 0; s < kStrips; ++s) {
+    const F32 scales = scales_of<Fp8>(stretch, s * kLanes);
     for (int column = 0; column < stretch.columns; column += Fp8::kWeights) {
       const uint8_t* weights = stretch.weights + s * stretch.strip_bytes + column * kLanes;
-      unroll<Fp8::kWeights>([&](int index) {
-        tile[s][column + index] = widen<Fp8>(weights, index, stretch.scales + s * kLanes);
-      });
+      __builtin_prefetch(weights + stretch.lead_bytes);
+      unroll<Fp8::kWeights>(
+          [&](int index) { tile[s][column + index] = widen<Fp8>(weights, index, scales); });
     }
   }
 }
@@ -169,29 +197,23 @@ MOE_KERNEL void widen_fp8(const Stretch& stretch, F32 (&tile)[kStrips][kTileColu
 // Decoding costs more than multiplying, so for many tokens it is done once, into a tile in L1.
 void multiply_fp8(const Product& product) {
   const uint8_t* codes = product.weights + scale_bytes(product.columns);
-  const uint8_t* next_group = product.weights + fp8_group_bytes(product.columns);
-  for (int first = 0; first < product.columns; first += kTileColumns) {
-    Stretch stretch{codes + first * kLanes,
-                    row_bytes<Fp8>(product.columns) * kLanes,
-                    first,
-                    smaller(kTileColumns, product.columns - first),
-                    scales_at(product.weights, first),
-                    next_group + first * kRowGroup};
-    if (product.tokens <= kFloatTokens) {
-      multiply_tokens<Fp8>(product, stretch);
-      continue;
-    }
+  const size_t bytes = fp8_group_bytes(product.columns);
+  in_stretches<Fp8>(codes, bytes, product.columns, kTileColumns, [&](Stretch stretch) {
+    stretch.scales = scales_at(product.weights, stretch.first_column);
+    Prefetcher(reinterpret_cast<const uint8_t*>(stretch.scales) + bytes).advance<4 * kRowGroup>();
+    if (product.tokens <= kFloatTokens) return multiply_tokens<Fp8>(product, stretch);
     F32 tile[kStrips][kTileColumns];
     widen_fp8(stretch, tile);
-    stretch.weights = reinterpret_cast<const uint8_t*>(tile);
-    stretch.strip_bytes = sizeof tile[0];
-    multiply_tokens<Float32>(product, stretch);
-  }
+    multiply_tokens<Float32>(product, {reinterpret_cast<const uint8_t*>(tile), sizeof tile[0],
+                                       stretch.first_column, stretch.columns, 0, nullptr});
+  });
 }
 
 void read_fp8_row(const uint8_t* group, int columns, int row, float* values) {
   read_float_row<Fp8>(group + scale_bytes(columns), columns, row, values);
-  for (int column = 0; column < columns; ++column) values[column] *= scales_at(group, column)[row];
+  for (int column = 0; column < columns; ++column) {
+    values[column] *= scales_at(group, column)[row] * Fp8::kUnit;
+  }
 }
 
 }  // namespace

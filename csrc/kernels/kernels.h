@@ -170,9 +170,20 @@ struct SoftmaxMean {
   float total[kRowGroup];
 };
 
+// A draw among tokens. Token i waits for at least hash(key, i) / 2^64 / weights[i].
+struct Race {
+  const float* weights;  // padded with zeros
+  int tokens;
+  float least_weight;  // above zero
+  uint64_t key;
+  float longest_wait;
+};
+
+using FormatFamily = std::span<const Format> (*)();
+
 struct Kernels {
   const char* isa;
-  std::span<std::span<const Format> (*const)()> format_families;
+  std::span<const FormatFamily> format_families;
   std::span<const KvFormat> (*kv_formats)();
   void (*merge_partial)(float* total, const float* partial, int head_size);
   void (*quantize)(const float* values, int width, QuantizedBlock* blocks);
@@ -190,6 +201,8 @@ struct Kernels {
   float (*maximum)(const float* values, int width);
   // out = exp((values - shift) * scale); returns the sum. The padding must be -infinity.
   float (*exponentials)(const float* values, int width, float shift, float scale, float* out);
+  // Lists the tokens that weigh enough and may not wait too long, in order. Returns their count.
+  size_t (*contenders)(const Race& race, int32_t* tokens);
 };
 
 // The tables that this CPU can run, fastest first.

@@ -1,4 +1,5 @@
 // Kernels over one padded row of activations.
+#include "kernels/hash.h"
 #include "kernels/simd.h"
 #include "kernels/table.h"
 
@@ -105,6 +106,37 @@ MOE_KERNEL float exponentials(const float* values, int width, float shift, float
     return sum + weight;
   });
   return total.sum();
+}
+
+MOE_KERNEL size_t contenders(const Race& race, int32_t* tokens) {
+  // Even tokens and odd ones are hashed apart, so that their top words interleave with no shuffle.
+  constexpr int kPairs = larger(1, kLanes / 2);
+  using U64 = uint64_t __attribute__((vector_size(8 * kPairs)));
+  U64 offsets;
+  for (int pair = 0; pair < kPairs; ++pair) offsets[pair] = race.key + (2 * pair + 1) * kHashStep;
+
+  size_t count = 0;
+  for (int first = 0; first < race.tokens; first += kRowGroup) {
+    U32 found{};
+    unroll<kRowGroup / kLanes>([&](int v) {
+      const int token = first + v * kLanes;
+      const F32 weights = load<F32>(race.weights + token);
+      I32 contends = weights >= race.least_weight;
+      if (race.longest_wait < kInfinity) {
+        const U64 even = offsets + static_cast<uint64_t>(token) * kHashStep;
+        const U64 tops = scramble(even) >> 32 | scramble(even + kHashStep) >> 32 << 32;
+        contends &= to_float(load<U32>(&tops) >> 8) * 0x1p-24F <= weights * race.longest_wait;
+      }
+      U32 bits;
+      for (int lane = 0; lane < kLanes; ++lane) bits[lane] = 1U << (v * kLanes + lane);
+      found |= as<U32>(contends) & bits;
+    });
+    for (auto rest = static_cast<uint32_t>(sum_lanes(as<I32>(found))); rest != 0;
+         rest &= rest - 1) {
+      tokens[count++] = first + __builtin_ctz(rest);
+    }
+  }
+  return count;
 }
 
 }  // namespace moe::kernels::MOE_ISA

@@ -15,6 +15,9 @@ namespace moe::kernels::MOE_ISA {
 
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr int kCacheLine = 64;
+// How far ahead weights are fetched. A server's core needs this much in flight to read at its
+// speed.
+inline constexpr int kPrefetchBytes = 6144;
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
@@ -68,13 +71,23 @@ class Prefetcher {
 
   template <int Bytes>
   void advance() {
-    unroll<Bytes / kCacheLine>([&](int line) { __builtin_prefetch(next_ + line * kCacheLine); });
+    // Not in a lambda: GCC deletes calls to a function that does nothing but prefetch.
+    for (int line = 0; line < Bytes / kCacheLine; ++line)
+      __builtin_prefetch(next_ + line * kCacheLine);
     next_ += Bytes / kCacheLine * kCacheLine;
     end_ += Bytes;
     if (Bytes % kCacheLine != 0 && next_ < end_) {
       __builtin_prefetch(next_);
       next_ += kCacheLine;
     }
+  }
+
+  // All the parts together advance by `Bytes`.
+  template <int Bytes, int Part, int Parts>
+  void advance_part() {
+    constexpr int kLines = Bytes / kCacheLine;
+    constexpr int kWhole = (Part + 1) * kLines / Parts - Part * kLines / Parts;
+    advance<kWhole * kCacheLine + (Part == 0 ? Bytes % kCacheLine : 0)>();
   }
 
  private:

@@ -3,7 +3,7 @@
 // A block keeps its stored bytes and its fields keep their stored order, but each field is
 // followed by the same field of the strip's other rows. A decoder therefore reads like scalar
 // code for one row, at the offsets that the format's specification gives, and no kernel ever
-// sums across lanes. With one lane, this is exactly the stored layout.
+// sums across lanes. With one lane, this is the stored layout, unless the format recodes its bits.
 #pragma once
 
 #include "kernels/simd.h"
@@ -94,7 +94,7 @@ inline void interleave_strip(const uint8_t* rows, size_t stride, int lanes, uint
   for (size_t at = 0; at < stride * lanes; at += kCacheLine) __builtin_prefetch(rows + at);
   size_t start = 0;
   if constexpr (kBlockBytes<F> <= 4) {
-    constexpr Field kRun{kCacheLine, kBlockBytes<F>};  // of a float format's tiny blocks
+    constexpr Field kRun{kCacheLine, F::kFields[0].width};  // of a float format's tiny blocks
     for (; start + kRun.bytes <= stride; start += kRun.bytes) {
       interleave_field<kRun>(rows + start, stride, lanes, strip + start * kLanes);
     }
@@ -105,6 +105,9 @@ inline void interleave_strip(const uint8_t* rows, size_t stride, int lanes, uint
       const size_t at = start + field_offset<F>(index);
       interleave_field<kField>(rows + at, stride, lanes, strip + at * kLanes);
     });
+  }
+  if constexpr (requires { F::recode(strip); }) {
+    for (size_t at = 0; at < stride; at += kBlockBytes<F>) F::recode(strip + at * kLanes);
   }
 }
 

@@ -5,7 +5,7 @@
 
 namespace moe::kernels::MOE_ISA {
 
-constexpr std::span<const Format> (*kFamilies[])() = {
+constexpr FormatFamily kFamilies[] = {
     float_formats, plain_formats, table_formats, k_formats, i_formats, scaled_formats,
 };
 
@@ -25,6 +25,7 @@ extern const Kernels kTable = {
     .add_to_mean = add_to_mean,
     .maximum = row_maximum,
     .exponentials = exponentials,
+    .contenders = contenders,
 };
 
 }  // namespace moe::kernels::MOE_ISA

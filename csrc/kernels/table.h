@@ -25,5 +25,6 @@ void delta_rule(const DeltaStep& step);
 void add_to_mean(SoftmaxMean& mean, const float* scores, const float* values);
 float row_maximum(const float* values, int width);
 float exponentials(const float* values, int width, float shift, float scale, float* out);
+size_t contenders(const Race& race, int32_t* tokens);
 
 }  // namespace moe::kernels::MOE_ISA

@@ -22,6 +22,12 @@ CpuFeatures cpu_features() {
   features.avx512_vnni = features.avx2 && __builtin_cpu_supports("avx512f") &&
                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  features.avx512_vbmi = features.avx512_vnni && __builtin_cpu_supports("avx512vbmi");
+  // Clang 14's builtin has no name for this one.
+  features.avx_vnni =
+      features.avx2 &&
+      __get_cpuid_count(7, 1, &registers[0], &registers[1], &registers[2], &registers[3]) != 0 &&
+      (registers[0] & bit_AVXVNNI) != 0;
 #elif defined(__aarch64__) && defined(__linux__)
   features.neon_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
   features.sve2_128 = features.neon_dot && (getauxval(AT_HWCAP2) & HWCAP2_SVE2) != 0 &&

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "check.h"
+#include "kernels/hash.h"
 #include "random_weights.h"
 
 namespace moe::tests {
@@ -216,6 +217,48 @@ void test_columns(const Format& format) {
   check(actual == expected, std::string(format.name) + " is laid out alike from its columns");
 }
 
+// The list may hold a few tokens too many, and never one too few.
+void test_contenders(const Kernels& table, float longest_wait) {
+  constexpr int kTokens = 5001;
+  constexpr float kLeast = 1e-5F;
+  Random random(3);
+  Floats weights = normal_values(kTokens, 4, random);
+  for (float& weight : weights) weight = std::exp(-std::abs(weight) - 4);
+  weights.resize(padded(kTokens));
+  std::vector<int32_t> listed(weights.size());
+  listed.resize(
+      table.contenders({weights.data(), kTokens, kLeast, 7, longest_wait}, listed.data()));
+
+  std::vector<int32_t> exact;
+  for (int token = 0; token < kTokens; ++token) {
+    const double wait = static_cast<double>(kernels::hash(7, token)) * 0x1p-64 / weights[token];
+    if (weights[token] >= kLeast && wait < longest_wait) exact.push_back(token);
+  }
+  check(!exact.empty() && listed.size() <= exact.size() + 2 &&
+            std::includes(listed.begin(), listed.end(), exact.begin(), exact.end()),
+        std::string("the contenders of a draw on ") + table.isa);
+}
+
+// E4M3 by its definition, subnormals included. The two NaNs are left out.
+void test_every_fp8_value(const Kernels& table) {
+  std::vector<uint8_t> codes(256);
+  std::iota(codes.begin(), codes.end(), 0);
+  codes[0x7F] = codes[0xFF] = 0;
+  Matrix matrix{find_format(table, "FP8", true), 1, 256};
+  const platform::Memory memory(matrix.bytes());
+  interleave(matrix, codes, {1, 1}, memory.data());
+  Floats actual(256);
+  matrix.read_row(0, actual.data());
+  Floats expected;
+  for (const int code : codes) {
+    const int exponent = code >> 3 & 15;
+    const auto size = static_cast<float>(
+        std::ldexp(code % 8 + (exponent > 0 ? 8 : 0), std::max(exponent, 1) - 10));
+    expected.push_back(code < 0x80 ? size : -size);
+  }
+  check(actual == expected, std::string("every FP8 value on ") + table.isa);
+}
+
 void test_exp_against_the_c_library() {
   constexpr int kCount = 1 << 16;
   Floats values(kCount);
@@ -257,6 +300,8 @@ void test_kernels() {
           [](const Kernels& table, Random random) { return recurrences(table, random); });
   for (const Kernels* table : kernels::available()) {
     for (const char* name : {"F32", "F16", "BF16"}) test_columns(*find_format(*table, name));
+    for (const float longest_wait : {37.0F, INFINITY}) test_contenders(*table, longest_wait);
+    test_every_fp8_value(*table);
   }
   test_exp_against_the_c_library();
 }

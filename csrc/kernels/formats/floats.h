@@ -40,12 +40,15 @@ struct Fp8 {
   static constexpr char kName[] = "FP8";
   static constexpr int kWeights = 4;
   static constexpr bool kScaled = true;
-  static constexpr Field kFields[] = {{4, 4}};
+  static constexpr Field kFields[] = {{4, 2}};
 
-  // In float32's fields the value is 2^120 too small, its subnormals included.
+  // In float16's fields the value is this many times too small. Converting from there is fast for
+  // subnormals too, which in float32's fields slow some CPUs a hundredfold.
+  static constexpr float kUnit = 256;
+
   static F32 weight(Block block, int index) {
-    const I32 fields = as<I32>(block.u32(0) << (24 - 8 * index)) >> 4;
-    return as<F32>(as<U32>(fields) & 0x87F00000) * 0x1p120F;
+    const auto pairs = as<I16>(block.u32(0));
+    return widen_f16(as<U32>((index % 2 == 0 ? pairs << 8 : pairs) >> 1) & 0xBF80BF80, index / 2);
   }
 };
 

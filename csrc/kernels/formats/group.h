@@ -2,7 +2,9 @@
 //
 // A format is a struct with kName, kWeights, kFields, kShape and
 //   static void decode(Block block, auto&& emit)
-// which calls emit(index, group) for each of the block's groups, in order.
+// which calls emit(index, group) for each of the block's groups, in order. If it also has
+//   static void recode(uint8_t* block)
+// that rearranges a block's bits once, at load, into an order that is cheaper to decode.
 #pragma once
 
 #include "kernels/strip.h"
@@ -45,6 +47,12 @@ inline U32 moved_bits(U32 words, int first, int to) {
 template <int Count>
 inline U32 lane_bits(U32 words, int first) {
   return words >> first & ((1U << Count) - 1);
+}
+
+// Exchanges the bits under `mask` with those `distance` above them.
+inline U32 swapped(U32 words, uint32_t mask, int distance) {
+  const U32 changes = (words ^ words >> distance) & mask;
+  return words ^ changes ^ changes << distance;
 }
 
 // Shown the constant, GCC replaces one multiplication with four shifts and additions.

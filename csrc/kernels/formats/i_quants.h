@@ -1,8 +1,11 @@
 // The IQ formats of one to three bits, whose weights come four or eight at a time from a codebook.
 //
-// Each lane has an index of its own, and gathers are slow, so one 32-bit entry holds eight weights:
-// the first four in its low nibbles and the rest in its high ones. A nibble is twice the rank of a
-// magnitude. Its lowest bit takes the sign, and one table lookup then gives the weight's code.
+// A 32-bit entry has the rank of one weight's magnitude in each nibble that it uses: four weights
+// in its low nibbles, and any others in its high ones. The sign goes in the bit above the rank, and
+// one table lookup then gives the weight's code.
+//
+// The 32 signs of a group are recoded at load, so that one shift puts an octet's in place: the
+// nibbles follow an entry's, and bit n of each nibble belongs to octet n.
 #pragma once
 
 #include "kernels/formats/codebooks.h"
@@ -11,64 +14,65 @@
 namespace moe::kernels::MOE_ISA {
 
 inline constexpr uint32_t kNibbleOnes = 0x11111111;
+inline constexpr uint32_t kTopNibble = 0xF0000000;
 
-// Seven sign bits, each moved to its weight's nibble. The product lays four copies end to end.
-inline U32 seven_signs(U32 words, int first) {
-  return times(lane_bits<7>(words, first), 0x00204081) & 0x01111111;
+// From a byte for each octet, with a bit for each of its weights.
+inline U32 by_nibble(U32 bytes) { return swapped(swapped(bytes, 0x0000CCCC, 14), 0x00AA00AA, 7); }
+
+// Some formats leave out each octet's last sign, which makes its count of negative weights even.
+// Their seven other nibbles are recoded as running parities, and neighbours then differ by a sign.
+inline U32 running_parities(U32 signs, U32 top_nibble) {
+  unroll<3>([&](int round) { signs ^= signs << (4 << round); });
+  return (signs & ~kTopNibble) | (top_nibble & kTopNibble);
 }
 
-// The eighth sign is not stored: it makes the count of negative weights even.
-inline U32 even_signs(U32 words, int first) {
-  const U32 signs = seven_signs(words, first);
-  return signs | (times(signs, kNibbleOnes) & 1U << 28);
+inline U32 even_signs(U32 parities) { return (parities & ~kTopNibble) ^ parities << 4; }
+
+// Moves each of a lane's four lowest runs of `Bits` bits, `Stride` apart, to a byte of its own.
+template <int Bits, int Stride = Bits>
+inline U32 spread(U32 words) {
+  constexpr uint32_t kTwo = (1U << 2 * Stride) - 1;
+  constexpr uint32_t kOne = ((1U << Bits) - 1) * 0x00010001;
+  const U32 halves = (words & kTwo) | (words << (16 - 2 * Stride) & kTwo << 16);
+  return (halves & kOne) | (halves << (8 - Stride) & kOne << 8);
 }
 
-inline U32 eight_signs(U32 words, int first) {
-  const U32 last = first <= 21 ? words << (21 - first) : words >> (first - 21);
-  return seven_signs(words, first) | (last & 1U << 28);
-}
+// The product lays four copies of the nibble seven bits apart.
+inline U32 spread_nibble(U32 nibbles) { return times(nibbles, 0x00204081) & 0x01010101; }
 
-// A block's indices, for formats that keep their low bytes apart from their `HighBits` other bits.
-// They are all put together first, because a gather stalls on an index that was just stored.
-template <int Fours, int HighBits, int HighStride = HighBits>
-struct SplitIndices {
-  U32 pairs[Fours][2];
-
-  void set(int four, U32 low_bytes, U32 high) {
-    constexpr uint32_t kMask = (1U << HighBits) - 1;
-    unroll<2>([&](int odd) {
-      pairs[four][odd] = (low_bytes >> 8 * odd & 0x00FF00FF) |
-                         (high << (8 - odd * HighStride) & kMask << 8) |
-                         (high << (24 - (2 + odd) * HighStride) & kMask << 24);
-    });
+// Replaces eight words of each row, `stride` bytes apart.
+inline void recode_words(uint8_t* block, int offset, int stride, auto&& recoded) {
+  for (int index = 0; index < 8; ++index) {
+    uint8_t* words = block + (offset + index * stride) * kLanes;
+    store(words, recoded(load<U32>(words)));
   }
-
-  U32 entries(const uint32_t* codebook, int four, int item) const {
-    return gather<uint16_t>(codebook, &pairs[four][item % 2], item / 2);
-  }
-};
-
-// All ones in the nibbles' lowest bits if this bit is set.
-inline U32 shared_sign(U32 words, int bit) {
-  return as<U32>(as<I32>(words << (31 - bit)) >> 31) & kNibbleOnes;
 }
 
-template <Shape S>
-inline void set_octet(Group<S>& group, int octet, const int8_t (&codes)[16], U32 entries) {
-  group.codes[2 * octet] = lookup(codes, byte_bits<4>(entries, 0));
-  group.codes[2 * octet + 1] = lookup(codes, byte_bits<4>(entries, 4));
+// A word of seven signs for each octet, and then a scale.
+inline U32 recoded_signs_and_scale(U32 words) {
+  return running_parities(by_nibble(spread<7>(words)), words);
 }
 
 // The small scales of these formats all mean 2n + 1.
 template <int Bits>
 inline F32 odd_scale(F32 factor, U32 words, int first) {
-  return factor * to_float(lane_bits<Bits>(words, first) << 1 | 1);
+  const U32 doubled = first == 0 ? words << 1 : words >> (first - 1);
+  return factor * to_float((doubled & ((2U << Bits) - 2)) | 1);
+}
+
+template <Shape S>
+inline void set_octet(Group<S>& group, int octet, const int8_t (&codes)[16], U32 nibbles) {
+  group.codes[2 * octet] = lookup(codes, nibbles);
+  group.codes[2 * octet + 1] = lookup(codes, nibbles >> 4);
 }
 
 // Weights are -1, 0 or 1, plus or minus an eighth; codes count in eighths.
-inline constexpr int8_t kIq1Codes[16] = {9, 7, 17, 15, 25, 23};
-// 64 plus or minus 8, 25 or 43.
-inline constexpr int8_t kIq2Codes[16] = {72, 56, 89, 39, 107, 21};
+inline constexpr int8_t kIq1Codes[16] = {9, 17, 25, 0, 7, 15, 23};
+
+// The sign of every weight of an entry, if this bit is set.
+inline U32 shared_sign(U32 words, int bit) {
+  return as<U32>(as<I32>(words << (31 - bit)) >> 31) & kNibbleOnes << 2;
+}
 
 struct IQ1_S {
   static constexpr char kName[] = "IQ1_S";
@@ -79,15 +83,16 @@ struct IQ1_S {
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0) * 0.125F;
-    SplitIndices<8, 3> indices;
-    for (int i = 0; i < 8; ++i) indices.set(i, block.u32(2 + 4 * i), block.u16(34 + 2 * i));
+    Indices<codebooks::kIQ1_S> indices[8];
+    for (int i = 0; i < 8; ++i)
+      indices[i].set(block.at(2 + 4 * i), spread<3>(block.u16(34 + 2 * i)));
     for (int index = 0; index < 8; ++index) {
+      const Entries entries = indices[index].look_up();
       const U32 rest = block.u16(34 + 2 * index);
       Group<kShape> group{};
       group.scale = odd_scale<3>(factor, rest, 12);
       unroll<4>([&](int octet) {
-        const U32 entries = indices.entries(codebooks::kIQ1_S, index, octet);
-        set_octet(group, octet, kIq1Codes, entries | shared_sign(rest, 15));
+        set_octet(group, octet, kIq1Codes, entries.items[octet] | shared_sign(rest, 15));
       });
       emit(index, group);
     }
@@ -112,9 +117,11 @@ struct IQ1_M {
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = factor_of(block) * 0.125F;
-    SplitIndices<8, 3, 4> indices;
-    for (int i = 0; i < 8; ++i) indices.set(i, block.u32(4 * i), block.u16(32 + 2 * i));
+    Indices<codebooks::kIQ1_S> indices[8];
+    for (int i = 0; i < 8; ++i)
+      indices[i].set(block.at(4 * i), spread<3, 4>(block.u16(32 + 2 * i)));
     for (int pair = 0; pair < 8; ++pair) {
+      const Entries entries = indices[pair].look_up();
       const U32 scales = block.u16(48 + pair / 2 * 2) >> (pair % 2 * 6);
       unroll<2>([&](int index) {
         Group<kShape> group{};
@@ -122,14 +129,32 @@ struct IQ1_M {
         unroll<2>([&](int half) {
           const int octet = 2 * index + half;
           const U32 signs = shared_sign(block.u16(32 + 2 * pair), 4 * octet + 3);
-          set_octet(group, half, kIq1Codes,
-                    indices.entries(codebooks::kIQ1_S, pair, octet) | signs);
+          set_octet(group, half, kIq1Codes, entries.items[octet] | signs);
         });
         emit(2 * pair + index, group);
       });
     }
   }
 };
+
+// 64 plus or minus 8, 25 or 43.
+inline constexpr int8_t kIq2Codes[16] = {72, 89, 107, 0, 56, 39, 21};
+
+// Emits 32 weights of an IQ2 format, as the groups from `first` on. `scale` gives each its own.
+template <Shape S>
+inline void emit_iq2(int first, const Entries& entries, U32 signs, auto&& scale, auto&& emit) {
+  constexpr int kOctets = S.weights / 8;
+  unroll<4 / kOctets>([&](int index) {
+    Group<S> group{};
+    group.scale = scale(index);
+    unroll<kOctets>([&](int part) {
+      const int octet = index * kOctets + part;
+      const U32 moved = octet <= 2 ? signs << (2 - octet) : signs >> 1;
+      set_octet(group, part, kIq2Codes, entries.items[octet] | (moved & kNibbleOnes << 2));
+    });
+    emit(first + index, group);
+  });
+}
 
 struct IQ2_XXS {
   static constexpr char kName[] = "IQ2_XXS";
@@ -138,17 +163,16 @@ struct IQ2_XXS {
   static constexpr Field kFields[] = {{2, 2}, {64, 4}};
   static constexpr Shape kShape = {.weights = 32, .max_code = 107, .bias = 64};
 
+  static void recode(uint8_t* block) { recode_words(block, 6, 8, recoded_signs_and_scale); }
+
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0) * 0.125F;
+    Indices<codebooks::kIQ2_XXS> indices[8];
+    for (int i = 0; i < 8; ++i) indices[i].set(block.at(2 + 8 * i));
     for (int index = 0; index < 8; ++index) {
       const U32 rest = block.u32(6 + 8 * index);
-      Group<kShape> group{};
-      group.scale = odd_scale<4>(factor, rest, 28);
-      unroll<4>([&](int octet) {
-        const U32 entries = gather<uint8_t>(codebooks::kIQ2_XXS, block.at(2 + 8 * index), octet);
-        set_octet(group, octet, kIq2Codes, entries | even_signs(rest, 7 * octet));
-      });
-      emit(index, group);
+      const auto scale = [&](int) { return odd_scale<4>(factor, rest, 28); };
+      emit_iq2<kShape>(index, indices[index].look_up(), even_signs(rest), scale, emit);
     }
   }
 };
@@ -160,22 +184,31 @@ struct IQ2_XS {
   static constexpr Field kFields[] = {{2, 2}, {64, 4}, {8, 1}};
   static constexpr Shape kShape = {.weights = 16, .max_code = 107, .bias = 64};
 
+  // Four octets become two words as in IQ2_XXS, with the ninth bits in place of its scale.
+  static void recode(uint8_t* block) {
+    for (int pair = 0; pair < 8; ++pair) {
+      uint8_t* words = block + (2 + 8 * pair) * kLanes;
+      const U32 first = swapped(load<U32>(words), 0x0000FF00, 8);
+      const U32 second = swapped(load<U32>(words + 4 * kLanes), 0x0000FF00, 8);
+      const U32 high = first >> 16 | (second & 0xFFFF0000);
+      const U32 signs = by_nibble(byte_bits<7>(high, 1) | moved_bits<1>(high, 0, 7));
+      store(words, (first & 0xFFFF) | second << 16);
+      store(words + 4 * kLanes, running_parities(signs, signs));
+    }
+  }
+
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0) * 0.125F;
-    U32 indices[16];
-    for (int i = 0; i < 16; ++i) indices[i] = block.u32(2 + 4 * i) & 0x01FF01FF;
+    Indices<codebooks::kIQ2_XS> indices[8];
+    for (int i = 0; i < 8; ++i) {
+      indices[i].set(block.at(2 + 8 * i), spread_nibble(block.u32(6 + 8 * i) >> 28));
+    }
     for (int pair = 0; pair < 8; ++pair) {
-      unroll<2>([&](int index) {
-        const U32 octets = block.u32(2 + 8 * pair + 4 * index);
-        Group<kShape> group{};
-        group.scale = odd_scale<4>(factor, block.u8(66 + pair), 4 * index);
-        unroll<2>([&](int octet) {
-          const U32 entries =
-              gather<uint16_t>(codebooks::kIQ2_XS, &indices[2 * pair + index], octet);
-          set_octet(group, octet, kIq2Codes, entries | even_signs(octets, 16 * octet + 9));
-        });
-        emit(2 * pair + index, group);
-      });
+      const auto scale = [&](int index) {
+        return odd_scale<4>(factor, block.u8(66 + pair), 4 * index);
+      };
+      const U32 signs = even_signs(block.u32(6 + 8 * pair));
+      emit_iq2<kShape>(2 * pair, indices[pair].look_up(), signs, scale, emit);
     }
   }
 };
@@ -187,25 +220,33 @@ struct IQ2_S {
   static constexpr Field kFields[] = {{2, 2}, {32, 4}, {32, 4}, {8, 1}, {8, 1}};
   static constexpr Shape kShape = {.weights = 16, .max_code = 107, .bias = 64};
 
+  static void recode(uint8_t* block) { recode_words(block, 34, 4, by_nibble); }
+
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0) * 0.125F;
-    SplitIndices<8, 2> indices;
-    for (int i = 0; i < 8; ++i) indices.set(i, block.u32(2 + 4 * i), block.u8(66 + i));
+    Indices<codebooks::kIQ2_S> indices[8];
+    for (int i = 0; i < 8; ++i) indices[i].set(block.at(2 + 4 * i), spread<2>(block.u8(66 + i)));
     for (int pair = 0; pair < 8; ++pair) {
-      unroll<2>([&](int index) {
-        Group<kShape> group{};
-        group.scale = odd_scale<4>(factor, block.u8(74 + pair), 4 * index);
-        unroll<2>([&](int half) {
-          const int octet = 2 * index + half;
-          const U32 signs = eight_signs(block.u32(34 + 4 * pair), 8 * octet);
-          set_octet(group, half, kIq2Codes,
-                    indices.entries(codebooks::kIQ2_S, pair, octet) | signs);
-        });
-        emit(2 * pair + index, group);
-      });
+      const auto scale = [&](int index) {
+        return odd_scale<4>(factor, block.u8(74 + pair), 4 * index);
+      };
+      emit_iq2<kShape>(2 * pair, indices[pair].look_up(), block.u32(34 + 4 * pair), scale, emit);
     }
   }
 };
+
+// The codes of an IQ3 group, whose indices are `indices[0]` and `indices[1]`.
+template <Shape S>
+inline void set_iq3(Group<S>& group, const int8_t (&codes)[16], const auto* indices, U32 signs) {
+  unroll<2>([&](int half) {
+    const Entries entries = indices[half].look_up();
+    unroll<4>([&](int item) {
+      const int word = 4 * half + item;
+      const U32 sign = moved_bits<1>(signs, word % 2 * 4 + word / 2, 3);
+      group.codes[word] = lookup(codes, entries.items[item] | sign);
+    });
+  });
+}
 
 struct IQ3_XXS {
   static constexpr char kName[] = "IQ3_XXS";
@@ -214,22 +255,20 @@ struct IQ3_XXS {
   static constexpr Field kFields[] = {{2, 2}, {64, 4}, {32, 4}};
   // Magnitudes are 4 to 52 in steps of 8, then 62; codes count in twos.
   static constexpr Shape kShape = {.weights = 32, .max_code = 63, .bias = 32};
-  static constexpr int8_t kCodes[16] = {34, 30, 38, 26, 42, 22, 46, 18,
-                                        50, 14, 54, 10, 58, 6,  63, 1};
+  static constexpr int8_t kCodes[16] = {34, 38, 42, 46, 50, 54, 58, 63,
+                                        30, 26, 22, 18, 14, 10, 6,  1};
+
+  static void recode(uint8_t* block) { recode_words(block, 66, 4, recoded_signs_and_scale); }
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0) * 0.5F;
+    Indices<codebooks::kIQ3_XXS> indices[16];
+    for (int i = 0; i < 16; ++i) indices[i].set(block.at(2 + 4 * i));
     for (int index = 0; index < 8; ++index) {
       const U32 rest = block.u32(66 + 4 * index);
       Group<kShape> group{};
       group.scale = odd_scale<4>(factor, rest, 28);
-      unroll<4>([&](int octet) {
-        const uint8_t* indices = block.at(2 + 8 * index + octet / 2 * 4);
-        const auto four = [&](int byte) {
-          return gather<uint8_t>(codebooks::kIQ3_XXS, indices, octet % 2 * 2 + byte);
-        };
-        set_octet(group, octet, kCodes, four(0) | four(1) << 4 | even_signs(rest, 7 * octet));
-      });
+      set_iq3(group, kCodes, indices + 2 * index, even_signs(rest));
       emit(index, group);
     }
   }
@@ -239,28 +278,31 @@ struct IQ3_S {
   static constexpr char kName[] = "IQ3_S";
   static constexpr int kWeights = 256;
   // factor, low index bits, high index bits, signs, scales
-  static constexpr Field kFields[] = {{2, 2}, {64, 4}, {8, 1}, {32, 4}, {4, 4}};
+  static constexpr Field kFields[] = {{2, 2}, {64, 4}, {8, 4}, {32, 4}, {4, 4}};
   // Magnitudes are the odd numbers to 15.
   static constexpr Shape kShape = {.weights = 32, .max_code = 31, .bias = 16};
-  static constexpr int8_t kCodes[16] = {17, 15, 19, 13, 21, 11, 23, 9, 25, 7, 27, 5, 29, 3, 31, 1};
+  static constexpr int8_t kCodes[16] = {17, 19, 21, 23, 25, 27, 29, 31, 15, 13, 11, 9, 7, 5, 3, 1};
+
+  // A word has the high bits of eight words of indices. Each moves to the byte of its index.
+  static void recode(uint8_t* block) {
+    recode_words(block, 74, 4, by_nibble);
+    unroll<2>([&](int half) {
+      uint8_t* high = block + (66 + 4 * half) * kLanes;
+      store(high, by_nibble(load<U32>(high)));
+    });
+  }
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = block.f16(0);
-    SplitIndices<16, 1> indices;
-    for (int i = 0; i < 8; ++i) {
-      indices.set(2 * i, block.u32(2 + 8 * i), block.u8(66 + i));
-      indices.set(2 * i + 1, block.u32(6 + 8 * i), block.u8(66 + i) >> 4);
+    Indices<codebooks::kIQ3_S> indices[16];
+    for (int i = 0; i < 16; ++i) {
+      const U32 high = byte_bits<1>(block.u32(66 + i / 8 * 4), i % 2 * 4 + i % 8 / 2);
+      indices[i].set(block.at(2 + 4 * i), high);
     }
     for (int index = 0; index < 8; ++index) {
       Group<kShape> group{};
       group.scale = odd_scale<4>(factor, block.u32(106), 4 * index);
-      unroll<4>([&](int octet) {
-        const auto four = [&](int word) {
-          return indices.entries(codebooks::kIQ3_S, 2 * index + word / 4, word % 4);
-        };
-        const U32 signs = eight_signs(block.u32(74 + 4 * index), 8 * octet);
-        set_octet(group, octet, kCodes, four(2 * octet) | four(2 * octet + 1) << 4 | signs);
-      });
+      set_iq3(group, kCodes, indices + 2 * index, block.u32(74 + 4 * index));
       emit(index, group);
     }
   }

@@ -113,16 +113,18 @@ struct Q5_K {
 
   static void decode(Block block, auto&& emit) {
     const PackedScales scales(block);
-    unroll<8>([&](int index) {
-      Group<kShape> group{};
-      scales.apply(index, group);
-      unroll<8>([&](int word) {
-        const U32 low = block.u32(48 + index / 2 * 32 + 4 * word);
-        group.codes[word] =
-            byte_bits<4>(low, index % 2 * 4) | moved_bits<1>(block.u32(16 + 4 * word), index, 4);
+    for (int pair = 0; pair < 4; ++pair) {
+      unroll<2>([&](int nibble) {
+        Group<kShape> group{};
+        scales.apply(2 * pair + nibble, group);
+        unroll<8>([&](int word) {
+          const U32 low = block.u32(48 + 32 * pair + 4 * word);
+          const U32 high = block.u32(16 + 4 * word) >> 2 * pair;
+          group.codes[word] = byte_bits<4>(low, 4 * nibble) | moved_bits<1>(high, nibble, 4);
+        });
+        emit(2 * pair + nibble, group);
       });
-      emit(index, group);
-    });
+    }
   }
 };
 

@@ -23,7 +23,7 @@ def table(name: str) -> str:
     kind = getattr(gguf.quants, name)
     kind.init_grid()
     levels = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
-    shifts = np.array([1, 9, 17, 25, 5, 13, 21, 29])[: levels.shape[1]]
+    shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28])[: levels.shape[1]]
     entries = " ".join(f"0x{entry:08X}," for entry in (levels << shifts).sum(1))
     lines = textwrap.fill(entries, 100)
     return f"inline constexpr uint32_t k{name}[{len(levels)}] = {{\n{lines}\n}};\n"

@@ -11,12 +11,6 @@ struct Q2_0 {
   static constexpr Field kFields[] = {{2, 2}, {16, 4}};  // scale, codes
   static constexpr Shape kShape = {.weights = 32, .max_code = 3, .bias = 1};
 
-  // Exchanges the bits under `mask` with those `distance` above them.
-  static U32 swapped(U32 words, uint32_t mask, int distance) {
-    const U32 changes = (words ^ words >> distance) & mask;
-    return words ^ changes ^ changes << distance;
-  }
-
   static void decode(Block block, auto&& emit) {
     const F32 scale = block.f16(0);
     unroll<2>([&](int index) {

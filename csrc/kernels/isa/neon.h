@@ -27,6 +27,10 @@ inline void store_i8(void* address, I32 values) {
 inline F32 load_f16(const void* address) {
   return as<F32>(vcvt_f32_f16(load<float16x4_t>(address)));
 }
+inline F32 widen_f16(U32 values, int half) {
+  const auto both = as<float16x8_t>(values);
+  return as<F32>(half == 0 ? vcvt_f32_f16(vget_low_f16(both)) : vcvt_high_f32_f16(both));
+}
 inline void store_f16(void* address, F32 values) {
   store(address, vcvt_f16_f32(as<float32x4_t>(values)));
 }
@@ -35,7 +39,7 @@ inline int32_t sum_lanes(I32 values) { return vaddvq_s32(as<int32x4_t>(values));
 inline int32_t max_lanes(I32 values) { return vmaxvq_s32(as<int32x4_t>(values)); }
 
 inline U32 lookup(const int8_t (&table)[16], U32 indices) {
-  return as<U32>(vqtbl1q_s8(vld1q_s8(table), as<uint8x16_t>(indices)));
+  return as<U32>(vqtbl1q_s8(vld1q_s8(table), as<uint8x16_t>(indices & 0x0F0F0F0F)));
 }
 
 template <class Index>
@@ -60,3 +64,5 @@ struct Dot {
 };
 
 }  // namespace moe::kernels::MOE_ISA
+
+#include "kernels/isa/gathered_codebooks.h"

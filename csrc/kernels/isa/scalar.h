@@ -43,6 +43,12 @@ inline F32 load_f16(const void* address) {
   return as<F32>(bits | (half & 0x8000) << 16);
 }
 
+// Like load_f16, from the first or the second half of a vector.
+inline F32 widen_f16(U32 values, int half) {
+  const auto bits = static_cast<uint16_t>(values[0] >> 16 * half);
+  return load_f16(&bits);
+}
+
 inline void store_f16(void* address, F32 values) {
   const float size = std::fabs(values[0]);
   const auto bits = as<uint32_t>(size);
@@ -57,9 +63,9 @@ inline void store_f16(void* address, F32 values) {
 inline int32_t sum_lanes(I32 values) { return values[0]; }
 inline int32_t max_lanes(I32 values) { return values[0]; }
 
-// Replaces each byte, which is below 16, with that entry of the table.
+// Replaces each byte, whose top bit is clear, with the table's entry for its low nibble.
 inline U32 lookup(const int8_t (&table)[16], U32 indices) {
-  const auto bytes = as<I8>(indices);
+  const auto bytes = as<I8>(indices & 0x0F0F0F0F);
   return as<U32>(I8{table[bytes[0]], table[bytes[1]], table[bytes[2]], table[bytes[3]]});
 }
 
@@ -87,3 +93,5 @@ struct Dot {
 };
 
 }  // namespace moe::kernels::MOE_ISA
+
+#include "kernels/isa/gathered_codebooks.h"

@@ -35,9 +35,13 @@ inline U32 load_u16(const void* address) {
 inline void store_i8(void* address, I32 values) {
   svst1b_s32(all(), static_cast<int8_t*>(address), as<SveI32>(values));
 }
-inline F32 load_f16(const void* address) {
-  const svfloat16_t halves = svreinterpret_f16_u32(as<SveU32>(load_u16(address)));
-  return as<F32, SveF32>(svcvt_f32_f16_x(all(), halves));
+inline F32 widen_low_halves(svuint32_t lanes) {
+  return as<F32, SveF32>(svcvt_f32_f16_x(all(), svreinterpret_f16_u32(lanes)));
+}
+inline F32 load_f16(const void* address) { return widen_low_halves(as<SveU32>(load_u16(address))); }
+inline F32 widen_f16(U32 values, int half) {
+  const svuint16_t halves = svreinterpret_u16_u32(as<SveU32>(values));
+  return widen_low_halves(half == 0 ? svunpklo_u32(halves) : svunpkhi_u32(halves));
 }
 inline void store_f16(void* address, F32 values) {
   const svuint32_t halves = svreinterpret_u32_f16(svcvt_f16_f32_x(all(), as<SveF32>(values)));
@@ -50,12 +54,12 @@ inline int32_t sum_lanes(I32 values) {
 inline int32_t max_lanes(I32 values) { return svmaxv_s32(all(), as<SveI32>(values)); }
 
 inline U32 lookup(const int8_t (&table)[16], U32 indices) {
-  return as<U32, SveI8>(svtbl_s8(svld1_s8(all(), table), as<SveU8>(indices)));
+  return as<U32, SveI8>(svtbl_s8(svld1_s8(all(), table), as<SveU8>(indices & 0x0F0F0F0F)));
 }
 
 template <class Index>
 inline U32 gather(const uint32_t* table, const void* words, int part) {
-  const U32 indices = indices_at<Index>(words, part);
+  const U32 indices = load<U32>(words) >> (8 * sizeof(Index) * part) & static_cast<Index>(-1);
   return as<U32, SveU32>(svld1_gather_u32index_u32(all(), table, as<SveU32>(indices)));
 }
 
@@ -75,3 +79,5 @@ struct Dot {
 };
 
 }  // namespace moe::kernels::MOE_ISA
+
+#include "kernels/isa/gathered_codebooks.h"

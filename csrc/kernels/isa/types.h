@@ -12,6 +12,7 @@ inline constexpr int kLanes = MOE_LANES;
 using F32 = float __attribute__((vector_size(4 * MOE_LANES)));
 using I32 = int32_t __attribute__((vector_size(4 * MOE_LANES)));
 using U32 = uint32_t __attribute__((vector_size(4 * MOE_LANES)));
+using I16 = int16_t __attribute__((vector_size(4 * MOE_LANES)));
 using I8 = int8_t __attribute__((vector_size(4 * MOE_LANES)));
 
 // In place of a largest code: the codes are signed and use the whole byte.
@@ -40,9 +41,9 @@ inline Index index_at(const void* words, int lane, int part) {
   return load<Index>(static_cast<const uint8_t*>(words) + 4 * lane + part * sizeof(Index));
 }
 
-template <class Index>
-inline U32 indices_at(const void* words, int part) {
-  return load<U32>(words) >> (8 * sizeof(Index) * part) & static_cast<Index>(-1);
-}
+// What a codebook holds at four indices of each lane.
+struct Entries {
+  U32 items[4];
+};
 
 }  // namespace moe::kernels::MOE_ISA

@@ -60,24 +60,21 @@ void decode_iq4_xs(uint block, uint index) {
   decode_iq4(block + 8 + 16 * index, f16(block) * (scale - 32.0));
 }
 
-// A codebook's entry has a nibble for each weight, which is twice the rank of its magnitude.
+// A codebook's entry has a nibble for each weight, which is the rank of its magnitude.
 uvec4 ranks(uint entry, uint nibble) {
-  return byte_bits(Words(product.codebook).at[entry], 4 * nibble + 1, 3);
+  return byte_bits(Words(product.codebook).at[entry], 4 * nibble, 3);
 }
 
 vec4 iq2_sizes(uint entry, uint quad) {
   return vec4(uvec4(0x2B1908) >> (ranks(entry, quad % 2) * 8) & 0xFF) / 8;
 }
 
-// The eighth sign is not stored: it makes the count of negative weights even.
-uint even_signs(uint word, uint first) {
-  const uint seven = bits(word, first, 7);
-  return seven | (bitCount(seven) & 1) << 7;
-}
+// Signs are recoded at load, as kernels/formats/i_quants.h describes.
+uint even_signs(uint parities) { return parities & 0x0FFFFFFF ^ parities << 4; }
 
-// `signs` are those of the quad's octet. A small scale n means 2n + 1.
+// `signs` are those of the whole run. A small scale n means 2n + 1.
 void set_quad(uint quad, vec4 sizes, uint signs, float factor, uint scale) {
-  const bvec4 negative = bvec4(spread(signs, quad % 2 * 4, 1, 1));
+  const bvec4 negative = bvec4(byte_bits(signs, quad % 2 * 4 + quad / 2, 1));
   run[quad] = mix(sizes, -sizes, negative) * (factor * (2 * scale + 1));
 }
 
@@ -85,16 +82,18 @@ void decode_iq2_xxs(uint block, uint index) {
   const uint entries = u32(block + 2 + 8 * index);
   const uint rest = u32(block + 6 + 8 * index);
   EACH_QUAD {
-    set_quad(quad, iq2_sizes(bits(entries, quad / 2 * 8, 8), quad), even_signs(rest, quad / 2 * 7),
-             f16(block), rest >> 28);
+    set_quad(quad, iq2_sizes(bits(entries, quad / 2 * 8, 8), quad), even_signs(rest), f16(block),
+             rest >> 28);
   }
 }
 
 void decode_iq2_xs(uint block, uint index) {
+  const uint low = u32(block + 2 + 8 * index);
+  const uint rest = u32(block + 6 + 8 * index);
   const uint scales = u8(block + 66 + index);
   EACH_QUAD {
-    const uint octet = u32(block + 2 + 8 * index + quad / 4 * 4) >> (quad / 2 % 2 * 16);
-    set_quad(quad, iq2_sizes(octet & 511, quad), even_signs(octet, 9), f16(block),
+    const uint entry = bits(low, quad / 2 * 8, 8) | bits(rest, 28 + quad / 2, 1) << 8;
+    set_quad(quad, iq2_sizes(entry, quad), even_signs(rest), f16(block),
              bits(scales, quad / 4 * 4, 4));
   }
 }
@@ -106,8 +105,7 @@ void decode_iq2_s(uint block, uint index) {
   const uint scales = u8(block + 74 + index);
   EACH_QUAD {
     const uint entry = bits(low, quad / 2 * 8, 8) | bits(high, quad / 2 * 2, 2) << 8;
-    set_quad(quad, iq2_sizes(entry, quad), signs >> (quad / 2 * 8), f16(block),
-             bits(scales, quad / 4 * 4, 4));
+    set_quad(quad, iq2_sizes(entry, quad), signs, f16(block), bits(scales, quad / 4 * 4, 4));
   }
 }
 
@@ -117,16 +115,17 @@ void decode_iq3_xxs(uint block, uint index) {
   EACH_QUAD {
     const uvec4 rank = ranks(byte_of(block + 2 + 8 * index, quad), 0);
     const vec4 sizes = mix(vec4(2 * rank + 1), vec4(15.5), equal(rank, uvec4(7)));
-    set_quad(quad, sizes, even_signs(rest, quad / 2 * 7), f16(block), rest >> 28);
+    set_quad(quad, sizes, even_signs(rest), f16(block), rest >> 28);
   }
 }
 
 void decode_iq3_s(uint block, uint index) {
-  const uint high = u8(block + 66 + index);
+  const uint high = u32(block + 66 + index / 4 * 4) >> index % 4;
   const uint signs = u32(block + 74 + 4 * index);
   const uint scale = bits(u32(block + 106), 4 * index, 4);
   EACH_QUAD {
-    const uvec4 rank = ranks(byte_of(block + 2 + 8 * index, quad) | bits(high, quad, 1) << 8, 0);
-    set_quad(quad, vec4(2 * rank + 1), signs >> (quad / 2 * 8), f16(block), scale);
+    const uint ninth = bits(high, quad % 4 * 8 + quad / 4 * 4, 1);
+    const uvec4 rank = ranks(byte_of(block + 2 + 8 * index, quad) | ninth << 8, 0);
+    set_quad(quad, vec4(2 * rank + 1), signs, f16(block), scale);
   }
 }

@@ -28,7 +28,8 @@ void decode_fp8(uint index) {
   const float scale = f32(index / 4 * 4);
   const uint codes = (product.columns + 127) / 128 * 4;
   EACH_QUAD {
-    const uint word = u32(codes + within(32 * index + 4 * quad) / 4 * 4);
+    const uint at = codes + within(32 * index + 4 * quad) / 4 * 4;
+    const uint word = u16(at) | u16(at + 2) << 16;
     const uvec4 size = byte_bits(word, 0, 7);
     const vec4 normal = uintBitsToFloat((size + (120 << 3)) << 20);
     const vec4 sign = 1 - 2 * vec4(byte_bits(word, 7, 1));

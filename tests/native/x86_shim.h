@@ -1,5 +1,5 @@
-// AVX-512 on a CPU with only AVX2: SIMDe, and the intrinsics that its version 0.7 lacks, each
-// made of the same instruction at half the width.
+// AVX-512 and AVX-VNNI on a CPU with only AVX2: SIMDe, and the intrinsics that its version 0.7
+// lacks, each made of the same instruction at half the width. MOE_EMULATE includes this first.
 #pragma once
 
 #pragma GCC system_header
@@ -40,15 +40,26 @@ inline int32_t reduce(simde__m512i values, Combine combine) {
   return std::accumulate(lanes + 1, lanes + 16, lanes[0], combine);
 }
 
-// Inlined into every unrolled loop, this would take minutes to compile.
-[[gnu::noinline]] static simde__m512i dot(simde__m512i sums, simde__m512i a, simde__m512i b) {
-  return simde_mm512_dpbusd_epi32(sums, a, b);
+// Inlined into every unrolled loop, the longer emulations would take minutes to compile.
+template <auto Operation, class... Operands>
+[[gnu::noinline]] static auto called(Operands... operands) {
+  return Operation(operands...);
 }
 
 }  // namespace moe::shim
 
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 moe::shim::called<simde_mm256_dpbusd_epi32>
 #undef _mm512_dpbusd_epi32
-#define _mm512_dpbusd_epi32 moe::shim::dot
+#define _mm512_dpbusd_epi32 moe::shim::called<simde_mm512_dpbusd_epi32>
+#undef _mm512_mask2_permutex2var_epi8
+#define _mm512_mask2_permutex2var_epi8 moe::shim::called<simde_mm512_mask2_permutex2var_epi8>
+#undef _knot_mask64
+#define _knot_mask64(mask) (~(mask))
+#undef _mm512_multishift_epi64_epi8
+#define _mm512_multishift_epi64_epi8 moe::shim::called<simde_mm512_multishift_epi64_epi8>
+#undef _mm512_mask_blend_epi8
+#define _mm512_mask_blend_epi8 moe::shim::called<simde_mm512_mask_blend_epi8>
 #undef _mm512_cvtepu8_epi32
 #define _mm512_cvtepu8_epi32(bytes)            \
   moe::shim::by_halves<simde__m512i, int64_t>( \
@@ -64,11 +75,6 @@ inline int32_t reduce(simde__m512i values, Combine combine) {
 #define _mm512_maskz_cvtps_ph(all, values, rounding) \
   moe::shim::by_halves<__m256i, __m256>(values,      \
                                         [](__m256 x) { return _mm256_cvtps_ph(x, rounding); })
-#undef _mm512_i32gather_epi32
-#define _mm512_i32gather_epi32(indices, table, scale)                             \
-  moe::shim::by_halves<simde__m512i, __m256i>(indices, [&](__m256i x) {           \
-    return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), x, scale); \
-  })
 #undef _mm512_reduce_add_epi32
 #define _mm512_reduce_add_epi32(values) moe::shim::reduce(values, std::plus<>())
 #undef _mm512_reduce_max_epi32
