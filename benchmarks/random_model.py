@@ -5,7 +5,7 @@ llama.cpp's own files; every other matrix changes.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import gguf
@@ -28,7 +28,17 @@ def random_rows(
 
 
 def write(template: Path, format_name: str, target: Path) -> None:
-    kind, rng = blocks.FORMATS[format_name], np.random.default_rng(0)
+    matrices = {
+        tensor.name: format_name
+        for tensor in gguf.GGUFReader(template).tensors
+        if tensor.name.startswith("blk.") and tensor.tensor_type != gguf.GGMLQuantizationType.F32
+    }
+    replace(template, matrices, target)
+
+
+def replace(template: Path, formats: Mapping[str, str], target: Path) -> None:
+    """Copies a GGUF, with random weights of a format in place of each tensor that has one."""
+    rng = np.random.default_rng(0)
     reader = gguf.GGUFReader(template)
     writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
     for name, field in reader.fields.items():
@@ -36,7 +46,8 @@ def write(template: Path, format_name: str, target: Path) -> None:
             item_type = field.types[-1] if len(field.types) > 1 else None
             writer.add_key_value(name, field.contents(), field.types[0], item_type)
     for tensor in reader.tensors:
-        if tensor.name.startswith("blk.") and tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+        if tensor.name in formats:
+            kind = blocks.FORMATS[formats[tensor.name]]
             rows = random_rows(kind, tensor.shape.tolist()[::-1], rng)
             blocks.add_tensor(writer, tensor.name, kind, rows)
         else:

@@ -8,24 +8,26 @@ The vocabulary shrinks with the layers, so that the output head keeps its true s
 
 import argparse
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
 
 from benchmarks import hollow_checkpoint, random_model
-from benchmarks.versus_llama_cpp import CHECKOUT, PEER, run
-from tests.support import blocks
+from benchmarks.versus_llama_cpp import PEER, run
 
-# The layers to keep, the quantization, and the converter's options.
+# The layers to keep, the quantizations, and the converter's options.
 MODELS = {
-    "gpt-oss-20b": (4, "MXFP4_MOE", ()),
-    "Qwen3.6-35B-A3B": (4, "Q4_K_M", ("--no-mtp",)),
-    "DeepSeek-V2-Lite": (5, "Q4_K_M", ()),
+    "gpt-oss-20b": (4, ("MXFP4_MOE", "IQ3_XXS"), ()),
+    "Qwen3.6-35B-A3B": (4, ("Q4_K_M", "IQ3_XXS", "IQ2_XXS"), ("--no-mtp",)),
+    "Qwen3.8-Flash-Next": (4, ("Q4_K_M", "IQ3_XXS", "IQ2_XXS"), ()),
+    "DeepSeek-V2-Lite": (5, ("Q4_K_M",), ()),
 }
+# The converter needs a process that has not imported the `gguf` package.
+CONVERT = "import sys; from tests.support.converter import main; main(*sys.argv[1:], hollow=True)"
 
 
 def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint.Manifest]:
@@ -36,6 +38,8 @@ def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint
     text |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     if "q_lora_rank" in text:
         text["q_lora_rank"] = 0  # llama.cpp knows that from the number of layers, if it is 27
+    if "ple_layer_ids" in text:
+        text["ple_layer_ids"] = []  # one layer of the 48 has n-grams, in a table of 100 GB
     if "layer_types" in text:
         del text["layer_types"][layers:]
     kept: hollow_checkpoint.Manifest = {}
@@ -43,6 +47,7 @@ def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint
         layer = re.search(r"\.layers\.(\d+)\.", tensor)
         if (
             not tensor.startswith(("mtp.", "model.visual."))
+            and ".ple." not in tensor
             and int(layer[1] if layer else 0) < layers
         ):
             by_token = "embed_tokens" in tensor or "lm_head" in tensor
@@ -62,15 +67,16 @@ def write_tokenizer(folder: Path, size: int) -> None:
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
 
 
-def randomise(file: Path) -> None:
-    rng = np.random.default_rng(0)
-    for tensor in gguf.GGUFReader(file, "r+").tensors:
-        shape = tuple(reversed(tensor.shape.tolist()))
-        if tensor.name.endswith("norm.weight"):
-            tensor.data[...] = 1
-        elif len(shape) > 1 and tensor.name.endswith(".weight"):
-            rows = random_model.random_rows(blocks.FORMATS[tensor.tensor_type.name], shape, rng)
-            tensor.data.view(np.uint8)[...] = rows
+def chosen_formats(converted: Path, quantization: str) -> dict[str, str]:
+    """The format that llama.cpp's quantizer would give each matrix."""
+    command = (PEER / "bin/llama-quantize", "--dry-run", "--allow-requantize", converted)
+    done = subprocess.run([*command, quantization], capture_output=True, text=True, check=True)
+    changed = dict(re.findall(r"\] (\S+) +- \[.*-> +\S+ MiB \((\w+)\)", done.stderr))
+    return {
+        tensor.name: changed.get(tensor.name, tensor.tensor_type.name).upper()
+        for tensor in gguf.GGUFReader(converted).tensors
+        if len(tensor.shape) > 1 and tensor.name.endswith(".weight") and "norm" not in tensor.name
+    }
 
 
 def main() -> None:
@@ -80,17 +86,18 @@ def main() -> None:
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     for name in options.names:
-        layers, quantization, flags = MODELS[name]
+        layers, quantizations, flags = MODELS[name]
         config, manifest = shortened(name, layers)
         with tempfile.TemporaryDirectory(dir=options.output) as place:
             folder = hollow_checkpoint.write(config, manifest, Path(place))
             write_tokenizer(folder, config.get("text_config", config)["vocab_size"])
-            converted, file = folder / "whole.gguf", options.output / f"{name}.gguf"
-            converter = (sys.executable, "-P", CHECKOUT / "tests/support/converter.py")
-            run(*converter, PEER / "source", folder, converted, "--outtype", "bf16", *flags)
-            run(PEER / "bin/llama-quantize", converted, file, quantization)
-        randomise(file)
-        print(file, flush=True)
+            converted = folder / "whole.gguf"
+            arguments = (PEER / "source", folder, converted, "--outtype", "bf16", *flags)
+            run(sys.executable, "-c", CONVERT, *arguments)
+            for quantization in quantizations:
+                file = options.output / f"{name}-{quantization}.gguf"
+                random_model.replace(converted, chosen_formats(converted, quantization), file)
+                print(file, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-foreach(name expert_layer formats)
+foreach(name expert_layer formats instruction_sets)
   add_executable(bench_${name} ${name}.cpp)
   target_include_directories(bench_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests/native)
   target_link_libraries(bench_${name} PRIVATE moe_core)

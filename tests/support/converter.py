@@ -1,7 +1,10 @@
 """Runs llama.cpp's own converter, in a process that has not imported the `gguf` package."""
 
+import importlib
+import os
 import runpy
 import sys
+from typing import Any, BinaryIO
 
 SLOW_IMPORTS = [
     "torch",
@@ -10,12 +13,23 @@ SLOW_IMPORTS = [
 ]
 
 
-def main(source, folder, file, *options):
+def main(source: str, folder: str, file: str, *options: str, hollow: bool = False) -> None:
+    """With `hollow`, each large tensor is a hole in the file, which takes no time."""
     sys.path[:0] = [source, f"{source}/gguf-py"]
     assert "gguf" not in sys.modules  # the converter needs its own copy
-    import conversion.base
+    base = importlib.import_module("conversion.base")
 
     # It recognises a real tokenizer by its output, and the tests' tiny one is not on its list.
-    conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    if hollow:
+        write = base.gguf.LazyNumpyTensor.tofile
+
+        def skip(tensor: Any, output: BinaryIO) -> None:
+            if tensor.nbytes < 1 << 20:
+                write(tensor, output)
+            else:
+                output.truncate(output.seek(tensor.nbytes, os.SEEK_CUR))
+
+        base.gguf.LazyNumpyTensor.tofile = skip
     sys.argv = ["convert_hf_to_gguf.py", folder, "--outfile", file, *options]
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
