@@ -126,7 +126,7 @@ def compare(case: Case, rounds: int, isa: str | None) -> list[dict[str, Any]]:
 def line_of(result: dict[str, Any]) -> str:
     ours, theirs = result["moe_sdk"], result["llama_cpp"]
     line = (
-        f"{result['case']:<24}{result['test']:<8}{ours:>9.1f}{theirs:>11.1f}{ours / theirs:>7.2f}"
+        f"{result['case']:<36}{result['test']:<8}{ours:>9.1f}{theirs:>11.1f}{ours / theirs:>7.2f}"
         f"  {result['llama_cpp_setting']:<18}"
     )
     if result["test"] == "decode":
@@ -148,7 +148,7 @@ def main() -> None:
     run("cmake", "-S", CHECKOUT, "-B", BUILD)
     run("cmake", "--build", BUILD, "--target", "bench_bandwidth", "--parallel", os.cpu_count())
     results = []
-    print(f"{'case':<24}test      moe-sdk  llama.cpp  ratio  its best setting  share of memory")
+    print(f"{'case':<36}test      moe-sdk  llama.cpp  ratio  its best setting  share of memory")
     for label in options.cases:
         name, _, depth = label.partition("@")
         prefill = 0 if depth else options.prefill

@@ -17,8 +17,14 @@ MOE_KERNEL void delta_rule(const DeltaStep& step) {
   const float* from = step.from;
   float* to = step.to;
 
+  // At a pass's first token neither snapshot is in the caches. The next call's state follows this.
+  const bool is_cold = from != to;
+  Prefetcher written(reinterpret_cast<const uint8_t*>(to));
+  Prefetcher next(reinterpret_cast<const uint8_t*>(from + rows * kRowGroup));
+
   F32 corrections[kVectors] = {};
   for (int i = 0; i < rows; ++i) {
+    if (is_cold) written.advance<kRowGroup * sizeof(float)>();
     unroll<kVectors>([&](int v) {
       const auto state = load<F32>(from + i * kRowGroup + v * kLanes);
       corrections[v] = fma(state, splat(key[i]), corrections[v]);
@@ -31,6 +37,7 @@ MOE_KERNEL void delta_rule(const DeltaStep& step) {
 
   F32 outputs[kVectors] = {};
   for (int i = 0; i < rows; ++i) {
+    if (is_cold) next.advance<kRowGroup * sizeof(float)>();
     unroll<kVectors>([&](int v) {
       const int at = i * kRowGroup + v * kLanes;
       const F32 state = fma(load<F32>(from + at), decay, corrections[v] * key[i]);

@@ -114,38 +114,43 @@ void keep_to(const PerformanceCores& cores) noexcept {
 
 #elif defined(_WIN32)
 
+// A higher efficiency class is a faster core. CPUs of two kinds fit in one processor group.
 PerformanceCores performance_cores() {
-  ULONG bytes = 0;
-  GetSystemCpuSetInformation(nullptr, 0, &bytes, GetCurrentProcess(), 0);
-  std::vector<SYSTEM_CPU_SET_INFORMATION> buffer(bytes / sizeof(SYSTEM_CPU_SET_INFORMATION) + 1);
-  if (GetSystemCpuSetInformation(buffer.data(), bytes, &bytes, GetCurrentProcess(), 0) == 0)
+  using Record = SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX;
+  DWORD bytes = 0;
+  GetLogicalProcessorInformationEx(RelationProcessorCore, nullptr, &bytes);
+  std::vector<Record> buffer(bytes / sizeof(Record) + 1);
+  DWORD_PTR allowed = 0;
+  DWORD_PTR all = 0;
+  if (GetLogicalProcessorInformationEx(RelationProcessorCore, buffer.data(), &bytes) == 0 ||
+      GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) == 0) {
     return {};
-  // Each record gives its own size. A higher class is a faster core.
-  std::vector<const SYSTEM_CPU_SET_INFORMATION*> sets;
-  BYTE highest = 0;
-  for (ULONG at = 0; at < bytes;) {
-    const auto* record = reinterpret_cast<const SYSTEM_CPU_SET_INFORMATION*>(
-        reinterpret_cast<const char*>(buffer.data()) + at);
-    at += record->Size;
-    if (record->Type != CpuSetInformation) continue;
-    sets.push_back(record);
-    highest = std::max(highest, record->CpuSet.EfficiencyClass);
   }
   std::vector<Cpu> cpus;
-  cpus.reserve(sets.size());
-  for (const auto* record : sets) {
-    const auto& set = record->CpuSet;
-    cpus.push_back(
-        {static_cast<int>(set.Id), set.Group << 8 | set.CoreIndex, set.EfficiencyClass == highest});
+  int highest = 0;
+  for (DWORD at = 0; at < bytes;) {
+    const auto* record =
+        reinterpret_cast<const Record*>(reinterpret_cast<const BYTE*>(buffer.data()) + at);
+    const GROUP_AFFINITY& group = record->Processor.GroupMask[0];
+    if (group.Group != 0) return {};
+    // Older MinGW headers have no name for the byte after Flags, which is EfficiencyClass.
+    const int efficiency_class = reinterpret_cast<const BYTE*>(&record->Processor)[1];
+    if ((group.Mask & allowed) != 0 && efficiency_class > highest) {
+      highest = efficiency_class;
+      for (Cpu& earlier : cpus) earlier.is_fast = false;
+    }
+    for (DWORD_PTR rest = group.Mask & allowed; rest != 0; rest &= rest - 1) {
+      cpus.push_back({__builtin_ctzll(rest), static_cast<int>(at), efficiency_class == highest});
+    }
+    at += record->Size;
   }
   return fast_among(cpus);
 }
 
 void keep_to(const PerformanceCores& cores) noexcept {
-  static_assert(sizeof(ULONG) == sizeof(int));
-  if (cores.count == 0) return;
-  SetThreadSelectedCpuSets(GetCurrentThread(), reinterpret_cast<const ULONG*>(cores.ids.data()),
-                           static_cast<ULONG>(cores.ids.size()));
+  DWORD_PTR mask = 0;
+  for (const int id : cores.ids) mask |= DWORD_PTR{1} << id;
+  if (mask != 0) SetThreadAffinityMask(GetCurrentThread(), mask);
 }
 
 #else

@@ -28,21 +28,22 @@ inline U32 running_parities(U32 signs, U32 top_nibble) {
 
 inline U32 even_signs(U32 parities) { return (parities & ~kTopNibble) ^ parities << 4; }
 
-// Moves each of a lane's four lowest runs of `Bits` bits, `Stride` apart, to a byte of its own.
-template <int Bits, int Stride = Bits>
+// Moves each of a lane's four lowest runs of `Bits` bits to a byte of its own.
+template <int Bits>
 inline U32 spread(U32 words) {
-  constexpr uint32_t kTwo = (1U << 2 * Stride) - 1;
+  constexpr uint32_t kTwo = (1U << 2 * Bits) - 1;
   constexpr uint32_t kOne = ((1U << Bits) - 1) * 0x00010001;
-  const U32 halves = (words & kTwo) | (words << (16 - 2 * Stride) & kTwo << 16);
-  return (halves & kOne) | (halves << (8 - Stride) & kOne << 8);
+  const U32 halves = (words & kTwo) | (words << (16 - 2 * Bits) & kTwo << 16);
+  return (halves & kOne) | (halves << (8 - Bits) & kOne << 8);
 }
 
 // The product lays four copies of the nibble seven bits apart.
 inline U32 spread_nibble(U32 nibbles) { return times(nibbles, 0x00204081) & 0x01010101; }
 
-// Replaces eight words of each row, `stride` bytes apart.
+// Replaces some words of each row, `stride` bytes apart.
+template <int Count = 8>
 inline void recode_words(uint8_t* block, int offset, int stride, auto&& recoded) {
-  for (int index = 0; index < 8; ++index) {
+  for (int index = 0; index < Count; ++index) {
     uint8_t* words = block + (offset + index * stride) * kLanes;
     store(words, recoded(load<U32>(words)));
   }
@@ -103,8 +104,15 @@ struct IQ1_M {
   static constexpr char kName[] = "IQ1_M";
   static constexpr int kWeights = 256;
   // low index bits; for each octet, high index bits and the eighth's sign; scales
-  static constexpr Field kFields[] = {{32, 4}, {16, 2}, {8, 2}};
+  static constexpr Field kFields[] = {{32, 4}, {16, 4}, {8, 2}};
   static constexpr Shape kShape = {.weights = 16, .max_code = 25, .bias = 16};
+
+  // A word has the nibbles of two runs of four octets. Each moves to the byte of its index.
+  static void recode(uint8_t* block) {
+    recode_words<4>(block, 32, 4, [](U32 words) {
+      return swapped(swapped(words, 0x0000FF00, 8), 0x00F000F0, 4);
+    });
+  }
 
   // The float16 factor is spread over the top nibbles of the four words of scales.
   static F32 factor_of(Block block) {
@@ -117,9 +125,9 @@ struct IQ1_M {
 
   static void decode(Block block, auto&& emit) {
     const F32 factor = factor_of(block) * 0.125F;
+    const auto nibbles = [&](int pair) { return block.u32(32 + pair / 2 * 4) >> pair % 2 * 4; };
     Indices<codebooks::kIQ1_S> indices[8];
-    for (int i = 0; i < 8; ++i)
-      indices[i].set(block.at(4 * i), spread<3, 4>(block.u16(32 + 2 * i)));
+    for (int i = 0; i < 8; ++i) indices[i].set(block.at(4 * i), byte_bits<3>(nibbles(i), 0));
     for (int pair = 0; pair < 8; ++pair) {
       const Entries entries = indices[pair].look_up();
       const U32 scales = block.u16(48 + pair / 2 * 2) >> (pair % 2 * 6);
@@ -128,7 +136,7 @@ struct IQ1_M {
         group.scale = odd_scale<3>(factor, scales, 3 * index);
         unroll<2>([&](int half) {
           const int octet = 2 * index + half;
-          const U32 signs = shared_sign(block.u16(32 + 2 * pair), 4 * octet + 3);
+          const U32 signs = shared_sign(nibbles(pair), 8 * octet + 3);
           set_octet(group, half, kIq1Codes, entries.items[octet] | signs);
         });
         emit(2 * pair + index, group);
@@ -286,10 +294,7 @@ struct IQ3_S {
   // A word has the high bits of eight words of indices. Each moves to the byte of its index.
   static void recode(uint8_t* block) {
     recode_words(block, 74, 4, by_nibble);
-    unroll<2>([&](int half) {
-      uint8_t* high = block + (66 + 4 * half) * kLanes;
-      store(high, by_nibble(load<U32>(high)));
-    });
+    recode_words<2>(block, 66, 4, by_nibble);
   }
 
   static void decode(Block block, auto&& emit) {
