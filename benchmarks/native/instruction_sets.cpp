@@ -19,7 +19,7 @@ constexpr int kTokenCounts[] = {1, 4, 16};
 // Prints the format's line, and returns its least figure.
 double compare(ThreadPool& pool, std::span<const kernels::Kernels* const> tables,
                const kernels::Format& format) {
-  const LargeMatrix first({*tables.front(), pool}, format);
+  LargeMatrix matrix({*tables.front(), pool}, format);
   double least = INFINITY;
   std::printf("%-8s%c", format.name, format.scale_columns != 0 ? '*' : ' ');
   for (const kernels::Kernels* table : tables.subspan(1)) {
@@ -28,11 +28,20 @@ double compare(ThreadPool& pool, std::span<const kernels::Kernels* const> tables
       std::printf("%21s", "same");
       continue;
     }
-    const LargeMatrix other({*table, pool}, rival);
+    std::vector<double> by_count[std::size(kTokenCounts)];
+    for (int round = 0; round < kRounds; ++round) {
+      // Each set goes first in every other round.
+      double rates[2][std::size(kTokenCounts)];
+      for (const int turn : {round % 2, 1 - round % 2}) {
+        matrix.lay_out_as(turn == 0 ? format : rival);
+        std::ranges::transform(kTokenCounts, rates[turn],
+                               [&](int tokens) { return matrix.rate(tokens); });
+      }
+      for (size_t i = 0; i < std::size(kTokenCounts); ++i)
+        by_count[i].push_back(rates[0][i] / rates[1][i]);
+    }
     std::printf("   ");
-    for (const int tokens : kTokenCounts) {
-      std::vector<double> ratios(kRounds);
-      for (double& ratio : ratios) ratio = first.rate(tokens) / other.rate(tokens);
+    for (const std::vector<double>& ratios : by_count) {
       least = std::min(least, benchmarks::median(ratios));
       std::printf("%6.2f", benchmarks::median(ratios));
     }

@@ -33,6 +33,13 @@ class LargeMatrix {
     }
   }
 
+  // Lays the same weights out for another instruction set. They stay in the same memory, since its
+  // speed depends on where it lies.
+  void lay_out_as(const kernels::Format& format) {
+    matrix_.format = &format;
+    tests::interleave(matrix_, stored_, scales_, memory_.data());
+  }
+
   double bytes_per_weight() const { return static_cast<double>(matrix_.bytes()) / weights(); }
 
   double bandwidth() const {
