@@ -121,11 +121,17 @@ def error_bound(inputs, weights, block_weights):
 
 
 async def check_product(source, weights, embedding, block_weights):
-    """On every instruction set, for all of the embedding's rows at once and for one alone."""
+    """For all of the embedding's rows at once and for one alone.
+
+    It runs on the scalar set and on two of the others, which take turns from one shape to the next.
+    The native tests compare every set with the scalar one, for every format.
+    """
+    vector_sets = instruction_sets()[:-1]
+    turn = len(embedding) + weights.shape[1] // 32
     inputs, ids = normalised(embedding), range(len(embedding))
     tolerance = error_bound(inputs, weights, block_weights)
     logits = {}
-    for isa in instruction_sets():
+    for isa in ["scalar", *(vector_sets[turn % 2 :: 2] if len(vector_sets) > 2 else vector_sets)]:
         async with moe_sdk.load(source, isa=isa) as model:
             logits[isa] = await model.logits(ids)
             assert same_bits(await model.logits([0]), logits[isa][:1])
