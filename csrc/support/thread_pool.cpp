@@ -10,8 +10,7 @@ namespace {
 
 // Jobs follow each other within microseconds, so a waiter spins first. Then it offers its core
 // to whoever wants it. Returns false when it is time to sleep.
-template <class Ready>
-bool comes_soon(const std::atomic<bool>& resting, Ready ready) {
+bool comes_soon(const std::atomic<bool>& resting, FunctionRef<bool()> ready) {
   constexpr int kSpins = 1000;
   constexpr auto kPatience = std::chrono::microseconds(500);
   for (int spin = 0; spin < kSpins; ++spin) {
@@ -52,6 +51,23 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+void ThreadPool::Share::notify() {
+  if (!asleep) return;
+  const std::lock_guard lock(mutex);
+  woken.notify_one();
+}
+
+void ThreadPool::wait(int thread, FunctionRef<bool()> ready) {
+  if (comes_soon(resting_, ready)) return;
+  Share& own = shares_[thread];
+  std::unique_lock lock(own.mutex);
+  own.asleep = true;
+  ++sleepers_;
+  own.woken.wait(lock, ready);
+  --sleepers_;
+  own.asleep = false;
+}
+
 void ThreadPool::wake(int threads) {
   ++generation_;
   for (int thread = 1; thread < threads; ++thread) {
@@ -59,9 +75,7 @@ void ThreadPool::wake(int threads) {
   }
   // A worker counts itself before it sleeps. So this sees it, or it sees the stores above.
   if (sleepers_.fetch_add(0) == 0) return;
-  for (int thread = 1; thread < threads; ++thread) {
-    if (shares_[thread].asleep) shares_[thread].generation.notify_one();
-  }
+  for (int thread = 1; thread < threads; ++thread) shares_[thread].notify();
 }
 
 void ThreadPool::run(int pieces, Job job) {
@@ -85,8 +99,7 @@ void ThreadPool::run(int pieces, Job job) {
   }
   wake(threads);
   take_part(0);
-  if (comes_soon(resting_, [&] { return unfinished_ == 0; })) return;
-  for (int left = unfinished_; left != 0; left = unfinished_) unfinished_.wait(left);
+  wait(0, [&] { return unfinished_ == 0; });
 }
 
 int ThreadPool::claim(int share, bool from_front) {
@@ -111,19 +124,13 @@ void ThreadPool::take_part(int thread) {
       (*job_)(piece, thread);
     }
   }
-  if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
+  if (finished > 0 && unfinished_.fetch_sub(finished) == finished) shares_[0].notify();
 }
 
 void ThreadPool::serve(int thread) {
-  Share& own = shares_[thread];
+  const Share& own = shares_[thread];
   for (uint32_t served = 0;;) {
-    if (!comes_soon(resting_, [&] { return own.generation != served; })) {
-      own.asleep = true;
-      ++sleepers_;
-      own.generation.wait(served);
-      --sleepers_;
-      own.asleep = false;
-    }
+    wait(thread, [&] { return own.generation != served; });
     served = own.generation;
     if (stopping_) return;
     take_part(thread);

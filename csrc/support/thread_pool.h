@@ -7,7 +7,9 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -53,10 +55,16 @@ class ThreadPool {
   struct alignas(128) Share {
     std::atomic<Range> range{Range{0, 0}};
     std::atomic<uint32_t> generation{0};  // of the last job that wanted this share's thread
+    // Not std::atomic's own wait: without futexes, as on Windows, GCC 12's can miss a wake.
     std::atomic<bool> asleep{false};
+    std::mutex mutex;
+    std::condition_variable woken;
+
+    void notify();
   };
   static constexpr int kSharesPerWord = 64;
 
+  void wait(int thread, FunctionRef<bool()> ready);
   void wake(int threads);
   int claim(int share, bool from_front);
   void take_part(int thread);
