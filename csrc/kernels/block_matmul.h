@@ -64,7 +64,7 @@ MOE_KERNEL void multiply_direct(const Product& product) {
     F32 sums[1][Tokens] = {};
     for (int column = 0; column < product.columns; column += F::kWeights) {
       F::decode(block, [&](int index, const Group<F::kShape>& group) {
-        // A line at a time, since a burst of prefetches read a tenth more slowly on Zen 5.
+        // A line at a time, since a burst of prefetches read a few percent more slowly on Zen 5.
         add_group(&group, inputs, column + index * F::kShape.weights, sums, [&](auto word) {
           ahead.advance_part<kGroupBytes<F>, word, F::kShape.words()>();
         });
