@@ -54,13 +54,14 @@ HOMES = {
     "integrations": {"starlette", "uvicorn", "ray", "pydantic_ai", "langchain_core"},
 }
 
-FAMILY = re.compile("deepseek|gpt.?oss|granite|llama|olmoe|qwen", re.IGNORECASE)
+FAMILY = re.compile("deepseek|gpt.?oss|granite|(?<!o)llama(?!\\.cpp)|olmoe|qwen", re.IGNORECASE)
 # Strings that hold a family's name, and are not about the family.
 OTHER_NAMES = {
     "moe_sdk/_cli/common.py": ["ibm-granite/granite-3.1-1b-a400m-instruct"],  # the default source
     # The values of two keys of GGUF, which the files of any family may have.
     "moe_sdk/_text/gguf_tokenizer.py": [
-        *("llama", "llama-bpe", "qwen2", "qwen35", "deepseek-llm", "deepseek-v3")
+        *("llama", "llama-bpe", "qwen2", "qwen35", "deepseek-llm", "deepseek-v3"),
+        *("llama3", "llama-v3", "llama4", "deepseek-r1-qwen"),
     ],
 }
 

@@ -10,6 +10,8 @@ from moe_sdk import ir
 
 # The scales are for engines that round activations and the cache in other ways.
 _UNUSED = ("*.rotary_emb.inv_freq", "*.input_scale", "*.self_attn.[kv]_scale")
+# Ollama keeps the towers for images and sound in the model's own file.
+_TOWERS = ("v.*", "a.*", "mm.*")
 
 
 def _check_quantization(quantization: ir.Config) -> None:
@@ -46,6 +48,7 @@ class Decoder:
         config.require("hidden_act", "silu")
         config.require("is_causal", True, not may_look_ahead)
         config.require("attention.causal", True)
+        config.require("rope.scaling.alpha", 0)
         _check_biases(config)
         self.is_gguf = config.format == "gguf"
         self.top = top = Source(config)
@@ -65,6 +68,13 @@ class Decoder:
         most_drafts = min(self._stored_layers - 1, _limits.DRAFT_LAYERS)
         drafts = config.count("nextn_predict_layers", 0, least=0, most=most_drafts)
         self.layer_count = self._stored_layers - drafts
+        # Some files state a head that they lack, and their last block is then the model's own.
+        first = f"blk.{self.layer_count}."
+        held = [name for name in config.shapes if name.startswith(first)] if drafts else []
+        if held and not any(".nextn." in name for name in held):
+            self.layer_count = self._stored_layers
+        elif held and not any(name.startswith("blk.0.") for name in config.shapes):
+            raise config.damaged("holds only a draft head; load the model that it goes with")
 
     @property
     def head_size(self) -> int:
@@ -112,7 +122,7 @@ class Decoder:
             query=query,
             key=key,
             value=value,
-            output=source.linear("o_proj", "attn_output"),
+            output=source.linear("o_proj", "attn_output|attn_out"),
             heads=self.heads,
             kv_heads=kv_heads,
             head_size=size,
@@ -156,7 +166,7 @@ class Decoder:
             head_input=self.body.norm("norm", "output_norm"),
             head=head,
             chat=chat or ir.ChatFormat(),
-            skipped=[*_UNUSED, *drafts, *skipped],
+            skipped=[*_UNUSED, *_TOWERS * self.is_gguf, *drafts, *skipped],
         )
 
 

@@ -93,14 +93,10 @@ def _reply(message: _Json, *, with_reasoning: bool) -> str:
     return f"{_ASSISTANT}{reasoning}{_THINKING.end}{message['content']}{block}{_END}"
 
 
-def _user_turn(messages: Sequence[_Json], call_ids: Sequence[object]) -> Iterator[str]:
-    """Results name no call, so they go in the order of the calls."""
-    order = {call_id: place for place, call_id in enumerate(call_ids)}
-    results = (message for message in messages if message["role"] == "tool")
-    ordered = iter(sorted(results, key=lambda result: order.get(result.get("tool_call_id"), 0)))
+def _user_turn(messages: Sequence[_Json]) -> Iterator[str]:
     for message in messages:
         if message["role"] == "tool":
-            yield f"<tool_result>{next(ordered)['content']}</tool_result>"
+            yield f"<tool_result>{message['content']}</tool_result>"
         elif message["role"] == "user":
             yield message["content"]
         else:
@@ -119,23 +115,19 @@ def _render(
     uses_tools = bool(tools) or any(message["role"] == "tool" for message in messages)
     others = (message for message in messages if message["role"] != "system")
     turns = [list(turn) for _, turn in groupby(others, lambda each: each["role"] == "assistant")]
-    call_ids: list[object] = []
     for turn in turns:
         if turn[0]["role"] == "assistant":
             kept = bool(thinking) and (uses_tools or turn is turns[-1])
             pieces += [_reply(message, with_reasoning=kept) for message in turn]
-            call_ids = [
-                call.get("id") for message in turn for call in message.get("tool_calls", ())
-            ]
         else:
-            pieces += [_USER, "\n\n".join(_user_turn(turn, call_ids))]
+            pieces += [_USER, "\n\n".join(_user_turn(turn))]
     return "".join([*pieces, _ASSISTANT, _THINKING.start if thinking else _THINKING.end])
 
 
 CHAT = ir.ChatFormat(
     control_tokens=(_USER, _ASSISTANT),
     thinking=_THINKING,
-    efforts=("high", "max"),
+    efforts=("low", "high", "max"),
     calls=(_CALLS,),
     renderer=_render,
 )

@@ -110,5 +110,5 @@ def with_routing(block: ir.Mixture, source: Source, *, renormalise: bool) -> ir.
         block,
         scoring=cast(Any, names.get(name or "", block.scoring)),
         renormalise=config.flag(source.key("norm_topk_prob", "expert_weights_norm"), renormalise),
-        scale=source.number("routed_scaling_factor", "expert_weights_scale", block.scale),
+        scale=source.number("routed_scaling_factor", "expert_weights_scale", 0) or block.scale,
     )

@@ -118,7 +118,7 @@ def from_folder(config: ir.Config, rope: ir.Config, theta: float) -> RopeSetting
     )
 
 
-def from_gguf(config: ir.Config, theta: float) -> RopeSettings:
+def from_gguf(config: ir.Config, theta: float, kind: str) -> RopeSettings:
     config.require("rope.scaling.type", "none", "linear", "yarn")
     config.require("rope.scaling.yarn_ext_factor", 1)
     config.require("rope.scaling.attn_factor", 1)
@@ -126,23 +126,24 @@ def from_gguf(config: ir.Config, theta: float) -> RopeSettings:
     divisors = ir.Weight("rope_freqs.weight")
     settings = RopeSettings(
         theta=config.number("rope.freq_base", theta),
-        kind=config.text("rope.scaling.type", "linear"),
-        factor=config.number("rope.scaling.factor", config.number("rope.scale_linear", 1)),
+        kind=config.text("rope.scaling.type", kind),
+        factor=config.number("rope.scaling.factor", config.number("rope.scale_linear", 1)) or 1,
         divisors=divisors if divisors.name in config.shapes else None,
     )
     if settings.kind != "yarn":
         return settings
     return replace(
         settings,
-        first_context=config.count("rope.scaling.original_context_length"),
+        first_context=config.count("rope.scaling.original_context_length", 0, least=0)
+        or config.count("context_length"),
         fast_turns=config.number("rope.scaling.yarn_beta_fast", 32),
         slow_turns=config.number("rope.scaling.yarn_beta_slow", 1),
         magnitude=config.number("rope.scaling.yarn_attn_factor", yarn_magnitude(settings.factor)),
     )
 
 
-def read_rope(config: ir.Config, theta: float = 10000) -> RopeSettings:
-    """`theta` is the family's default."""
+def read_rope(config: ir.Config, theta: float = 10000, gguf_kind: str = "linear") -> RopeSettings:
+    """`theta` and `gguf_kind` are the family's defaults."""
     if config.format == "gguf":
-        return from_gguf(config, theta)
+        return from_gguf(config, theta, gguf_kind)
     return from_folder(config, rope_section(config), theta)

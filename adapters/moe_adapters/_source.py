@@ -14,6 +14,11 @@ from moe_sdk import ir
 _Item = TypeVar("_Item", int, float, bool, str)
 
 _CODE_SUFFIXES = ("", "_packed", "_blocks")
+_MOST = 2**31 - 1
+_PER_LAYER_KEYS = (
+    *("attention.head_count", "attention.head_count_kv", "expert_used_count"),
+    *("feed_forward_length", "expert_feed_forward_length"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +43,19 @@ class Source:
         return self._first(self._spellings(in_folder, in_gguf), self.config)
 
     def count(self, in_folder: str, in_gguf: str, default: int | None = None, **bounds: int) -> int:
-        return self.config.count(self.key(in_folder, in_gguf), default, **bounds)
+        """A GGUF may give a value for each layer, with 0 for the layers that lack the block."""
+        key = self.key(in_folder, in_gguf)
+        if not (self.is_gguf and key in _PER_LAYER_KEYS):
+            return self.config.count(key, default, **bounds)
+        values = set(listed(self.config, key, int))
+        if len(values - {0}) > 1:
+            raise self.config.unsupported(f"a value of {key!r} that differs between layers")
+        if not values:
+            return self.config.count(key, default, **bounds)
+        value, least, most = max(values, key=abs), bounds.get("least", 1), bounds.get("most", _MOST)
+        if not least <= value <= most:
+            raise self.config.damaged(f"{key!r} must be from {least} to {most}, not {value}")
+        return value
 
     def number(self, in_folder: str, in_gguf: str, default: float | None = None) -> float:
         return self.config.number(self.key(in_folder, in_gguf), default)

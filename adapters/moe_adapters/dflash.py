@@ -37,6 +37,10 @@ class DFlash:
         ]
         if not listed(taps, "target_layer_ids", int):
             raise config.damaged("the setting 'target_layer_ids' is missing")
+
+        def number(key: str, default: float) -> float:
+            return own.number(key, config.number(key, default))
+
         return ir.BlockHead(
             taps=listed(taps, "target_layer_ids", int),
             context=decoder.body.linear("fc", ""),
@@ -46,4 +50,7 @@ class DFlash:
             head_input=decoder.body.norm("norm", ""),
             block_size=block.count("block_size", least=2),
             mask_token=mask.count("mask_token_id", least=0),
+            embedding_scale=number("input_embedding_scale", 1),
+            logit_scale=number("output_multiplier", 1),
+            logit_cap=max(number("final_logit_softcapping", 0), 0) or None,
         )

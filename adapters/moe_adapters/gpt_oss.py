@@ -11,6 +11,7 @@ from moe_sdk import ir
 # Not <|end|>, which only closes one message of a reply.
 _CHAT = ir.ChatFormat(
     stop_tokens=("<|return|>", "<|call|>", "<|endoftext|>"),
+    gguf_pre_tokenizer="gpt-4o",  # Ollama's files say "default"
     efforts=("low", "medium", "high"),
     harmony=True,
 )
@@ -25,41 +26,47 @@ def _transposed(linear: ir.Linear) -> ir.Linear:
 
 def _mixture(source: Source) -> ir.Mixture:
     config = source.config
-    width = source.count("intermediate_size", "expert_feed_forward_length")
+    width = source.count("intermediate_size", "expert_feed_forward_length|feed_forward_length")
     activation = ir.Activation(
         limit=config.number("swiglu_limit", 7),
         sharpness=config.number("swiglu_alpha", 1.702),
         up_offset=1,
     )
-    if source.is_gguf:
+    # Ollama's files keep the official order of rows, in which gates and their inputs alternate.
+    is_ollamas = config.text("general.architecture", "") == "gptoss"
+    if source.is_gguf and not (is_ollamas and source.find("", "ffn_gate_up_exps")):
         return mixture(source, width, activation)
     count, top_k = expert_counts(source)
+    both = source.linear("experts.gate_up_proj", "ffn_gate_up_exps")
+    down = source.linear("experts.down_proj", "ffn_down_exps")
     stack = ir.FeedForward(
-        gate=_transposed(source.linear("experts.gate_up_proj", "")),
+        gate=both if source.is_gguf else _transposed(both),
         up=None,
-        down=_transposed(source.linear("experts.down_proj", "")),
+        down=down if source.is_gguf else _transposed(down),
         width=width,
         activation=activation,
     )
     return ir.Mixture(
-        router=source.linear("router", ""), experts=unstacked(stack, count), top_k=top_k
+        router=source.linear("router", "ffn_gate_inp"), experts=unstacked(stack, count), top_k=top_k
     )
 
 
 class GptOss:
-    architectures = ("gpt_oss", "gpt-oss")
+    architectures = ("gpt_oss", "gpt-oss", "gptoss")
 
     def describe(self, config: ir.Config) -> ir.ModelIR:
         decoder = Decoder(config, epsilon=1e-5)
-        settings = read_rope(config, theta=150000)
+        settings = read_rope(config, theta=150000, gguf_kind="yarn")
         if decoder.is_gguf:
             settings = replace(settings, whole_pairs=False)  # GGUF has no key for `truncate`
         rope = settings.rope(decoder.whole_rope_width(), "half")
         window = decoder.top.count("sliding_window", "attention.sliding_window", 128)
+        alternating = [number % 2 == 0 for number in range(decoder.layer_count)]
+        config.require("attention.sliding_window_pattern", 2, alternating)
         kinds = decoder.layer_types("sliding_attention", "full_attention")
 
         def layer(number: int, source: Source) -> ir.Layer:
-            slides = kinds[number] == "sliding_attention" if kinds else number % 2 == 0
+            slides = kinds[number] == "sliding_attention" if kinds else alternating[number]
             attention = replace(
                 decoder.attention(source, rope),
                 window=window if slides else None,

@@ -23,7 +23,9 @@ class GraniteMoe:
 
         def layer(source: Source) -> ir.Layer:
             scale = top.number("attention_multiplier", "attention.scale", 1)
-            attention = replace(decoder.attention(source, rope), scale=scale)
+            attention = decoder.attention(source, rope)
+            if scale or not decoder.is_gguf:  # where 0 stands for the usual scale
+                attention = replace(attention, scale=scale)
             return replace(
                 plain_layer(source, attention, mixture(source.within("block_sparse_moe."), width)),
                 residual_scale=top.number("residual_multiplier", "residual_scale", 1),

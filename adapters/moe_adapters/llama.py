@@ -10,7 +10,11 @@ from moe_adapters._rope import read_rope
 from moe_sdk import ir
 
 # A GGUF has room for one end token, while these models end turns in several ways.
-_CHAT = replace(CHATML, stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"))
+_CHAT = replace(
+    CHATML,
+    stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
+    calls=(*CHATML.calls, ir.JsonCalls(start="<|python_tag|>", bare=True)),
+)
 
 
 def llama_rope(decoder: Decoder) -> ir.Rope:

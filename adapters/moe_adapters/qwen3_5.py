@@ -18,7 +18,11 @@ def recurrent_layers(decoder: Decoder, *attention_types: str) -> list[bool]:
     config = decoder.config
     kinds = decoder.layer_types("linear_attention", *attention_types)
     stated = listed(config, "attention.recurrent_layers", bool)[: decoder.layer_count]
+    if len(heads := listed(config, "attention.head_count_kv", int)) > 1 and 0 in heads:
+        stated = stated or [count == 0 for count in heads[: decoder.layer_count]]
     interval = config.count("full_attention_interval", 4)
+    if 0 < len(stated) < decoder.layer_count:
+        raise config.damaged(f"the kinds of all {decoder.layer_count} layers must be listed")
     regular = [(number + 1) % interval != 0 for number in range(decoder.layer_count)]
     return [kind == "linear_attention" for kind in kinds] or stated or regular
 
@@ -40,7 +44,7 @@ def delta_net(layer: Source, gate: Literal["silu", "sigmoid"]) -> ir.DeltaNet:
             taps=source.count("linear_conv_kernel_dim", "ssm.conv_kernel"),
         ),
         step=source.linear("in_proj_a", "ssm_alpha"),
-        step_bias=source.weight("dt_bias", "ssm_dt.bias"),
+        step_bias=source.weight("dt_bias", "ssm_dt.bias|ssm_dt"),
         decay=source.weight("A_log", "ssm_a"),
         strength=source.linear("in_proj_b", "ssm_beta"),
         norm=replace(source.norm("norm", "ssm_norm"), offset=0),
@@ -53,7 +57,7 @@ def delta_net(layer: Source, gate: Literal["silu", "sigmoid"]) -> ir.DeltaNet:
         gate_activation=gate,
         # The converter takes the exponential, and reorders the value heads.
         decay_is_logarithm=not source.is_gguf,
-        heads_cycle=source.is_gguf,
+        heads_cycle=source.is_gguf and source.config.flag("ssm.v_head_reordered", True),
     )
 
 

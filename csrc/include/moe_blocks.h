@@ -294,6 +294,9 @@ typedef struct {
   int32_t mask_token;
   int32_t first_row_drafts;
   const moe_markov* markov;
+  float embedding_scale; /* 0 for the model's, as with the next */
+  float logit_scale;
+  float logit_cap; /* 0 for none */
 } moe_block_head;
 
 /* At most one pointer is set. */

@@ -10,7 +10,7 @@ from moe_sdk._base import validate
 from moe_sdk._loader.resources import LoadedModel
 
 
-class Experts:
+class Experts(validate.Sealed):
     """`model.experts`. A key is `(layer, expert)`, where every layer of the model counts."""
 
     def __init__(self, loaded: LoadedModel) -> None:

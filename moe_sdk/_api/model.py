@@ -1,5 +1,6 @@
 """A loaded model: the source of sessions and of logits."""
 
+import copy
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -63,12 +64,14 @@ class ModelStats:
     """Why a device failed, if one has. The CPU does its work from then on."""
 
 
-class Model:
+class Model(validate.Sealed):
     """`load` and `Runtime.load` make one. It lives until `aclose` or the end of its Runtime."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
         self._experts = Experts(loaded)
+        # This one outlives the model, while sessions that are kept hold no vocabulary.
+        self._tokenizer = copy.copy(loaded.assets.tokenizer)
 
     @property
     def experts(self) -> Experts:
@@ -81,7 +84,7 @@ class Model:
     @property
     def tokenizer(self) -> Tokenizer | None:
         """None for a checkpoint without one, where token ids still work."""
-        return self._loaded.assets.tokenizer
+        return self._tokenizer
 
     def stats(self) -> ModelStats:
         return ModelStats(**self._loaded.native.statistics())

@@ -42,7 +42,7 @@ def _ending_in(error: BaseException) -> BaseException | None:
     return error if isinstance(error, KeyboardInterrupt | SystemExit) else None
 
 
-class Runtime:
+class Runtime(validate.Sealed):
     """An async context manager in which models are loaded and run.
 
     `threads` and `memory` default to the cores and memory that are really available, container

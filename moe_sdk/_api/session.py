@@ -18,14 +18,14 @@ from moe_sdk._conversation.reply_options import (
 )
 from moe_sdk._generation.generator import Generator
 from moe_sdk._generation.leases import Lease
-from moe_sdk._guidance.formats import ChoiceLike, FormatLike
+from moe_sdk._guidance.formats import ChoiceLike, FormatLike, warn_of_traps
 from moe_sdk._saved import transfer
 from moe_sdk._saved.record import Record
-from moe_sdk._text.messages import ChatSettings, Reasoning, checked_message, checked_reasoning
+from moe_sdk._text.messages import ChatSettings, Reasoning, checked_new_message, checked_reasoning
 from moe_sdk._text.tools import ToolLike, checked_tools
 from moe_sdk._types.drafter import Drafter, Verification
 from moe_sdk._types.reply import Reply
-from moe_sdk._types.sampling import Sampling
+from moe_sdk._types.sampling import Sampling, checked_sampling
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,7 +40,7 @@ class SessionStats:
     accepted_tokens: int = 0
 
 
-class Session:
+class Session(validate.Sealed):
     """A chat or a raw text, as fixed by its first content. `Model.session` makes one.
 
     `add`, `set_messages`, `append` and `stream` only record; tokenizing happens off the event
@@ -92,6 +92,15 @@ class Session:
     def reasoning(self, reasoning: Reasoning) -> None:
         self._configure(replace(self._history.settings, reasoning=checked_reasoning(reasoning)))
 
+    @property
+    def sampling(self) -> Sampling:
+        """What a stream's own `sampling` leaves out. It applies from the next stream on."""
+        return self._sampling
+
+    @sampling.setter
+    def sampling(self, sampling: Sampling | None) -> None:
+        self._sampling = checked_sampling(sampling, self._model.plan.vocabulary_size)
+
     def _configure(self, settings: ChatSettings) -> None:
         self._generator.take_over()
         self._history.configure(settings)
@@ -126,7 +135,7 @@ class Session:
         self._edit_messages(messages, replace=True)
 
     def _edit_messages(self, messages: Iterable[object], *, replace: bool) -> None:
-        checked = [checked_message(message) for message in messages]
+        checked = [checked_new_message(message) for message in messages]
         self._history.check_chat()
         self._generator.take_over()
         self._history.add_messages(checked, replace=replace)
@@ -154,6 +163,7 @@ class Session:
         sampling: Sampling | Keep | None = KEEP,
         stop: str | Iterable[str | int] | Keep | None = KEEP,
         ignore_eos: bool | Keep | None = KEEP,
+        resumable: bool | Keep | None = KEEP,
         logprobs: int | Keep | None = KEEP,
         response_format: FormatLike | Keep | None = KEEP,
         tool_choice: ChoiceLike | Keep | None = KEEP,
@@ -173,6 +183,9 @@ class Session:
         and are not shown. `logprobs` asks for each token's log-probability and for that many of
         the most likely tokens. `on_progress` follows the evaluation of the prompt.
 
+        Text that may begin a stop string or a call is held back, and `max_tokens` leaves it for
+        the resume. With `resumable=False` the reply ends there for good, and gives that text too.
+
         The answer will match `response_format`: a JSON schema, a Pydantic model's class or a
         regular expression. `tool_choice` is "auto", "none", "required", or the tool to call.
         Neither can change within a reply. Reasoning is ended after `max_reasoning_tokens`.
@@ -180,12 +193,14 @@ class Session:
         A `drafter` makes the same reply come sooner. `draft_length` is the most that it is asked
         for; by default that follows the measured gain. `on_verify` gets each `Verification`.
         """
+        warn_of_traps(response_format)
         changes = option_changes(
             self._model,
             max_tokens=max_tokens,
             sampling=sampling,
             stop=stop,
             ignore_eos=ignore_eos,
+            resumable=resumable,
             logprobs=logprobs,
             response_format=response_format,
             tool_choice=tool_choice,
@@ -222,6 +237,7 @@ class Session:
         sampling: Sampling | Keep | None = KEEP,
         stop: str | Iterable[str | int] | Keep | None = KEEP,
         ignore_eos: bool | Keep | None = KEEP,
+        resumable: bool | Keep | None = KEEP,
         logprobs: int | Keep | None = KEEP,
         response_format: FormatLike | Keep | None = KEEP,
         tool_choice: ChoiceLike | Keep | None = KEEP,
@@ -238,6 +254,7 @@ class Session:
             sampling=sampling,
             stop=stop,
             ignore_eos=ignore_eos,
+            resumable=resumable,
             logprobs=logprobs,
             response_format=response_format,
             tool_choice=tool_choice,

@@ -3,12 +3,13 @@
 from types import TracebackType
 from typing import Self
 
+from moe_sdk._base.validate import Sealed
 from moe_sdk._generation.generator import Generator
 from moe_sdk._generation.leases import Lease
 from moe_sdk._types.reply import Token
 
 
-class Stream:
+class Stream(Sealed):
     """An async iterator of `Token`, and an async context manager. `Session.stream` makes one.
 
     It holds no cancel scope, lock or task between items, so a bare `async for` is safe under

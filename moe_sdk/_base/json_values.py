@@ -1,12 +1,17 @@
 """JSON as users give it and as models write it."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import orjson
 
 Json: TypeAlias = dict[str, Any]
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_STRING_OR_WORD = re.compile(r"""(["'])((?:(?!\1)[^\\]|\\.)*+)(\1?)|True|False|None""", re.DOTALL)
+_IN_STRING = re.compile(r'\\x([0-9a-fA-F]{2})|\\U([0-9a-fA-F]{8})|\\.|"', re.DOTALL)
 
 
 def to_json(value: object) -> str:
@@ -35,9 +40,34 @@ def from_json(text: str) -> Any:
     return value
 
 
+def _json_escape(hit: re.Match[str]) -> str:
+    if code := hit[1] or hit[2]:
+        return json.dumps(chr(min(int(code, 16), 0x110000)))[1:-1]
+    return {"\\'": "'", '"': '\\"'}.get(hit[0], hit[0])
+
+
+def _respelled(hit: re.Match[str]) -> str:
+    if hit[1] is None:
+        return _PYTHON_WORDS[hit[0]]
+    return '"' + _IN_STRING.sub(_json_escape, hit[2]) + '"' * len(hit[3])
+
+
+def from_json_or_python(text: str) -> Any:
+    """Also takes Python's strings and words, which templates print and models therefore write."""
+    try:
+        return from_json(text)
+    except ValueError:
+        return from_json(_STRING_OR_WORD.sub(_respelled, text))
+
+
 def object_from_json(text: str) -> Json | None:
     try:
         value = from_json(text)
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+def whole(value: Any) -> Any:
+    """JSON does not tell 32.0 from 32, and some programs write every number in the first way."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

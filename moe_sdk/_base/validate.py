@@ -114,3 +114,17 @@ def size(name: str, value: object, least: int = 1) -> int:
         base = 1000 if suffix.lower() == "b" else 1024
         value = int(Fraction(amount) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
     return integer(name, value, least, 2**62)
+
+
+class Sealed:
+    """Refuses to take a public attribute that its class lacks, since nothing would read it."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        kind = type(self)
+        is_ours = kind.__module__.partition(".")[0] == "moe_sdk"
+        if is_ours and not name.startswith("_") and not hasattr(kind, name):
+            members = vars(kind).items()
+            known = [key for key, each in members if isinstance(each, property) and each.fset]
+            hint = f"; these can be set: {', '.join(known)}" if known else ""
+            raise AttributeError(f"a {kind.__name__} has no setting {name!r}{hint}")
+        super().__setattr__(name, value)

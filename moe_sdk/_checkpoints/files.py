@@ -23,6 +23,11 @@ from moe_sdk._base.errors import ModelFileError, MoeError
 # The Hub's cache links each name to a blob, which may link on to a store that repositories share.
 _BLOB = re.compile(r"/(models--[^/]+/blobs/[^/]+|([0-9a-f]{2})/\2[0-9a-f]{62})\Z")
 
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+
 
 def check_name(listed_in: Path | str, name: str) -> str:
     """A name from an index or from the Hub must stay within its folder on every system."""

@@ -1,25 +1,27 @@
 """Brings a model from the Hugging Face Hub into its cache, with progress and cancellation.
 
-The Hub's client is slow to import, so it is imported only where it is called. It never gets to
-print, and each of its failures becomes a ModelFileError.
+That takes two steps, so that a model can be refused by its headers before any weight is fetched:
+`locate` gets the small files, and `fetch_weights` the rest.
 """
 
-import io
 import logging
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 import anyio
 
 from moe_sdk._base.concurrency import in_daemon_thread, task_group
-from moe_sdk._base.errors import ModelFileError, MoeError
+from moe_sdk._base.errors import ModelFileError
 from moe_sdk._base.progress import Progress, ProgressCallback, report
-from moe_sdk._checkpoints import files, gguf, safetensors
-from moe_sdk._checkpoints.source import HubSource, Place, choose_gguf, parse_source
+from moe_sdk._checkpoints import files, gguf, hub_client, safetensors
+from moe_sdk._checkpoints.hub_client import Listed
+from moe_sdk._checkpoints.source import HubSource, choose_gguf, parse_source
 
 _log = logging.getLogger(__name__)
 
@@ -28,196 +30,204 @@ _TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    "chat_template.json",
+    *files.TEMPLATE_FILES.values(),
 )
 _POLL_SECONDS = 0.05
-_BUFFER_BYTES = 256 << 10
+# A model that is in the cache is not worth a long wait for a newer one.
+_SECONDS_IF_CACHED = 4.0
+# The client retries by itself, and some of its requests have no limit.
+_SECONDS_WITHOUT_PROGRESS = 120.0
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a checkpoint is."""
+
+    path: Path
+    remote: "_Remote | None" = None
+    """Set while some of its weights are only on the Hub."""
+
+    def opened(self, path: Path) -> AbstractContextManager[tuple[BinaryIO, int]]:
+        if self.remote is None or path.exists():
+            return files.opened(path)
+        return hub_client.opened(self.remote.source, path.relative_to(self.remote.root).as_posix())
+
+
+@dataclass(frozen=True, slots=True)
+class _Remote:
+    source: HubSource
+    root: Path
+    """The folder that stands for the repository."""
+    weights: Mapping[str, Listed]
 
 
 class _AbandonedError(Exception):
     """Unwinds the download's thread once nobody waits for it."""
 
 
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+def _model_files(
+    source: HubSource, names: Sequence[str], fetch: Callable[[str], Path]
+) -> tuple[Path | None, list[str]]:
+    """Fetches the model's small files. Returns their folder, if it has any, and its weights."""
+    folder = PurePosixPath(source.folder)
+    names = [name for name in names if PurePosixPath(name).is_relative_to(folder)]
+    single, index = (
+        str(folder / each) for each in (safetensors.SINGLE_FILE, safetensors.INDEX_FILE)
+    )
+    if source.quantization or not {single, index} & set(names):
+        first = choose_gguf(source.repository, names, source.quantization)
+        return None, gguf.split_names(files.check_name(source.repository, first))
+    config = fetch(str(folder / "config.json"))
+    for name in {str(folder / each) for each in _TEXT_FILES}.intersection(names):
+        fetch(name)
+    shards = [safetensors.SINGLE_FILE] if single in names else safetensors.shard_names(fetch(index))
+    return config.parent, [str(folder / name) for name in shards]
 
 
-@contextmanager
-def _calling_client(failure: str) -> Iterator[None]:
-    """Mutes, for this thread, the handler through which the client prints its warnings."""
-    import huggingface_hub.utils.logging  # noqa: F401 - installs that handler
+def _from_cache(source: HubSource, snapshot: Path, listed: Mapping[str, Listed] | None) -> Place:
+    """Raises ModelFileError unless the cache has every file, as the Hub lists it if it does."""
 
-    thread = threading.get_ident()
+    def cached(name: str) -> Path:
+        path = snapshot / name
+        blob = listed[name].blob if listed and name in listed else None
+        if not path.exists() or blob not in (
+            None,
+            path.readlink().name if path.is_symlink() else "",
+        ):
+            raise ModelFileError(f"{name} is not in the cache")
+        return path
 
-    def from_another_thread(record: logging.LogRecord) -> bool:
-        return record.thread != thread
-
-    handlers = list(logging.getLogger("huggingface_hub").handlers)
-    for handler in handlers:
-        handler.addFilter(from_another_thread)
-    try:
-        yield
-    except MoeError:
-        raise
-    except Exception as error:  # the client lets its HTTP library's errors through
-        raise ModelFileError(f"{failure}: {_one_line(error)}") from error
-    finally:
-        for handler in handlers:
-            handler.removeFilter(from_another_thread)
-
-
-def _remote_opener(repository: str, root: Path) -> files.Opener:
-    """Opens a repository's files as if they were in `root`, which may hold some of them."""
-    from huggingface_hub import HfFileSystem
-
-    hub = HfFileSystem(skip_instance_cache=True)  # a shared one would keep stale listings
-
-    @contextmanager
-    def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-        if path.exists():
-            with files.opened(path) as local:
-                yield local
-            return
-        name = path.relative_to(root).as_posix()
-        with _calling_client(f"{repository}: the Hugging Face Hub did not supply {name}"):
-            # A stream, since a mirror that ignores ranges would answer each with the whole file.
-            stream: Any = hub.open(f"{repository}/{name}", "rb", block_size=0)
-            with io.BufferedReader(stream, _BUFFER_BYTES) as file:
-                yield file, hub.size(f"{repository}/{name}")
-
-    return opened
+    held = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+    folder, weights = _model_files(source, list(listed or held), cached)
+    paths = list(map(cached, weights))
+    return Place(folder or paths[0])
 
 
 class _Download:
     """Runs on a thread of its own. The event loop only reads `progress` and sets `abandoned`."""
 
-    def __init__(self, source: HubSource, *, headers_only: bool) -> None:
-        self._source = source
-        self._headers_only = headers_only
-        self._offline = False
+    def __init__(self, source: HubSource) -> None:
+        self.source = source
         self.progress: Progress | None = None
+        self.active_at = time.monotonic()
         self.abandoned = False
 
-    def run(self) -> Place:
-        failure = "is not a local path, and the Hugging Face Hub did not supply it"
-        with _calling_client(f"{self._source.repository}: {failure}"):
-            return self._fetch_model()
-
-    def _list_files(self) -> list[str]:
-        """The repository's files or, when the Hub does not list them, those in the cache."""
-        import huggingface_hub as client
-
-        repository = self._source.repository
-        try:
-            return client.list_repo_files(repository)
-        except Exception as error:
-            try:
-                # Only some of a repository's files are ever fetched, so none is demanded here.
-                found = client.snapshot_download(
-                    repository, local_files_only=True, ignore_patterns="*"
-                )
-            except FileNotFoundError:
-                raise error from error.__cause__
-            _log.warning(
-                "%s: using the cached copy, since the Hugging Face Hub did not list its files: %s",
-                repository,
-                _one_line(error),
-            )
-        self._offline = True
-        return [path.relative_to(found).as_posix() for path in Path(found).rglob("*")]
-
-    def _fetch_model(self) -> Place:
-        repository, names = self._source.repository, self._list_files()
-        remote = self._headers_only and not self._offline
-        has_index = safetensors.INDEX_FILE in names
-        if self._source.quantization or not (has_index or safetensors.SINGLE_FILE in names):
-            first = choose_gguf(repository, names, self._source.quantization)
-            parts = gguf.split_names(files.check_name(repository, first))
-            if remote and not all(map(self._is_cached, parts)):
-                root = Path(repository)
-                return Place(root / parts[0], _remote_opener(repository, root))
-            paths = [self._fetch(name) for name in parts]
-            return Place(paths[0])
-        for name in _TEXT_FILES:
-            if name in names:
-                self._fetch(name)
-        shards = [safetensors.SINGLE_FILE]
-        if safetensors.SINGLE_FILE not in names:
-            shards = safetensors.shard_names(self._fetch(safetensors.INDEX_FILE))
-        root = self._fetch("config.json").parent
-        if remote:
-            return Place(root, _remote_opener(repository, root))
-        for name in shards:
-            self._fetch(name)
-        return Place(root)
-
-    def _is_cached(self, name: str) -> bool:
-        import huggingface_hub as client
-
-        return isinstance(client.try_to_load_from_cache(self._source.repository, name), str)
-
-    def _advance(self, name: str, done: int, total: int) -> None:
-        if self.abandoned:
-            raise _AbandonedError
-        if done > 0:
-            self.progress = Progress(stage="download", done=done, total=max(done, total), file=name)
-
     def _fetch(self, name: str) -> Path:
-        import huggingface_hub as client
-        from tqdm.std import tqdm
+        def advance(done: int, total: int) -> None:
+            if self.abandoned:
+                raise _AbandonedError
+            self.active_at = time.monotonic()
+            if done > 0:
+                total = max(done, total)
+                self.progress = Progress(stage="download", done=done, total=total, file=name)
 
-        advance = self._advance
-        advance(name, 0, 0)
+        return hub_client.download(self.source, name, advance)
 
-        class Bar(tqdm):  # type: ignore[type-arg]
-            """The client reports progress only to a tqdm bar. This bar draws nothing."""
+    def _cached(self, snapshot: Path | None, listed: Mapping[str, Listed] | None) -> Place | None:
+        try:
+            return None if snapshot is None else _from_cache(self.source, snapshot, listed)
+        except ModelFileError:
+            return None
 
-            def __init__(self, **options: Any) -> None:
-                super().__init__(**{**options, "disable": True, "file": io.StringIO()})
-
-            def update(self, n: float | None = 1) -> None:
-                self.n += n or 0
-                advance(name, int(self.n), int(self.total or 0))
-
-            # Having these stops Xet transfers from opening a second bar for the same file.
-            def update_transfer(self, *_: Any, **__: Any) -> None:
-                advance(name, int(self.n), int(self.total or 0))
-
-            set_transfer_postfix_str = update_transfer
-
-        path = client.hf_hub_download(
-            self._source.repository, name, tqdm_class=Bar, local_files_only=self._offline
+    def locate(self) -> Place:
+        source, failure = (
+            self.source,
+            "is not a local path, and the Hugging Face Hub did not supply it",
         )
-        return Path(path)
+        with hub_client.calling_client(f"{source.repository}: {failure}"):
+            snapshot = hub_client.cached_folder(source)
+            place = self._cached(snapshot, None)
+            seconds = _SECONDS_IF_CACHED if place else hub_client.SECONDS_TO_ANSWER
+            try:
+                listed = hub_client.list_files(source, seconds)
+            except Exception as error:
+                if place is None:
+                    raise
+                _log.warning(
+                    "%s: using the cached copy, since the Hugging Face Hub did not list its "
+                    "files: %s",
+                    source.repository,
+                    hub_client.one_line(error),
+                )
+                return place
+            return self._cached(snapshot, listed) or self._remote(snapshot, listed)
+
+    def _remote(self, snapshot: Path | None, listed: Mapping[str, Listed]) -> Place:
+        source = self.source
+        folder, names = _model_files(source, list(listed), self._fetch)
+        weights = {name: listed.get(name, Listed(0, "")) for name in names}
+        if snapshot is not None and all(
+            (snapshot / name).exists() and (snapshot / name).stat().st_size == each.size_bytes
+            for name, each in weights.items()
+        ):  # the listing cannot tell whether they have changed, but the client can
+            paths = list(map(self._fetch, names))
+            return Place(folder or paths[0])
+        root = Path(source.repository)
+        if folder is not None:
+            root = folder.joinpath("x").parents[len(PurePosixPath(source.folder).parts)]
+        return Place(folder or root / names[0], _Remote(source, root, weights))
+
+    def fetch_weights(self, place: Place, remote: _Remote) -> Place:
+        _check_room(remote)
+        paths = [self._fetch(name) for name in remote.weights]
+        return Place(place.path if place.path.is_dir() else paths[0])
+
+    async def run(self, work: Callable[[], Place], on_progress: ProgressCallback | None) -> Place:
+        """When cancelled, it returns at once and the transfer stops."""
+        places: list[Place] = []
+
+        async def download() -> None:
+            places.append(await in_daemon_thread(work))
+
+        reported = None
+        try:
+            async with task_group() as tasks:
+                tasks.start_soon(download)
+                while not places or self.progress != reported:
+                    if (progress := self.progress) is not None and progress != reported:
+                        await report(on_progress, reported := progress)
+                    elif time.monotonic() > self.active_at + _SECONDS_WITHOUT_PROGRESS:
+                        raise ModelFileError(
+                            f"{self.source.repository}: the Hugging Face Hub has sent nothing for "
+                            f"{_SECONDS_WITHOUT_PROGRESS:g} s; try again"
+                        )
+                    await anyio.sleep(_POLL_SECONDS)
+        finally:
+            self.abandoned = True
+        return places[0]
 
 
-async def locate(
-    source: str | os.PathLike[str],
-    on_progress: ProgressCallback | None,
-    *,
-    headers_only: bool = False,
-) -> Place:
-    """Finds a model, and downloads it if it is on the Hub.
+def _check_room(remote: _Remote) -> None:
+    """What an earlier download left, whole or in part, needs no new room."""
+    blobs, needed = hub_client.blob_folder(remote.source), 0
+    try:
+        for name, each in remote.weights.items():
+            held = [remote.root / name, *(blobs.glob(f"{each.blob}*") if each.blob else ())]
+            sizes = (path.stat().st_size for path in held if path.exists())
+            needed += max(each.size_bytes - max(sizes, default=0), 0)
+        folder = next(path for path in (blobs, *blobs.absolute().parents) if path.exists())
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        raise ModelFileError(f"{blobs}: cannot be read: {error.strerror}") from error
+    if needed > free:
+        raise ModelFileError(
+            f"{remote.source.repository}: needs {needed:,} more bytes, and the disk of {folder} "
+            f"has {free:,} free; make room, or set HF_HOME to a folder on another disk"
+        )
 
-    With `headers_only`, the weights stay on the Hub. When cancelled, the call returns at once and
-    the transfer stops.
-    """
+
+async def locate(source: str | os.PathLike[str], on_progress: ProgressCallback | None) -> Place:
+    """Finds a model. If it is on the Hub, all but its weights are downloaded."""
     parsed = await in_daemon_thread(lambda: parse_source(source))
     if isinstance(parsed, Path):
         return Place(parsed)
-    work, places = _Download(parsed, headers_only=headers_only), list[Place]()
+    download = _Download(parsed)
+    return await download.run(download.locate, on_progress)
 
-    async def download() -> None:
-        places.append(await in_daemon_thread(work.run))
 
-    reported = None
-    try:
-        async with task_group() as tasks:
-            tasks.start_soon(download)
-            while not places or work.progress != reported:
-                if (progress := work.progress) is not None and progress != reported:
-                    await report(on_progress, reported := progress)
-                await anyio.sleep(_POLL_SECONDS)
-    finally:
-        work.abandoned = True
-    return places[0]
+async def fetch_weights(place: Place, on_progress: ProgressCallback | None) -> Place:
+    if (remote := place.remote) is None:
+        return place
+    download = _Download(remote.source)
+    return await download.run(lambda: download.fetch_weights(place, remote), on_progress)

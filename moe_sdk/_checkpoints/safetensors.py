@@ -1,6 +1,7 @@
 """Reads a Hugging Face folder: config.json and the headers of its safetensors files."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -97,22 +98,29 @@ def _weight_files(folder: ModelFolder, named: str | None) -> list[str]:
     return [named or SINGLE_FILE]
 
 
-def read_folder(folder: ModelFolder, named: str | None, opened: files.Opener) -> Checkpoint:
+def read_folder(
+    folder: ModelFolder,
+    named: str | None,
+    opened: files.Opener,
+    check_settings: Callable[[Checkpoint], object] = lambda _: None,
+) -> Checkpoint:
     """`named` is the file that the user gave: one of the shards, or the whole model."""
     config_file = folder.file("config.json")
     settings = files.read_object(config_file)
     architecture = settings.get("model_type")
     if not isinstance(architecture, str):
         raise ModelFileError(f"{config_file}: the setting 'model_type' is missing")
-    tensors, totals = [], limits.Totals()
-    for path in map(folder.file, _weight_files(folder, named)):
-        with opened(path) as (file, file_bytes):
-            tensors += read_header(path, file, file_bytes, totals).tensors
-    return Checkpoint(
+    checkpoint = Checkpoint(
         format="safetensors",
         folder=folder,
         config_file=config_file,
         architecture=architecture,
         settings=settings,
-        tensors=by_name(tensors),
+        tensors={},
     )
+    check_settings(checkpoint)
+    tensors, totals = [], limits.Totals()
+    for path in map(folder.file, _weight_files(folder, named)):
+        with opened(path) as (file, file_bytes):
+            tensors += read_header(path, file, file_bytes, totals).tensors
+    return replace(checkpoint, tensors=by_name(tensors))

@@ -1,13 +1,16 @@
 """The `moe-sdk` command. Results go to stdout; progress, warnings and errors go to stderr."""
 
+import errno
 import logging
 import sys
+from contextlib import suppress
+from warnings import filterwarnings
 
 import typer
 
 from moe_sdk import MoeError
 from moe_sdk._cli import bench, chat, inspect, pack, run, serve
-from moe_sdk._cli.output import tolerate_any_text, warnings
+from moe_sdk._cli.output import drop_unwritable_text, tolerate_any_text, warnings
 
 app = typer.Typer(
     help="Run mixture-of-experts language models on a desktop.",
@@ -19,14 +22,30 @@ for _command in (run.run, chat.chat, serve.serve, inspect.inspect, pack.pack, be
     app.command()(_command)
 
 
+def _cause(error: Exception) -> str:
+    if not isinstance(error, OSError) or error.strerror is None:
+        return str(error)
+    is_output = error.filename is None and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    place = "the output cannot be written" if is_output else error.filename
+    return f"{place}: {error.strerror}" if place else error.strerror
+
+
 def main() -> None:
     tolerate_any_text()
     logger = logging.getLogger("moe_sdk")
     logger.addHandler(warnings)
+    # The library logs what it warns of, and the log is shown.
+    filterwarnings("ignore", "response_format=")
     try:
-        app(prog_name="moe-sdk")
-    except (MoeError, ValueError) as error:
-        sys.stderr.write(f"error: {error}\n")
-        sys.exit(1 if isinstance(error, MoeError) else 2)
+        try:
+            app(prog_name="moe-sdk")
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()
+    except (MoeError, ValueError, OSError) as error:
+        with suppress(OSError, AttributeError):  # stderr may be full or closed too
+            sys.stderr.write(f"error: {_cause(error)}\n")
+        drop_unwritable_text()
+        sys.exit(2 if isinstance(error, ValueError) else 1)
     finally:
         logger.removeHandler(warnings)

@@ -13,7 +13,7 @@ from moe_sdk._cli import common
 from moe_sdk._cli.config import with_model_options
 from moe_sdk._cli.output import Bars, harmless, json_text
 from moe_sdk._compiler.damage import Damage, find_damage
-from moe_sdk._loader.resolve import compile_model
+from moe_sdk._loader.resolve import Compiled, compile_model, fetch_weights, locate
 from moe_sdk._types.load_options import LoadOptions
 
 
@@ -24,9 +24,13 @@ def _damage_of(model: common.ModelOptions, plan: moe_sdk.Plan) -> list[Damage]:
         given["draft_head"] = None
     names = [field.name for field in dataclasses.fields(LoadOptions)]
     options = LoadOptions(**{name: given[name] for name in names})
+
+    async def compiled() -> Compiled:
+        places = await fetch_weights(await locate(options, bars.show), bars.show)
+        return await compile_model(places, options)
+
     with Bars() as bars:
-        fetch = functools.partial(compile_model, options, bars.show, headers_only=False)
-        return find_damage(anyio.run(fetch).program, bars.show)
+        return find_damage(anyio.run(compiled).program, bars.show)
 
 
 @with_model_options

@@ -67,7 +67,9 @@ class _Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         cause = f": {record.exc_info[1]}" if record.exc_info else ""
-        self._lines.append(harmless(f"{record.levelname.lower()}: {record.getMessage()}{cause}\n"))
+        self._lines.append(
+            harmless(f"{record.levelname.lower()}: {record.getMessage().strip()}{cause}\n")
+        )
         self.flush()
 
     def flush(self) -> None:
@@ -102,7 +104,7 @@ def tolerate_any_text() -> None:
 
 def drop_unwritable_text() -> None:
     """Discards what a closed terminal cannot take, or the interpreter would exit with 120."""
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except OSError:

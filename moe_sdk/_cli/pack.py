@@ -12,14 +12,19 @@ import typer
 from moe_sdk._base import hardware
 from moe_sdk._base.validate import expanded
 from moe_sdk._checkpoints import hub
-from moe_sdk._checkpoints.source import open_checkpoint
 from moe_sdk._cli import common
 from moe_sdk._cli.config import Config, is_given
 from moe_sdk._cli.output import Bars, errors, json_text
 from moe_sdk._compiler.adapters import describe
-from moe_sdk._compiler.binding import bind
+from moe_sdk._compiler.binding import Program, bind
+from moe_sdk._loader.resolve import open_model
 from moe_sdk._sidecar.layout import Encoding, default_path
 from moe_sdk._sidecar.writer import write_sidecar
+
+
+def _program(place: hub.Place) -> Program:
+    checkpoint = open_model(place, None)
+    return bind(describe(checkpoint, None), checkpoint)
 
 
 def pack(
@@ -41,8 +46,10 @@ def pack(
         model = Config.read(config).general.get("model", model)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the partial file is removed
     with Bars(sidecar_label="Packing Experts") as bars:
-        checkpoint = open_checkpoint(anyio.run(hub.locate, model, bars.show).path)
-        program = bind(describe(checkpoint, None), checkpoint)
+        place = anyio.run(hub.locate, model, bars.show)
+        if place.remote is not None:
+            _program(place)  # refuses a model before its weights are fetched
+        program = _program(anyio.run(hub.fetch_weights, place, bars.show))
         default = default_path(program, experts)
         path = default if output is None else expanded(output)
         path = path / default.name if output is not None and path.is_dir() else path

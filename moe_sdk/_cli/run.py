@@ -27,6 +27,15 @@ def _read_schema(name: str) -> dict[str, Any]:
     return schema
 
 
+def _prompt_text(prompt: str | None, *, raw: bool) -> str:
+    if prompt is None and not text_input.is_piped():
+        raise typer.BadParameter("give a PROMPT, or pipe one in")
+    if prompt is None or prompt == "-":
+        return text_input.stdin_text()
+    typed, piped = text_input.argument_text("PROMPT", prompt), text_input.piped_text()
+    return piped + typed if raw or not piped else piped.rstrip("\n") + "\n\n" + typed
+
+
 async def _stream_reply(
     model: moe_sdk.Model,
     session: moe_sdk.Session,
@@ -84,9 +93,11 @@ async def _stream_reply(
 
 @with_model_options
 def run(
-    prompt: Annotated[str, typer.Argument(help="The user's message, or - to read it from stdin.")],
     model: common.ModelOptions,
     options: GenerationOptions,
+    prompt: Annotated[
+        str | None, typer.Argument(help="The user's message. Piped text comes before it.")
+    ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, with no template.")
     ] = False,
@@ -103,7 +114,7 @@ def run(
         raise typer.BadParameter("give --json-schema or --regex, not both")
     form = regex if json_schema is None else _read_schema(json_schema)
     keywords = options.stream_keywords()
-    text = text_input.stdin_text() if prompt == "-" else text_input.argument_text("PROMPT", prompt)
+    text = _prompt_text(prompt, raw=raw)
 
     async def answer() -> None:
         loading = load_with_progress(model, options.draft, structured_output=form is not None)
@@ -113,7 +124,9 @@ def run(
             if raw:
                 session.append(text)
             message = None if raw else text
-            stream = session.stream(message, response_format=form, drafter=drafter, **keywords)
+            stream = session.stream(
+                message, response_format=form, drafter=drafter, resumable=False, **keywords
+            )
             with warnings.held():
                 await _stream_reply(loaded, session, stream, options, as_json=as_json)
 

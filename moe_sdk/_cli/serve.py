@@ -13,7 +13,7 @@ from moe_sdk._base.validate import expanded
 from moe_sdk._cli import common
 from moe_sdk._cli.config import with_model_options
 from moe_sdk._cli.loading import load_with_progress
-from moe_sdk._cli.output import errors
+from moe_sdk._cli.output import errors, warnings
 from moe_sdk.integrations._server_settings import MAX_BODY_SIZE, MAX_QUEUED, MAX_RUNNING, STORE_SIZE
 
 _logger = logging.getLogger(__name__)
@@ -76,5 +76,6 @@ def serve(
             errors.print(f"Serving at http://{shown}:{port}/v1 (Ctrl-C stops it)")
             await _standalone.Server(app, loaded.aclose).serve([listener])
 
+    logging.getLogger("uvicorn").addHandler(warnings)
     with listener:
         anyio.run(run)

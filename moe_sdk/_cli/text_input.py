@@ -5,9 +5,11 @@ whichever system saved it. Whatever is wrong raises a ValueError that names the 
 """
 
 import io
+import logging
 import os
 import stat
 import sys
+import threading
 
 import anyio
 import anyio.lowlevel
@@ -15,6 +17,10 @@ import anyio.lowlevel
 from moe_sdk._base.validate import expanded
 
 _FENCE = '"""'
+_SECONDS_BEFORE_HINT = 3
+_HINT = "waiting for the end of stdin; if nothing is to be piped in, add </dev/null"
+
+_log = logging.getLogger(__name__)
 
 
 def decoded(name: str, content: bytes) -> str:
@@ -45,6 +51,25 @@ def stdin_text() -> str:
     if not text:
         raise ValueError("stdin: is empty, so there is no prompt")
     return text
+
+
+def is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def piped_text() -> str:
+    """Empty if nothing is piped in. A pipe that another program leaves open would never end."""
+    if not is_piped():
+        return ""
+    hint = threading.Timer(_SECONDS_BEFORE_HINT, _log.warning, [_HINT])
+    hint.daemon = True
+    hint.start()
+    try:
+        return decoded("stdin", sys.stdin.buffer.read())
+    except OSError:  # as under nohup, which leaves no readable stdin
+        return ""
+    finally:
+        hint.cancel()
 
 
 def is_open_block(text: str) -> bool:

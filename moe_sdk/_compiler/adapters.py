@@ -32,8 +32,8 @@ def _find_adapter(group: str, checkpoint: Checkpoint, architecture: str) -> Any:
     )
 
 
-def _config(checkpoint: Checkpoint) -> Config:
-    return Config(
+def _config(checkpoint: Checkpoint, kind: type[Config] = Config) -> Config:
+    return kind(
         checkpoint.settings,
         format=checkpoint.format,
         file=str(checkpoint.config_file),
@@ -62,6 +62,31 @@ def describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
         "moe_sdk.adapters", checkpoint, checkpoint.architecture
     )
     return _call_adapter(checkpoint, found, found.describe, ModelIR)
+
+
+class _RuledOutError(Exception):
+    pass
+
+
+class _SettingsAlone(Config):
+    """Tells what `require` refuses from the errors that may be for want of tensors."""
+
+    def require(self, key: str, *supported: object) -> None:
+        try:
+            super().require(key, *supported)
+        except UnsupportedModelError as error:
+            raise _RuledOutError(*error.args) from None
+
+
+def check_settings(checkpoint: Checkpoint, adapter: Adapter | None) -> None:
+    """Refuses what the settings rule out, for a checkpoint whose tensors are not yet known."""
+    found = adapter or _find_adapter("moe_sdk.adapters", checkpoint, checkpoint.architecture)
+    try:
+        found.describe(_config(checkpoint, _SettingsAlone))
+    except _RuledOutError as error:
+        raise UnsupportedModelError(*error.args) from None
+    except Exception as error:
+        _log.debug("%s: cannot be judged without its tensors: %r", checkpoint.config_file, error)
 
 
 def describe_head(checkpoint: Checkpoint) -> DraftHead:

@@ -26,6 +26,8 @@ class Edit:
     messages: list[Message] = field(default_factory=list)
     replaces_messages: bool = False
     appended: "str | TokenArray | None" = None
+    text: str = ""
+    """What is appended to a chat, as text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,7 @@ class Prompt:
             if isinstance(piece, str):
                 tokenizer = self.assets.require_tokenizer()
                 tokenizer._refuse_if_far_too_long(piece, context_length)
+                tokens.extend(self.assets.start_tokens if starts_text else ())
                 tokens += tokenizer._encode(piece) if starts_text else tokenizer._encode_more(piece)
             else:
                 tokens += piece
@@ -95,6 +98,12 @@ class Prompt:
             return common_prefix_length(tokens, self._rendered(other, context_length))
         except ValueError:
             return 0
+
+
+def text_of(assets: TextAssets, piece: "str | TokenArray") -> str:
+    if isinstance(piece, str):
+        return piece
+    return b"".join(map(assets.require_tokenizer()._visible_bytes, piece)).decode(errors="ignore")
 
 
 def system_messages(messages: list[Message]) -> list[Message]:
@@ -211,7 +220,8 @@ class History:
         is_chat = bool(self.is_chat)
         extends = is_chat and not self.reply.finished
         reply = None if extends else self._new_reply(is_chat=is_chat)
-        self.edits.append(Edit(is_chat=is_chat, reply=reply, appended=piece))
+        text = text_of(self.assets, piece) if is_chat else ""
+        self.edits.append(Edit(is_chat=is_chat, reply=reply, appended=piece, text=text))
 
     def _fold(self, edits: list[Edit]) -> Prompt:
         prompt = Prompt(
@@ -237,15 +247,9 @@ class History:
                 begins = isinstance(piece, str) and not (prompt.pieces or prompt.reply.parts)
                 if begins and self.assets.markup is not None:
                     prompt.pieces.append(array("i", self.assets.markup.answer_start))
-                prompt.added_text = (prompt.added_text or "") + self._text_of(piece)
+                prompt.added_text = (prompt.added_text or "") + edit.text
             prompt.pieces.append(piece)
         return prompt
-
-    def _text_of(self, piece: "str | TokenArray") -> str:
-        if isinstance(piece, str):
-            return piece
-        visible_bytes = self.assets.require_tokenizer()._visible_bytes
-        return b"".join(map(visible_bytes, piece)).decode(errors="ignore")
 
     def prompt(self, edit_count: int) -> Prompt:
         """What the first `edit_count` edits would make."""

@@ -7,10 +7,10 @@ import hashlib
 import secrets
 from array import array
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._conversation.reply_options import ReplyOptions, constraints_of, rules_of
+from moe_sdk._conversation.reply_options import ReplyOptions, rules_of
 from moe_sdk._guidance.formats import wanted_reply
 from moe_sdk._guidance.guide import Constraints
 from moe_sdk._native.protocol import Draw, DrawRules
@@ -93,7 +93,9 @@ class ReplyBuilder:
 
     @property
     def finished(self) -> bool:
-        return self.finish_reason not in (None, "length")
+        if self.finish_reason == "length":
+            return not self.options.resumable
+        return self.finish_reason is not None
 
     @property
     def wanted(self) -> Wanted:
@@ -147,7 +149,7 @@ class ReplyBuilder:
         )
 
     def constraints(self) -> Constraints | None:
-        return constraints_of(self.assets, self.options, self.wanted, self.opening)
+        return cast("Constraints | None", self.rules().constraints)
 
     def rules(self) -> DrawRules:
         """The rules are cached, since every token asks for them."""
@@ -237,7 +239,8 @@ class ReplyBuilder:
         is_full = position + 1 >= context_length
         parsed = self._read([] if is_stop else [draw.token])
         text = self.visible.feed(parsed.text, self.options.stop_strings)
-        if is_stop or is_full or self.visible.stopped:
+        is_cut = self.tokens_left == 1 and not self.options.resumable
+        if is_stop or is_full or is_cut or self.visible.stopped:
             parsed.text = ""
             self.reader.finish(self.wanted, parsed)
             text += self.visible.feed(parsed.text, self.options.stop_strings) + self.visible.flush()

@@ -47,6 +47,7 @@ class ReplyOptions:
     stop_strings: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    resumable: bool = True
     logprobs: int | None = None
     response_format: ResponseFormat | None = None
     tool_choice: ToolChoice | None = None
@@ -94,8 +95,10 @@ def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
         changes["sampling"] = checked_sampling(changes["sampling"], model.plan.vocabulary_size)
     if "stop" in changes:
         changes |= _stops(model, changes.pop("stop"))
-    if not isinstance(changes.get("ignore_eos"), bool | None):
-        raise TypeError("ignore_eos must be True or False")
+    for name in changes.keys() & {"ignore_eos", "resumable"}:
+        if not isinstance(changes[name], bool | None):
+            raise TypeError(f"{name} must be True or False")
+        changes[name] = getattr(ReplyOptions(), name) if changes[name] is None else changes[name]
     if isinstance(logprobs := changes.get("logprobs"), bool):
         changes["logprobs"] = 0 if logprobs else None
     elif logprobs is not None:
@@ -137,8 +140,12 @@ def check_changes(
         raise ValueError("ignore_eos cannot go with a response_format or a forced call, which end")
 
 
-def constraints_of(
-    assets: TextAssets, options: ReplyOptions, wanted: Wanted, opening: Opening | None
+def _constraints_of(
+    assets: TextAssets,
+    options: ReplyOptions,
+    wanted: Wanted,
+    opening: Opening | None,
+    sampling: Sampling,
 ) -> Constraints | None:
     """None if any token may come at any time."""
     markup = assets.markup
@@ -148,7 +155,13 @@ def constraints_of(
     needs_grammar = wanted.is_constrained or by_grammar
     if not needs_grammar and most is None:
         return None
-    return Constraints(wanted=wanted, needs_grammar=needs_grammar, max_reasoning_tokens=most)
+    biases = sampling.logit_bias or {}
+    return Constraints(
+        wanted=wanted,
+        needs_grammar=needs_grammar,
+        max_reasoning_tokens=most,
+        banned=frozenset(token for token in biases if biases[token] == -math.inf),
+    )
 
 
 def rules_of(
@@ -162,8 +175,11 @@ def rules_of(
 ) -> DrawRules:
     """`sampling` has every field set."""
     markup = assets.markup
+    banned = list(assets.suppressed_tokens)
     if wanted.forbids_calls and markup is not None and markup.call_token is not None:
-        biases = {**(sampling.logit_bias or {}), markup.call_token: -math.inf}
+        banned.append(markup.call_token)
+    if banned:
+        biases = {**(sampling.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
         sampling = replace(sampling, logit_bias=biases)
     end_tokens = frozenset() if options.ignore_eos else assets.stop_tokens
     return DrawRules(
@@ -172,5 +188,5 @@ def rules_of(
         token_limit=assets.token_limit,
         top_logprobs=options.logprobs,
         stop_tokens=options.stop_tokens | end_tokens,
-        constraints=constraints_of(assets, options, wanted, opening),
+        constraints=_constraints_of(assets, options, wanted, opening, sampling),
     )

@@ -5,6 +5,9 @@ which is why no cancellation can lose or repeat one. Tokens that ran ahead wait 
 resume that still wants them.
 """
 
+import functools
+import weakref
+
 import anyio.lowlevel
 
 from moe_sdk._base.errors import ClosedError, MoeError
@@ -15,7 +18,7 @@ from moe_sdk._conversation.tokenizing import accept_edits
 from moe_sdk._generation.leases import Check, Lease, Leases
 from moe_sdk._generation.speculation import Speculator, Target
 from moe_sdk._guidance.formats import check_choice
-from moe_sdk._guidance.guide import make_guide
+from moe_sdk._guidance.guide import Guide, make_guide
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native.protocol import MOST_DRAFT_TOKENS, DrawRules
 from moe_sdk._scheduler.request import PromptMeter, Request, Slot
@@ -28,6 +31,11 @@ from moe_sdk._types.tokens import common_prefix_length
 RUN_AHEAD_TOKENS = 8
 # Checkpoints near a sequence's end are closer than this.
 _MOST_TOKENS_TO_CATCH_UP = 128
+
+
+def _is_resting(reference: "weakref.ref[Request]", leases: Leases) -> bool:
+    request = reference()
+    return request is None or request.ended or not (request.is_runnable or leases.is_awaited)
 
 
 class Generator:
@@ -194,7 +202,7 @@ class Generator:
         try:
             check_choice(reply.options.tool_choice, reply.tools)
             if (constraints := reply.constraints()) is not None and constraints.needs_grammar:
-                await self.model.grammars.matcher(constraints.wanted, is_chat=reply.starts_message)
+                await self.model.grammars.compiled(constraints.wanted, is_chat=reply.starts_message)
         except (MoeError, ValueError):
             check()
             lease.ended = True
@@ -257,18 +265,29 @@ class Generator:
         )
         return self._request
 
+    async def _guide(self, tokens: TokenArray, check: Check) -> Guide | None:
+        """For the reply, at the end of these tokens. A step under way may add to them meanwhile."""
+        model, reply, length = self.model, self.history.reply, len(tokens)
+        if (constraints := reply.constraints()) is None:
+            return None
+        drawn = tokens[reply.first_position :]
+        guide = await make_guide(model.assets, model.grammars, constraints, reply.opening, drawn)
+        check()
+        model.native.check_open()
+        guide.advance(tokens[length:])
+        return guide
+
     async def _drawing_request(self, check: Check) -> Request:
-        model, reply, guide = self.model, self.history.reply, None
-        if (request := self._reusable_request(reply.rules())) is not None:
+        reply = self.history.reply
+        if (request := self._reusable_request(reply.rules())) is None:
+            guide = await self._guide(self.history.tokens, check)
+            request = self._new_request(self.history.tokens[:], reply.rules())
+        elif request.guide is not None and request.guide.is_released and not request.ended:
+            guide = await self._guide(request.tokens, check)
+        else:
             return request
-        if (constraints := reply.constraints()) is not None:
-            drawn = self.history.tokens[reply.first_position :]
-            guide = await make_guide(
-                model.assets, model.grammars, constraints, reply.opening, drawn
-            )
-            check()
-            model.native.check_open()
-        request = self._new_request(self.history.tokens[:], reply.rules())
+        if guide is not None:
+            guide.is_resting = functools.partial(_is_resting, weakref.ref(request), self._leases)
         request.guide = guide
         return request
 

@@ -54,6 +54,10 @@ class Leases:
         self._current = Lease()
         return self._current
 
+    @property
+    def is_awaited(self) -> bool:
+        return self._wait is not None
+
     def is_current(self, lease: Lease) -> bool:
         return lease is self._current
 

@@ -1,14 +1,17 @@
 """The `response_format` and `tool_choice` keywords, checked."""
 
+import inspect
+import logging
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from moe_sdk._base import validate
 from moe_sdk._base.json_values import Json, copied_json
-from moe_sdk._text.markup.lark import json_value
 from moe_sdk._text.markup.protocol import Wanted
+from moe_sdk._text.schemas import mapped, without
 from moe_sdk._text.tools import Tool, ToolLike, function_name
 
 FormatLike: TypeAlias = Mapping[str, Any] | type[Any] | str | re.Pattern[str]
@@ -18,11 +21,25 @@ ResponseFormat: TypeAlias = Json | str
 """A JSON schema, or a regular expression."""
 
 _FLAGS = {re.IGNORECASE: "i", re.DOTALL: "s"}
-# An escape, or a character that would end a regular expression in a grammar.
-_IN_REGEX = re.compile(r"\\.|[/\n\r]", re.DOTALL)
-_RESPELLED = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", r"\Z": r"\z"}
-# In JSON schemas and most programs, these two classes mean ASCII digits and not all of Unicode's.
-_RESPELLED |= {r"\d": "[0-9]", r"\D": "[^0-9]"}
+_WRAPPER_KEYS = {"name", "description", "schema", "strict"}
+_KEY_PATTERNS = {
+    "int": "^-?(0|[1-9][0-9]*)$",
+    "float": r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?$",
+    "bool": "^(true|false)$",
+}
+_UUID = "^H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}$".replace("H", "[0-9a-fA-F]")
+_TRAPS = (
+    (r"(?i)json(_object|_mode)?\Z", 'for any JSON object, give {"type": "json_object"}'),
+    (r"(?i)json_schema\Z", "give the schema itself, as a dict or a Pydantic model's class"),
+    (r"text\Z", "for free text, give None"),
+    (r'\s*\{\s*"[$\w]+"\s*:', "give a JSON schema as a dict, such as json.loads() returns"),
+    (
+        r"(?ms).*?^\s*([\w-]+\s*::=|start\s*:\s)",
+        "GBNF and Lark grammars are not read; give a JSON schema, or a regular expression",
+    ),
+)
+
+_log = logging.getLogger(__name__)
 
 
 def _from_pattern(pattern: re.Pattern[Any]) -> str:
@@ -41,8 +58,52 @@ def _from_dict(given: Json) -> Json | None:
         inner = copied_json("response_format's json_schema", given.get("json_schema", given))
         return copied_json("response_format's schema", inner.get("schema"))
     if kind == "json_object":
-        return {"type": "object"}
+        return copied_json("response_format's schema", given.get("schema") or {"type": "object"})
+    if isinstance(given.get("schema"), dict) and given.keys() <= _WRAPPER_KEYS:
+        return copied_json("response_format's schema", given["schema"])
     return None if kind == "text" else given
+
+
+def _from_type(given: Any) -> Json:
+    """The schema of what the type accepts, which can say more and less than pydantic's own."""
+    from pydantic.json_schema import GenerateJsonSchema  # slow to import
+
+    class Accepted(GenerateJsonSchema):
+        def dict_schema(self, schema: Any) -> Json:
+            pattern = _KEY_PATTERNS.get(schema.get("keys_schema", {}).get("type"))
+            names = {"propertyNames": {"pattern": pattern}} if pattern else {}
+            return super().dict_schema(schema) | names
+
+        def decimal_schema(self, schema: Any) -> Json:
+            number, *_ = super().decimal_schema(schema)["anyOf"]
+            as_text = [{"type": "string", "pattern": _KEY_PATTERNS["float"]}]
+            return {"anyOf": [number, *as_text * (len(number) == 1)]}  # text has no bounds
+
+        def uuid_schema(self, schema: Any) -> Json:
+            pattern = _UUID.replace("V", str(schema.get("version")))
+            versioned = {"type": "string", "pattern": pattern}
+            return versioned if schema.get("version") else super().uuid_schema(schema)
+
+    def relaxed(schema: Json) -> Json:
+        """A set takes items twice, and a union takes a value that several of its types fit."""
+        if "oneOf" in schema and "discriminator" not in schema:
+            schema = without(schema, "oneOf") | {"anyOf": schema["oneOf"]}
+        return schema if schema.get("minItems", 0) > 1 else without(schema, "uniqueItems")
+
+    takes_generator = "schema_generator" in inspect.signature(given.model_json_schema).parameters
+    schema = given.model_json_schema(**{"schema_generator": Accepted} if takes_generator else {})
+    return copied_json("response_format", mapped(schema, relaxed))
+
+
+def warn_of_traps(given: object) -> None:
+    """Other libraries give some strings a meaning. Here they are regular expressions."""
+    if not isinstance(given, str):
+        return
+    remedy = next((remedy for trap, remedy in _TRAPS if re.match(trap, given)), None)
+    if remedy is not None:
+        message = f"response_format={given!r:.60} is taken as a regular expression; {remedy}"
+        _log.warning("%s", message)
+        warnings.warn(message, stacklevel=3)
 
 
 def checked_format(given: object) -> ResponseFormat | None:
@@ -55,7 +116,7 @@ def checked_format(given: object) -> ResponseFormat | None:
     if isinstance(given, Mapping):
         return _from_dict(copied_json("response_format", given))
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
-        return copied_json("response_format", given.model_json_schema())
+        return _from_type(given)
     raise TypeError(
         "response_format must be a JSON schema, a Pydantic model's class or a regular expression, "
         f"not {type(given).__name__}"
@@ -94,19 +155,13 @@ def check_choice(choice: ToolChoice | None, tools: Sequence[Tool]) -> None:
     )
 
 
-def _expression(form: ResponseFormat) -> str:
-    if not isinstance(form, str):
-        return json_value(form)
-    return f"/{_IN_REGEX.sub(lambda hit: _RESPELLED.get(hit[0], hit[0]), form) or '(?:)'}/"
-
-
 def wanted_reply(
     form: ResponseFormat | None, choice: ToolChoice | None, tools: Sequence[Tool]
 ) -> Wanted:
     forbids, name = choice is not None and choice.mode == "none", choice and choice.name
     return Wanted(
         tools={tool.name: tool for tool in tools if not forbids and name in (None, tool.name)},
-        answer=None if form is None else _expression(form),
+        answer=form,
         must_call=choice is not None and not forbids,
         one_call=name is not None,
         forbids_calls=forbids and bool(tools),

@@ -3,20 +3,19 @@
 Its state follows from the reply's tokens alone, so a resume, a fork or a restore makes it anew.
 """
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import anyio.to_thread
 
-from moe_sdk._guidance.grammars import Grammars, error_of
+from moe_sdk._guidance.grammars import Grammars
+from moe_sdk._guidance.matcher import Matcher, allows
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.markup.protocol import Markup, Opening, Wanted
 from moe_sdk._text.reader import Reader
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 # The library holds the GIL while it takes tokens.
 _TOKENS_AT_ONCE = 256
@@ -27,6 +26,8 @@ class Constraints:
     wanted: Wanted
     needs_grammar: bool
     max_reasoning_tokens: int | None
+    banned: frozenset[int]
+    """The tokens that the sampler will never draw."""
 
 
 @dataclass(slots=True)
@@ -65,8 +66,34 @@ class ReasoningCap:
         return not self.reader.read([token], self.wanted).text.strip()
 
 
-def _allows(mask: bytes | bytearray, token: int) -> bool:
-    return token // 8 < len(mask) and mask[token // 8] >> token % 8 & 1 == 1
+@dataclass(frozen=True, slots=True)
+class Crossroads:
+    """Where a reply begins either a call or its formatted answer.
+
+    A mask there would weigh a call against the format's first token, and a model that means to
+    answer in prose would then call tools for ever. So it draws freely. If it begins neither, that
+    token is drawn again, among those that begin the answer.
+    """
+
+    assets: TextAssets
+    markup: Markup
+    answer_starts: bytearray
+    gap_left: bytes | None
+    """What is still to come after the reasoning. None within the reasoning."""
+
+    @property
+    def is_next(self) -> bool:
+        return self.gap_left == b""
+
+    def after(self, token: int) -> Self | None:
+        """None once it has been passed."""
+        if token in self.markup.closing and self.gap_left is None:
+            return replace(self, gap_left=self.markup.gap)
+        if self.gap_left is None or (self.is_next and token == self.markup.reasoning_start):
+            return replace(self, gap_left=None)
+        spelling = self.assets.require_tokenizer()._spelling(token)
+        is_gap = self.gap_left.startswith(spelling)
+        return replace(self, gap_left=self.gap_left[len(spelling) :]) if is_gap else None
 
 
 def _after(cap: ReasoningCap | None, token: int) -> ReasoningCap | None:
@@ -76,55 +103,102 @@ def _after(cap: ReasoningCap | None, token: int) -> ReasoningCap | None:
 
 class Guide:
     def __init__(
-        self, assets: TextAssets, matcher: "LLMatcher | None", cap: ReasoningCap | None
+        self,
+        assets: TextAssets,
+        matcher: Matcher | None,
+        cap: ReasoningCap | None,
+        banned: frozenset[int],
+        crossroads: Crossroads | None,
     ) -> None:
-        self._stop_tokens = assets.stop_tokens
+        self._assets = assets
         self._mask_bytes = -(-assets.token_limit // 32) * 4
         self._matcher = matcher
         self._cap = cap
+        self._banned = banned
+        self._crossroads = crossroads
+        self._must_answer = False
+        self.is_resting: Callable[[], bool] = lambda: False
+        """Whether nobody will ask for a mask before the reply's reader comes back."""
+        self.is_released = False
+        """It has given its memory up, and must be made anew."""
 
     @property
     def is_done(self) -> bool:
-        return self._matcher is None and self._cap is None
+        return self._matcher is None and self._cap is None and not self.is_released
+
+    def release_if_resting(self) -> bool:
+        if self.is_resting():
+            self._matcher, self.is_released = None, True
+        return self.is_released
+
+    def redraws(self, token: int) -> bool:
+        """Whether a drawn token is to be dropped, and another drawn under the next mask."""
+        if not (self._crossroads and self._crossroads.is_next) or self._must_answer:
+            return False
+        self._must_answer = self._matcher is None or not allows(self._matcher.mask(), token)
+        return self._must_answer
 
     def advance(self, tokens: Sequence[int]) -> None:
-        tokens = [token for token in tokens if token not in self._stop_tokens]
+        tokens = [token for token in tokens if token not in self._assets.stop_tokens]
         if self._matcher is not None:
-            self._matcher.consume_tokens(tokens)  # a failure shows in the next mask
+            self._matcher.advance(tokens)
         for token in tokens:
             self._cap = _after(self._cap, token)
+            self._crossroads = self._crossroads and self._crossroads.after(token)
+            self._must_answer = False
+
+    def _free_mask(self) -> bytearray:
+        return bytearray(b"\xff" * self._mask_bytes)
 
     def _mask(self, cap: ReasoningCap | None) -> bytearray:
-        mask = bytearray(self._mask_bytes)
         if cap is not None and (token := cap.forced) is not None:
+            mask = bytearray(self._mask_bytes)
             mask[token // 8] = 1 << token % 8
             return mask
-        if (matcher := self._matcher) is None:
-            mask[:] = b"\xff" * len(mask)
-        else:
-            mask[:] = matcher.compute_bitmask()[: len(mask)]
-            if matcher.is_error():
-                raise ValueError(f"the reply's format cannot be enforced: {error_of(matcher)}")
+        mask = self._matcher.mask()[: self._mask_bytes] if self._matcher else self._free_mask()
         if cap is not None and (token := cap.forbidden) is not None:
             mask[token // 8] &= ~(1 << token % 8)
         return mask
 
+    def _banned_choices(self, mask: bytearray) -> list[int]:
+        """All that the mask allows, if the sampler will draw none of it."""
+        hits = [token for token in self._banned if allows(mask, token)]
+        return hits if hits and int.from_bytes(mask).bit_count() == len(hits) else []
+
+    def _check_drawable(self, mask: bytearray) -> None:
+        if hits := self._banned_choices(mask):
+            spelling = self._assets.require_tokenizer().decode(hits[:1])
+            raise ValueError(
+                f"the reply must go on with token {hits[0]} ({spelling!r}), which logit_bias "
+                "forbids; lift that ban, or change the format"
+            )
+
     def masks(self, drafts: Sequence[int], seconds: float) -> list[bytearray]:
         """For the next token, and after each draft that may stand, as long as there is time."""
-        deadline = time.perf_counter() + seconds
+        deadline, matcher = time.perf_counter() + seconds, self._matcher
+        if (crossroads := self._crossroads) and crossroads.is_next:
+            mask = crossroads.answer_starts if self._must_answer else self._free_mask()
+            self._check_drawable(mask)
+            return [mask[: self._mask_bytes]]
         cap = self._cap.copy() if self._cap and drafts else self._cap
         masks = [self._mask(cap)]
+        self._check_drawable(masks[0])
         for token in drafts:
-            is_possible = _allows(masks[-1], token) and token not in self._stop_tokens
-            if not is_possible or time.perf_counter() > deadline:
+            is_possible = allows(masks[-1], token) and token not in self._assets.stop_tokens
+            crossroads = crossroads and crossroads.after(token)
+            if (
+                not is_possible
+                or (crossroads and crossroads.is_next)
+                or time.perf_counter() > deadline
+            ):
                 break
-            if self._matcher is not None:
-                self._matcher.consume_token(token)
+            if matcher is not None:
+                matcher.advance([token])
             cap = _after(cap, token)
             masks.append(self._mask(cap))
-        if self._matcher is not None and masks[1:]:
-            self._matcher.rollback(len(masks) - 1)
-        return masks
+        if matcher is not None:
+            matcher.go_back(len(masks) - 1)
+        return list(itertools.takewhile(lambda mask: not self._banned_choices(mask), masks))
 
 
 async def make_guide(
@@ -136,23 +210,29 @@ async def make_guide(
 ) -> Guide:
     """For a reply that has these tokens so far. `opening` is None for raw text."""
     markup, most = assets.markup, constraints.max_reasoning_tokens
-    shared = None
+    matcher = None
     if constraints.needs_grammar:
-        shared = await grammars.matcher(constraints.wanted, is_chat=opening is not None)
-    matcher = shared and shared.deep_copy()
+        matcher = await grammars.matcher(constraints.wanted, is_chat=opening is not None)
+    wanted, answer = constraints.wanted, None
+    has_choice = wanted.tools and wanted.answer is not None and not wanted.must_call
+    if has_choice and markup is not None and markup.gap is not None:
+        answer = await grammars.matcher(Wanted(answer=wanted.answer), is_chat=False)
 
     def catch_up() -> Guide:
-        cap = None
+        cap = crossroads = None
         if markup is not None and opening is not None:
             if most is not None:
                 cap = ReasoningCap(markup, Reader.of(assets, opening), constraints.wanted, most)
             if matcher is not None:
-                matcher.consume_tokens(markup.priming(opening))
-        guide = Guide(assets, matcher, cap)
+                matcher.advance(markup.priming(opening))
+            if answer is not None:
+                gap_left = None if opening is Opening.OPEN else b""
+                crossroads = Crossroads(assets, markup, answer.mask(), gap_left)
+        guide = Guide(assets, matcher, cap, constraints.banned, crossroads)
         for first in range(0, len(tokens), _TOKENS_AT_ONCE):
             time.sleep(0)
             guide.advance(tokens[first : first + _TOKENS_AT_ONCE])
-        if matcher is not None and matcher.is_error():
+        if matcher is not None and matcher.has_failed:
             raise ValueError(
                 "what was appended to the reply does not fit its response_format or tool_choice; "
                 "rewind() it"
@@ -160,4 +240,7 @@ async def make_guide(
         guide.masks((), 0)  # the first takes the longest, and is remembered
         return guide
 
-    return await anyio.to_thread.run_sync(catch_up, abandon_on_cancel=True)
+    guide = await anyio.to_thread.run_sync(catch_up, abandon_on_cancel=True)
+    if matcher is not None:
+        grammars.track(guide, matcher.size_bytes)
+    return guide

@@ -23,7 +23,7 @@ from moe_sdk._compiler import heads
 from moe_sdk._guidance.grammars import Grammars, check_can_constrain, table_bytes
 from moe_sdk._loader.fingerprint import Identity, identify, weights_digest
 from moe_sdk._loader.fit import make_fitter
-from moe_sdk._loader.resolve import Compiled, compile_model
+from moe_sdk._loader.resolve import Compiled, Places, compile_model, fetch_weights, locate
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native.devices import Devices
 from moe_sdk._native.engine import Engine, instruction_sets
@@ -62,13 +62,9 @@ class _Planned:
 
 
 async def _described(
-    engine: Engine,
-    options: LoadOptions,
-    on_progress: ProgressCallback | None,
-    *,
-    headers_only: bool,
+    engine: Engine, places: Places, options: LoadOptions
 ) -> tuple[Compiled, NativeModel]:
-    compiled = await compile_model(options, on_progress, headers_only=headers_only)
+    compiled = await compile_model(places, options)
     try:
         return compiled, await NativeModel.describe(engine, compiled.program, options.kv_dtype)
     except (ModelFileError, UnsupportedModelError) as error:
@@ -142,7 +138,7 @@ async def _planned(
 
 
 async def plan_model(host: Host, options: LoadOptions) -> Plan:
-    described = await _described(host.engine, options, None, headers_only=True)
+    described = await _described(host.engine, await locate(options, None), options)
     async with _planned(host, options, described) as planned:
         planned.native.close()
         return planned.plan
@@ -166,6 +162,16 @@ def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:
         f"and the budget has {format_size(plan.budget_bytes)}; {', '.join(remedies)}, or choose a "
         "smaller quantization"
     )
+
+
+def _check_can_run(host: Host, planned: _Planned, options: LoadOptions) -> None:
+    if not (plan := planned.plan).fits:
+        raise _refuse(planned, options)
+    if host.devices.required and not plan.devices:
+        raise BackendError(
+            f"no Vulkan device can take this model ({'; '.join(plan.device_notes)}); "
+            "backend='auto' uses the CPU in that case"
+        )
 
 
 def _identify(compiled: Compiled, plan: Plan) -> Identity:
@@ -200,8 +206,15 @@ async def _charge_tables(native: NativeModel, memory: Memory, size_bytes: int) -
 async def load_model(
     host: Host, options: LoadOptions, on_progress: ProgressCallback | None
 ) -> LoadedModel:
+    places = await locate(options, on_progress)
+    if not places.are_local:
+        described = await _described(host.engine, places, options)
+        async with _planned(host, options, described) as planned:
+            _check_can_run(host, planned, options)
+            planned.native.close()
+        places = await fetch_weights(places, on_progress)
     try:
-        return await _load(host, options, on_progress)
+        return await _load(host, places, options, on_progress)
     except BackendError as error:
         if not host.devices.only_if_faster:
             raise
@@ -209,23 +222,17 @@ async def load_model(
         none = Devices("cpu", None)
         none.notes.append(str(error))
     # From the start, so that the plan gives the host what the devices would have taken.
-    return await _load(dataclasses.replace(host, devices=none), options, on_progress)
+    return await _load(dataclasses.replace(host, devices=none), places, options, on_progress)
 
 
 async def _load(
-    host: Host, options: LoadOptions, on_progress: ProgressCallback | None
+    host: Host, places: Places, options: LoadOptions, on_progress: ProgressCallback | None
 ) -> LoadedModel:
     engine, memory = host.engine, host.memory
-    described = await _described(engine, options, on_progress, headers_only=False)
+    described = await _described(engine, places, options)
     async with _planned(host, options, described) as planned:
         native, plan = planned.native, planned.plan
-        if not plan.fits:
-            raise _refuse(planned, options)
-        if host.devices.required and not plan.devices:
-            raise BackendError(
-                f"no Vulkan device can take this model ({'; '.join(plan.device_notes)}); "
-                "backend='auto' uses the CPU in that case"
-            )
+        _check_can_run(host, planned, options)
         if planned.compiled.sidecar is not None:
             await planned.compiled.sidecar.verify(on_progress)
         may_borrow = options.expert_cache is None

@@ -35,4 +35,6 @@ class LoadedModel:
         self.prefetcher.fail_all(error)
         self.native.close()
         self.grammars.close()
+        if self.assets.tokenizer is not None:
+            self.assets.tokenizer._release()
         self.memory.sync()

@@ -15,7 +15,7 @@ import orjson
 from moe_sdk._base import validate
 from moe_sdk._base.json_values import object_from_json
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._conversation.history import Edit, History
+from moe_sdk._conversation.history import Edit, History, text_of
 from moe_sdk._conversation.reply_builder import Insert, ReplyBuilder
 from moe_sdk._conversation.reply_options import ReplyOptions, option_changes
 from moe_sdk._guidance.formats import ToolChoice
@@ -28,7 +28,7 @@ from moe_sdk._types.sampling import Sampling, checked_sampling
 
 _Json = dict[str, Any]
 # Early files of format 1 lack these keys.
-_LATER_KEYWORDS = ("response_format", "tool_choice", "max_reasoning_tokens")
+_LATER_KEYWORDS = ("response_format", "tool_choice", "max_reasoning_tokens", "resumable")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -102,6 +102,7 @@ def _reply(reply: ReplyBuilder | None) -> _Json | None:
         "sampling": _sampling(options.sampling),
         "stop": [*options.stop_strings, *sorted(options.stop_tokens)],
         "ignore_eos": options.ignore_eos,
+        "resumable": options.resumable,
         "logprobs": options.logprobs,
         "tools": _tools(reply.tools),
         "response_format": options.response_format,
@@ -220,12 +221,14 @@ class _Reader:
         piece = fields["appended"]
         if not isinstance(piece, str | None):
             piece = validate.token_ids("appended", piece, self._vocabulary_size)
+        is_chat = bool(fields["is_chat"])
         return Edit(
-            is_chat=bool(fields["is_chat"]),
+            is_chat=is_chat,
             reply=None if fields["reply"] is None else self.reply(fields["reply"]),
             messages=[checked_message(message) for message in fields["messages"]],
             replaces_messages=bool(fields["replaces_messages"]),
             appended=piece,
+            text=text_of(self._model.assets, piece) if is_chat and piece else "",
         )
 
 

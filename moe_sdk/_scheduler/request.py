@@ -29,8 +29,14 @@ _arrivals = itertools.count()
 class MaskSource(Protocol):
     """Says which tokens a request may draw. It follows the tokens that ran ahead too."""
 
+    is_released: bool
+    """Its owner must replace it before the request runs again."""
+
     @property
     def is_done(self) -> bool: ...
+
+    def redraws(self, token: int) -> bool:
+        """Whether a drawn token is to be dropped, and another drawn in its place."""
 
     def advance(self, tokens: Items[int]) -> None: ...
 
@@ -198,7 +204,9 @@ class Request:
             self.show_progress(length)
         self.started = self.may_reuse = True
         self.margin_bytes, self.idle_at = 0, now + IDLE_AFTER_SECONDS
-        if draws and self.rules is not None:
+        if draws and self.guide is not None and self.guide.redraws(draws[0].token):
+            self.drafts, self.masks, self.sequence = (), [], None  # so its last token runs again
+        elif draws and self.rules is not None:
             self.tokens.extend(draw.token for draw in draws)
             self.draws.extend(draws)
             self.drafts, self.masks = (), []

@@ -87,7 +87,14 @@ PRE_TOKENIZERS = {
     "deepseek-llm": PreTokenizer(_CASED_LETTERS_AND_CJK),
     **dict.fromkeys(("deepseek-v3", "joyai-llm"), PreTokenizer(_DIGIT_TRIPLES_AND_CJK)),
 }
-
+# Other names that the converter gives to the same rules.
+_ALIASES = {
+    "gpt-2": ("phi-2", "gigachat", "a.x-4.0", "mellum"),
+    "llama-bpe": ("llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"),
+    "qwen2": ("deepseek-r1-qwen", "kormo"),
+    "gpt-4o": ("llama4",),
+}
+PRE_TOKENIZERS |= {alias: PRE_TOKENIZERS[name] for name in _ALIASES for alias in _ALIASES[name]}
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 
@@ -170,6 +177,13 @@ def check_gguf_tokens(file: Path, metadata: Mapping[str, Any]) -> None:
         limits.VOCABULARY.check(file, len(tokens))
         if metadata.get("tokenizer.ggml.model") == "llama":
             limits.PIECE_CUTS.check(file, sum(len(token) ** 2 for token in tokens))
+
+
+def adds_bos(metadata: Mapping[str, Any]) -> bool:
+    """Older files do not say. These two kinds of tokenizer then do."""
+    pre, kind = metadata.get("tokenizer.ggml.pre"), metadata.get("tokenizer.ggml.model")
+    default = kind == "llama" or pre in ("llama-bpe", *_ALIASES["llama-bpe"])
+    return bool(metadata.get("tokenizer.ggml.add_bos_token", default))
 
 
 def tokenizer_spec(

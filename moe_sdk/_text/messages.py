@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, cast, get_args
 
@@ -45,6 +45,11 @@ class ChatSettings:
 Message: TypeAlias = Json
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Other programs' fields, which no template would print.
+_UNREAD_KEYS = {
+    **dict.fromkeys(("images", "audio"), "the model reads only text"),
+    "function_call": "give it in tool_calls",
+}
 
 
 def _is_text_part(part: object) -> bool:
@@ -90,6 +95,15 @@ def checked_message(given: object) -> Message:
     return message
 
 
+def checked_new_message(given: object) -> Message:
+    """Stricter than `checked_message`, which also reads what earlier releases stored."""
+    message = checked_message(given)
+    for key, remedy in _UNREAD_KEYS.items():
+        if message.get(key):
+            raise ValueError(f"a message's {key} cannot be used: {remedy}")
+    return message
+
+
 def _with_parsed_arguments(call: Json) -> Json:
     function = _function(call)
     arguments = function.get("arguments")
@@ -103,7 +117,7 @@ def flattened(message: Message) -> Message:
     """The message as templates expect it: string content, dict arguments and no empty fields."""
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "".join(part["text"] for part in content)
+        content = "\n".join(part["text"] for part in content)
     flat = {key: value for key, value in message.items() if value is not None}
     flat["content"] = content
     reasonings = [flat.pop(key, None) for key in _REASONING_KEYS]
@@ -133,3 +147,77 @@ def with_empty_replies(messages: Sequence[Message]) -> list[Message]:
             alternating.append({"role": "assistant", "content": ""})
         alternating.append(message)
     return alternating
+
+
+def _answers(result: Message, call: Json) -> bool:
+    if call_id := result.get("tool_call_id"):
+        return bool(call_id == call.get("id"))
+    return result.get("name", result.get("tool_name")) in (None, call["function"]["name"])
+
+
+def _paired(calls: list[Json], results: list[Message]) -> list[tuple[Json, Message | None]]:
+    """Each call with its result, which is taken out of `results`. Those with ids choose first."""
+    found: dict[int, Message] = {}
+    for result in sorted(results, key=lambda result: not result.get("tool_call_id")):
+        free = (number for number in range(len(calls)) if number not in found)
+        if (number := next((n for n in free if _answers(result, calls[n])), None)) is not None:
+            found[number] = result
+    taken = set(map(id, found.values()))
+    results[:] = (result for result in results if id(result) not in taken)
+    return [(call, found.get(number)) for number, call in enumerate(calls)]
+
+
+def _rounds(messages: Sequence[Message]) -> Iterator[tuple[list[Message], list[Message]]]:
+    """The assistant's messages in a row, and all that follows them until its next."""
+    replies: list[Message] = []
+    for is_reply, group in itertools.groupby(messages, lambda each: each["role"] == "assistant"):
+        if is_reply:
+            replies = list(group)
+        else:
+            yield replies, list(group)
+            replies = []
+    if replies:
+        yield replies, []
+
+
+def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """For templates that print no ids, where only its place says which call a result answers.
+
+    So a call that has no result goes behind those that have one.
+    """
+    ordered: list[Message] = []
+    for replies, others in _rounds(messages):
+        results = [each for each in others if each["role"] == "tool"]
+        pairs = _paired([call for each in replies for call in each.get("tool_calls", ())], results)
+        unanswered = {id(call) for call, result in pairs if result is None}
+        for reply in replies:
+            calls = sorted(reply.get("tool_calls", ()), key=lambda call: id(call) in unanswered)
+            ordered.append(reply | {"tool_calls": calls} if calls else reply)
+        in_order = iter([*(result for _, result in pairs if result is not None), *results])
+        ordered += (next(in_order) if each["role"] == "tool" else each for each in others)
+    return ordered
+
+
+def one_call_a_message(messages: Sequence[Message], *, words_apart: bool) -> Iterator[Message]:
+    """For templates that write only a message's first call, and pair it with the next result.
+
+    With `words_apart`, the template would also drop the words beside a call.
+    """
+    for replies, others in _rounds(messages):
+        results = [each for each in others if each["role"] == "tool"]
+        rest = [each for each in others if each["role"] != "tool"]
+        calls = [call for each in replies for call in each.get("tool_calls", ())]
+        pairs = iter(_paired(calls, results))
+        for reply in replies:
+            if "tool_calls" not in reply:
+                yield reply
+                continue
+            # Before a call, Harmony takes reasoning or content, not both, and treats them alike.
+            words = "\n\n".join(filter(None, (reply.get("reasoning_content"), reply["content"])))
+            if words_apart and reply["content"]:
+                yield {"role": "assistant", "content": reply["content"]}
+            for call, result in itertools.islice(pairs, len(reply["tool_calls"])):
+                yield {"role": "assistant", "content": words, "tool_calls": [call]}
+                words = ""
+                yield from filter(None, [result])
+        yield from [*results, *rest] if calls else others

@@ -57,9 +57,13 @@ class Reader:
             self.parser.feed(text, wanted, out)
 
     def _read_mark(self, token: int, wanted: Wanted, out: Parsed) -> None:
-        self.pending = b""
-        if self.parser is not None:
+        if self.parser is not None and token in self.marks:
+            self.pending = b""
             self.parser.mark(self.marks[token], wanted, out)
+        elif self.parser.keeps_controls(wanted) if self.parser else wanted.is_constrained:
+            self._read_bytes(
+                self.tokenizer._spelling(token) if self.tokenizer else b"", wanted, out
+            )
 
     def read(self, tokens: Iterable[int], wanted: Wanted) -> Parsed:
         out = Parsed()
@@ -67,7 +71,7 @@ class Reader:
             return out
         run = bytearray()
         for token in tokens:
-            if token in self.marks:
+            if token in self.marks or token in self.tokenizer._control_set:
                 self._read_bytes(bytes(run), wanted, out)
                 run = bytearray()
                 self._read_mark(token, wanted, out)

@@ -3,19 +3,13 @@
 Plain text must never turn into control tokens. So the library is given each control token under
 an alias that no text will hold, and only a chat template's own markup is rewritten to aliases.
 Markers, such as `<think>`, are ordinary tokens everywhere but in messages, where they stay text.
-
-The library trusts its file. On a damaged one it panics, which prints and is not an Exception, or it
-aborts the process. So `checked_spec` first refuses all the damage that can be seen in the file.
 """
 
-import base64
-import math
 import re
 import secrets
 import time
 from array import array
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,110 +19,15 @@ import orjson
 import tokenizers
 from numpy.typing import NDArray
 
-from moe_sdk._base import limits, validate
+from moe_sdk._base import validate
 from moe_sdk._base.errors import (
+    ClosedError,
     ContextOverflowError,
     ModelFileError,
-    MoeError,
     UnsupportedModelError,
 )
-from moe_sdk._base.validate import TokenArray
-
-_Spec = dict[str, Any]
-_NO_TOKEN = "\U0010fffc"  # for private use, so no text is made of it
-_TRIE_BLOCK_BYTES = 1024
-
-
-@contextmanager
-def _naming_failures(file: Path) -> Iterator[None]:
-    """Turns the library's plain Exceptions and panics into errors that name the file."""
-    try:
-        yield
-    except MoeError:
-        raise
-    except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise
-        raise ModelFileError(f"{file}: does not hold a usable tokenizer: {error!r:.300}") from error
-
-
-def _steps(step: _Spec | None) -> Iterator[_Spec]:
-    """A normalizer, pre-tokenizer or decoder, and all the steps that it holds."""
-    if step is not None:
-        yield step
-        for key in ("normalizers", "pretokenizers", "decoders"):
-            for inner in step.get(key, ()):
-                yield from _steps(inner)
-
-
-def _check_character_map(encoded: str) -> None:
-    content = base64.b64decode(encoded, validate=True)
-    trie_bytes = int.from_bytes(content[:4], "little")
-    if not 0 < trie_bytes <= len(content) - 4 or trie_bytes % _TRIE_BLOCK_BYTES:
-        raise ValueError("its character map is damaged")
-    content[4 + trie_bytes :].decode()
-
-
-def _growth(step: _Spec) -> float:
-    """By how many times a sound step can lengthen a text."""
-    match step:
-        case {"precompiled_charsmap": encoded}:
-            _check_character_map(encoded)
-        case {"type": "Precompiled"} | {"prepend": ""} | {"length": 0}:
-            raise ValueError(f"its {step.get('type')} step is empty")
-        case {"pattern": {"String": ""} | {"Regex": ""}, "content": _}:
-            raise ValueError("it replaces the empty string")
-        case {"pattern": pattern, "content": content}:
-            return max(1, len(content) / len(pattern.get("String", " ")))
-        case {"prepend": prefix}:
-            return 1 + len(prefix)
-        case {"type": "ByteLevel"}:
-            return 2
-    return 1
-
-
-def _check_merges(file: Path, model: _Spec) -> None:
-    if model.get("continuing_subword_prefix"):
-        raise UnsupportedModelError(f"{file}: continuing_subword_prefix is not supported")
-    merges = model["merges"]
-    if merges and isinstance(merges[0], str):
-        results = (each.replace(" ", "") for each in merges if not each.startswith("#version"))
-    else:
-        results = ("".join(each) for each in merges)
-    if not all(map(model["vocab"].__contains__, results)):
-        raise ValueError("a merge makes a token that is not in the vocabulary")
-
-
-def _without_gaps(file: Path, vocabulary: dict[str, int]) -> dict[str, int]:
-    """Fills unused ids. The library numbers added tokens from the vocabulary's size on."""
-    ids = set(vocabulary.values())
-    end = max(ids, default=-1) + 1
-    limits.VOCABULARY.check(file, end)
-    if len(ids) == end:
-        return vocabulary
-    return vocabulary | {f"{_NO_TOKEN}{gap}": gap for gap in range(end) if gap not in ids}
-
-
-def checked_spec(file: Path, spec: _Spec) -> _Spec:
-    """`spec` is the content of a tokenizer.json."""
-    with _naming_failures(file):
-        steps = [*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))]
-        limits.TOKENIZER_STEPS.check(file, len(steps))
-        limits.TOKENIZER_GROWTH.check(file, math.ceil(math.prod(map(_growth, steps))))
-        added = [token for token in spec.get("added_tokens") or () if token["content"]]
-        limits.ADDED_TOKENS.check(file, sum(len(token["content"]) for token in added))
-        limits.VOCABULARY.check(file, max((token["id"] + 1 for token in added), default=0))
-        model = spec["model"]
-        limits.VOCABULARY.check(file, len(model["vocab"]))
-        if "merges" in model:
-            _check_merges(file, model)
-        if isinstance(model["vocab"], dict):
-            model = model | {"vocab": _without_gaps(file, model["vocab"])}
-        else:  # Unigram, whose tokens go in a trie that is freed by recursion
-            limits.UNIGRAM_TOKEN.check(file, max(len(token) for token, _ in model["vocab"]))
-    # The post-processor only adds tokens, which is left to the template.
-    return spec | {"added_tokens": added, "model": model, "post_processor": None}
-
+from moe_sdk._base.validate import Sealed, TokenArray
+from moe_sdk._text.tokenizer_spec import naming_failures, steps_of
 
 # Byte-level vocabularies write each unprintable byte as a character from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -168,7 +67,7 @@ def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
 
 
-class Tokenizer:
+class Tokenizer(Sealed):
     """A model's tokenizer, for plain text. It adds nothing, and makes no control tokens."""
 
     def __init__(
@@ -183,14 +82,14 @@ class Tokenizer:
         special, and added tokens that occur within one of `tags` are the markers."""
         self._vocabulary_size = vocabulary_size
         self._file = file
-        with _naming_failures(file):
+        with naming_failures(file):
             self._read_decoder(file, spec)
             self._build(spec, controls, tags)
             # 0.23 finds some faults of a file only when it is used.
             self._library.encode("a b", add_special_tokens=False)
 
     def _read_decoder(self, file: Path, spec: dict[str, Any]) -> None:
-        steps = {step["type"]: step for step in _steps(spec.get("decoder") or None)}
+        steps = {step["type"]: step for step in steps_of(spec.get("decoder") or None)}
         self._byte_level = "ByteLevel" in steps
         if not self._byte_level and not steps.keys() & {"ByteFallback", "Metaspace"}:
             raise UnsupportedModelError(
@@ -232,7 +131,7 @@ class Tokenizer:
         ]
         spec = spec | {"added_tokens": renamed, "padding": None, "truncation": None}
         library: Any = tokenizers.Tokenizer.from_str(orjson.dumps(spec).decode())
-        self._library = library.compile() if hasattr(library, "compile") else library
+        self._built = library.compile() if hasattr(library, "compile") else library
         # The library numbers added tokens itself, so its ids are mapped back to the model's.
         true_ids = {self._library.token_to_id(token["content"]): token["id"] for token in renamed}
         self._plain_count = len(spec["model"]["vocab"])
@@ -242,6 +141,16 @@ class Tokenizer:
             max(self._plain_count - 1, *self._added, 0) + 1, self._vocabulary_size
         )
         self._memory_bytes = self._token_limit * _BYTES_PER_TOKEN
+
+    @property
+    def _library(self) -> Any:
+        if (library := self._built) is None:
+            raise ClosedError("the model is closed")
+        return library
+
+    def _release(self) -> None:
+        """Frees all but the added tokens, which is all that a closed session still reads."""
+        self._built = None
 
     async def encode(self, text: str) -> list[int]:
         """The ids of `text`, worked out off the event loop."""
@@ -272,7 +181,7 @@ class Tokenizer:
         # In 0.23 only the batch calls release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
         try:
-            with _naming_failures(self._file):
+            with naming_failures(self._file):
                 (encoding,) = encode([text], add_special_tokens=False)
                 ids = self._true_ids[_ids_of(encoding)]
         except ModelFileError as error:
@@ -284,12 +193,11 @@ class Tokenizer:
             raise ValueError(f"the text has token {ids.max()}, for which the model has no weights")
         return array("i", ids.tobytes())
 
-    def _encode_more(self, text: str, *, markers: bool = True) -> TokenArray:
+    def _encode_more(self, text: str) -> TokenArray:
         """Encodes text that continues other text, without SentencePiece's leading space."""
-        encode = self._encode if markers else self._encode_as_is
         if not self._strips_first_space:
-            return encode(text)
-        return encode(_UNMERGEABLE + text)[len(encode(_UNMERGEABLE)) :]
+            return self._encode(text)
+        return self._encode(_UNMERGEABLE + text)[len(self._encode(_UNMERGEABLE)) :]
 
     def _refuse_if_far_too_long(self, text: str, context_length: int) -> None:
         """Counts a part at a time, since tokenizing takes up to 200 times a text's memory."""

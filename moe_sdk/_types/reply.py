@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from moe_sdk._base.json_values import Json, to_json
+from moe_sdk._base.json_values import Json, object_from_json, to_json
 
 FinishReason: TypeAlias = Literal["stop", "length", "context", "tool_calls"]
 
@@ -16,7 +16,8 @@ class ToolCall:
     name: str
     """As the model wrote it: it may name no tool, and is empty if it could not be read."""
     arguments: dict[str, Any] | None = field(hash=False)
-    """None if the call is malformed. They are not checked against the tool's schema."""
+    """None if the call is malformed, or a value cannot have the type that the tool's schema names.
+    The schema's other keywords are not checked."""
     raw: str
     """The call's text, without the markup around it."""
     _written: str = field(init=False, repr=False, compare=False)
@@ -24,6 +25,8 @@ class ToolCall:
     def __post_init__(self) -> None:
         # Now, so that an application may use up the dict without changing the history.
         written = self.raw if self.arguments is None else to_json(self.arguments)
+        if self.arguments is None and object_from_json(written) is not None:
+            written = to_json(written)  # or it would pass for valid arguments
         object.__setattr__(self, "_written", written)
 
     def _in_message(self) -> Json:

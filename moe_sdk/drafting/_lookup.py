@@ -33,7 +33,7 @@ def _end_of_first(text: bytes, run: bytes, least_end: int) -> int | None:
     return None if at < 0 else (at + len(run)) // _ID_BYTES
 
 
-class NGramDrafter:
+class NGramDrafter(validate.Sealed):
     """Proposes what followed the last few tokens when they last came up in the context.
 
     It needs no setting up, and suits replies that quote, edit or repeat their prompt.
@@ -48,7 +48,7 @@ class NGramDrafter:
         return []
 
 
-class PredictionDrafter:
+class PredictionDrafter(validate.Sealed):
     """Proposes the ids of the text that the reply is expected to be, and finds its place in them
     again after the reply has departed from it. It follows one reply at a time."""
 

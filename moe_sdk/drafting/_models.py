@@ -33,7 +33,7 @@ def _same_vocabulary(first: LoadedModel, second: LoadedModel) -> bool:
     return ours._spells_like(theirs)
 
 
-class _RunsAModel:
+class _RunsAModel(validate.Sealed):
     def __init__(self, model: Model) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"model must be a Model, not {type(model).__name__}")

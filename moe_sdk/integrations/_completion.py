@@ -6,7 +6,7 @@ Each reply gets a new session: the model finds the prefix of a resent history by
 import dataclasses
 import itertools
 import json
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -29,11 +29,14 @@ class ChatRequest:
     max_tokens: int | None
     sampling: moe_sdk.Sampling
     stop: list[str] | str | None
+    output_tools: Collection[str] = ()
+    """Those through which a framework takes the final answer."""
 
     def stream(self, session: moe_sdk.Session, **more: Any) -> moe_sdk.Stream:
         """The session must already have this request's tools, reasoning and messages."""
         return session.stream(
             max_tokens=self.max_tokens,
+            resumable=False,
             sampling=self.sampling,
             stop=self.stop,
             response_format=self.response_format,
@@ -92,7 +95,7 @@ def assistant_message(text: str | None, reasoning: str | None, calls: list[Json]
 
 def arguments_text(call: moe_sdk.ToolCall) -> str:
     """An invalid call keeps its text, so that the client can tell the model what was wrong."""
-    return call.raw if call.arguments is None else json.dumps(call.arguments, ensure_ascii=False)
+    return call._written
 
 
 def framework_arguments(call: moe_sdk.ToolCall) -> str:
@@ -120,6 +123,7 @@ class Completion:
         self._loop = host.loop()
         self._request = request
         self._closed = False
+        self._awaits_results = False
         # Only the model's loop touches the session and the stream.
         self._session: moe_sdk.Session | None = None
         self._stream: moe_sdk.Stream | None = None
@@ -173,10 +177,20 @@ class Completion:
             if self._closed:
                 return None
             raise
-        token = self._request.limit_calls(token)
+        token = self._without_early_output(self._request.limit_calls(token))
         self.usage = Usage.of([session], self.usage.prompt_tokens or token.position)
         self.finish_reason = token.finish_reason
         return token
+
+    def _without_early_output(self, token: moe_sdk.Token) -> moe_sdk.Token:
+        """Small models call a tool and then, in the same reply, give output with a made-up result
+        of it. That would end the run, so it is left for the next turn."""
+        calls = []
+        for call in token.tool_calls:
+            is_output = call.name in self._request.output_tools
+            calls += [] if is_output and self._awaits_results else [call]
+            self._awaits_results |= not is_output
+        return dataclasses.replace(token, tool_calls=tuple(calls)) if token.tool_calls else token
 
     def _release(self) -> None:
         if self._session is not None:

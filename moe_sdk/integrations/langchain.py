@@ -31,7 +31,7 @@ from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.output_parsers import JsonOutputParser, PydanticOutputParser
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, Generation
 from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, StructuredTool
 from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation
 
@@ -56,6 +56,7 @@ _SETTINGS = (*_SAMPLING, "max_tokens", "stop", "reasoning", "max_reasoning_token
 _CALL_KEYWORDS = {*_SETTINGS, "tools", "tool_choice", "parallel_tool_calls", "response_format"}
 # LangChain hands these keywords of its own on to the model on some paths.
 _PASSED_ON = {"stream", "ls_structured_output_format", "structured_output_format"}
+_OUTPUTS = "moe_output_tools"
 # With content in blocks, LangChain numbers text and reasoning from 0, and would merge a call into
 # the block that has its index.
 _PAST_ALL_BLOCKS = 2**30
@@ -75,8 +76,8 @@ class ChatMoe(BaseChatModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    model: SkipValidation[Any]
-    load_options: Json = Field(default_factory=dict)
+    model: SkipValidation[Any] = Field(frozen=True)
+    load_options: Json = Field(default_factory=dict, frozen=True)
     """The keywords of `moe_sdk.load` that were given."""
 
     temperature: float | None = None
@@ -130,7 +131,7 @@ class ChatMoe(BaseChatModel):
     def _request(
         self, messages: list[BaseMessage], stop: list[str] | None, keywords: Mapping[str, Any]
     ) -> ChatRequest:
-        if unknown := sorted(keywords.keys() - _CALL_KEYWORDS - _PASSED_ON):
+        if unknown := sorted(keywords.keys() - _CALL_KEYWORDS - _PASSED_ON - {_OUTPUTS}):
             raise TypeError(f"unknown keywords {unknown}; a call takes {sorted(_CALL_KEYWORDS)}")
         given = {**self._settings(), **keywords}
         response_format = given.get("response_format")
@@ -146,6 +147,7 @@ class ChatMoe(BaseChatModel):
             max_reasoning_tokens=given.get("max_reasoning_tokens"),
             stop=given.get("stop") if stop is None else stop,
             sampling=_sampling(given),
+            output_tools=() if given.get("parallel_tool_calls") else given.get(_OUTPUTS, ()),
         )
 
     @contextlib.contextmanager
@@ -219,6 +221,10 @@ class ChatMoe(BaseChatModel):
             tool_choice = "required"
         if tool_choice:
             kwargs["tool_choice"] = tool_choice
+        # An agent takes its structured response through a tool that has nothing to run.
+        structured = (each for each in tools if isinstance(each, StructuredTool))
+        if outputs := [each.name for each in structured if not (each.func or each.coroutine)]:
+            kwargs[_OUTPUTS] = outputs
         return self.bind(tools=schemas, **kwargs)
 
     def with_structured_output(
@@ -296,6 +302,7 @@ def _assistant(message: AIMessage) -> Json:
         for block in message.content_blocks
         if block["type"] == "reasoning"
     )
+    texts = [block["text"] for block in message.content_blocks if block["type"] == "text"]
     calls = [
         tool_call(call["id"], call["name"], json.dumps(call["args"], ensure_ascii=False))
         for call in message.tool_calls
@@ -304,7 +311,7 @@ def _assistant(message: AIMessage) -> Json:
         tool_call(call["id"], call["name"] or "", call["args"] or "")
         for call in message.invalid_tool_calls
     ]
-    return assistant_message(str(message.text), reasoning, calls)
+    return assistant_message("\n".join(texts), reasoning, calls)
 
 
 class _Chunker:

@@ -29,6 +29,7 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.usage import RequestUsage
 
 import moe_sdk
+from moe_sdk._base.validate import Sealed
 from moe_sdk.integrations._completion import (
     ChatRequest,
     Completion,
@@ -71,7 +72,7 @@ class MoeModelSettings(ModelSettings, total=False):
     moe_max_reasoning_tokens: int
 
 
-class MoeModel(Model[None]):
+class MoeModel(Sealed, Model[None]):
     """A local model for an Agent.
 
     `model` is a loaded `moe_sdk.Model`, given on its own event loop. Or it is a source, which is
@@ -148,8 +149,7 @@ class MoeModel(Model[None]):
                 await completion.start()
             except moe_sdk.ContextOverflowError as error:
                 raise ModelContextWindowExceededError(self.model_name, str(error)) from error
-            keeps_early_output = (settings or {}).get("parallel_tool_calls") is True
-            yield _Response(parameters, self.model_name, completion, keeps_early_output)
+            yield _Response(parameters, self.model_name, completion)
 
     def close(self) -> None:
         """Refuses further requests, and frees a model that was loaded from a source unless
@@ -165,8 +165,6 @@ class MoeModel(Model[None]):
 class _Response(StreamedResponse):
     _model_name: str
     _completion: Completion
-    _keeps_early_output: bool
-    _awaits_results: bool = False
     _timestamp: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
@@ -190,14 +188,7 @@ class _Response(StreamedResponse):
             yield from parts.handle_thinking_delta(vendor_part_id=None, content=token.reasoning)
         if token.text:
             yield from parts.handle_text_delta(vendor_part_id=None, content=token.text)
-        outputs = {tool.name for tool in self.model_request_parameters.output_tools}
         for call in token.tool_calls:
-            # Small models call a tool and then, in the same reply, give output with a made-up
-            # result of it. That would end the run, so it is left for the next turn.
-            if call.name not in outputs:
-                self._awaits_results = True
-            elif self._awaits_results and not self._keeps_early_output:
-                continue
             yield parts.handle_tool_call_part(
                 vendor_part_id=None,
                 tool_name=call.name,
@@ -239,6 +230,7 @@ def _request(
         else:
             chat += _response(message)
     tools, tool_choice = _tools(settings.get("tool_choice"), parameters)
+    outputs = [tool.name for tool in parameters.output_tools]
     return ChatRequest(
         messages=with_instructions(chat, instructions),
         tools=[_tool(tool) for tool in tools],
@@ -250,6 +242,7 @@ def _request(
         max_reasoning_tokens=settings.get("moe_max_reasoning_tokens"),
         stop=settings.get("stop_sequences"),
         sampling=_sampling(settings),
+        output_tools=[] if settings.get("parallel_tool_calls") is True else outputs,
     )
 
 
@@ -358,7 +351,7 @@ def _feature(item: ai.UserContent) -> str:
 def _response(response: ai.ModelResponse) -> Iterator[Json]:
     """What only another provider understands, such as the calls of its own tools, is left out."""
     parts = response.parts
-    text = "".join(part.content for part in parts if isinstance(part, ai.TextPart))
+    text = "\n".join(part.content for part in parts if isinstance(part, ai.TextPart))
     reasoning = "".join(part.content for part in parts if isinstance(part, ai.ThinkingPart))
     calls = [
         tool_call(part.tool_call_id, part.tool_name, part.args_as_json_str())

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
+from moe_sdk._base.json_values import whole
 from moe_sdk.ir._model import DraftHead, ModelIR
 
 _Item = TypeVar("_Item", int, float, bool, str)
@@ -36,6 +37,7 @@ class Config:
 
     def _get(self, key: str, default: object, kinds: tuple[type, ...], described: str) -> Any:
         value = self._values[key] if key in self else default
+        value = value if float in kinds else whole(value)
         if value is None:
             raise self.damaged(f"the setting {key!r} is missing")
         if type(value) not in kinds or (isinstance(value, float) and not math.isfinite(value)):
@@ -63,7 +65,7 @@ class Config:
     def items(self, key: str, kind: type[_Item]) -> list[_Item]:
         """A list, which is empty if the key is missing. A lone value counts as a list of one."""
         values = self._values[key] if key in self else []
-        values = values if isinstance(values, list) else [values]
+        values = list(map(whole, values if isinstance(values, list) else [values]))
         kinds = (int, float) if kind is float else (kind,)
         if not all(type(value) in kinds for value in values):
             raise self.damaged(f"{key!r} must be a list of {kind.__name__}, not {values!r:.80}")

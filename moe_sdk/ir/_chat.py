@@ -24,6 +24,8 @@ class JsonCalls:
     """With an end tag, each call is on its own line between the tags. Without, one list follows."""
     other_starts: Sequence[str] = ()
     """Other spellings that the model sometimes writes in place of `start`."""
+    bare: bool = False
+    """Whether a call is one object with "parameters", which mostly comes without `start`."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -130,6 +130,11 @@ class BlockHead:
     first_row_drafts: bool = False
     """Whether each row predicts the token after its position, and not the one at it."""
     markov: Markov | None = None
+    embedding_scale: float | None = None
+    logit_scale: float | None = None
+    """These two replace the model's, whose embedding and output head it borrows."""
+    logit_cap: float | None = None
+    """Logits become `logit_cap * tanh(logit / logit_cap)`."""
 
     def _shapes(self, sizes: Sizes) -> Shapes:
         yield from self.context._shapes(sizes.hidden, len(self.taps) * sizes.hidden)

@@ -3,8 +3,10 @@
 import multiprocessing
 
 import gguf
+import numpy as np
 import pytest
 
+import moe_sdk
 from tests.support import blocks, converter, families, heads, reference
 from tests.support.measures import (
     FLOAT_TOLERANCE,
@@ -108,3 +110,62 @@ async def test_a_draft_layer_after_the_last_is_the_mtp_head(tmp_path, convert):
         assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
     drafted = [await heads.draft_logits_of(source, IDS, 3) for source in (tmp_path, file)]
     assert relative_error(drafted[0].logits, drafted[1].logits) < FLOAT_TOLERANCE
+
+
+def respelled(file, architecture=None, keys=None, names=None, tensors=None):
+    """A copy with other keys, where None removes one, other names, and changed tensors."""
+    reader, path = gguf.GGUFReader(file), file.with_name("sha256-0123")
+    old = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(path, architecture or old)
+    values = {key.replace(f"{old}.", "@."): each.contents() for key, each in reader.fields.items()}
+    for key, value in (values | (keys or {})).items():
+        if value is not None and not key.startswith(("GGUF.", "general.architecture")):
+            kind = gguf.GGUFValueType.get_type(value)
+            is_large = isinstance(value, list) and isinstance(value[0], int) and max(value) >> 31
+            large = {"sub_type": gguf.GGUFValueType.INT64} if is_large else {}
+            writer.add_key_value(key.replace("@", architecture or old), value, kind, **large)
+    held = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    for name, (data, kind) in (tensors(held) if tensors else held).items():
+        for before, after in (names or {}).items():
+            name = name.replace(before, after)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    blocks.finish(writer)
+    return path
+
+
+def interleaved(tensors):
+    for name in [name for name in tensors if "ffn_gate_exps" in name]:
+        (gate, kind), (up, _) = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
+        both = np.stack([gate, up], 2).reshape(len(gate), -1, *gate.shape[2:])
+        tensors[name.replace("gate", "gate_up")] = both, kind
+    return tensors
+
+
+@pytest.mark.parametrize("tensors", [None, interleaved])
+async def test_ollamas_gpt_oss_gives_the_same_bits(tmp_path, convert, tensors):
+    families.save_official("gpt_oss", tmp_path)
+    file = convert("f32")
+    keys = dict.fromkeys(("@.rope.scaling.type", "@.expert_feed_forward_length"))
+    names = {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention": "ffn"}
+    other = respelled(file, "gptoss", keys | {"tokenizer.ggml.pre": "default"}, names, tensors)
+    assert same_bits(await logits_of(other, IDS), await logits_of(file, IDS))
+    async with moe_sdk.load(other) as model:
+        assert len(await model.tokenizer.encode("thEND")) == 2  # capitals begin a word
+
+
+async def test_ollamas_qwen_gives_the_same_bits(tmp_path, convert):
+    families.save_official("qwen3_5_moe", tmp_path)
+    file = convert("f32", "--no-mtp")
+    reader = gguf.GGUFReader(file)
+    fields, names = reader.fields, {tensor.name for tensor in reader.tensors}
+    heads, count = (
+        fields[f"qwen35moe.{key}"].contents() for key in ("attention.head_count_kv", "block_count")
+    )
+    keys = dict.fromkeys(("@.full_attention_interval", "@.attention.recurrent_layers"))
+    keys["@.attention.head_count_kv"] = [
+        heads * (f"blk.{n}.ssm_a" not in names) for n in range(count)
+    ]
+    keys["@.ssm.v_head_reordered"] = True
+    tower = {name: (np.zeros(4, np.float32), None) for name in ("v.blk.0.a", "mm.0", "mtp.fc")}
+    other = respelled(file, None, keys, {"dt.bias": "dt"}, lambda held: held | tower)
+    assert same_bits(await logits_of(other, IDS), await logits_of(file, IDS))

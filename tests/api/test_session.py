@@ -210,3 +210,26 @@ async def test_a_raw_session_takes_no_messages(model):
 async def test_a_prompt_far_too_long_is_refused_by_its_first_part(model):
     with pytest.raises(moe_sdk.ContextOverflowError, match=r"more than 6\d{4} tokens.*holds 8192"):
         await model.session().generate("x" * 8_000_000)
+
+
+async def test_sampling_can_be_assigned_and_a_misspelt_setting_cannot(model):
+    session = model.session()
+    session.sampling = moe_sdk.Sampling(logit_bias={97: 90})
+    assert (await session.generate("Hi", max_tokens=2)).text == "aa"
+    with pytest.raises(TypeError, match="Sampling"):
+        session.sampling = {"temperature": 0}
+    stream = session.stream()
+    for holder in (session, stream, model, model.tokenizer, model.experts, moe_sdk.Runtime()):
+        with pytest.raises(AttributeError, match="no setting 'temperature'"):
+            holder.temperature = 0
+
+
+async def test_a_reply_that_will_not_be_resumed_gives_what_was_held(model, script, tmp_path):
+    script(list(b"Answer: 42 or so"))
+    options = {"stop": ": 42!", "max_tokens": 10}
+    assert (await model.session().generate("Hi", **options)).text == "Answer"
+    session = model.session()
+    reply = await session.generate("Hi", resumable=False, **options)
+    assert (reply.text, reply.finish_reason) == ("Answer: 42", "length")
+    await session.save(tmp_path / "ended")
+    assert await (await model.restore(tmp_path / "ended")).generate() == reply

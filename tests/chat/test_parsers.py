@@ -39,6 +39,23 @@ def harmony(text):
 NOW_JSON = json_call("now", "{}")
 MENTION = "Write <tool_call> and then JSON, as in `" + NOW_JSON.replace("\n", "") + "`."
 FENCED = f"Like so:\n```\n{NOW_JSON}\n```\n"
+NOW_LINE = NOW_JSON.replace("\n", "")
+QUOTED = [
+    f"````md\n```\n{NOW_JSON}\n```\n{NOW_JSON}\n````",
+    f"~~~\n{NOW_JSON}\n~~~",
+    f"```\ncode ``` more\n{NOW_JSON}",
+    f"1. So:\n   ```\n   {NOW_LINE}\n   ```",
+    f"So:\n\n    {NOW_LINE}\n",
+    f"> {NOW_LINE}",
+    f'You wrote "{NOW_LINE}" there.',
+    f"It looks like {NOW_LINE} in a reply.",
+    f"See ``\n{NOW_JSON}\n`` for one.",
+    'It starts `<tool_call>{"name"` and goes on.',
+    '{"name": "now", "arguments": {}}',
+    '{"name": "now", "arguments": {}}\nis its JSON.',
+]
+BARE_NOW = "<function=now>\n</function>"
+BARE_JSON = '{"name": "now", "parameters": {}}'
 UNCLOSED = "<function=run>\n<parameter=command>\nls\n<parameter=x>\n1\n</parameter>\n</function>"
 TO_NOW = harmony("[channel]commentary to=functions.now [constrain]json[message]")
 THOUGHT = harmony("[channel]analysis[message]Hm.[end][start]assistant")
@@ -56,6 +73,24 @@ CASES = {
         (f"<think>{json_call('other', '{}')}</think>Hi", json_call("other", "{}"), "Hi", []),
         (MENTION, "", MENTION, []),
         (FENCED, "", FENCED, []),
+        *((text, "", text, []) for text in QUOTED),
+        (f"Fence it with ``` first.\n{NOW_JSON}", "", "Fence it with ``` first.", [ASKED]),
+        (f"A ` tick. {NOW_LINE}", "", "A ` tick.", [ASKED]),
+        (f"```\na\n````\n{NOW_JSON}", "", "```\na\n````", [ASKED]),
+        (f"Wait. {NOW_LINE}{NOW_LINE}\nDone.", "", "Wait.\nDone.", [ASKED, ASKED]),
+        (NOW_JSON.removeprefix("<tool_call>"), "", "", [ASKED]),
+        (
+            json_call("run", '{"command": 7, "seconds": "7", "quiet": null, "paths": "[]"}'),
+            "",
+            "",
+            [("run", {"command": "7", "seconds": 7, "paths": []})],
+        ),
+        (
+            json_call("run", '{"seconds": "soon"}'),
+            "",
+            "",
+            [("run", '{"name": "run", "arguments": {"seconds": "soon"}}')],
+        ),
         (f"1. ```sh\n ls```\n{NOW_JSON}", "", "1. ```sh\n ls```", [ASKED]),
         (json_call("now", "{}}"), "", "", [ASKED]),
         (f"<think>{NOW_JSON}</think>Asking.", "", "Asking.", [ASKED]),
@@ -83,6 +118,30 @@ CASES = {
             "",
             "Wait.",
             [RAN, ASKED],
+        ),
+        (f"</think>{BARE_NOW}\n</tool_call>", "", "", [ASKED]),
+        (f"</think>Wait. {BARE_NOW}</tool_call>", "", "Wait.", [ASKED]),
+        (f"</think>Wait.\n\n{BARE_NOW}", "", "Wait.", [ASKED]),
+        *(
+            (f"</think>{text}", "", text, [])
+            for text in (
+                f"I could write\n{BARE_NOW}\nbut will not.",
+                f"Write {BARE_NOW}",
+                f"```\n{BARE_NOW}\n</tool_call>\n```",
+                "<function=other>\n</function>\n</tool_call>",
+            )
+        ),
+        (
+            "</think>" + xml_call("run", command="ls", paths=["it's", "é"], seconds=""),
+            "",
+            "",
+            [("run", {"command": "ls", "paths": ["it's", "é"]})],
+        ),
+        (
+            "</think>" + xml_call("run", paths="a, b"),
+            "",
+            "",
+            [("run", "<function=run>\n<parameter=paths>\na, b\n</parameter>\n</function>")],
         ),
         (f"So.\n{xml_call('now')}\n</think>\n\n", "So.", "", [ASKED]),
         (
@@ -147,7 +206,25 @@ CASES = {
         ("<|tool_call|>now()", "", "", [("", "now()")]),
         ('[{"name": "now"}] is a list', "", '[{"name": "now"}] is a list', []),
     ],
+    "bare": [
+        (f'{{"name": "run", "parameters": {SHELL_JSON}}}', "", "", [RAN]),
+        (f"<|python_tag|>{BARE_JSON}; {BARE_JSON}", "", "", [ASKED, ASKED]),
+        ('{"type": "function", "name": "now", "parameters": {}}', "", "", [ASKED]),
+        (f"I will ask.\n\n{BARE_JSON}", "", "I will ask.", [ASKED]),
+        ("<|python_tag|>print(1)", "", "", [("", "print(1)")]),
+        *(
+            (text, "", text, [])
+            for text in (
+                '{"name": "now", "age": 3}',
+                '{"name": "Bob", "parameters": {}}',
+                f"Write {BARE_JSON}",
+                f"So:\n{BARE_JSON}\nis a call.",
+                f"```json\n{BARE_JSON}\n```",
+            )
+        ),
+    ],
     "harmony": [
+        (harmony("[channel]commentary to=assistant[channel]final[message]Hi"), "", "Hi", []),
         (THOUGHT + harmony("[channel]final[message]Hi é"), "Hm.", "Hi é", []),
         (THOUGHT + TO_NOW.replace("now", "run") + SHELL_JSON + "<|call|>", "Hm.", "", [RAN]),
         (harmony(" to=functions.now[channel]commentary json[message]{}[call]"), "", "", [ASKED]),

@@ -39,8 +39,10 @@ TEMPLATES = {
     "xml": "Qwen3.5-4B",
     "harmony": "openai-gpt-oss-120b",
     "dsml": "deepseek-ai-DeepSeek-V4",
+    "bare": "meta-llama-Llama-3.1-8B-Instruct",
 }
 SWITCHES = {
+    "bare": {},
     "json": {False: {"enable_thinking": False}, "low": {"enable_thinking": True}},
     "xml": {False: {"enable_thinking": False}, True: {"enable_thinking": True}},
     "harmony": {"minimal": {"reasoning_effort": "low"}, "max": {"reasoning_effort": "high"}},
@@ -81,7 +83,7 @@ async def test_prompts_equal_those_of_transformers(real_folder, markup):
     # That template has a filter of llama.cpp's, in a branch that these chats do not take.
     template = template.replace("| from_json", "")
     cases = [(chat, None) for chat in PLAIN] + [(chat, [RUN, NOW]) for chat in WITH_TOOLS]
-    cases += [(ONE_CALL, None)] + [(TWO_CALLS, [RUN, NOW])] * (markup != "harmony")
+    cases += [(ONE_CALL, None)] + [(TWO_CALLS, [RUN, NOW])] * (markup not in ("harmony", "bare"))
     async with moe_sdk.load(folder) as model:
         for reasoning, switches in ({None: {}} | SWITCHES[markup]).items():
             for chat, tools in cases:
@@ -107,8 +109,7 @@ async def test_no_template_loses_a_message(real_folder, markup):
         text = model.tokenizer.decode(await prompt_of(model, chat, tools=tools))
     for words in ("Sois bref.", "Second", "Third", "Wait.", "2>&1", "It is noon", "a.txt"):
         assert words in text
-    if markup in ("harmony", "dsml"):
-        assert text.index("a.txt") < text.index("It is noon")
+    assert text.index("a.txt") < text.index("It is noon")
 
 
 @pytest.mark.parametrize("markup", chats.MARKUPS)
@@ -145,3 +146,51 @@ async def test_a_template_without_a_switch_has_its_reasoning_closed(tmp_path):
         assert model.tokenizer.decode(tokens) == "Go <é><think>\n\n</think>\n\n"
         with pytest.raises(ValueError, match="reasoning"):
             model.session(reasoning="lots")
+
+
+async def text_of(model, messages, **keywords):
+    return model.tokenizer.decode(await prompt_of(model, messages, **keywords))
+
+
+@pytest.mark.parametrize("markup", chats.MARKUPS)
+async def test_the_order_of_results_changes_no_prompt(chat_model, markup):
+    expected = await prompt_of(chat_model, TWO_CALLS, tools=[RUN, NOW])
+    by_name = [{"role": "tool", "name": "now", "content": "b"}, result(1, "a")]
+    for results in (TWO_CALLS[:1:-1], by_name):
+        assert await prompt_of(chat_model, TWO_CALLS[:2] + results, tools=[RUN, NOW]) == expected
+
+
+async def test_a_call_without_a_result_goes_last(agent_model):
+    text = await text_of(agent_model, [*TWO_CALLS[:2], result(2, "b")])
+    assert text.index('"now"') < text.index('"run"')
+
+
+async def test_text_parts_are_lines(agent_model):
+    parts = [{"type": "text", "text": text} for text in ("red", "blue")]
+    assert "red\nblue" in await text_of(agent_model, [USER | {"content": parts}])
+
+
+@pytest.mark.parametrize("field", ["images", "function_call"])
+async def test_a_field_that_no_template_prints_is_refused(agent_model, field):
+    with pytest.raises(ValueError, match=field):
+        agent_model.session().add("user", "Look", **{field: ["a.png"]})
+
+
+async def test_a_role_that_the_template_passes_over_is_refused_or_moved(tmp_path):
+    chats.save_chat_model(tmp_path, "json")
+    known = "m.role == 'user' or m.role == 'system' and loop.first"
+    template = "{% for m in messages %}{% if KNOWN %}{{ m.content }};{% endif %}{% endfor %}"
+    chats.write_markup(tmp_path, "json", template.replace("KNOWN", known))
+    async with moe_sdk.load(tmp_path) as model:
+        assert await text_of(model, [USER, SYSTEM]) == "Sois bref.;Go <é>;"
+        with pytest.raises(ValueError, match="leave out a message of role 'human'"):
+            await prompt_of(model, [USER, USER | {"role": "human"}])
+
+
+@pytest.mark.converter
+async def test_a_low_effort_gets_no_prompt_for_a_high_one(peer_source, tmp_path):
+    template = peer_source / "models/templates/deepseek-ai-DeepSeek-V4-Flash-0731.jinja"
+    chats.write_markup(chats.save_chat_model(tmp_path, "dsml"), "dsml", template.read_text())
+    async with moe_sdk.load(tmp_path) as model:
+        low, high = [await text_of(model, [USER], reasoning=each) for each in ("low", "high")]
+    assert ("Reasoning Effort" in low, "Reasoning Effort" in high) == (False, True)

@@ -22,7 +22,9 @@ pytestmark = pytest.mark.anyio
 
 # That family's tiny model takes several times as long as the others.
 SLOW_DSML = pytest.param("dsml", marks=pytest.mark.slow)
-each_markup = pytest.mark.parametrize("markup", ["json", "xml", "harmony", "granite", SLOW_DSML])
+each_markup = pytest.mark.parametrize(
+    "markup", ["json", "xml", "harmony", "granite", "bare", SLOW_DSML]
+)
 reasoning_markups = pytest.mark.parametrize("markup", ["json", "xml", "harmony", "dsml"])
 both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 
@@ -92,7 +94,7 @@ async def check_answers(model, seeds):
 async def test_every_answer_validates_and_drafts_change_none(chat_model, markup):
     reasoned, accepted = await check_answers(chat_model, range(4))
     assert accepted > 20
-    assert (reasoned > 0) == (markup != "granite")
+    assert (reasoned > 0) == (markup not in ("granite", "bare"))
 
 
 @pytest.mark.slow
@@ -234,14 +236,33 @@ async def test_a_forced_call_takes_any_bare_string(chat_model, markup, monkeypat
 
 @each_markup
 async def test_with_tools_a_reply_is_calls_or_else_the_format(chat_model, markup):
+    opener = {"granite": "<|tool_call|>", "bare": "<|python_tag|>", "dsml": "\n"}
+    (token,) = chats.script_tokens(markup, opener.get(markup, "<tool_call>"))[:1]
+    sampling = Sampling(logit_bias={tiny.END: 3, token: 5 * (markup != "harmony")})
     replies = [
         await seeded(chat_model, seed, tools=[NOW], reasoning=False).generate(
-            response_format="[ab]", sampling=ENDS_SOON
+            response_format="[ab]", sampling=sampling
         )
         for seed in range(24)
     ]
     kinds = {(reply.text in ("a", "b"), bool(reply.tool_calls)) for reply in replies}
     assert kinds == {(True, False), (False, True)}
+
+
+@pytest.mark.parametrize("markup", ["json", "xml", "granite"])
+async def test_a_model_that_would_not_call_freely_answers_in_the_format(chat_model, markup):
+    (opener,) = chats.script_tokens(
+        markup, "<|tool_call|>" if markup == "granite" else "<tool_call>"
+    )
+    options = {"response_format": "[ab]{3}", "max_reasoning_tokens": 2}
+    options["sampling"] = Sampling(logit_bias={ord("T"): 60, opener: 30})
+    session = seeded(chat_model, 0, tools=[NOW])
+    reply = await session.generate(**options)
+    assert re.fullmatch("[ab]{3}", reply.text)
+    drafter = PredictionDrafter([token.id for token in reply.tokens])
+    again = seeded(chat_model, 0, tools=[NOW])
+    assert await again.generate(**options, drafter=drafter, draft_length=8) == reply
+    assert again.stats().evaluated_tokens <= len(again.tokens)
 
 
 @pytest.mark.parametrize("markup", ["json", "granite", "harmony"])
@@ -282,6 +303,12 @@ async def test_reasoning_ends_at_its_cap(chat_model, markup, most):
         ("(", "unclosed group"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#/nowhere"}, "nowhere"),
+        ({"$ref": "#"}, "never ends"),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "never ends"),
+        ({"type": "word"}, "word"),
+        ({"type": "string", "minLength": "3"}, "minLength"),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
+        (r"(\S+\s*){1,5000}", "too many ways"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
     ],
 )

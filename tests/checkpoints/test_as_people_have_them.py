@@ -148,3 +148,35 @@ async def test_a_read_only_folder_loads_and_refuses_writes_clearly(copy_of, form
         f"{folder}/closed/sidecar: cannot be read: Permission denied",
     ], done.stderr
     assert "cannot be written: Permission denied; choose another place" in done.stderr
+
+
+async def test_a_stated_head_that_the_file_lacks_costs_no_layer(tmp_path, gguf_file):
+    def edit(writer):
+        writer.add_uint32("granitemoe.nextn_predict_layers", 1)
+
+    stating = tiny.save_gguf(tiny.granite(), tmp_path / "stating.gguf", edit=edit)
+    assert same_bits(await logits_of(stating, [1, 2]), await logits_of(gguf_file, [1, 2]))
+
+
+async def test_a_gguf_may_give_a_count_for_each_layer(tmp_path, gguf_file):
+    def with_heads(counts):
+        def edit(writer):
+            writer.add_array("granitemoe.attention.head_count_kv", counts)
+
+        return tiny.save_gguf(tiny.granite(), tmp_path / "listing.gguf", edit=edit)
+
+    heads = tiny.granite().settings.num_key_value_heads
+    listing = with_heads([heads, heads])
+    assert same_bits(await logits_of(listing, [1, 2]), await logits_of(gguf_file, [1, 2]))
+    with pytest.raises(moe_sdk.UnsupportedModelError, match="differs between layers"):
+        await logits_of(with_heads([heads, 2 * heads]), [1])
+
+
+async def test_whole_numbers_may_be_written_with_a_point(folder, spare_folder):
+    config = json.loads((folder / "config.json").read_text(), parse_int=float)
+    (spare_folder / "config.json").write_text(json.dumps(config))
+    (spare_folder / "generation_config.json").write_text('{"top_k": 1.0, "eos_token_id": [7.0]}')
+    assert same_bits(await logits_of(spare_folder, [1, 2]), await logits_of(folder, [1, 2]))
+    async with moe_sdk.load(spare_folder) as model:
+        reply = await model.session().generate("Hi", sampling=moe_sdk.Sampling(logit_bias={7: 99}))
+    assert [token.id for token in reply.tokens] == [7]

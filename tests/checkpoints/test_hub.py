@@ -7,6 +7,8 @@ import logging
 import shutil
 import socket
 import threading
+import time
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import anyio
@@ -15,7 +17,9 @@ import huggingface_hub.constants
 import pytest
 
 import moe_sdk
-from moe_sdk._checkpoints.source import choose_gguf
+from moe_sdk._checkpoints import hub as downloads
+from moe_sdk._checkpoints import hub_client
+from moe_sdk._checkpoints.source import HubSource, choose_gguf, parse_source
 from tests.support import tiny
 from tests.support.measures import same_bits
 from tests.support.sessions import logits_of
@@ -26,8 +30,12 @@ COMMIT = "c" * 40
 PIECE = bytes(16 << 10)
 
 
+def blob_of(path):
+    return hashlib.sha256(f"{path.name} {path.stat().st_mtime_ns}".encode()).hexdigest()
+
+
 class Hub(http.server.ThreadingHTTPServer):
-    """Serves `folder` as the repository owner/repo. Like some mirrors, it ignores ranges."""
+    """Serves `folder` as the repository owner/repo. Like some mirrors, it may ignore ranges."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -36,6 +44,10 @@ class Hub(http.server.ThreadingHTTPServer):
         self.folder = folder
         self.fetched = []
         self.sent_bytes = 0
+        self.takes_ranges = True
+        self.requests = []
+        self.stalls = lambda path: False
+        self.closing = threading.Event()
         self.refuses = lambda path: False
         self.hung_up = threading.Event()
 
@@ -59,15 +71,24 @@ class Handler(http.server.BaseHTTPRequestHandler):
                     "type": "file" if path.is_file() else "directory",
                     "path": path.relative_to(self.server.folder).as_posix(),
                     "size": path.stat().st_size,
-                    "oid": COMMIT,
+                    "oid": blob_of(path),
                 }
                 for path in folder.glob(pattern)
             ]
         )
 
     def send_file(self, name):
-        hub, etag = self.server, hashlib.sha256(name.encode()).hexdigest()
-        self.answer(200, (hub.folder / name).stat().st_size, ETag=etag)
+        hub = self.server
+        size = (path := hub.folder / name).stat().st_size
+        if hub.takes_ranges and (wanted := self.headers["Range"]):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            with path.open("rb") as file:
+                file.seek(first)
+                part = file.read(last + 1 - first)
+            self.answer(206, len(part), **{"Content-Range": f"bytes {first}-{last}/{size}"})
+            hub.sent_bytes += self.wfile.write(part)
+            return
+        self.answer(200, size, ETag=blob_of(path))
         if self.command == "HEAD":
             return
         hub.fetched.append(name)
@@ -81,7 +102,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
+        hub.requests.append(url.path)
         match unquote(url.path).split("/")[1:]:
+            case _ if hub.stalls(url.path):
+                hub.closing.wait()
             case _ if hub.refuses(url.path):
                 self.answer(403, 0)
             case ["api", "models", "owner", "repo"] | [
@@ -129,6 +153,7 @@ def hub(tmp_path, monkeypatch):
         huggingface_hub.close_session()  # which has read the proxy's variables
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
+        server.closing.set()
         server.shutdown()
         huggingface_hub.close_session()
 
@@ -157,7 +182,9 @@ async def test_a_quantization_picks_every_part_of_its_gguf(hub):
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
-async def test_inspect_leaves_the_weights_on_the_hub(tmp_path, hub, kind):
+@pytest.mark.parametrize("takes_ranges", [True, False])
+async def test_inspect_leaves_the_weights_on_the_hub(tmp_path, hub, kind, takes_ranges):
+    hub.takes_ranges = takes_ranges
     reference = tiny.granite(intermediate_size=2048)
     if kind == "gguf":
         tiny.save_gguf(reference, hub.folder / "model.gguf", split_tensors=12)
@@ -167,7 +194,7 @@ async def test_inspect_leaves_the_weights_on_the_hub(tmp_path, hub, kind):
     assert plan == await moe_sdk.inspect(hub.folder, memory="1GiB")
     assert not any(tmp_path.glob(f"cache/**/*.{kind}"))
     assert 0 < hub.sent_bytes < plan.expert_bytes / 10
-    assert await anyio.to_thread.run_sync(hub.hung_up.wait, 30)
+    assert takes_ranges or await anyio.to_thread.run_sync(hub.hung_up.wait, 30)
 
 
 async def test_a_header_that_the_hub_refuses_is_named(folder, hub):
@@ -199,7 +226,7 @@ async def test_a_cached_model_loads_without_the_hub(folder, hub, cause, caplog, 
 
 
 async def test_cancelling_stops_the_transfer(hub):
-    with (hub.folder / "model.gguf").open("wb") as file:
+    with tiny.save_gguf(tiny.granite(), hub.folder / "model.gguf").open("ab") as file:
         file.truncate(1 << 30)
     with anyio.CancelScope() as scope:
         await logits_of("owner/repo", [1], on_progress=lambda _: scope.cancel())
@@ -219,3 +246,116 @@ def test_a_quantization_matches_a_whole_tag(name):
 def test_an_unclear_choice_lists_the_files(tag):
     with pytest.raises(moe_sdk.ModelFileError, match=r"name one of m-BF16\.gguf, m-F16"):
         choose_gguf("repo", NAMES, tag)
+
+
+BESIDE = ["m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "eagle3-m-BF16.gguf", "dflash-m-Q8_0.gguf"]
+BESIDE += ["m.mmproj-Q8_0.gguf", "imatrix_unsloth.gguf", "m.imatrix.gguf"]
+
+
+@pytest.mark.parametrize("tag", [None, "Q8_0", "m-Q8_0", "m-Q8_0.gguf", "latest"])
+def test_files_that_go_with_a_model_are_not_taken_for_it(tag):
+    assert choose_gguf("repo", BESIDE, tag) == "m-Q8_0.gguf"
+
+
+def test_the_closest_name_wins():
+    names = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "big-m-Q8_0.gguf", "m-Q8_0.gguf"]
+    names += ["m-MTP-imatrix-Q2_K.gguf"]
+    for tag, place in {"Q4_K_M": 0, "UD-Q4_K_M": 1, "m-Q8_0.gguf": 3, "Q2_K": 4}.items():
+        assert choose_gguf("repo", names, tag) == names[place]
+    with pytest.raises(moe_sdk.ModelFileError, match="no GGUF matches 'BF16'"):
+        choose_gguf("repo", BESIDE, "BF16")
+    with pytest.raises(moe_sdk.ModelFileError, match="holds no model"):
+        choose_gguf("repo", BESIDE[1:], None)
+
+
+def test_a_folder_takes_a_quantization_too(tmp_path):
+    for name in ("m-Q8_0.gguf", "m-F16.gguf"):
+        (tmp_path / name).touch()
+    assert parse_source(f"{tmp_path}:f16") == tmp_path / "m-F16.gguf"
+
+
+@pytest.mark.parametrize(
+    ("name", "tag", "revision", "folder"),
+    [
+        ("hf.co/o/r:Q4_K_M", "Q4_K_M", None, "."),
+        ("https://huggingface.co/o/r/", None, None, "."),
+        ("https://huggingface.co/o/r/tree/v2/Q8_0", None, "v2", "Q8_0"),
+        ("https://huggingface.co/o/r/blob/main/config.json", None, "main", "."),
+        (
+            "https://hf.co/o/r/resolve/refs%2Fpr%2F1/a/m.gguf?download=true",
+            "a/m.gguf",
+            "refs/pr/1",
+            "",
+        ),
+        ("huggingface.co/o/r?show_file_info=m-Q8_0.gguf", "m-Q8_0.gguf", None, ""),
+        ("hf://o/r@v2/m.gguf", "m.gguf", "v2", ""),
+        ("o/r@refs/pr/1:Q8_0", "Q8_0", "refs/pr/1", ""),
+        (" o/r:Q8_0@v2\n", "Q8_0", "v2", ""),
+    ],
+)
+def test_a_name_is_read_as_people_copy_it(name, tag, revision, folder):
+    assert parse_source(name) == HubSource("o/r", tag, revision, folder)
+
+
+@pytest.mark.parametrize("revision", ["v2", COMMIT])
+async def test_a_revision_pins_a_model_offline_too(folder, hub, revision):
+    shutil.copytree(folder, hub.folder / "inner")
+    name = f"https://huggingface.co/owner/repo/tree/{revision}/inner"
+    expected = await logits_of(name, [1])
+    assert all(revision in path for path in hub.requests if "owner" in path)
+    hub.refuses = lambda path: True
+    assert same_bits(await logits_of(name, [1]), expected)
+    with pytest.raises(moe_sdk.ModelFileError, match="403"):
+        await logits_of(name.replace(revision, "v3"), [1])
+
+
+async def test_a_cached_model_costs_one_request_until_it_changes(folder, hub):
+    shutil.copytree(folder, hub.folder, dirs_exist_ok=True)
+    await logits_of("owner/repo", [1])
+    hub.requests.clear()
+    await logits_of("owner/repo", [1])
+    assert len(hub.requests) == 1
+    (hub.folder / "model.safetensors").touch()
+    await logits_of("owner/repo", [1])
+    assert any(path.endswith("model.safetensors") for path in hub.requests)
+
+
+@pytest.mark.parametrize("change", [{"model_type": "mamba"}, {"hidden_act": "gelu"}])
+async def test_a_model_that_its_config_rules_out_costs_no_request_for_weights(hub, change):
+    model = tiny.granite()
+    model.config |= change
+    tiny.save(model, hub.folder, max_shard_size="600KB")
+    with pytest.raises(moe_sdk.UnsupportedModelError, match=next(iter(change.values()))):
+        await logits_of("owner/repo", [1])
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+async def test_no_weight_is_fetched_for_a_model_that_cannot_fit(hub, kind, monkeypatch):
+    if kind == "gguf":
+        tiny.save_gguf(tiny.granite(), hub.folder / "model.gguf")
+    else:
+        tiny.save(tiny.granite(), hub.folder)
+    with pytest.raises(moe_sdk.MemoryBudgetError):
+        await logits_of("owner/repo", [1], memory="1MiB")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    with pytest.raises(moe_sdk.ModelFileError, match="has 100,000 free"):
+        await logits_of("owner/repo", [1])
+    assert f"model.{kind}" not in hub.fetched
+
+
+@pytest.mark.slow
+async def test_a_silent_hub_is_not_waited_for(folder, hub, monkeypatch):
+    shutil.copytree(folder, hub.folder, dirs_exist_ok=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(hub_client, "SECONDS_TO_ANSWER", 1)
+        patch.setattr(downloads, "_SECONDS_WITHOUT_PROGRESS", 2)
+        for ending in ("main", "config.json", "safetensors"):
+            hub.stalls = lambda path, ending=ending: path.endswith(ending)
+            with pytest.raises(moe_sdk.ModelFileError, match=r"timed out|sent nothing"):
+                await logits_of("owner/repo", [1])
+    hub.stalls = lambda path: False
+    expected = await logits_of("owner/repo", [1])
+    hub.stalls, started = lambda path: True, time.monotonic()
+    assert same_bits(await logits_of("owner/repo", [1]), expected)
+    assert time.monotonic() - started < 10

@@ -2,11 +2,13 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
 
-from tests.support.commands import cli
+from moe_sdk import Tokenizer
+from tests.support.commands import COMMAND, cli
 
 THOUGHTFUL = "<think>\nhm\x1b[2J\n</think>\n\nIt is 4."
 
@@ -77,3 +79,32 @@ def test_a_pipe_gets_utf_8_whatever_the_locale(agent_folder, monkeypatch):
 def test_other_commands_do_not_import_what_only_chat_and_tuning_need():
     program = "import sys, moe_sdk._cli; assert not {'prompt_toolkit', 'tomlkit'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [(["Sum up"], "notes\n\nSum up"), ([], "notes\n"), (["--raw", "and"], "notes\nand")],
+)
+def test_piped_text_is_part_of_the_prompt(command, agent_folder, monkeypatch, arguments, expected):
+    texts = []
+    monkeypatch.setattr(
+        Tokenizer, "_refuse_if_far_too_long", lambda _, text, __: texts.append(text)
+    )
+    done = command("run", "-m", agent_folder, "--max-tokens", 1, *arguments, stdin=b"notes\r\n")
+    assert (done.status, expected in texts[0]) == (0, True)
+
+
+def test_a_near_miss_of_a_stop_string_is_not_lost_at_the_limit(run, say):
+    say("Answer: 42 or so")
+    assert run("--stop", ": 42!", "--max-tokens", 10).out == "Answer: 42\n"
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("arguments", [("run", "--max-tokens", "2", "Hi"), ("inspect",)])
+def test_a_full_disk_under_stdout_gives_one_line(folder, arguments):
+    with Path("/dev/full").open("wb") as full:
+        done = subprocess.run(
+            [*COMMAND, *arguments, "-m", folder], input=b"", stdout=full, stderr=subprocess.PIPE
+        )
+    assert (done.returncode, b"Traceback" in done.stderr) == (1, False)
+    assert done.stderr.endswith(b"error: the output cannot be written: No space left on device\n")

@@ -152,6 +152,24 @@ async def test_dflash_agrees_with_transformers_or_plain_numpy(tmp_path, changes)
             assert_close(target.lm_head(hidden[1:]), drafted)
 
 
+@pytest.mark.reference
+async def test_dflash_scales_its_embedding_and_caps_its_logits(tmp_path):
+    import torch
+
+    scales = {"input_embedding_scale": 3, "output_multiplier": 2.5, "final_logit_softcapping": 4}
+    target = reference.load(heads.save_qwen("qwen3_5_moe", tmp_path / "model"))
+    own = {"dflash_config": heads.DFLASH_BLOCK | scales}
+    theirs = dflash_in_transformers(heads.save_dflash(tmp_path / "head", **own))
+    outputs = layer_outputs(target, IDS[:32])
+    tapped = torch.cat([outputs[layer] for layer in (0, 2, 3)], -1)
+    block = 3 * target.get_input_embeddings()(torch.tensor([IDS[32], *[299] * 5]))
+    hidden = theirs(block[None], tapped[None], {"full_attention": None})[0][0]
+    options = {"kv_dtype": "f32", "draft_head": tmp_path / "head"}
+    async with moe_sdk.load(tmp_path / "model", **options) as model:
+        drafted = await heads.draft_logits(model, IDS[:33], 5)
+    assert_close(4 * torch.tanh(2.5 * target.lm_head(hidden[1:]) / 4), drafted)
+
+
 KINDS = ["qwen3_5_moe", "qwen4_exp", "deepseek_v4", "dspark", "dflash"]
 
 

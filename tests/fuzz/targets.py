@@ -26,6 +26,7 @@ from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import bind
 from moe_sdk._sidecar.reader import open_sidecar
 from tests.fuzz import layouts, writing
+from tests.support import calls, chats
 
 TESTS = Path(__file__).parents[1]
 SECONDS = 30
@@ -266,4 +267,27 @@ def session(scratch):
         yield check
 
 
-TARGETS = {target.__name__: target for target in (gguf, safetensors, config, sidecar, session)}
+@contextlib.contextmanager
+def markup(scratch):
+    """A damaged reply reads the same however it is split, and a valid call has its types."""
+    assets = {name: calls.assets_of(name, scratch / name) for name in chats.MARKUPS}
+
+    def check(choices):
+        name = choices.of(list(assets))
+        text = choices.of(["", "<think>", "So `", "```\n", "> "]) + calls.damaged_call(
+            name, choices
+        )
+        text += choices.of(["", calls.damaged_call(name, choices), "` then", "</think>Hi"])
+        tokens = chats.script_tokens(name, text)
+        whole = calls.parsed(assets[name], [tokens])
+        assert whole == calls.parsed(assets[name], [[token] for token in tokens])
+        valid = [call for call in whole.calls if call.arguments is not None]
+        for call in valid:
+            calls.assert_has_its_types(call)
+        return bool(valid)
+
+    yield check
+
+
+_ALL = (gguf, safetensors, config, sidecar, session, markup)
+TARGETS = {target.__name__: target for target in _ALL}

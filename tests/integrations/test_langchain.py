@@ -492,3 +492,23 @@ def test_the_model_is_shown_every_form_of_schema_that_is_enforced(
 ):
     make(max_tokens=1).invoke("Judge.", response_format=response_format)
     assert (json.dumps(SCHEMA) in sessions[0].messages[0]["content"]) == is_shown
+
+
+async def test_an_agents_report_waits_for_the_results_of_its_calls(agent_model, say):
+    from langchain.agents import create_agent
+    from langchain.agents.structured_output import ToolStrategy
+
+    class Report(BaseModel):
+        degrees: int
+
+    def measure() -> int:
+        """Measures."""
+        return 19
+
+    def written(name, **arguments):
+        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+    say(written("measure") + written("Report", degrees=5), written("Report", degrees=19))
+    agent = create_agent(ChatMoe(agent_model), [measure], response_format=ToolStrategy(Report))
+    result = await agent.ainvoke({"messages": ["How warm is it?"]})
+    assert result["structured_response"] == Report(degrees=19)

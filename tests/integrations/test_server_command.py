@@ -1,5 +1,6 @@
 """`moe-sdk serve`, and the example that mounts the app, in processes of their own."""
 
+import contextlib
 import signal
 import socket
 import subprocess
@@ -77,3 +78,30 @@ def test_the_example_shares_its_model_between_its_own_route_and_the_api(agent_fo
         response = http.post("/llm/v1/responses", json={"input": "Hi", "max_output_tokens": 2})
         assert response.json()["usage"]["output_tokens"] > 0
         assert http.get("/stats").json()["steps"] > 0
+
+
+def test_more_clients_than_open_files_give_one_line(agent_folder):
+    arguments = (*COMMAND, "serve", "-m", agent_folder, "--port", 0, "--threads", 1)
+    with started("sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *arguments) as (process, http):
+        with contextlib.ExitStack() as clients:
+            for _ in range(100):
+                clients.enter_context(socket.create_connection(("127.0.0.1", http.base_url.port)))
+            assert "ulimit -n" in process.stdout.readline()
+        assert http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1}).json()
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.read() == ""
+
+
+def test_a_contradiction_is_the_clients_mistake_and_keeps_the_connection(agent_folder):
+    def asked(schema, **more):
+        form = {"type": "json_schema", "json_schema": {"schema": schema}}
+        body = {"messages": HELLO, "response_format": form, "reasoning_effort": "none"} | more
+        response = http.post("/v1/chat/completions", json=body)
+        return response.status_code, response.json()["error"]["message"]
+
+    with serve(agent_folder) as (_, http):
+        status, message = asked({"$ref": "#"})
+        assert (status, "never ends" in message) == (400, True)
+        for banned in b'"y':
+            status, message = asked({"enum": ["yes"]}, logit_bias={str(banned): -100})
+            assert (status, f"token {banned}" in message) == (400, True)

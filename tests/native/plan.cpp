@@ -204,7 +204,10 @@ moe_block_head Plan::block_head() {
           choose_.one_of({4, 7}),
           choose_.number(1),
           choose_.below(2),
-          choose_.kind(stream_kind_ != kOne, 2) == 1 ? keep(markov) : nullptr};
+          choose_.kind(stream_kind_ != kOne, 2) == 1 ? keep(markov) : nullptr,
+          0,
+          0.5F,
+          30};
 }
 
 }  // namespace moe::tests

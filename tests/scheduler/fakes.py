@@ -232,6 +232,9 @@ class AnyToken:
     def __init__(self, clock, seconds=0):
         self.clock, self.seconds = clock, seconds
 
+    def redraws(self, token):
+        return False
+
     def advance(self, tokens):
         pass
 

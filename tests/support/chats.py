@@ -66,6 +66,15 @@ MARKUPS = {
         "<|end_of_text|>\n{% endfor %}<|start_of_role|>assistant<|end_of_role|>",
         ("<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"),
     ),
+    "bare": Markup(
+        "llama",
+        "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        "<|start_header_id|>{{ m.role }}<|end_header_id|>{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.name + '\"parameters\": ' }}"
+        "{{ call.function.arguments | tojson }}{% endfor %}<|eot_id|>{% endfor %}"
+        "<|start_header_id|>assistant<|end_header_id|>",
+        ("<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"),
+    ),
 }
 
 
@@ -90,8 +99,8 @@ def write_markup(folder, name, template=None):
 
 def save_chat_model(folder, name):
     family = MARKUPS[name].family
-    if family == "granite":
-        tiny.save(tiny.granite(), folder)
+    if family in ("granite", "llama"):
+        tiny.save(getattr(tiny, family)(), folder)
     else:
         families.save_official(family, folder)
     return write_markup(folder, name)

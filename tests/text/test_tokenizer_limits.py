@@ -8,7 +8,7 @@ import pytest
 from moe_sdk._base import limits
 from moe_sdk._checkpoints.source import open_checkpoint
 from moe_sdk._text.gguf_tokenizer import check_gguf_tokens
-from moe_sdk._text.tokenizer import checked_spec
+from moe_sdk._text.tokenizer_spec import checked_spec
 from tests.support.refusals import assert_refused, past
 
 FILE, MIB = Path("tokenizer.json"), 1 << 20

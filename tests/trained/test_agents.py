@@ -1,5 +1,6 @@
 """The default model as an agent, through each framework."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -48,3 +49,25 @@ async def test_langchain_calls_a_tool_and_answers_from_its_result(model):
     assert "19" in second.text
     cached = second.usage_metadata["input_token_details"]["cache_read"]
     assert cached >= first.usage_metadata["input_tokens"]
+
+
+@pytest.mark.parametrize("by_tool", [False, True])
+async def test_a_langchain_agent_calls_its_tool_before_it_reports(model, by_tool):
+    from langchain.agents import create_agent
+    from langchain.agents.structured_output import ToolStrategy
+
+    example = runpy.run_path(EXAMPLES / "langchain_agent.py")
+    report = runpy.run_path(EXAMPLES / "pydantic_ai_agent.py")["Report"]
+    chat = example["ChatMoe"](model, temperature=0, max_tokens=200)
+    form = ToolStrategy(report) if by_tool else report
+    agent = create_agent(chat, [example["get_temperature"]], response_format=form)
+    result = await agent.ainvoke({"messages": [QUESTION]})
+    assert result["structured_response"] == report(city="Lisbon", celsius=19)
+
+
+async def test_an_escaped_accent_survives_a_schema(model):
+    prompt = "Repeat exactly: " + json.dumps({"name": "Zoë"})
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    session = model.session(sampling=moe_sdk.Sampling(temperature=0))
+    reply = await session.generate(prompt, response_format=schema)
+    assert json.loads(reply.text) == {"name": "Zoë"}

@@ -1,5 +1,7 @@
 #include "layers/heads/block_head.h"
 
+#include <cmath>
+
 #include "layers/operations/products.h"
 #include "layers/operations/scalars.h"
 
@@ -7,7 +9,14 @@ namespace moe {
 
 BlockHead::BlockHead(const moe_block_head& description, const Parts& parts,
                      const Borrowed& borrowed)
-    : limits_(parts.limits), embedding_(borrowed.embedding), size_(limits_.hidden_size) {
+    : limits_(parts.limits),
+      embedding_(description.embedding_scale == 0
+                     ? borrowed.embedding
+                     : borrowed.embedding.scaled(description.embedding_scale)),
+      size_(limits_.hidden_size),
+      logit_factor_(description.logit_scale == 0 ? 1
+                                                 : description.logit_scale / borrowed.logit_scale),
+      logit_cap_(description.logit_cap) {
   const auto taps =
       listed(description.taps, checked_count(description.taps_count, "a head's taps"));
   const auto causal = listed(description.causal, description.causal_count);
@@ -97,6 +106,12 @@ void BlockHead::draft(const Compute& compute, const Batch& batch, const Workspac
 
 float BlockHead::refine(const Compute& compute, const Workspace& workspace, int row,
                         int32_t previous, float* logits) const {
+  if (logit_factor_ != 1) multiply(logits, limits_.vocabulary_size, logit_factor_);
+  if (logit_cap_ > 0) {
+    for (int token = 0; token < limits_.vocabulary_size; ++token) {
+      logits[token] = logit_cap_ * std::tanh(logits[token] / logit_cap_);
+    }
+  }
   if (markov_embedding_ == nullptr) return 1;
   const Activations embedded = features_.from_column(size_);
   markov_embedding_->read_row(previous, embedded.floats[0]);

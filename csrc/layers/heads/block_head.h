@@ -22,8 +22,10 @@ class BlockHead final : public DraftHead {
 
  private:
   const Limits& limits_;
-  const Embedding& embedding_;
+  Embedding embedding_;
   int size_;
+  float logit_factor_;  // for logits that have the model's scale
+  float logit_cap_;
   std::vector<int> taps_;
   std::vector<bool> causal_;  // for each layer
   Linear context_;

@@ -61,6 +61,7 @@ class DraftHead {
 struct Borrowed {
   const Embedding& embedding;
   const Connection& head_connection;
+  float logit_scale;
 };
 
 // Returns null if the model has no draft head.

@@ -21,7 +21,8 @@ Network::Network(const moe_network& description, const kernels::KvFormat& kv, in
   weights.watch(damage_);
   head_connection_ = make_connection(description.head_input, parts_, true);
   weights.watch(draft_damage_);
-  draft_head_ = make_draft_head(description.draft_head, parts_, {embedding_, *head_connection_});
+  draft_head_ = make_draft_head(description.draft_head, parts_,
+                                {embedding_, *head_connection_, logit_scale_});
   weights.watch(damage_);
   head_carried_bytes_ = state_.carried_bytes();
 }

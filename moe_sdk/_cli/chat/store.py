@@ -208,8 +208,7 @@ class LockedFolder:
                 self._lock.acquire(blocking=False)
             except filelock.Timeout:
                 raise ChatError(f"{name!r} is open in another chat; leave that first") from None
-            for leftover in self._path.glob("*.partial"):  # left by a chat that was killed
-                leftover.unlink()
+            writing.remove_leftovers(self.state_path)
 
     def close(self) -> None:
         self._lock.release()

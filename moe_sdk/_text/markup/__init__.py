@@ -1,8 +1,10 @@
 """A family's markup of reasoning and tool calls: how it is read, and how it is enforced."""
 
 from moe_sdk._text.markup import harmony
-from moe_sdk._text.markup.calls import CallForm, JsonForm, TaggedForm
+from moe_sdk._text.markup.calls import CallForm
+from moe_sdk._text.markup.json_calls import JsonForm
 from moe_sdk._text.markup.protocol import Markup
+from moe_sdk._text.markup.tagged_calls import TaggedForm
 from moe_sdk._text.markup.tags import TagMarkup
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk.ir import ChatFormat, JsonCalls

@@ -7,22 +7,25 @@ only searches it for a channel and a recipient.
 
 import enum
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from moe_sdk._base.json_values import Json, object_from_json, to_json
-from moe_sdk._text.markup.lark import Lark, arguments, either
-from moe_sdk._text.markup.protocol import Call, Opening, Parsed, Wanted
-from moe_sdk._text.messages import Message, with_one_system_message
+from moe_sdk._text.markup.calls import checked_call
+from moe_sdk._text.markup.json_grammar import SPACE, Dialect, JsonGrammar, answer_rule
+from moe_sdk._text.markup.lark import Lark, either
+from moe_sdk._text.markup.protocol import Opening, Parsed, Wanted
+from moe_sdk._text.messages import Message, one_call_a_message, with_one_system_message
+from moe_sdk._text.schemas import mapped
 from moe_sdk._text.tokenizer import Tokenizer
-from moe_sdk._text.tools import mapped
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 
 # Stands for a token in a header. No decoded text has it.
 _BREAK = "\ud800"
-_RECIPIENT = re.compile(r"\bto=\s*(?:functions\.)?([\w.:/-]+)")
+_RECIPIENT = re.compile(r"\bto=\s*(?!(?:assistant|user)(?![\w.:/-]))(?:functions\.)?([\w.:/-]+)")
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _CHANNEL = re.compile(r"analysis|commentary|final")
 _HEADER_WORDS = re.compile(
     rf"(?:[\s{_BREAK}]*(?:(?<={_BREAK})(?:assistant|analysis|commentary|final|json)"
@@ -50,6 +53,11 @@ class HarmonyParser:
     @property
     def is_reasoning(self) -> bool:
         return self._kind is _Kind.REASONING
+
+    def keeps_controls(self, wanted: Wanted) -> bool:
+        if self._kind is _Kind.CALL:
+            return _STRING.sub("", self._buffer).count('"') > 0
+        return self._kind is _Kind.ANSWER and wanted.is_constrained
 
     def _begin_body(self, header: str) -> None:
         recipients, channels = _RECIPIENT.findall(header), _CHANNEL.findall(header)
@@ -93,6 +101,8 @@ class HarmonyParser:
             else:
                 self.finish(wanted, out)
             self._buffer += _BREAK
+        elif self.keeps_controls(wanted):
+            self.feed(spelling, wanted, out)
 
     def finish(self, wanted: Wanted, out: Parsed) -> None:
         """Ends the message."""
@@ -100,7 +110,9 @@ class HarmonyParser:
             self._recover_body(wanted, out)
         if self._kind is _Kind.CALL:
             raw = self._buffer.strip()
-            out.calls.append(Call(self._recipient, object_from_json(raw), raw))
+            out.calls.append(
+                checked_call(self._recipient, object_from_json(raw), raw, wanted.tools)
+            )
         self._kind, self._buffer = _Kind.HEADER, ""
 
 
@@ -108,30 +120,6 @@ NEEDED_TOKENS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 _BEFORE_REASONING = f"{CHANNEL}analysis{MESSAGE}"
 _BEFORE_ANSWER = f"{CHANNEL}final{MESSAGE}"
 _AFTER_REASONING = f"{END}{START}assistant"
-
-
-def _one_call_a_message(messages: list[Message]) -> Iterator[Message]:
-    """The template writes only a message's first call, and pairs it with the next result."""
-    rest = messages[::-1]
-    while rest:
-        message = rest.pop()
-        if "tool_calls" not in message:
-            yield message
-            continue
-        results = []
-        while rest and rest[-1]["role"] == "tool":
-            results.append(rest.pop())
-        # Before a call, the template takes reasoning or content, not both, and treats them alike.
-        words = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
-        for call in message["tool_calls"]:
-            yield {"role": "assistant", "content": words, "tool_calls": [call]}
-            words, wanted = "", (call.get("id"), None)
-            if found := next(
-                (each for each in results if each.get("tool_call_id") in wanted), None
-            ):
-                results.remove(found)
-                yield found
-        yield from results
 
 
 def _with_text_default(schema: Json) -> Json:
@@ -151,11 +139,16 @@ class HarmonyMarkup:
     takes_tools = True
     forbids_by_grammar = True
     call_token: int | None = None
+    reasoning_start: int | None = None
+    gap: bytes | None = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.marks: Mapping[int, str] = {
             tokenizer._markup_ids[each]: each for each in NEEDED_TOKENS
+        }
+        self.delimiters = frozenset(self.marks) - {
+            tokenizer._markup_ids[each] for each in (CONSTRAIN, MESSAGE)
         }
         self.answer_start = tuple(tokenizer._encode_markup(_BEFORE_ANSWER))
         self.closing = tuple(tokenizer._encode_markup(_AFTER_REASONING + CHANNEL))
@@ -163,7 +156,7 @@ class HarmonyMarkup:
         self.reopening: int | None = self._no_reasoning[1]
 
     def adapt(self, messages: list[Message], tools: list[Json]) -> tuple[list[Message], list[Json]]:
-        messages = list(_one_call_a_message(with_one_system_message(messages)))
+        messages = list(one_call_a_message(with_one_system_message(messages), words_apart=False))
         return messages, [tool | {"function": _printable(tool["function"])} for tool in tools]
 
     def without_reasoning(self, prompt: str) -> str:
@@ -180,14 +173,17 @@ class HarmonyMarkup:
         return HarmonyParser()
 
     def grammar(self, lark: Lark, wanted: Wanted) -> str:
-        free = lark.tokens_but(self.marks)
-        ends = [
-            lark.literal(f"{CHANNEL}commentary to=functions.{tool.name} {CONSTRAIN}json{MESSAGE}")
-            + f" {lark.rule(arguments(tool.parameters))}"
-            for tool in wanted.tools.values()
-        ]
-        if not wanted.must_call:
-            answer = free if wanted.answer is None else lark.rule(wanted.answer)
-            ends.append(f"{lark.literal(_BEFORE_ANSWER)} {answer}")
+        free, channel, message = lark.tokens_but(self.marks), *map(lark.token, (CHANNEL, MESSAGE))
+        kind = lark.rule(f'(" " | " "? {lark.token(CONSTRAIN)} " "?) "json"')
+        ends = []
+        for tool in wanted.tools.values():
+            to = f'" to=functions.{tool.name}"'
+            on = f'{channel} ("commentary" | "analysis")'
+            arguments = JsonGrammar(lark, tool.parameters, Dialect.CALL).arguments()
+            ends.append(f"({on} {to} | {to} {on}) {kind}? {message} /{SPACE}/ {arguments}")
+        if wanted.answer is None and not wanted.must_call:
+            ends.append(f"{lark.literal(_BEFORE_ANSWER)} {free}")
+        elif wanted.answer is not None and not wanted.must_call:
+            ends.append(f'{channel} "final" {kind}? {message} {answer_rule(lark, wanted.answer)}')
         before, after = lark.literal(_BEFORE_REASONING), lark.literal(_AFTER_REASONING)
         return f"({before} {free} {after})? {either(ends)}"

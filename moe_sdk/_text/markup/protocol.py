@@ -40,8 +40,8 @@ class Wanted:
 
     tools: Mapping[str, Tool] = field(default_factory=dict)
     """The tools that the reply may call."""
-    answer: str | None = None
-    """The Lark expression that an answer must match."""
+    answer: Json | str | None = None
+    """The JSON schema, or the regular expression, that an answer must match."""
     must_call: bool = False
     one_call: bool = False
     forbids_calls: bool = False
@@ -64,6 +64,9 @@ class Parser(Protocol):
     @property
     def is_reasoning(self) -> bool: ...
 
+    def keeps_controls(self, wanted: Wanted) -> bool:
+        """Whether a control token here is data, as in a call's string, and so becomes text."""
+
     def feed(self, text: str, wanted: Wanted, out: Parsed) -> None: ...
 
     def mark(self, spelling: str, wanted: Wanted, out: Parsed) -> None:
@@ -76,6 +79,8 @@ class Markup(Protocol):
     tokenizer: Tokenizer
     marks: Mapping[int, str]
     """The tokens that the parser gets through `mark`, and not as the text that spells them."""
+    delimiters: frozenset[int]
+    """The tokens that are markup wherever they stand, so that no string can hold them."""
     takes_tools: bool
     call_token: int | None
     """The token that starts every call, so that masking it forbids calls."""
@@ -85,6 +90,9 @@ class Markup(Protocol):
     """The tokens that must come first when the application begins a reply with its own text."""
     closing: tuple[int, ...]
     """The tokens that end reasoning by force; none if there is no reasoning."""
+    reasoning_start: int | None
+    gap: bytes | None
+    """What stands between the reasoning and an answer or a call. None if a header tells which."""
     reopening: int | None
     """The token that would begin reasoning again after `closing`."""
 

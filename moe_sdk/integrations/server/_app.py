@@ -55,7 +55,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         code = {404: "unknown_url", 405: "method_not_allowed"}.get(error.status_code)
         return _http.error_response(ApiError(error.status_code, message, code), error.headers)
-    return _http.error_response(_as_api_error(error))
+    # The host closes the connection after an unexpected error, and the client must know of that.
+    headers = {} if isinstance(error, ApiError) else {"connection": "close"}
+    return _http.error_response(_as_api_error(error), headers)
 
 
 class Service:

@@ -69,7 +69,7 @@ def _request(body: Fields) -> ApiRequest:
         max_tokens=min(filter(None, limits), default=None),
         logprobs=(top_logprobs or 0) if logprobs else None,
         choices=body.integer("n", 1, _MOST_CHOICES) or 1,
-        prediction=body.child("prediction").text("content", ["text"]),
+        prediction=body.child("prediction").text("content", ["text"], between=""),
         **_parsing.shared(body, _nested),
     )
 

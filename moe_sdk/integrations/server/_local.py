@@ -92,10 +92,15 @@ class _Choice:
             code = "context_length_exceeded"
             raise ApiError(400, str(error), code, request.messages_param) from error
 
+    async def _next(self) -> moe_sdk.Token | None:
+        """A format and a logit_bias can turn out to contradict each other at any token."""
+        with _bad_request(None):
+            return await anext(self._stream, None)
+
     async def run(self, emit: Emit) -> None:
         tokenizer = self._model.tokenizer if self._request.logprobs is not None else None
         silent: list[moe_sdk.Token] = []  # markup, or the start of what a later token shows
-        async for token in self._stream:
+        while token := await self._next():
             self.prompt_tokens = self.prompt_tokens or token.position
             if not (token.text or token.reasoning or token.tool_calls or token.finish_reason):
                 silent.append(token)

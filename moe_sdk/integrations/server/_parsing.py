@@ -121,7 +121,7 @@ class Fields:
         for index, values in enumerate(self.get(name, list) or ()):
             yield Fields(values, f"{self.param(name)}[{index}]")
 
-    def text(self, name: str, part_types: Collection[str]) -> str | None:
+    def text(self, name: str, part_types: Collection[str], between: str = "\n") -> str | None:
         """Reads content, which is a string or an array of parts."""
         if isinstance(value := self.raw(name), str | None):
             return value
@@ -129,7 +129,7 @@ class Fields:
         for part in self.children(name):
             kind = part.choice("type", part_types, required=True)
             texts.append(part.need("refusal" if kind == "refusal" else "text", str))
-        return "".join(texts)
+        return between.join(texts)
 
     def allow(self, *names: str) -> None:
         """Accepts and ignores hints that a server is free not to follow."""
@@ -255,7 +255,8 @@ def response_format(given: Fields, unwrap: Unwrap) -> Json | None:
     kind = given.choice("type", kinds, required=bool(given.values))
     if kind == "json_schema":
         return {"type": kind, kind: {"schema": unwrap(given, kind).need("schema", dict)}}
-    return {"type": kind} if kind == "json_object" else None
+    # llama.cpp's clients give a schema in this place.
+    return {"type": kind, "schema": given.get("schema", dict)} if kind == "json_object" else None
 
 
 def shared(body: Fields, unwrap: Unwrap) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """The app on uvicorn, in a process of its own."""
 
+import asyncio
+import errno
 import ipaddress
+import logging
 import socket
 from collections.abc import Awaitable, Callable
+from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
@@ -14,6 +18,9 @@ from moe_sdk.integrations.server._http import error_response
 from moe_sdk.integrations.server._protocol import ApiError
 
 _GRACE_SECONDS = 1
+_SECONDS_BETWEEN_WARNINGS = 60
+
+_logger = logging.getLogger(__name__)
 
 
 def is_loopback(host: str) -> bool:
@@ -58,10 +65,26 @@ class Server(uvicorn.Server):
 
     def __init__(self, app: ASGIApp, end_work: Callable[[], Awaitable[None]]) -> None:
         config = uvicorn.Config(
-            app, interface="asgi3", lifespan="off", ws="none", log_level="warning"
+            app, interface="asgi3", lifespan="off", ws="none", log_config=None, access_log=False
         )
         super().__init__(config)
         self._end_work = end_work
+        self._quiet_until = 0.0
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """asyncio reports every connection that it cannot accept, and each of its retries."""
+        error = context.get("exception")
+        if not (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)):
+            _logger.error("%s", context["message"], exc_info=error)
+        elif loop.time() > self._quiet_until:
+            self._quiet_until = loop.time() + _SECONDS_BETWEEN_WARNINGS
+            _logger.warning(
+                "clients have to wait: %s; raise the limit with ulimit -n", error.strerror
+            )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
+        await super().startup(sockets)
 
     async def _drop_connections(self) -> None:
         await anyio.sleep(_GRACE_SECONDS)

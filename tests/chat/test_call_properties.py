@@ -1,0 +1,57 @@
+"""The parser of calls and the grammar that forces them agree, on seeded random calls."""
+
+import random
+
+import jsonschema
+import pytest
+
+from moe_sdk._guidance.matcher import allows
+from tests.fuzz.choices import Choices
+from tests.support import calls, chats, tiny
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("markup", chats.MARKUPS)]
+
+each_size = pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.slow)])
+
+
+def seeded(count):
+    return (Choices(random.Random(seed + count).randbytes(400)) for seed in range(count))
+
+
+async def assert_allowed_and_the_same(model, text, arguments):
+    tokens = model.tokenizer._encode_markup(text)  # since forced text has only its usual tokens
+    for choice in ("required", "act"):
+        matcher = await model._loaded.grammars.matcher(calls.wanted(choice), is_chat=True)
+        for count, token in enumerate([*tokens, tiny.END]):
+            if not allows(matcher.mask(), token):
+                pytest.fail(f"masked at the end of {model.tokenizer.decode(tokens[: count + 1])!r}")
+            matcher.advance([token])
+        forced = calls.parsed(model._loaded.assets, [tokens], choice)
+        assert [call.arguments for call in forced.calls] == [arguments], text
+
+
+@each_size
+async def test_a_well_formed_call_is_the_same_free_and_forced(chat_model, markup, count):
+    for choices in seeded(count):
+        text = calls.written(markup, choices, arguments := calls.random_arguments(choices))
+        free = calls.parsed(chat_model._loaded.assets, [chats.script_tokens(markup, text)])
+        assert [call.arguments for call in free.calls] == [arguments], text
+        await assert_allowed_and_the_same(chat_model, text, arguments)
+
+
+@each_size
+async def test_a_valid_call_has_its_types_and_could_be_forced(chat_model, markup, count):
+    schema = calls.TOOLS[0].parameters | {"additionalProperties": False}
+    outcomes = set()
+    for choices in seeded(count):
+        tokens = chats.script_tokens(markup, calls.damaged_call(markup, choices))
+        for call in calls.parsed(chat_model._loaded.assets, [tokens]).calls:
+            outcomes.add(call.arguments is None)
+            if call.arguments is not None:
+                calls.assert_has_its_types(call)
+            if call.name == "act" and jsonschema.Draft202012Validator(schema).is_valid(
+                call.arguments
+            ):
+                text = calls.written(markup, Choices(b""), call.arguments)
+                await assert_allowed_and_the_same(chat_model, text, call.arguments)
+    assert outcomes == {False, True}

@@ -1,0 +1,158 @@
+"""Random tool calls, in all the ways that each markup can spell them, and what becomes of them."""
+
+import json
+
+import jsonschema
+
+from moe_sdk._checkpoints.source import open_checkpoint
+from moe_sdk._compiler.adapters import describe
+from moe_sdk._guidance.formats import checked_choice, wanted_reply
+from moe_sdk._text.assets import read_assets
+from moe_sdk._text.markup.protocol import Opening, Parsed
+from moe_sdk._text.reader import Reader
+from moe_sdk._text.schemas import mapped, without
+from moe_sdk._text.tools import checked_tools
+from tests.support import chats
+from tests.support.tools import NOW, tool
+
+ACT = tool(
+    "act",
+    ["text"],
+    text={"type": "string"},
+    count={"type": "integer"},
+    rate={"type": "number", "minimum": 0, "maximum": 1},
+    flag={"type": "boolean"},
+    colour={"enum": ["réd", "a/b", "007"]},
+    tags={"type": "array", "items": {"type": "string"}},
+    origin={"anyOf": [{"type": "string"}, {"type": "integer", "maximum": -1}]},
+    code={"$ref": "#/properties/origin/anyOf/0"},
+    limit={"type": ["integer", "null"]},
+    point={
+        "type": "object",
+        "properties": {"x": {"type": "number"}, "né": {"type": "string", "pattern": "^Zo.+$"}},
+        "required": ["x"],
+    },
+    sizes={"type": "object", "additionalProperties": {"type": "integer"}},
+)
+TOOLS = checked_tools([ACT, NOW])
+_PIECES = ["a", "é", "😀", '"', "'", "\\", "/", "\n", " ", "\t", "\x7f", "\x01", "12", "None"]
+_PIECES += ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "<|im_start|>"]
+_PIECES += ["<|tool_call|>", "<|python_tag|>", "<|message|>", chats.DSML, "x</parameter>y", "```"]
+_WRONG = ["7", 7, 7.5, 7.0, "", "x", None, True, "true", [], [1], "['a']", {}, {"x": "1"}]
+
+
+def _text(choices):
+    return "".join(choices.of(_PIECES) for _ in range(choices.below(4)))
+
+
+def _shuffled(choices, members):
+    return dict(sorted(members.items(), key=lambda _: choices.below(256)))
+
+
+def random_arguments(choices):
+    """They fit the whole schema."""
+    optional = {
+        "count": choices.of([0, -7, 10**20]),
+        "rate": choices.of([0, 1, 0.25, 5e-05, 1.5e-300]),
+        "flag": choices.one_in(2),
+        "colour": choices.of(["réd", "a/b", "007"]),
+        "tags": [_text(choices) for _ in range(choices.below(3))],
+        "origin": choices.of([-3, "north"]),
+        "code": choices.of(["12345", "true"]),
+        "limit": choices.of([None, 3]),
+        "point": _shuffled(choices, {"x": 1e22, "né": "Zoë😀/", "z": [None]}),
+        "sizes": {_text(choices): 1},
+    }
+    chosen = {name: value for name, value in optional.items() if choices.one_in(3)}
+    return _shuffled(choices, chosen | {"text": _text(choices)})
+
+
+def _json(choices, value):
+    styles = [{}, {"indent": 4}, {"separators": (",", ":")}, {"indent": "\t"}]
+    text = json.dumps(value, ensure_ascii=choices.one_in(2), **choices.of(styles))
+    respellings = [("", ""), ("a/b", "a\\/b"), ("\n", "\r\n"), ("u00e9", "u00E9"), ("a\\n", "a\n")]
+    return text.replace(*choices.of(respellings))
+
+
+def _tagged(choices, arguments, text_form, json_form):
+    def line(name, value):
+        if isinstance(value, str):
+            return text_form.format(name, value)
+        return json_form.format(name, repr(value) if choices.one_in(2) else _json(choices, value))
+
+    return "".join(line(*each) + choices.of(["\n", "", "\n\n"]) for each in arguments.items())
+
+
+def written(markup, choices, arguments):
+    """A well-formed call of ACT."""
+    gap = choices.of(["\n", "", " "])
+    if markup == "xml":
+        form = choices.of(["<parameter={}>\n{}\n</parameter>"])
+        inner = _tagged(choices, arguments, form, choices.of([form, form.replace("\n", "")]))
+        start = choices.of(["<tool_call>" + gap, ""])
+        return f"{start}<function=act>{gap}{inner}</function>{gap}</tool_call>"
+    if markup == "dsml":
+        form = '<@parameter name="{}" string="true">{}</@parameter>'.replace("@", chats.DSML)
+        inner = _tagged(choices, arguments, form, form.replace("true", "false"))
+        block = f'\n\n<@tool_calls>{gap}<@invoke name="act">{gap}{{}}</@invoke>{gap}</@tool_calls>'
+        return block.replace("@", chats.DSML).format(inner)
+    if markup == "harmony":
+        parts = [" to=functions.act", "<|channel|>" + choices.of(["commentary", "analysis"])]
+        header = "".join(parts[:: choices.of([1, -1])])
+        kind = choices.of([" <|constrain|>json", " json", "", "<|constrain|>json"])
+        return f"{header}{kind}<|message|>{_json(choices, arguments)}"
+    call = {"name": "act", choices.of(["arguments", "parameters"]): arguments}
+    if markup == "bare" and choices.one_in(2):
+        return _json(choices, call)
+    call = _shuffled(choices, call)
+    body = _json(choices, choices.of([call, [call]]))
+    if markup == "json":
+        return f"<tool_call>{gap}{body}{gap}</tool_call>"
+    starts = ["<|python_tag|>"] if markup == "bare" else ["<|tool_call|>", "<tool_call>"]
+    return choices.of(starts) + gap + body
+
+
+def damaged_call(markup, choices):
+    arguments = random_arguments(choices)
+    for _ in range(choices.below(3)):
+        arguments[choices.of(list(TOOLS[0].parameters["properties"]))] = choices.of(_WRONG)
+    text = written(markup, choices, arguments)
+    while choices.one_in(3):
+        at = choices.below(len(text) + 1)
+        text = text[:at] + choices.of(["", *_PIECES]) + text[at + choices.of([0, 1, 12, 999]) :]
+    return text
+
+
+def assets_of(markup, folder):
+    folder.mkdir()
+    checkpoint = open_checkpoint(chats.save_chat_model(folder, markup))
+    return read_assets(checkpoint, describe(checkpoint, None))
+
+
+def wanted(choice=None):
+    return wanted_reply(None, checked_choice(choice), TOOLS)
+
+
+def parsed(assets, runs, choice=None):
+    reader, whole = Reader.of(assets, Opening.FREE), Parsed()
+    for run in runs:
+        piece = reader.read(run, wanted(choice))
+        whole.text += piece.text
+        whole.reasoning += piece.reasoning
+        whole.calls += piece.calls
+    reader.finish(wanted(choice), whole)
+    return whole
+
+
+def _only_types(schema):
+    typed = {"type": "string"} if "enum" in schema else {}
+    return without(schema, "enum", "required", "minimum", "maximum", "pattern") | typed
+
+
+_TYPES_OF_ACT = jsonschema.Draft202012Validator(mapped(TOOLS[0].parameters, _only_types))
+
+
+def assert_has_its_types(call):
+    if call.name == "act":
+        _TYPES_OF_ACT.validate(call.arguments)
+        assert not isinstance(call.arguments.get("count"), float)
