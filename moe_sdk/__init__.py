@@ -1,12 +1,15 @@
 """Run mixture-of-experts language models from async Python.
 
-These names, and those of `moe_sdk.drafting`, `moe_sdk.ir` and `moe_sdk.integrations`, are the
-public API. Everything else is private.
+These names, and those of the modules `sync`, `testing`, `drafting`, `ir` and `integrations`, are
+the public API. Everything else is private.
 """
 
+import importlib.metadata as _metadata
 import logging as _logging
 
 from moe_sdk import drafting as drafting
+from moe_sdk import sync as sync
+from moe_sdk import testing as testing
 from moe_sdk._api.experts import Experts
 from moe_sdk._api.model import Model, ModelStats
 from moe_sdk._api.runtime import Runtime, inspect, load
@@ -31,6 +34,8 @@ from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._types.drafter import Drafter, Verification
 from moe_sdk._types.reply import Reply, Token, ToolCall
 from moe_sdk._types.sampling import Sampling
+
+__version__ = _metadata.version("moe-sdk")
 
 __all__ = [
     "BackendError",

@@ -1,5 +1,6 @@
 """The fixtures that every folder shares, and the rules that divide the tests into suites."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -89,6 +90,13 @@ def agent_folder(tmp_path_factory):
 async def agent_model(agent_folder):
     async with moe_sdk.load(agent_folder, threads=1) as loaded:
         yield loaded
+
+
+@pytest.fixture
+async def agent():
+    """Makes a model with these replies. `say` is for a model that is loaded from its files."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda *replies: stack.enter_async_context(moe_sdk.testing.scripted(replies))
 
 
 @pytest.fixture

@@ -100,6 +100,7 @@ class _DeviceNeeds:
     experts: int
 
 class _Ffi:
+    NULL: _Pointer
     @overload
     def new(self, ctype: Literal["moe_message *"], /) -> _Message: ...
     @overload
@@ -173,6 +174,9 @@ class _Lib:
     MOE_PART_EXPERTS: int
     MOE_PART_HEAD: int
 
+    MOE_OUTPUT_LOGITS: int
+    MOE_OUTPUT_HIDDEN: int
+    MOE_OUTPUT_LOGPROB: int
     MOE_STEP_ONCE: int
     MOE_STEP_REPEAT: int
     MOE_STEP_LONG: int
@@ -296,6 +300,19 @@ class _Lib:
         self, image: _Pointer, offset: int, data: _Pointer, count: int, error: _Pointer, /
     ) -> int: ...
     def moe_image_release(self, image: _Pointer, /) -> None: ...
+    def moe_draw(
+        self,
+        isa: bytes,
+        logits: _Pointer,
+        scores: _Pointer,
+        sampling: _Pointer,
+        history: _Pointer,
+        history_count: int,
+        mask: _Pointer,
+        drawn: _Pointer,
+        error: _Pointer,
+        /,
+    ) -> int: ...
     def moe_step_submit(
         self,
         model: _Pointer,

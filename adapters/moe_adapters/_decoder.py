@@ -153,6 +153,8 @@ class Decoder:
         # A stored head is used even where the config ties it, as transformers does.
         head_names = ("lm_head|head", "output")
         tied = self._outer_config.flag("tie_word_embeddings", self.is_gguf)
+        # An embedding model may have no head, and then the SDK draws no token from it.
+        tied |= any(each.endswith("Model") for each in config.items("architectures", str))
         head = top.find(*head_names) or (embedding if tied else top.weight(*head_names))
         stored_rows = config.shapes.get(embedding.name) or (1,)
         drafts = (f"blk.{number}.*" for number in range(self.layer_count, self._stored_layers))

@@ -361,6 +361,20 @@ void moe_image_release(moe_image* image) {
   delete image;
 }
 
+moe_status moe_draw(const char* isa, const float* logits, const float* scores,
+                    const moe_sampling* sampling, const int32_t* history, int32_t history_count,
+                    const uint32_t* mask, moe_event* drawn, moe_message* error) {
+  return guarded(*error, [&] {
+    const moe::kernels::Kernels* kernels = moe::kernels::find_kernels(isa);
+    require(kernels != nullptr && history_count >= 0, "a draw has no kernels, or no history");
+    const moe::Draw draw = moe::draw_alone(*kernels, logits, scores, *sampling,
+                                           {history, static_cast<size_t>(history_count)}, mask);
+    drawn->chosen = draw.chosen;
+    drawn->top_count = draw.top_count;
+    std::copy_n(draw.top.begin(), draw.top_count, drawn->top);
+  });
+}
+
 moe_status moe_step_submit(moe_model* model, const moe_entry* entries, int32_t entry_count,
                            moe_step_kind kind, uint64_t ticket, moe_step** step,
                            moe_message* error) {

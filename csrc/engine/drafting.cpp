@@ -33,7 +33,7 @@ bool Drafting::draw(const Compute& compute, int row, float* logits) {
   }
   const int32_t token = model_->samplers()
                             .front()
-                            .draw(compute.kernels, logits, sampling_, history_, {})
+                            .draw(compute.kernels, logits, logits, sampling_, history_, {})
                             .chosen.token;
   if (token < 0) return false;
   history_.push_back(token);

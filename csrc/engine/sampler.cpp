@@ -4,6 +4,7 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <memory>
 #include <numeric>
 #include <utility>
 
@@ -148,23 +149,41 @@ std::span<int32_t> Sampler::shortlist(const kernels::Kernels& kernels, const Sam
   return kept.first(count);
 }
 
-Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const Sampling& sampling,
-                   std::span<const int32_t> history, std::span<const uint32_t> mask) const {
-  const int vocabulary = sampling.token_limit;
-  std::copy_n(logits, vocabulary, scores_);
+void Sampler::take(const float* values, int vocabulary) const {
+  std::copy_n(values, vocabulary, scores_);
   std::fill(scores_ + vocabulary, scores_ + kernels::padded(vocabulary), -INFINITY);
+}
+
+// The logarithm of the sum of the scores' exponentials.
+double Sampler::normaliser(const kernels::Kernels& kernels, int vocabulary) const {
+  const float largest = kernels.maximum(scores_, vocabulary);
+  const double total = kernels.exponentials(scores_, vocabulary, largest, 1, weights_);
+  return largest + std::log(total);
+}
+
+float Sampler::logprob(const kernels::Kernels& kernels, std::span<const float> logits,
+                       int32_t token) const {
+  const auto vocabulary = static_cast<int>(logits.size());
+  take(logits.data(), vocabulary);
+  return static_cast<float>(logits[token] - normaliser(kernels, vocabulary));
+}
+
+Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const float* scores,
+                   const Sampling& sampling, std::span<const int32_t> history,
+                   std::span<const uint32_t> mask) const {
+  const int vocabulary = sampling.token_limit;
+  take(logits, vocabulary);
 
   Draw result;
-  double normaliser = 0;
+  double offset = 0;
   if (sampling.top_logprobs >= 0) {
-    const float largest = kernels.maximum(scores_, vocabulary);
-    const double total = kernels.exponentials(scores_, vocabulary, largest, 1, weights_);
-    normaliser = largest + std::log(total);
+    offset = normaliser(kernels, vocabulary);
     for (const int32_t rival : best(vocabulary, sampling.top_logprobs)) {
-      result.top[result.top_count++] = {rival, static_cast<float>(scores_[rival] - normaliser)};
+      result.top[result.top_count++] = {rival, static_cast<float>(scores_[rival] - offset)};
     }
   }
 
+  if (scores != logits) take(scores, vocabulary);
   if (!mask.empty()) rule_out(mask, {scores_, static_cast<size_t>(vocabulary)});
   penalise(sampling, history);
   const float largest = kernels.maximum(scores_, vocabulary);
@@ -186,8 +205,34 @@ Draw Sampler::draw(const kernels::Kernels& kernels, const float* logits, const S
       }
     }
   }
-  result.chosen.logprob = static_cast<float>(logits[winner] - normaliser);
+  result.chosen.logprob = static_cast<float>(logits[winner] - offset);
   return result;
+}
+
+Draw draw_alone(const kernels::Kernels& kernels, const float* logits, const float* scores,
+                const moe_sampling& description, std::span<const int32_t> history,
+                const uint32_t* mask) {
+  // The history and the biases may name padding, past `token_limit`.
+  int32_t last = description.token_limit - 1;
+  for (const int32_t token : history) {
+    require(token >= 0, "a token is outside the vocabulary");
+    last = std::max(last, token);
+  }
+  const Sampling sampling(description, INT32_MAX);
+  Sampler sampler;
+  Arena measure;
+  sampler.take_scratch(measure, last + 1);
+  struct alignas(64) Line {
+    uint8_t bytes[64];
+  };
+  const auto lines = std::unique_ptr<Line[]>(new Line[measure.used_bytes() / sizeof(Line) + 1]);
+  Arena arena(reinterpret_cast<uint8_t*>(lines.get()));
+  sampler.take_scratch(arena, last + 1);
+  const Draw draw = sampler.draw(kernels, logits, scores, sampling, history,
+                                 {mask, mask == nullptr ? 0 : sampling.mask_words()});
+  unpoison(lines.get(), arena.used_bytes());
+  require(draw.chosen.token >= 0, "logits_processor rules out every token that may come next");
+  return draw;
 }
 
 }  // namespace moe

@@ -33,12 +33,19 @@ class Sampler {
  public:
   void take_scratch(Arena& arena, int vocabulary_size);
 
+  float logprob(const kernels::Kernels& kernels, std::span<const float> logits,
+                int32_t token) const;
+
+  // The draw is from `scores`, which are usually the logits themselves.
   // `logits` must be finite, and `history` is every token before the one to draw. `mask` is empty,
   // or has a bit for each token. The token is -1 if it and the biases rule out every candidate.
-  Draw draw(const kernels::Kernels& kernels, const float* logits, const Sampling& sampling,
-            std::span<const int32_t> history, std::span<const uint32_t> mask) const;
+  Draw draw(const kernels::Kernels& kernels, const float* logits, const float* scores,
+            const Sampling& sampling, std::span<const int32_t> history,
+            std::span<const uint32_t> mask) const;
 
  private:
+  void take(const float* values, int vocabulary) const;
+  double normaliser(const kernels::Kernels& kernels, int vocabulary) const;
   void penalise(const Sampling& sampling, std::span<const int32_t> history) const;
   auto better() const;
   std::span<int32_t> best(int vocabulary, int count) const;
@@ -49,5 +56,10 @@ class Sampler {
   float* weights_ = nullptr;
   int32_t* tokens_ = nullptr;  // each token's count for the penalties, and then the candidates
 };
+
+// For moe_draw, with scratch of its own. Throws if no token may be drawn.
+Draw draw_alone(const kernels::Kernels& kernels, const float* logits, const float* scores,
+                const moe_sampling& description, std::span<const int32_t> history,
+                const uint32_t* mask);
 
 }  // namespace moe

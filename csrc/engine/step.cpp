@@ -49,12 +49,22 @@ void Step::add(const moe_entry& description, std::shared_ptr<Sequence> sequence)
               description.whole_length,
               {description.prompt_length},
               drafts,
-              std::vector<Outcome>(std::max(drafts + 1, description.logit_rows))};
+              std::vector<Outcome>(std::max(drafts + 1, description.logit_rows)),
+              description.output};
+  require(entry.output == MOE_OUTPUT_LOGITS || description.sampling == nullptr,
+          "an entry that samples can give only logits");
+  if (entry.output == MOE_OUTPUT_LOGPROB && entry.logit_rows > 0) {
+    require(description.targets != nullptr, "an entry lacks its targets");
+    entry.targets.assign(description.targets, description.targets + entry.logit_rows);
+  }
   std::transform(description.marks, description.marks + MOE_MARKS, entry.landmarks.marks.begin(),
                  [](int mark) { return std::max(mark, 0); });
-  for (const int32_t token : entry.tokens) {
-    require(token >= 0 && token < network.vocabulary_size(), "a token is outside the vocabulary");
-  }
+  const auto is_token = [&](int32_t token) {
+    return token >= 0 && token < network.vocabulary_size();
+  };
+  require(std::all_of(entry.tokens.begin(), entry.tokens.end(), is_token) &&
+              std::all_of(entry.targets.begin(), entry.targets.end(), is_token),
+          "a token is outside the vocabulary");
   if (description.sampling != nullptr) {
     entry.sampling.emplace(*description.sampling, network.vocabulary_size());
     if (const uint32_t* masks = description.masks; masks != nullptr) {
@@ -136,19 +146,33 @@ void Step::read_row(const Compute& compute, const Sampler& sampler, int row, con
       [&](const Segment& earlier) { return earlier.first_row + earlier.rows <= row; });
   Entry& entry = entries_[segment.entry];
   const int offset = row - segment.first_row;
-  const int vocabulary = model_->network().vocabulary_size();
+  const Network& network = model_->network();
+  const bool is_hidden = entry.output == MOE_OUTPUT_HIDDEN;
+  const float* values = is_hidden ? network.hidden(row) : logits;
+  const int width = is_hidden ? network.limits().hidden_size : network.vocabulary_size();
   Outcome& outcome = entry.outcomes[offset];
-  outcome.finite = all_finite(logits, vocabulary);
+  outcome.finite = all_finite(values, width);
   if (!outcome.finite) return;
-  if (entry.logit_rows > 0) {
-    std::copy_n(logits, vocabulary, entry.logits + static_cast<size_t>(offset) * vocabulary);
+  if (!entry.targets.empty()) {
+    entry.logits[offset] = sampler.logprob(compute.kernels, {values, static_cast<size_t>(width)},
+                                           entry.targets[offset]);
+  } else if (entry.logit_rows > 0) {
+    std::copy_n(values, width, entry.logits + static_cast<size_t>(offset) * width);
   }
   if (const int draw = offset - (segment.rows - 1 - entry.drafts); entry.sampling && draw >= 0) {
     const size_t words = entry.masks.empty() ? 0 : entry.sampling->mask_words();
     const auto mask = std::span(entry.masks).subspan(draw * words, words);
     const auto history = entry.sequence->tokens().first(segment.first_position + offset + 1);
-    outcome.draw = sampler.draw(compute.kernels, logits, *entry.sampling, history, mask);
+    outcome.draw = sampler.draw(compute.kernels, logits, logits, *entry.sampling, history, mask);
   }
+}
+
+bool Step::needs_logits(int first_row, int count) const {
+  return std::any_of(pass_.segments.begin(), pass_.segments.end(), [&](const Segment& segment) {
+    return entries_[segment.entry].output != MOE_OUTPUT_HIDDEN &&
+           std::max(segment.first_row, first_row) <
+               std::min(segment.first_row + segment.rows, first_row + count);
+  });
 }
 
 // Returns false if it stopped early because nothing was wanted any more.
@@ -161,11 +185,13 @@ bool Step::read_outputs(const Compute& compute) {
       return false;
     }
     const int count = std::min(Network::kLogitRows, rows - first);
-    const Rows& logits = model_->network().logits(compute, first, count);
+    const Rows* logits =
+        needs_logits(first, count) ? &model_->network().logits(compute, first, count) : nullptr;
     const int lanes = std::min(count, static_cast<int>(samplers.size()));
     compute.pool.run(lanes, [&](int lane, int /*thread*/) {
       for (int row = lane; row < count; row += lanes) {
-        read_row(compute, samplers[lane], first + row, logits[row]);
+        read_row(compute, samplers[lane], first + row,
+                 logits == nullptr ? nullptr : (*logits)[row]);
       }
     });
   }

@@ -51,6 +51,8 @@ class Step final : private Supervisor {
     Landmarks landmarks;
     int drafts;
     std::vector<Outcome> outcomes;
+    moe_output output;
+    std::vector<int32_t> targets{};
     std::vector<uint32_t> masks{};
     bool dropped = false;  // from this pass, though its limit may have risen again since
     bool holds_sequence = false;
@@ -64,6 +66,7 @@ class Step final : private Supervisor {
   void stage();
   bool run_pass(const Compute& compute);
   bool read_outputs(const Compute& compute);
+  bool needs_logits(int first_row, int count) const;
   void read_row(const Compute& compute, const Sampler& sampler, int row, const float* logits);
   static int accepted(const Entry& entry);
   void take_back_drafts(const Compute& compute);

@@ -296,6 +296,19 @@ typedef struct {
   int32_t stop_count;
 } moe_sampling;
 
+/* Draws as a step would, but from `scores` that the host has made of `logits`. They may be minus
+ * infinity. Log-probabilities come from `logits`, and `mask` may be NULL. It works on the caller's
+ * thread, and fills `chosen` and `top` of `drawn`. */
+moe_status moe_draw(const char* isa, const float* logits, const float* scores,
+                    const moe_sampling* sampling, const int32_t* history, int32_t history_count,
+                    const uint32_t* mask, moe_event* drawn, moe_message* error);
+
+typedef enum {
+  MOE_OUTPUT_LOGITS,
+  MOE_OUTPUT_HIDDEN, /* what the output head would get */
+  MOE_OUTPUT_LOGPROB /* one value: the log-probability of the row's target */
+} moe_output;
+
 typedef struct {
   moe_sequence* sequence;
   /* The sequence is cut back to this length first. If that is no checkpoint, the entry leaves. */
@@ -315,6 +328,8 @@ typedef struct {
   /* NULL, or the tokens that may be drawn: a row for each draft and one more, of `token_limit` bits
    * rounded up to words. The entry then makes one pass. */
   const uint32_t* masks;
+  moe_output output;      /* what a row of `logits` holds */
+  const int32_t* targets; /* a token for each row, with MOE_OUTPUT_LOGPROB */
 } moe_entry;
 
 typedef enum {

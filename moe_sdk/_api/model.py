@@ -2,22 +2,23 @@
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_sdk._api.experts import Experts
-from moe_sdk._api.session import Session
+from moe_sdk._api.session import Overflow, Session
 from moe_sdk._base import validate
-from moe_sdk._base.errors import ContextOverflowError
 from moe_sdk._conversation.history import History
+from moe_sdk._generation import readouts
 from moe_sdk._generation.generator import Generator
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._planner.plan import Plan
 from moe_sdk._saved import transfer
-from moe_sdk._scheduler.request import PromptMeter, Request, Slot
+from moe_sdk._scheduler.request import Slot
 from moe_sdk._text.messages import Reasoning
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._text.tools import ToolLike
@@ -72,6 +73,15 @@ class Model(validate.Sealed):
         self._experts = Experts(loaded)
         # This one outlives the model, while sessions that are kept hold no vocabulary.
         self._tokenizer = copy.copy(loaded.assets.tokenizer)
+        self._close_runtime: Callable[[], Awaitable[None]] | None = None
+        """Set if the Runtime is this model's own."""
+
+    def __repr__(self) -> str:
+        plan = self.plan
+        facts = ["/".join(plan.formats[:2]), f"context of {plan.context_length}", plan.backend]
+        facts += ["closed"] * (not self._loaded.native.is_open)
+        source = os.fspath(self._loaded.source)
+        return f"<moe_sdk.Model {source!r}: {plan.family}, {', '.join(facts)}>"
 
     @property
     def experts(self) -> Experts:
@@ -97,22 +107,31 @@ class Model(validate.Sealed):
         sampling: Sampling | None = None,
         reasoning: Reasoning = None,
         priority: int = 0,
+        overflow: Overflow = "error",
+        template_variables: Mapping[str, Any] | None = None,
     ) -> Session:
         """A new session. It costs nothing until used, and shares steps and prefixes with others."""
         self._loaded.native.check_open()
+        self._loaded.assets.check_has_head()
         generator = Generator(self._loaded, History.empty(self._loaded.assets), Slot())
         session = Session(generator, checked_sampling(sampling, self.plan.vocabulary_size))
         session.tools, session.reasoning, session.priority = tools, reasoning, priority
+        session.overflow, session.template_variables = overflow, template_variables
         if system is not None:
             session.add("system", validate.text("system", system))
         return session
 
-    async def restore(self, path: str | os.PathLike[str]) -> Session:
+    async def restore(self, path: str | os.PathLike[str], *, strict: bool = True) -> Session:
         """Opens what `Session.save` wrote. State that this model cannot use as it is, or has no
-        room for, is rebuilt from the tokens when it is next needed."""
+        room for, is rebuilt from the tokens when it is next needed.
+
+        Unless `strict`, it also takes the history of another model, or one beyond the context.
+        """
         source, slot = validate.path("path", path), Slot()
         self._loaded.native.check_open()
-        record = await transfer.restore(self._loaded, source, slot)
+        self._loaded.assets.check_has_head()
+        strict = validate.flag("strict", strict)
+        record = await transfer.restore(self._loaded, source, slot, strict=strict)
         slot.priority = record.priority
         return Session(Generator(self._loaded, record.history, slot), record.sampling)
 
@@ -125,24 +144,18 @@ class Model(validate.Sealed):
         if not tokens:
             raise ValueError("ids must not be empty")
         start = validate.integer("start", start, 0, len(tokens) - 1)
-        if len(tokens) > self.plan.context_length:
-            raise ContextOverflowError(
-                f"there are {len(tokens)} ids, and the context holds {self.plan.context_length}"
-            )
+        self._loaded.assets.check_has_head()
+        return await readouts.logits(self._loaded, tokens, start)
+
+    async def embed(self, texts: Iterable[str | Iterable[int]]) -> NDArray[np.float32]:
+        """A row of length 1 for each text, pooled as the checkpoint says, or else from its last
+        token. The texts share steps. Cancelled, the work is dropped."""
         self._loaded.native.check_open()
-        logits = np.empty((len(tokens) - start, self.plan.vocabulary_size), np.float32)
-        request = Request(
-            slot=Slot(shares_prefixes=False), tokens=tokens, prompt=PromptMeter(0), logits=logits
-        )
-        try:
-            await self._loaded.scheduler.complete(request, len(tokens))
-        finally:
-            self._loaded.scheduler.cache.close(request.slot)
-        if request.error is not None:
-            raise request.error
-        return logits
+        return await readouts.embeddings(self._loaded, texts)
 
     async def aclose(self) -> None:
         """Frees the model; tasks that wait on it get ClosedError. Cancelled, it still closes."""
+        if (engine := self._loaded.native.engine).is_open:
+            engine.check_open()
         self._loaded.close()
-        await self._loaded.native.engine.flush()
+        await (self._close_runtime or engine.flush)()

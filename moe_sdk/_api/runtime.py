@@ -1,10 +1,14 @@
 """The owner of the threads, the tasks and the memory budget."""
 
+import asyncio
+import functools
+import logging
+import signal
+import threading
 import weakref
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from types import TracebackType
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 import anyio
 import anyio.abc
@@ -13,6 +17,7 @@ from moe_sdk._api.model import Model
 from moe_sdk._base import hardware, validate
 from moe_sdk._base.concurrency import Clock
 from moe_sdk._base.errors import ClosedError
+from moe_sdk._base.loops import running_loop
 from moe_sdk._base.progress import ProgressCallback
 from moe_sdk._loader.load import Host, load_model, plan_model
 from moe_sdk._loader.resources import LoadedModel
@@ -31,6 +36,8 @@ from moe_sdk._types.load_options import (
 )
 from moe_sdk.ir import Adapter
 
+_log = logging.getLogger(__name__)
+
 _MOST_THREADS = 1024
 # The rest is for the interpreter and the application.
 _DEFAULT_SHARE_OF_MEMORY = 0.9
@@ -40,6 +47,16 @@ def _ending_in(error: BaseException) -> BaseException | None:
     if isinstance(error, BaseExceptionGroup):
         return next(filter(None, map(_ending_in, error.exceptions)), None)
     return error if isinstance(error, KeyboardInterrupt | SystemExit) else None
+
+
+def _pass_on(failure: BaseException) -> None:
+    """From the Runtime's task. The rest of the program learns of it as from a signal."""
+    if isinstance(failure, Exception):
+        _log.error("the Runtime has failed", exc_info=failure)
+    elif asyncio._get_running_loop() is not None:
+        raise failure
+    elif threading.current_thread() is threading.main_thread():
+        signal.raise_signal(signal.SIGINT)  # trio takes no exception from a task like this
 
 
 class Runtime(validate.Sealed):
@@ -78,6 +95,7 @@ class Runtime(validate.Sealed):
         self._memory_bytes = None if memory is None else validate.size("memory", memory)
         self._isa = None if isa is None else validate.text("isa", isa)
         self._engine: Engine | None = None
+        self._failure: BaseException | None = None
         # A model that nobody can reach any more frees itself.
         self._models: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
 
@@ -85,29 +103,64 @@ class Runtime(validate.Sealed):
         if self._engine is not None:
             raise ClosedError("a Runtime can be entered only once; make a new one")
         default_bytes = int(hardware.available_memory() * _DEFAULT_SHARE_OF_MEMORY)
+        if (loop := running_loop()) is None:
+            raise RuntimeError("a Runtime needs asyncio or trio; in plain code, use moe_sdk.sync")
         self._engine = Engine(
+            loop=loop,
             threads=self._threads or default_threads(),
             memory_bytes=self._memory_bytes or default_bytes,
             isa=self._isa,
         )
-        # Shielded, so that the body's own clean-up can still use the engine after a cancel.
-        self._events_scope = anyio.CancelScope(shield=True)
         self._clock = Clock()
         self._memory = Memory(self._engine, self._clock)
-        self._tasks: anyio.abc.TaskGroup = await anyio.create_task_group().__aenter__()
-        self._tasks.start_soon(self._deliver_events, self._engine, name="moe_sdk events")
+        self._started, self._stopping, self._stopped = anyio.Event(), anyio.Event(), anyio.Event()
+        loop.spawn(self._run, "moe_sdk runtime")
         try:
+            await self._started.wait()
             await self._devices.open(self._engine, self._indices)
         except BaseException:
-            await self.__aexit__(None, None, None)
+            await self._close()
             raise
         return self
 
-    async def _deliver_events(self, engine: Engine) -> None:
-        with self._events_scope:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._clock.run, name="moe_sdk timers")
-                await engine.deliver_events()
+    async def _run(self) -> None:
+        """A task of its own, so that the opener's task holds no cancel scope and any may close."""
+        engine = self._open_engine()
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                self._tasks.start_soon(self._clock.run, name="moe_sdk timers")
+                self._tasks.start_soon(engine.deliver_events, name="moe_sdk events")
+                self._started.set()
+                await self._stopping.wait()
+                self._close_models()
+                await engine.flush()
+                await self._devices.close(engine)
+                self._tasks.cancel_scope.cancel()
+        except BaseExceptionGroup as group:
+            # A signal's handler raises in whichever task is running, and that may be ours.
+            self._failure = _ending_in(group) or group
+            _pass_on(self._failure)
+        finally:
+            engine.close()
+            self._close_models()
+            self._started.set()
+            self._stopped.set()
+
+    def _close_models(self) -> None:
+        for model in list(self._models):
+            model.close()
+
+    def _stop_soon(self) -> None:
+        """For a finalizer."""
+        self._open_engine().loop.post(self._stopping.set)
+
+    async def _close(self) -> None:
+        if self._open_engine().is_inherited or self._stopped.is_set():
+            return
+        self._close_models()
+        self._stopping.set()
+        with anyio.CancelScope(shield=True):
+            await self._stopped.wait()
 
     async def __aexit__(
         self,
@@ -115,24 +168,10 @@ class Runtime(validate.Sealed):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        try:
-            with anyio.CancelScope(shield=True):
-                for model in list(self._models):
-                    model.close()
-                await self._open_engine().flush()
-                await self._devices.close(self._open_engine())
-        finally:
-            self._events_scope.cancel()
-            # The task group is not shown the body's exception, so it cannot wrap it in a group,
-            # and it is shielded so that a pending cancellation cannot replace that exception.
-            self._tasks.cancel_scope.shield = True
-            try:
-                await self._tasks.__aexit__(None, None, None)
-            except BaseExceptionGroup as group:
-                # A signal's handler raises in whichever task is running, and that may be ours.
-                if (ending := _ending_in(group)) is None:
-                    raise
-                raise ending from None
+        await self._close()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure from None
 
     def _open_engine(self) -> Engine:
         if self._engine is None:
@@ -197,8 +236,55 @@ class Runtime(validate.Sealed):
         return Model(loaded)
 
 
-@asynccontextmanager
-async def load(
+class Loading(Coroutine[Any, Any, Model]):
+    """What `load` returns. Await it, or enter it with `async with`."""
+
+    def __init__(self, runtime: Runtime, load: Callable[[], Awaitable[Model]]) -> None:
+        self._runtime = runtime
+        self._load = load
+        self._coroutine: Coroutine[Any, Any, Model] | None = None
+
+    async def __aenter__(self) -> Model:
+        await self._runtime.__aenter__()
+        try:
+            return await self._load()
+        except BaseException:
+            await self._runtime.__aexit__(None, None, None)
+            raise
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._runtime.__aexit__(kind, error, traceback)
+
+    async def _owning_model(self) -> Model:
+        model = await self.__aenter__()
+        model._close_runtime = self._runtime._close
+        weakref.finalize(model._loaded, self._runtime._stop_soon).atexit = False
+        return model
+
+    def _begun(self) -> Coroutine[Any, Any, Model]:
+        """Made late, since a coroutine that is never awaited gets a warning."""
+        self._coroutine = self._coroutine or self._owning_model()
+        return self._coroutine
+
+    def __await__(self) -> Generator[Any, None, Model]:
+        return self._begun().__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._begun().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._begun().throw(*error)
+
+    def close(self) -> None:
+        self._begun().close()
+
+
+def load(
     source: Source,
     *,
     threads: int | None = None,
@@ -218,23 +304,29 @@ async def load(
     draft_head: Source | None = "auto",
     adapter: Adapter | None = None,
     on_progress: ProgressCallback | None = None,
-) -> AsyncIterator[Model]:
-    """A Runtime with one model in it, with the keywords of `Runtime` and `Runtime.load`."""
-    async with Runtime(threads, memory, backend, devices, device_memory, isa) as runtime:
-        yield await runtime.load(
-            source,
-            context_length=context_length,
-            kv_dtype=kv_dtype,
-            experts=experts,
-            expert_cache=expert_cache,
-            cache_policy=cache_policy,
-            io=io,
-            structured_output=structured_output,
-            sidecar=sidecar,
-            draft_head=draft_head,
-            adapter=adapter,
-            on_progress=on_progress,
-        )
+) -> Loading:
+    """A Runtime with one model in it, with the keywords of `Runtime` and `Runtime.load`.
+
+    With `async with`, the model lives to the end of the block. Awaited, it lives until `aclose`,
+    until it is dropped, or until the event loop ends.
+    """
+    runtime = Runtime(threads, memory, backend, devices, device_memory, isa)
+    load = functools.partial(
+        runtime.load,
+        source,
+        context_length=context_length,
+        kv_dtype=kv_dtype,
+        experts=experts,
+        expert_cache=expert_cache,
+        cache_policy=cache_policy,
+        io=io,
+        structured_output=structured_output,
+        sidecar=sidecar,
+        draft_head=draft_head,
+        adapter=adapter,
+        on_progress=on_progress,
+    )
+    return Loading(runtime, load)
 
 
 async def inspect(

@@ -1,9 +1,12 @@
 """One conversation, or one raw text, with a model."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Any, Literal, TypeAlias, get_args
+
+import anyio.to_thread
 
 from moe_sdk._api.stream import Stream
 from moe_sdk._base import validate
@@ -13,19 +16,30 @@ from moe_sdk._conversation.reply_options import (
     KEEP,
     Keep,
     ReplyOptions,
+    StopLike,
     check_changes,
     option_changes,
 )
+from moe_sdk._conversation.tokenizing import count_tokens
 from moe_sdk._generation.generator import Generator
 from moe_sdk._generation.leases import Lease
 from moe_sdk._guidance.formats import ChoiceLike, FormatLike, warn_of_traps
 from moe_sdk._saved import transfer
 from moe_sdk._saved.record import Record
-from moe_sdk._text.messages import ChatSettings, Reasoning, checked_new_message, checked_reasoning
+from moe_sdk._scheduler.request import Slot
+from moe_sdk._text.messages import (
+    ChatSettings,
+    Reasoning,
+    checked_new_message,
+    checked_reasoning,
+    checked_variables,
+)
 from moe_sdk._text.tools import ToolLike, checked_tools
 from moe_sdk._types.drafter import Drafter, Verification
-from moe_sdk._types.reply import Reply
-from moe_sdk._types.sampling import Sampling, checked_sampling
+from moe_sdk._types.reply import Answer_co, Reply
+from moe_sdk._types.sampling import LogitsProcessor, Sampling, checked_sampling
+
+Overflow: TypeAlias = Literal["error", "drop_oldest"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -54,6 +68,16 @@ class Session(validate.Sealed):
         self._generator = generator
         self._history = generator.history
 
+    def __repr__(self) -> str:
+        """It shows no content, since it may end up in a log."""
+        history, reply = self._history, self._history.reply
+        facts = [{None: "empty", True: "chat", False: "raw text"}[history.is_chat]]
+        facts.append(f"{len(history.tokens)} of {self._model.plan.context_length} tokens")
+        facts += ["input pending"] * bool(history.edits)
+        facts += ["reply unfinished"] * (reply.has_draws and not reply.finished)
+        facts += ["closed"] * (not self._generator.is_open)
+        return f"<moe_sdk.Session of {self._model.plan.family}: {', '.join(facts)}>"
+
     @property
     def tokens(self) -> list[int]:
         """A copy of the ids that were tokenized and delivered; never of those that ran ahead."""
@@ -71,7 +95,7 @@ class Session(validate.Sealed):
 
     @property
     def tools(self) -> list[dict[str, Any]]:
-        """As OpenAI's schemas. Assign those, or typed functions; the SDK never runs one.
+        """As OpenAI's schemas. Assign those, or typed functions, which `ToolCall.run` runs.
 
         Like `reasoning`, a change applies from the next reply that has not begun.
         """
@@ -91,6 +115,25 @@ class Session(validate.Sealed):
     @reasoning.setter
     def reasoning(self, reasoning: Reasoning) -> None:
         self._configure(replace(self._history.settings, reasoning=checked_reasoning(reasoning)))
+
+    @property
+    def template_variables(self) -> Mapping[str, Any]:
+        """More variables for the chat template. To change them, assign a dict."""
+        return MappingProxyType(copied_json("variables", self._history.settings.variables))
+
+    @template_variables.setter
+    def template_variables(self, variables: Mapping[str, Any] | None) -> None:
+        self._configure(replace(self._history.settings, variables=checked_variables(variables)))
+
+    @property
+    def overflow(self) -> Overflow:
+        """With "drop_oldest", a chat's prompt leaves its oldest turns out when it must."""
+        return "drop_oldest" if self._history.drops_oldest else "error"
+
+    @overflow.setter
+    def overflow(self, overflow: Overflow) -> None:
+        validate.choice("overflow", overflow, get_args(Overflow))
+        self._history.drops_oldest = overflow == "drop_oldest"
 
     @property
     def sampling(self) -> Sampling:
@@ -113,7 +156,10 @@ class Session(validate.Sealed):
     @priority.setter
     def priority(self, priority: int) -> None:
         priority = validate.integer("priority", priority, -(2**31))
-        self._model.scheduler.set_priority(self._generator.slot, priority)
+        slot, engine = self._generator.slot, self._model.native.engine
+        if engine.is_open:
+            engine.check_open()
+        self._model.scheduler.set_priority(slot, priority)
 
     def stats(self) -> SessionStats:
         return SessionStats(
@@ -124,8 +170,11 @@ class Session(validate.Sealed):
             accepted_tokens=self._generator.speculator.accepted_tokens,
         )
 
-    def add(self, role: str, content: str | Sequence[Any] | None, **fields: Any) -> None:
-        """Adds a message to the chat. An unfinished reply ends where it was cut."""
+    def add(self, /, role: str, content: Any, **fields: Any) -> None:
+        """Adds a message to the chat. An unfinished reply ends where it was cut.
+
+        `content` is a string or a list of text parts. A tool's result may be any JSON value.
+        """
         self._edit_messages([{"role": role, "content": content, **fields}], replace=False)
 
     def set_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
@@ -161,11 +210,12 @@ class Session(validate.Sealed):
         *,
         max_tokens: int | Keep | None = KEEP,
         sampling: Sampling | Keep | None = KEEP,
-        stop: str | Iterable[str | int] | Keep | None = KEEP,
+        stop: StopLike | Keep | None = KEEP,
+        logits_processor: LogitsProcessor | Keep | None = KEEP,
         ignore_eos: bool | Keep | None = KEEP,
         resumable: bool | Keep | None = KEEP,
         logprobs: int | Keep | None = KEEP,
-        response_format: FormatLike | Keep | None = KEEP,
+        response_format: "FormatLike[Any] | Keep | None" = KEEP,
         tool_choice: ChoiceLike | Keep | None = KEEP,
         max_reasoning_tokens: int | Keep | None = KEEP,
         drafter: Drafter | Keep | None = KEEP,
@@ -183,10 +233,14 @@ class Session(validate.Sealed):
         and are not shown. `logprobs` asks for each token's log-probability and for that many of
         the most likely tokens. `on_progress` follows the evaluation of the prompt.
 
+        A function in `stop` gets the answer so far, and ends the reply by returning true.
+        `logits_processor(tokens, logits)` returns the logits to draw from; a plain one runs on a
+        worker thread. What either raises comes out of the stream, and the reply can be resumed.
+
         Text that may begin a stop string or a call is held back, and `max_tokens` leaves it for
         the resume. With `resumable=False` the reply ends there for good, and gives that text too.
 
-        The answer will match `response_format`: a JSON schema, a Pydantic model's class or a
+        The answer will match `response_format`: a JSON schema, a type that pydantic knows, or a
         regular expression. `tool_choice` is "auto", "none", "required", or the tool to call.
         Neither can change within a reply. Reasoning is ended after `max_reasoning_tokens`.
 
@@ -199,6 +253,7 @@ class Session(validate.Sealed):
             max_tokens=max_tokens,
             sampling=sampling,
             stop=stop,
+            logits_processor=logits_processor,
             ignore_eos=ignore_eos,
             resumable=resumable,
             logprobs=logprobs,
@@ -219,14 +274,21 @@ class Session(validate.Sealed):
         lease.prompt_edit = self._history.edit_count - 1
         return Stream(self._generator, lease)
 
-    def _open_reply(self, changes: dict[str, Any]) -> Lease:
+    def _check_has_content(self) -> None:
         self._generator.check_open()
-        if not (self._history.tokens or self._history.edits):
+        if not (self._history.tokens or self._history.edits or self._history.reply.finished):
             raise ValueError("the session is empty: give a prompt, or call add() or append() first")
+
+    def _open_reply(self, changes: dict[str, Any]) -> Lease:
+        self._check_has_content()
         if not (reply := self._history.reply).finished:
             check_changes(reply.options, changes, reply.tools, has_begun=reply.has_draws)
         lease = self._generator.take_over()
-        reply.open(changes, self._sampling)
+        if "max_tokens" in changes:
+            self._history.make_room(self._model.plan.context_length, changes["max_tokens"])
+        (reply := self._history.reply).open(changes, self._sampling)
+        if self._model.script is not None and not reply.finished:
+            self._model.script.assign(reply)
         return lease
 
     async def generate(
@@ -235,24 +297,26 @@ class Session(validate.Sealed):
         *,
         max_tokens: int | Keep | None = KEEP,
         sampling: Sampling | Keep | None = KEEP,
-        stop: str | Iterable[str | int] | Keep | None = KEEP,
+        stop: StopLike | Keep | None = KEEP,
+        logits_processor: LogitsProcessor | Keep | None = KEEP,
         ignore_eos: bool | Keep | None = KEEP,
         resumable: bool | Keep | None = KEEP,
         logprobs: int | Keep | None = KEEP,
-        response_format: FormatLike | Keep | None = KEEP,
+        response_format: "FormatLike[Answer_co] | Keep | None" = KEEP,
         tool_choice: ChoiceLike | Keep | None = KEEP,
         max_reasoning_tokens: int | Keep | None = KEEP,
         drafter: Drafter | Keep | None = KEEP,
         draft_length: int | Literal["auto"] | Keep | None = KEEP,
         on_verify: Callable[[Verification], object] | Keep | None = KEEP,
         on_progress: ProgressCallback | Keep | None = KEEP,
-    ) -> Reply:
+    ) -> Reply[Answer_co]:
         """`stream`, collected. Cancelled, it keeps its progress, and another call resumes."""
         stream = self.stream(
             prompt,
             max_tokens=max_tokens,
             sampling=sampling,
             stop=stop,
+            logits_processor=logits_processor,
             ignore_eos=ignore_eos,
             resumable=resumable,
             logprobs=logprobs,
@@ -287,16 +351,37 @@ class Session(validate.Sealed):
         validate.callback("on_progress", on_progress)
         await self._generator.prefill(self._generator.take_over(), on_progress)
 
+    async def count_tokens(self) -> int:
+        """The tokens of the prompt as it stands, with template and tools, even if they would not
+        fit. It evaluates nothing, and does not disturb a stream."""
+        self._generator.check_open()
+        history, context_length = self._history.copy(), self._model.plan.context_length
+        return await anyio.to_thread.run_sync(
+            count_tokens, history, context_length, abandon_on_cancel=True
+        )
+
+    async def score(self, candidates: Iterable[str | Iterable[int]]) -> list[float]:
+        """The log probability of each as the text that comes next, with no end token after it.
+
+        The prompt is evaluated once, and the candidates together. The session is unchanged.
+        """
+        self._check_has_content()
+        twin = self._generator.fork()
+        try:
+            return await twin.score(candidates)
+        finally:
+            twin.close()
+
     def stop(self) -> None:
-        """The stop button, for any task. The current stream ends normally, the reply stays
-        unfinished, and the session is free at once."""
+        """The stop button, for any task or thread. The current stream ends normally, the reply
+        stays unfinished, and the session is free at once."""
         self._generator.stop()
 
     def fork(self) -> "Session":
         """A session with the same history, which shares this one's state until either changes it.
 
         It does not disturb a stream. An unfinished reply keeps its seed and all but its drafter
-        and callbacks.
+        and its `on_` callbacks.
         """
         return Session(self._generator.fork(), self._sampling)
 
@@ -308,13 +393,18 @@ class Session(validate.Sealed):
         """
         self._generator.rewind(validate.integer("length", length, 0))
 
-    async def save(self, path: str | os.PathLike[str]) -> None:
+    async def save(self, path: str | os.PathLike[str], *, state: bool = True) -> None:
         """Writes the session to one file, for `Model.restore`. It does not disturb a stream.
 
-        If it fails or is cancelled, a file that was at `path` stays as it was.
+        Without `state` the file is small, and its tokens are evaluated again after a restore. If
+        this fails or is cancelled, a file that was at `path` stays as it was.
         """
         target = validate.path("path", path)
-        twin = self._generator.fork()
+        self._generator.check_open()
+        if validate.flag("state", state):
+            twin = self._generator.fork()
+        else:
+            twin = Generator(self._model, self._history.copy(), Slot())
         record = Record(history=twin.history, sampling=self._sampling, priority=self.priority)
         try:
             await twin.catch_up()

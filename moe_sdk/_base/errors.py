@@ -20,6 +20,17 @@ class MemoryBudgetError(MoeError):
 class ContextOverflowError(MoeError):
     """A prompt does not fit in the model's context."""
 
+    def __init__(self, *args: object, tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(*args)
+        self.tokens = tokens
+        """The prompt's tokens. Of one that is far too long, only the first are counted."""
+        self.limit = limit
+        """The context's length."""
+
+
+class InvalidCallError(MoeError, ValueError):
+    """A tool call cannot be run as the model wrote it. Nothing has run."""
+
 
 class SessionBusyError(MoeError):
     """Another task is waiting on the session, or a later call has taken it over."""

@@ -23,6 +23,8 @@ from moe_sdk._base.errors import ModelFileError, MoeError
 # The Hub's cache links each name to a blob, which may link on to a store that repositories share.
 _BLOB = re.compile(r"/(models--[^/]+/blobs/[^/]+|([0-9a-f]{2})/\2[0-9a-f]{62})\Z")
 
+# Those of sentence-transformers.
+MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"
 TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -109,13 +111,16 @@ def _parse(content: bytes) -> Any:
     return value
 
 
-def parse_object(path: Path, content: bytes, values: limits.Limit) -> dict[str, Any]:
+def _parse_json(path: Path, content: bytes, values: limits.Limit) -> Any:
     check_structure(path, content, values)
     try:
-        value = _parse(content)
+        return _parse(content)
     except (ValueError, RecursionError) as error:
         raise ModelFileError(f"{path}: is truncated or is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
+
+
+def parse_object(path: Path, content: bytes, values: limits.Limit) -> dict[str, Any]:
+    if not isinstance(value := _parse_json(path, content, values), dict):
         raise ModelFileError(f"{path}: must hold a JSON object")
     return value
 
@@ -187,6 +192,10 @@ def read_utf8(path: Path, limit: limits.Limit) -> bytes:
         return content.decode(encoding).encode()
     except UnicodeError:
         raise ModelFileError(f"{path}: is truncated or is not UTF-8 text") from None
+
+
+def read_json(path: Path, most: limits.JsonLimits) -> Any:
+    return _parse_json(path, read_utf8(path, most.size), most.values)
 
 
 def read_object(path: Path, most: limits.JsonLimits = limits.SETTINGS) -> dict[str, Any]:

@@ -32,6 +32,8 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.json",
     *files.TEMPLATE_FILES.values(),
+    files.MODULES_FILE,
+    files.POOLING_FILE,
 )
 _POLL_SECONDS = 0.05
 # A model that is in the cache is not worth a long wait for a newer one.

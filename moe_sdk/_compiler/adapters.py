@@ -1,6 +1,7 @@
 """Finds the adapter for a checkpoint and has it describe the model, or the draft head."""
 
 import logging
+import re
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from moe_sdk.ir import Adapter, Config, DraftHead, HeadAdapter, ModelIR
 _log = logging.getLogger(__name__)
 
 _Described = TypeVar("_Described")
+_ENCODER = re.compile(r"bert|mpnet|electra|t5encoder|\A(?:new|gte|gemma-embedding)\Z")
 
 
 def _find_adapter(group: str, checkpoint: Checkpoint, architecture: str) -> Any:
@@ -26,6 +28,11 @@ def _find_adapter(group: str, checkpoint: Checkpoint, architecture: str) -> Any:
         except Exception as error:  # someone else's plugin must not stop the other families
             _log.warning("the adapter %r failed to load", entry.name, exc_info=True)
             broken += f"; the adapter {entry.name!r} failed to load: {error!r}"
+    if _ENCODER.search(architecture):
+        raise UnsupportedModelError(
+            f"{checkpoint.config_file}: {architecture!r:.80} is an encoder, and moe-sdk runs only "
+            "decoder models; for embeddings, choose one of those, or use sentence-transformers"
+        )
     raise UnsupportedModelError(
         f"{checkpoint.config_file}: no adapter handles the architecture "
         f"{architecture!r:.80}; those installed handle {', '.join(sorted(known))}{broken}"

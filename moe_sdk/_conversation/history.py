@@ -4,14 +4,17 @@ Edits touch nothing until they have been tokenized and found to fit. So a cancel
 nothing to undo, and rejecting a prompt is only forgetting its edits.
 """
 
+import math
 from array import array
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import pairwise, takewhile
 from typing import Self
 
+from moe_sdk._base.errors import ContextOverflowError
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._conversation.reply_builder import ReplyBuilder
+from moe_sdk._conversation.overflow import choose_cut, kept_messages, prompt_room, system_messages
+from moe_sdk._conversation.reply_builder import ReplyBuilder, link_calls
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.messages import ChatSettings, Message, is_system
 from moe_sdk._types.reply import Reply
@@ -55,6 +58,8 @@ class Prompt:
     start: "TokenArray | None" = None
     """None if the tokens start with the rendered messages."""
     pieces: "list[str | TokenArray]" = field(default_factory=list)
+    cut: int | None = None
+    """The messages before this one are left out, and more if need be. None if none may be."""
 
     @property
     def is_quick(self) -> bool:
@@ -71,11 +76,38 @@ class Prompt:
         tokenizer._refuse_if_far_too_long(text, context_length)
         return tokenizer._encode_markup(text)
 
-    def tokenize(self, context_length: int, *, find_preamble: bool = False) -> Tokenized:
-        preamble_length = None
+    def _fitted(self, context_length: int, limit: int) -> TokenArray:
+        """Moves the cut if it must."""
+        if self.cut is None:
+            return self._rendered(self.messages, limit)
+        latest: dict[int, TokenArray] = {}
+
+        def count(messages: list[Message]) -> float:
+            try:
+                latest.clear()
+                latest[len(messages)] = tokens = self._rendered(messages, context_length)
+            except ContextOverflowError:
+                return math.inf
+            return len(tokens)
+
+        encode = self.assets.require_tokenizer()._encode_more
+        added = sum(len(encode(each) if isinstance(each, str) else each) for each in self.pieces)
+        room = prompt_room(context_length, self.reply.options.max_tokens) - added
+        self.cut = choose_cut(self.messages, self.cut, room, count)
+        kept = kept_messages(self.messages, self.cut)
+        return latest.get(len(kept)) or self._rendered(kept, limit)
+
+    def tokenize(
+        self, context_length: int, *, find_preamble: bool = False, limit: int = 0
+    ) -> Tokenized:
+        """It gives up on a text with far more tokens than the context and than `limit`."""
+        preamble_length, limit = None, max(limit, context_length)
+        for piece in self.pieces:
+            if isinstance(piece, str):
+                self.assets.require_tokenizer()._refuse_if_far_too_long(piece, limit)
         if self.start is None:
-            tokens = self._rendered(self.messages, context_length)
-            preamble_length = self._system_length(tokens, context_length) if find_preamble else None
+            tokens = self._fitted(context_length, limit)
+            preamble_length = self._system_length(tokens, limit) if find_preamble else None
         else:
             tokens = self.start[:]
         rendered = len(tokens)
@@ -83,7 +115,6 @@ class Prompt:
             starts_text = not tokens
             if isinstance(piece, str):
                 tokenizer = self.assets.require_tokenizer()
-                tokenizer._refuse_if_far_too_long(piece, context_length)
                 tokens.extend(self.assets.start_tokens if starts_text else ())
                 tokens += tokenizer._encode(piece) if starts_text else tokenizer._encode_more(piece)
             else:
@@ -106,10 +137,6 @@ def text_of(assets: TextAssets, piece: "str | TokenArray") -> str:
     return b"".join(map(assets.require_tokenizer()._visible_bytes, piece)).decode(errors="ignore")
 
 
-def system_messages(messages: list[Message]) -> list[Message]:
-    return list(takewhile(is_system, messages))
-
-
 @dataclass(eq=False, kw_only=True, slots=True)
 class History:
     assets: TextAssets
@@ -124,6 +151,9 @@ class History:
     """The settings for the next prompt that is rendered."""
     accepted_settings: ChatSettings = field(default_factory=ChatSettings)
     preamble_length: int = 0
+    drops_oldest: bool = False
+    cut: int = 0
+    """Where the accepted messages that are in the tokens start, after the system's."""
     edits: list[Edit] = field(default_factory=list)
     now: datetime = field(default_factory=datetime.now)
     """Fixed, or a template's date would void the state at midnight."""
@@ -200,15 +230,29 @@ class History:
         """A reply that has begun keeps the prompt that it has."""
         self.settings = settings
         self._render_again_if_outdated()
+        accepted = self.accepted_reply
+        if accepted.tools == settings.tools:  # which may have other functions behind them
+            accepted.set_tools(settings.tools)
+        link_calls(accepted.tool_calls, settings.tools)
         for edit in self.edits:
             if edit.reply is not None and edit.is_chat:
                 edit.reply.set_tools(settings.tools)
 
+    def make_room(self, context_length: int, max_tokens: int | None) -> None:
+        """For a prompt that was tokenized before its reply's `max_tokens` was known."""
+        if self.drops_oldest and len(self.tokens) > prompt_room(context_length, max_tokens):
+            self._render_again()
+
     def _render_again_if_outdated(self) -> None:
-        accepted, is_outdated = self.accepted_reply, self.settings != self.accepted_settings
-        if is_outdated and self.accepted_as_chat and not accepted.parts and not self.edits:
+        if self.settings != self.accepted_settings:
+            self._render_again()
+
+    def _render_again(self) -> None:
+        accepted = self.accepted_reply
+        if self.accepted_as_chat and not accepted.parts and not self.edits:
             self.add_messages([], replace=False)
             self.reply.options, self.reply.tokens_left = accepted.options, accepted.tokens_left
+            self.reply.script_line = accepted.script_line
 
     def add_messages(self, messages: list[Message], *, replace: bool) -> None:
         reply = self._new_reply(is_chat=True)
@@ -254,6 +298,9 @@ class History:
     def prompt(self, edit_count: int) -> Prompt:
         """What the first `edit_count` edits would make."""
         prompt = self._fold(self.edits[:edit_count])
+        if self.drops_oldest:
+            stands = prompt.messages[: self.cut + 1] == self.accepted_messages[: self.cut + 1]
+            prompt.cut = self.cut if stands else 0
         if not prompt.is_chat:
             prompt.start, remainder = self.accepted_reply.without_stop_string(self.tokens)
             prompt.pieces[:0] = [remainder] if remainder else []
@@ -267,7 +314,7 @@ class History:
             if self.accepted_reply.seed is not None:
                 self.earlier_reply = self.accepted_reply
             first_added = tokenized.reply_position
-            self.accepted_settings = prompt.settings
+            self.accepted_settings, self.cut = prompt.settings, prompt.cut or 0
             prompt.reply.begin(tokenized.tokens, first_added)
         if prompt.is_chat and prompt.pieces:
             prompt.reply.extend(tokenized.tokens, first_added)

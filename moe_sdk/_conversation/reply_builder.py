@@ -5,6 +5,7 @@ It changes only when a token is handed to the application, never when the engine
 
 import hashlib
 import secrets
+import time
 from array import array
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
@@ -19,7 +20,7 @@ from moe_sdk._text.markup.protocol import Opening, Parsed, Wanted
 from moe_sdk._text.messages import Message
 from moe_sdk._text.reader import Reader, VisibleText
 from moe_sdk._text.tools import Tool
-from moe_sdk._types.reply import FinishReason, Reply, Token, ToolCall
+from moe_sdk._types.reply import FinishReason, Reply, Token, ToolCall, Usage
 from moe_sdk._types.sampling import Sampling
 
 # A rewind reads at most this many parts again.
@@ -36,6 +37,20 @@ class Insert:
     text: str
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+
+
+@dataclass(kw_only=True, slots=True)
+class Costs:
+    cached_tokens: int = 0
+    first_token_seconds: float = 0.0
+    later_seconds: float = 0.0
+    later_tokens: int = 0
+
+
+def link_calls(calls: tuple[ToolCall, ...], tools: tuple[Tool, ...]) -> None:
+    runs = {tool.name: tool.run for tool in tools}
+    for call in calls:
+        call._set_link(runs.get(call.name) or call._get_link())
 
 
 def _end_position(part: Token | Insert) -> int:
@@ -58,6 +73,10 @@ class ReplyBuilder:
     finish_reason: FinishReason | None = None
     seed: int | None = None
     """None until a stream has been opened on the reply."""
+    costs: Costs = field(default_factory=Costs)
+    script_line: int | None = None
+    """Which of a scripted model's replies this is."""
+    _timed_from: float = 0.0
     _sampling: Sampling = field(default_factory=Sampling)
     _wanted: Wanted | None = None
     _rules: DrawRules | None = None
@@ -128,6 +147,8 @@ class ReplyBuilder:
         if "max_tokens" in changes or self.tokens_left == 0:
             self.tokens_left = self.options.max_tokens
         self.finish_reason = None
+        if self.has_draws or not self._timed_from:
+            self._timed_from = time.perf_counter()
         sampling = self.options.sampling._over(session_sampling)._over(self.assets.sampling)
         if self.seed is None:
             # Small enough to survive JSON in any language.
@@ -137,7 +158,7 @@ class ReplyBuilder:
         self._sampling = replace(sampling, seed=self.seed)
 
     def copy(self) -> Self:
-        """The copy has neither the application's drafter nor its callbacks."""
+        """The copy has what decides the reply, but neither its drafter nor its observers."""
         options = replace(self.options, drafter=None, on_verify=None, on_progress=None)
         return replace(
             self,
@@ -145,6 +166,7 @@ class ReplyBuilder:
             reader=self.reader.copy(),
             visible=replace(self.visible),
             options=options,
+            costs=replace(self.costs),
             _bookmarks=list(self._bookmarks),
         )
 
@@ -179,7 +201,7 @@ class ReplyBuilder:
         def call_id(*key: object) -> str:
             return "call_" + hashlib.blake2b(repr(key).encode(), digest_size=12).hexdigest()
 
-        return tuple(
+        calls = tuple(
             ToolCall(
                 id=call_id(seed, position, index, call.raw),
                 name=call.name,
@@ -188,6 +210,8 @@ class ReplyBuilder:
             )
             for index, call in enumerate(parsed.calls, first)
         )
+        link_calls(calls, self.tools)
+        return calls
 
     def extend(self, tokens: TokenArray, first_position: int) -> None:
         """Adds the application's own tokens from that position on, which no stop string cuts."""
@@ -232,13 +256,40 @@ class ReplyBuilder:
         if first < len(tokens):  # the cut is inside an Insert
             self.extend(tokens, first)
         elif not kept:
-            self.seed = None  # a rewind to the start is a retry
+            self.seed = self.script_line = None  # a rewind to the start is a retry
+            self.costs, self._timed_from = Costs(), 0.0
 
-    def deliver(self, draw: Draw, position: int, context_length: int) -> Token:
+    def _read_tested(self, tokens: list[int]) -> tuple[Parsed, str, bool]:
+        """Also gives the visible text, and whether a stop function ends the reply. If one raises,
+        the tokens are left unread."""
+        tests = self.options.stop_tests
+        before = (self.reader.copy(), replace(self.visible)) if tests else None
+        parsed = self._read(tokens)
+        text = self.visible.feed(parsed.text, self.options.stop_strings)
+        if before is None or not text:
+            return parsed, text, False
+        try:
+            so_far = self.text + text
+            return parsed, text, any(test(so_far) for test in tests)
+        except BaseException:
+            self.reader, self.visible = before
+            raise
+
+    def _count_time(self, cached_tokens: int) -> None:
+        now, costs = time.perf_counter(), self.costs
+        seconds, self._timed_from = now - self._timed_from, now
+        if self.has_draws:
+            costs.later_seconds += seconds
+            costs.later_tokens += 1
+        else:
+            costs.cached_tokens, costs.first_token_seconds = cached_tokens, seconds
+
+    def deliver(self, draw: Draw, position: int, context_length: int, cached_tokens: int) -> Token:
         is_stop = draw.token in self.rules().stop_tokens
         is_full = position + 1 >= context_length
-        parsed = self._read([] if is_stop else [draw.token])
-        text = self.visible.feed(parsed.text, self.options.stop_strings)
+        parsed, text, is_told_to_stop = self._read_tested([] if is_stop else [draw.token])
+        is_stop |= is_told_to_stop
+        self._count_time(cached_tokens)
         is_cut = self.tokens_left == 1 and not self.options.resumable
         if is_stop or is_full or is_cut or self.visible.stopped:
             parsed.text = ""
@@ -306,11 +357,22 @@ class ReplyBuilder:
         return message
 
     def snapshot(self) -> Reply:
-        return Reply(
+        tokens, costs = self.tokens, self.costs
+        usage = Usage(
+            prompt_tokens=tokens[0].position if tokens else self.first_position,
+            cached_tokens=costs.cached_tokens,
+            generated_tokens=len(tokens),
+            first_token_seconds=costs.first_token_seconds,
+            tokens_per_second=costs.later_seconds and costs.later_tokens / costs.later_seconds,
+        )
+        reply: Reply = Reply(
             text=self.text,
             reasoning=self.reasoning,
             tool_calls=self.tool_calls,
-            tokens=tuple(self.tokens),
+            tokens=tuple(tokens),
             seed=self.seed or 0,
             finish_reason=self.finish_reason,
+            usage=usage,
         )
+        reply._set_link(self.options.parse_answer)
+        return reply

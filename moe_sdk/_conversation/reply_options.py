@@ -1,10 +1,11 @@
 """A reply's options, from the keywords of `Session.stream` to the engine's sampling rules."""
 
 import enum
+import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 from moe_sdk._base import validate
 from moe_sdk._base.progress import ProgressCallback
@@ -14,6 +15,7 @@ from moe_sdk._guidance.formats import (
     check_choice,
     checked_choice,
     checked_format,
+    parser_of,
 )
 from moe_sdk._guidance.grammars import check_can_constrain
 from moe_sdk._guidance.guide import Constraints
@@ -23,7 +25,7 @@ from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.markup.protocol import Opening, Wanted
 from moe_sdk._text.tools import Tool
 from moe_sdk._types.drafter import Drafter, Verification
-from moe_sdk._types.sampling import Sampling, checked_sampling
+from moe_sdk._types.sampling import LogitsProcessor, Sampling, checked_sampling
 
 
 class Keep(enum.Enum):
@@ -36,6 +38,8 @@ class Keep(enum.Enum):
 
 
 KEEP: Final = Keep.KEEP
+StopTest: TypeAlias = Callable[[str], object]
+StopLike: TypeAlias = str | StopTest | Iterable[str | int | StopTest]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,10 +50,13 @@ class ReplyOptions:
     sampling: Sampling = field(default_factory=Sampling)
     stop_strings: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
+    stop_tests: tuple[StopTest, ...] = ()
+    logits_processor: LogitsProcessor | None = None
     ignore_eos: bool = False
     resumable: bool = True
     logprobs: int | None = None
     response_format: ResponseFormat | None = None
+    parse_answer: Callable[[str], Any] | None = None
     tool_choice: ToolChoice | None = None
     max_reasoning_tokens: int | None = None
     drafter: Drafter | None = None
@@ -68,15 +75,18 @@ def _stops(model: LoadedModel, stop: object) -> dict[str, Any]:
     strings = tuple(validate.text("stop", item) for item in items if isinstance(item, str))
     if "" in strings:
         raise ValueError("a stop string must not be empty")
-    if strings:
+    tests = tuple(filter(callable, items))
+    if any(map(inspect.iscoroutinefunction, tests)):
+        raise TypeError("a stop function must be a plain one, and not async")
+    if strings or tests:
         model.assets.require_tokenizer()
     last_token = model.plan.vocabulary_size - 1
     tokens = frozenset(
         validate.integer("a stop that is not a string", item, 0, last_token)
         for item in items
-        if not isinstance(item, str)
+        if not (isinstance(item, str) or callable(item))
     )
-    return {"stop_strings": strings, "stop_tokens": tokens}
+    return {"stop_strings": strings, "stop_tokens": tokens, "stop_tests": tests}
 
 
 def _check_drafter(model: LoadedModel, drafter: object) -> None:
@@ -96,14 +106,14 @@ def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
     if "stop" in changes:
         changes |= _stops(model, changes.pop("stop"))
     for name in changes.keys() & {"ignore_eos", "resumable"}:
-        if not isinstance(changes[name], bool | None):
-            raise TypeError(f"{name} must be True or False")
-        changes[name] = getattr(ReplyOptions(), name) if changes[name] is None else changes[name]
+        given = getattr(ReplyOptions(), name) if changes[name] is None else changes[name]
+        changes[name] = validate.flag(name, given)
     if isinstance(logprobs := changes.get("logprobs"), bool):
         changes["logprobs"] = 0 if logprobs else None
     elif logprobs is not None:
         changes["logprobs"] = validate.integer("logprobs", logprobs, 0, MOST_TOP_LOGPROBS)
     if "response_format" in changes:
+        changes["parse_answer"] = parser_of(changes["response_format"])
         changes["response_format"] = checked_format(changes["response_format"])
         if changes["response_format"] is not None:
             check_can_constrain(model.assets)
@@ -118,8 +128,8 @@ def option_changes(model: LoadedModel, **keywords: object) -> dict[str, Any]:
         changes["draft_length"] = None
     elif length is not None:
         changes["draft_length"] = validate.integer("draft_length", length, 0)
-    validate.callback("on_verify", changes.get("on_verify"))
-    validate.callback("on_progress", changes.get("on_progress"))
+    for name in ("logits_processor", "on_verify", "on_progress"):
+        validate.callback(name, changes.get(name))
     return changes
 
 
@@ -189,4 +199,5 @@ def rules_of(
         top_logprobs=options.logprobs,
         stop_tokens=options.stop_tokens | end_tokens,
         constraints=_constraints_of(assets, options, wanted, opening, sampling),
+        processor=options.logits_processor,
     )

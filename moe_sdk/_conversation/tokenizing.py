@@ -11,8 +11,12 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from moe_sdk._base.errors import ContextOverflowError, MoeError
-from moe_sdk._conversation.history import History, Prompt, Tokenized, system_messages
+from moe_sdk._conversation.history import History, Prompt, Tokenized
+from moe_sdk._conversation.overflow import system_messages
 from moe_sdk._loader.resources import LoadedModel
+
+# Tokenizing takes up to 200 times a text's memory.
+_MOST_COUNTED_TOKENS = 1 << 20
 
 
 def _wants_preamble(model: LoadedModel, history: History, prompt: Prompt) -> bool:
@@ -48,7 +52,9 @@ async def _tokenize(
         raise ContextOverflowError(
             f"the prompt has {len(tokens)} tokens, and a context of {context_length} must hold "
             "it and at least one token of the reply; shorten it, or load the model with a "
-            "larger context_length or memory"
+            "larger context_length or memory",
+            tokens=len(tokens),
+            limit=context_length,
         )
     if not tokens:
         raise ValueError("the prompt has no tokens")
@@ -98,3 +104,14 @@ async def accept_edits(model: LoadedModel, history: History, check: Callable[[],
     except (MoeError, ValueError):
         await _reject_edits(model, history, check)
         raise
+
+
+def count_tokens(history: History, context_length: int) -> int:
+    """Uses the history up. It is slow: call it off the loop."""
+    is_outdated = history.settings != history.accepted_settings or not history.tokens
+    if history.is_chat and history.reply.finished and is_outdated:
+        history.add_messages([], replace=False)
+    while history.edit_count:
+        prompt = history.prompt(count := history.edits_to_read_first or history.edit_count)
+        history.accept(count, prompt, prompt.tokenize(context_length, limit=_MOST_COUNTED_TOKENS))
+    return len(history.tokens)

@@ -14,9 +14,12 @@ from moe_sdk._base.errors import ClosedError, MoeError
 from moe_sdk._base.progress import Progress, ProgressCallback, report
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._conversation.history import History
+from moe_sdk._conversation.reply_builder import ReplyBuilder
 from moe_sdk._conversation.tokenizing import accept_edits
+from moe_sdk._generation import readouts
 from moe_sdk._generation.leases import Check, Lease, Leases
 from moe_sdk._generation.speculation import Speculator, Target
+from moe_sdk._generation.steering import Steering
 from moe_sdk._guidance.formats import check_choice
 from moe_sdk._guidance.guide import Guide, make_guide
 from moe_sdk._loader.resources import LoadedModel
@@ -48,6 +51,7 @@ class Generator:
         self._scheduler = model.scheduler
         self._leases = Leases()
         self._request: Request | None = None
+        self._steering: Steering | None = None
         self._meter = PromptMeter(self._evaluable_length())
         self._reported_progress: tuple[int, int] | None = None
         self._closed = False
@@ -56,6 +60,10 @@ class Generator:
         self._scheduler.cache.dropped.append(self.slot)
 
     # The session's lifetime, and who may use it.
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed and self.model.native.is_open
 
     def check_open(self) -> None:
         if self._closed:
@@ -73,19 +81,28 @@ class Generator:
         return lease
 
     def stop(self, lease: Lease | None = None) -> None:
-        """Ends the current lease. If one is given, it does so only if that is the current one."""
-        if self.model.native.engine.is_inherited:
-            return
-        if lease is None or self._leases.is_current(lease):
-            self._leases.end_current()
-            self._pause()
+        """Ends that lease, or the current one, unless a later one has come. For any thread."""
+        engine, lease = self.model.native.engine, lease or self._leases.current
+
+        def end() -> None:
+            if lease is not None and self._leases.is_current(lease):
+                self._leases.end_current()
+                self._pause()
+
+        if not engine.is_inherited:
+            engine.loop.run_or_post(end)
 
     def close(self) -> None:
-        self._closed = True
-        if not self.model.native.engine.is_inherited:
+        """For any thread."""
+
+        def release() -> None:
             self._leases.revoke()
             self._drop_request()
             self._scheduler.cache.close(self.slot)
+
+        self._closed = True
+        if not self.model.native.engine.is_inherited:
+            self.model.native.engine.loop.run_or_post(release)
 
     def discard(self) -> None:
         """Closes the session, and keeps none of its state for others."""
@@ -106,7 +123,7 @@ class Generator:
         if length < len(self.history.tokens):
             self._drop_request()
             done = min(self._meter.done, length)
-            self._meter = PromptMeter(done, done)
+            self._meter = PromptMeter(done, done, reused=done)
         self.history.rewind(length)
 
     # What the session's awaited calls do.
@@ -148,7 +165,7 @@ class Generator:
                 if reply.options.drafter is not None:
                     await self._draft(request, check)
                 self._set_limit(request, wants_token=True)
-                await self._wait_for(request, check, reply.options.on_progress)
+                await self._wait_for_draws(request, check)
                 token = self._deliver(request, lease)
                 if not lease.ended:
                     self._set_limit(request, wants_token=False)
@@ -179,6 +196,17 @@ class Generator:
         accepted = sum(token.drafted for token in tokens)
         return Verification(proposed=ids, accepted=accepted, tokens=tuple(tokens))
 
+    async def score(self, candidates: readouts.Texts) -> list[float]:
+        """For a fork, which it changes."""
+        history = self.history
+        if history.is_chat and history.reply.finished:
+            history.add_messages([], replace=False)
+        elif not (history.is_chat or history.edits):
+            history.append(history.tokens[:0])  # which cuts a stop string off
+        while history.edit_count:
+            await accept_edits(self.model, history, self.model.native.check_open)
+        return await readouts.scores(self.model, history, self.slot, candidates)
+
     async def catch_up(self) -> None:
         """Before a save: evaluates the last few tokens again if their checkpoint has gone."""
         if not self.model.plan.checkpoint_tokens:
@@ -205,7 +233,7 @@ class Generator:
                 await self.model.grammars.compiled(constraints.wanted, is_chat=reply.starts_message)
         except (MoeError, ValueError):
             check()
-            lease.ended = True
+            self._refuse(lease, reply)
             if not reply.has_draws:
                 reply.set_options({"response_format": None, "tool_choice": None})
             if lease.prompt_edit is not None:
@@ -219,13 +247,19 @@ class Generator:
             await anyio.lowlevel.checkpoint()
             check()
         while self.history.edit_count:
+            reply = self.history.reply
             try:
                 await accept_edits(self.model, self.history, check)
             except (MoeError, ValueError):
-                lease.ended = True  # or the stream would go on with the reply before that prompt
+                self._refuse(lease, reply)
                 raise
             self._drop_request()
             self._meter, self._reported_progress = PromptMeter(len(self.history.tokens)), None
+
+    def _refuse(self, lease: Lease, reply: ReplyBuilder) -> None:
+        lease.ended = True  # or the stream would go on with the reply before that prompt
+        if self.model.script is not None and not reply.has_draws:
+            self.model.script.give_back(reply)
 
     def _evaluable_length(self) -> int:
         """A drawn token is evaluated only when the next is wanted."""
@@ -263,6 +297,8 @@ class Generator:
             preamble_length=self.history.preamble_length,
             rules=rules,
         )
+        if rules is not None and rules.processor is not None:
+            self._steering = Steering(self.model, self._request, rules)
         return self._request
 
     async def _guide(self, tokens: TokenArray, check: Check) -> Guide | None:
@@ -289,6 +325,13 @@ class Generator:
         if guide is not None:
             guide.is_resting = functools.partial(_is_resting, weakref.ref(request), self._leases)
         request.guide = guide
+        if (script := self.model.script) is not None:
+            drawn = [token.id for token in reply.tokens] + [draw.token for draw in request.draws]
+            try:
+                request.guide = script.guide(reply, drawn, guide)
+            except MoeError:
+                self._drop_request()
+                raise
         return request
 
     def _room(self) -> int:
@@ -299,9 +342,24 @@ class Generator:
 
     def _set_limit(self, request: Request, *, wants_token: bool) -> None:
         request.drafting = self.speculator.drafts_now(self.history.reply.options)
+        if self._steering is not None:
+            if not (wants_token or request.drafting or request.draws):
+                self._steering.evaluate(start=True)
+            return
         ahead = int(wants_token) if request.drafting else RUN_AHEAD_TOKENS
         limit = len(self.history.tokens) + min(ahead, self._room()) - 1
         self._scheduler.set_limit(request, limit, start=not wants_token)
+
+    async def _wait_for_draws(self, request: Request, check: Check, count: int = 1) -> None:
+        on_progress = self.history.reply.options.on_progress
+        if (steering := self._steering) is None:
+            return await self._wait_for(request, check, on_progress, count)
+        while len(request.draws) < count and not request.ended:
+            steering.evaluate(start=False)
+            await self._wait_for(steering.evaluation, check, on_progress)
+            await steering.draw(check)
+        self.model.native.check_open()
+        return None
 
     async def _wait_for(
         self, request: Request, check: Check, on_progress: ProgressCallback | None, draws: int = 1
@@ -324,8 +382,10 @@ class Generator:
             raise request.error
 
     def _deliver(self, request: Request, lease: Lease) -> Token:
-        history, draw = self.history, request.draws.popleft()
-        token = history.reply.deliver(draw, len(history.tokens), self.model.plan.context_length)
+        history, draw, position = self.history, request.draws[0], len(self.history.tokens)
+        cached = min(self._meter.reused, position)
+        token = history.reply.deliver(draw, position, self.model.plan.context_length, cached)
+        request.draws.popleft()  # only now, since a stop function may have raised
         history.tokens.append(token.id)
         self.generated_tokens += 1
         self.speculator.on_token(draw, token, history.reply.options)
@@ -337,14 +397,16 @@ class Generator:
         return token
 
     def _pause(self) -> None:
-        if self._request is not None:
-            self._scheduler.pause(self._request)
+        if (request := self._steering.evaluation if self._steering else self._request) is not None:
+            self._scheduler.pause(request)
 
     def _drop_request(self) -> None:
+        if self._steering is not None:
+            self._scheduler.abandon(self._steering.evaluation)
         if self._request is not None:
             self._scheduler.abandon(self._request)
             self.speculator.forget()
-        self._request = None
+        self._request = self._steering = None
 
     # Drafts.
 
@@ -359,7 +421,7 @@ class Generator:
             trial = await self.speculator.trial_draft(*arguments)
             check()
             self.speculator.compare(trial)
-        elif not request.draws:
+        elif not (request.draws or (self._steering and self._steering.has_logits)):
             drafts = await self.speculator.draft(*arguments)
             check()
             request.drafts = () if request.draws else drafts
@@ -372,8 +434,9 @@ class Generator:
                 if request.ended and request.error is None:
                     return count
                 request.drafts = ids[count : min(count + MOST_DRAFT_TOKENS, room - 1)]
-                self._scheduler.set_limit(request, len(request.tokens))
-                await self._wait_for(request, check, None, draws=count + 1)
+                if self._steering is None:
+                    self._scheduler.set_limit(request, len(request.tokens))
+                await self._wait_for_draws(request, check, count + 1)
             count += 1
             if count in (room, len(ids) + 1) or request.draws[count - 1].token != ids[count - 1]:
                 return count

@@ -58,6 +58,10 @@ class Leases:
     def is_awaited(self) -> bool:
         return self._wait is not None
 
+    @property
+    def current(self) -> Lease | None:
+        return self._current
+
     def is_current(self, lease: Lease) -> bool:
         return lease is self._current
 

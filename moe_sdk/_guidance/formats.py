@@ -1,20 +1,27 @@
 """The `response_format` and `tool_choice` keywords, checked."""
 
+import functools
 import inspect
 import logging
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from types import UnionType
+from typing import Any, Literal, TypeAlias, get_origin
+
+from typing_extensions import TypeForm
 
 from moe_sdk._base import validate
 from moe_sdk._base.json_values import Json, copied_json
 from moe_sdk._text.markup.protocol import Wanted
 from moe_sdk._text.schemas import mapped, without
 from moe_sdk._text.tools import Tool, ToolLike, function_name
+from moe_sdk._types.reply import Answer_co
 
-FormatLike: TypeAlias = Mapping[str, Any] | type[Any] | str | re.Pattern[str]
+FormatLike: TypeAlias = (
+    "type[Answer_co] | TypeForm[Answer_co] | UnionType | Mapping[str, Any] | str | re.Pattern[str]"
+)
 ChoiceLike: TypeAlias = str | ToolLike
 
 ResponseFormat: TypeAlias = Json | str
@@ -64,9 +71,30 @@ def _from_dict(given: Json) -> Json | None:
     return None if kind == "text" else given
 
 
+def _is_type(given: object) -> bool:
+    is_alias = type(given).__name__ in ("NewType", "TypeAliasType", "TypeAdapter")
+    return isinstance(given, type) or get_origin(given) is not None or is_alias
+
+
+def _adapter(given: Any) -> Any:
+    import pydantic  # slow to import
+
+    return given if isinstance(given, pydantic.TypeAdapter) else pydantic.TypeAdapter(given)
+
+
+def parser_of(given: Any) -> Callable[[str], Any] | None:
+    """What makes an instance of a `response_format` from an answer, if it is a type."""
+    return (
+        functools.cache(lambda text: _adapter(given).validate_json(text))
+        if _is_type(given)
+        else None
+    )
+
+
 def _from_type(given: Any) -> Json:
     """The schema of what the type accepts, which can say more and less than pydantic's own."""
-    from pydantic.json_schema import GenerateJsonSchema  # slow to import
+    from pydantic import PydanticUserError
+    from pydantic.json_schema import GenerateJsonSchema
 
     class Accepted(GenerateJsonSchema):
         def dict_schema(self, schema: Any) -> Json:
@@ -90,8 +118,14 @@ def _from_type(given: Any) -> Json:
             schema = without(schema, "oneOf") | {"anyOf": schema["oneOf"]}
         return schema if schema.get("minItems", 0) > 1 else without(schema, "uniqueItems")
 
-    takes_generator = "schema_generator" in inspect.signature(given.model_json_schema).parameters
-    schema = given.model_json_schema(**{"schema_generator": Accepted} if takes_generator else {})
+    try:
+        describe = getattr(given, "model_json_schema", None) if isinstance(given, type) else None
+        describe = describe or _adapter(given).json_schema
+        takes_generator = "schema_generator" in inspect.signature(describe).parameters
+        schema = describe(**{"schema_generator": Accepted} if takes_generator else {})
+    except (PydanticUserError, NameError) as error:
+        cause = str(error).partition("\n")[0]
+        raise TypeError(f"{given!r:.80} cannot be a response_format: {cause}") from error
     return copied_json("response_format", mapped(schema, relaxed))
 
 
@@ -115,10 +149,10 @@ def checked_format(given: object) -> ResponseFormat | None:
         return _from_pattern(given)
     if isinstance(given, Mapping):
         return _from_dict(copied_json("response_format", given))
-    if isinstance(given, type) and hasattr(given, "model_json_schema"):
+    if _is_type(given):
         return _from_type(given)
     raise TypeError(
-        "response_format must be a JSON schema, a Pydantic model's class or a regular expression, "
+        "response_format must be a JSON schema, a type or a regular expression, "
         f"not {type(given).__name__}"
     )
 

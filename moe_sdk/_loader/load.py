@@ -269,4 +269,6 @@ async def _load(
         plan=plan,
         why_no_head=planned.compiled.program.why_no_head,
         experts_by_layer=counts,
+        source=options.source,
+        hidden_size=planned.compiled.program.model.hidden_size,
     )

@@ -1,6 +1,7 @@
 """What the sessions of a loaded model share."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from moe_sdk._base.errors import ClosedError
 from moe_sdk._guidance.grammars import Grammars
@@ -9,11 +10,26 @@ from moe_sdk._native.model import NativeModel
 from moe_sdk._planner.plan import Plan
 from moe_sdk._scheduler.expert_prefetch import ExpertPrefetcher
 from moe_sdk._scheduler.memory import Memory
+from moe_sdk._scheduler.request import MaskSource
 from moe_sdk._scheduler.scheduler import Scheduler
 from moe_sdk._text.assets import TextAssets
+from moe_sdk._types.load_options import Source
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+class Script(Protocol):
+    """Dictates a model's replies, for tests."""
+
+    def assign(self, reply: Any) -> None:
+        """Gives a reply the next line, unless it has one."""
+
+    def give_back(self, reply: Any) -> None:
+        """For a reply whose prompt was refused."""
+
+    def guide(self, reply: Any, drawn: list[int], guide: MaskSource | None) -> MaskSource:
+        """For a reply that has drawn these tokens, and that `guide` would guide."""
+
+
+@dataclass(kw_only=True, eq=False)
 class LoadedModel:
     native: NativeModel
     memory: Memory
@@ -26,6 +42,9 @@ class LoadedModel:
     why_no_head: str
     experts_by_layer: tuple[int, ...]
     """How many Experts each layer has."""
+    hidden_size: int
+    source: Source
+    script: Script | None = None
 
     def close(self) -> None:
         if self.native.engine.is_inherited:

@@ -13,6 +13,7 @@ import anyio
 from moe_sdk._base import hardware
 from moe_sdk._base.concurrency import Signal
 from moe_sdk._base.errors import BackendError, ClosedError
+from moe_sdk._base.loops import Loop
 from moe_sdk._native.binding import call, create, error_from, ffi, lib
 from moe_sdk._native.protocol import (
     Checkpoints,
@@ -44,7 +45,7 @@ def default_threads() -> int:
     return min(usable, int(fast[0]) or usable)
 
 
-def _draw(raw: "_Event") -> Draw:
+def draw_of(raw: "_Event") -> Draw:
     top = tuple((choice.token, choice.logprob) for choice in raw.top[0 : raw.top_count])
     return Draw(raw.chosen.token, raw.chosen.logprob, top)
 
@@ -56,13 +57,13 @@ def _typed(raw: "_Event") -> Event:
         case lib.MOE_EVENT_PROGRESS:
             return Progressed(raw.count)
         case lib.MOE_EVENT_DRAFTED:
-            return Drafted(raw.entry, _draw(raw))
+            return Drafted(raw.entry, draw_of(raw))
         case lib.MOE_EVENT_FAILED:
             return Failed(None if raw.entry < 0 else raw.entry, error_from(raw.status, raw.message))
     checkpoints = Checkpoints(raw.checkpoints.all_from, tuple(raw.checkpoints.others))
     if raw.kind == lib.MOE_EVENT_LEFT:
         return Left(raw.entry, raw.count, checkpoints, raw.paged_length)
-    draw = None if raw.chosen.token < 0 else _draw(raw)
+    draw = None if raw.chosen.token < 0 else draw_of(raw)
     return Evaluated(raw.entry, raw.count, checkpoints, raw.paged_length, draw, raw.seconds)
 
 
@@ -100,14 +101,14 @@ class Ticket:
 
 
 class Engine:
-    def __init__(self, *, threads: int, memory_bytes: int, isa: str | None) -> None:
+    def __init__(self, *, loop: Loop, threads: int, memory_bytes: int, isa: str | None) -> None:
         usable = instruction_sets()
         if isa is not None and isa not in usable:
             raise BackendError(f"isa={isa!r} cannot run on this CPU; choose from {usable}")
         self.isa = isa or usable[0]
         self.threads = threads
         self.memory_bytes = memory_bytes
-        self._process = os.getpid()
+        self.loop = loop
         self._handlers: dict[int, EventHandler] = {}
         self._after_events: dict[Callable[[], None], None] = {}
         self._tickets = itertools.count()
@@ -129,7 +130,7 @@ class Engine:
     @property
     def is_inherited(self) -> bool:
         """This process is a fork, which has the core's locks but none of its threads."""
-        return self._process != os.getpid()
+        return self.loop.process != os.getpid()
 
     @property
     def is_open(self) -> bool:
@@ -140,6 +141,7 @@ class Engine:
             raise ClosedError("the Runtime is closed; use it inside its `async with`")
         if self.is_inherited:
             raise ClosedError("a Runtime does not survive fork(); open a new one in this process")
+        self.loop.refuse_others()
 
     @property
     def handle(self) -> Any:

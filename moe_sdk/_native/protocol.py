@@ -35,6 +35,8 @@ class DrawRules:
     stop_tokens: frozenset[int]
     constraints: object = None
     """What the masks enforce. The core ignores it; it makes rules with other masks unequal."""
+    processor: object = None
+    """With one, the host draws."""
 
 
 @dataclass(slots=True)
@@ -83,6 +85,18 @@ class Growth:
     marks: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    """An array that gets a row for each of the last tokens; see `moe_output`."""
+
+    rows: NDArray[np.float32]
+    kind: Literal["logits", "hidden", "logprob"] = "logits"
+    targets: "TokenArray | None" = None
+
+    def part(self, first: int, end: int) -> "Outputs":
+        return Outputs(self.rows[first:end], self.kind, self.targets and self.targets[first:end])
+
+
 @dataclass(kw_only=True, slots=True)
 class Entry:
     """One sequence's part of a step; see `moe_entry`."""
@@ -97,7 +111,7 @@ class Entry:
     marks: tuple[int, ...]
     rules: DrawRules | None
     masks: Sequence[bytearray]
-    logits: NDArray[np.float32] | None
+    outputs: Outputs | None
 
 
 @dataclass(slots=True)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._native.binding import ffi, lib
-from moe_sdk._native.engine import Engine
+from moe_sdk._native.binding import call, ffi, lib
+from moe_sdk._native.engine import Engine, draw_of
 from moe_sdk._native.protocol import (
     MOST_DRAFT_TOKENS,
     Drafted,
@@ -23,6 +23,11 @@ from moe_sdk._native.protocol import (
 from moe_sdk._types.sampling import Sampling
 
 _KINDS = {"once": lib.MOE_STEP_ONCE, "repeat": lib.MOE_STEP_REPEAT, "long": lib.MOE_STEP_LONG}
+_OUTPUTS = {
+    "logits": lib.MOE_OUTPUT_LOGITS,
+    "hidden": lib.MOE_OUTPUT_HIDDEN,
+    "logprob": lib.MOE_OUTPUT_LOGPROB,
+}
 _SAMPLING_FIELDS = [field.name for field in dataclasses.fields(Sampling)]
 
 
@@ -61,9 +66,35 @@ def _entry_fields(entry: Entry, kept: list[Any]) -> dict[str, Any]:
         fields["sampling"] = ffi.new("moe_sampling *", kept[-1])
         if entry.masks:
             fields["masks"] = ffi.from_buffer("uint32_t[]", b"".join(entry.masks))
-    if (rows := entry.logits) is not None and len(rows):
+    if (outputs := entry.outputs) is not None and len(rows := outputs.rows):
         fields |= {"logits": ffi.from_buffer("float[]", rows), "logit_rows": len(rows)}
+        fields["output"] = _OUTPUTS[outputs.kind]
+        if outputs.targets is not None:
+            fields["targets"] = ffi.from_buffer("int32_t[]", outputs.targets)
     return fields
+
+
+def draw(
+    isa: str,
+    logits: NDArray[np.float32],
+    scores: NDArray[np.float32],
+    rules: DrawRules,
+    tokens: TokenArray,
+    mask: bytearray | None,
+) -> Draw:
+    """The token after `tokens`, as a step would draw it if its logits were `scores`."""
+    fields, drawn = _sampling_fields(rules), ffi.new("moe_event *")
+    call(
+        lib.moe_draw,
+        isa.encode(),
+        *(ffi.from_buffer("float[]", each) for each in (logits, scores)),
+        ffi.new("moe_sampling *", fields),
+        ffi.from_buffer("int32_t[]", tokens[:]),
+        len(tokens),
+        ffi.NULL if mask is None else ffi.from_buffer("uint32_t[]", mask),
+        drawn,
+    )
+    return draw_of(drawn)
 
 
 class Step:

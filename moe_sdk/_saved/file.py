@@ -102,6 +102,7 @@ class Saved:
     """A saved session, of which everything but the state has been read and checked."""
 
     path: Path
+    has_same_weights: bool
     tokens: TokenArray
     record: bytes
     outline: TokenArray
@@ -148,7 +149,7 @@ def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Any],
     return metadata, [tensors[name] for name in _TYPES]
 
 
-def read(path: Path, identity: Identity) -> Saved:
+def read(path: Path, identity: Identity, *, strict: bool = True) -> Saved:
     with files.opened(path, SnapshotError) as (file, size):
         stamp = _stamp(file)
         metadata, tensors = _read_header(path, file, size)
@@ -159,17 +160,19 @@ def read(path: Path, identity: Identity) -> Saved:
             small.append(file.read(tensor.size_bytes))
     if metadata.get("sha256") != _signature(metadata, small):
         raise damaged(path)
-    if metadata["weights"] != identity.weights:
+    has_same_weights = metadata["weights"] == identity.weights
+    if strict and not has_same_weights:
         raise SnapshotError(
             f"{path}: was saved with another model, or another quantization of this one; load "
-            "that to restore it"
+            "that, or restore its history alone with strict=False"
         )
     _check_record(path, small[2])
-    if small[1] and metadata["state_key"] != identity.state:
+    if small[1] and not (has_same_weights and metadata["state_key"] == identity.state):
         _log.info("%s: its state is of another build or other settings, and is rebuilt", path)
         small[1] = b""
     return Saved(
         path=path,
+        has_same_weights=has_same_weights,
         tokens=array("i", small[0]),
         outline=array("i", small[1]),
         record=small[2],

@@ -16,11 +16,17 @@ from moe_sdk._base import validate
 from moe_sdk._base.json_values import object_from_json
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._conversation.history import Edit, History, text_of
-from moe_sdk._conversation.reply_builder import Insert, ReplyBuilder
+from moe_sdk._conversation.reply_builder import Costs, Insert, ReplyBuilder, link_calls
 from moe_sdk._conversation.reply_options import ReplyOptions, option_changes
 from moe_sdk._guidance.formats import ToolChoice
 from moe_sdk._loader.resources import LoadedModel
-from moe_sdk._text.messages import ChatSettings, checked_message, checked_reasoning
+from moe_sdk._text.assets import TextAssets
+from moe_sdk._text.messages import (
+    ChatSettings,
+    checked_message,
+    checked_reasoning,
+    checked_variables,
+)
 from moe_sdk._text.reader import VisibleText
 from moe_sdk._text.tools import Tool, checked_tools
 from moe_sdk._types.reply import FinishReason, Token, ToolCall
@@ -108,10 +114,11 @@ def _reply(reply: ReplyBuilder | None) -> _Json | None:
         "response_format": options.response_format,
         "tool_choice": _choice(options.tool_choice),
         "max_reasoning_tokens": options.max_reasoning_tokens,
+        "costs": reply.costs,
     }
 
 
-def _edit(edit: Edit) -> _Json:
+def _edit(assets: TextAssets, edit: Edit) -> _Json:
     piece = edit.appended
     return {
         "is_chat": edit.is_chat,
@@ -119,11 +126,13 @@ def _edit(edit: Edit) -> _Json:
         "messages": edit.messages,
         "replaces_messages": edit.replaces_messages,
         "appended": piece.tolist() if isinstance(piece, array) else piece,
+        "text": text_of(assets, piece) if isinstance(piece, array) and assets.tokenizer else None,
     }
 
 
 def encode(record: Record) -> bytes:
-    history = record.history
+    history, assets = record.history, record.history.assets
+    has_raw_text = history.is_chat is False and assets.tokenizer is not None
     return orjson.dumps(
         {
             "sampling": _sampling(record.sampling),
@@ -137,7 +146,13 @@ def encode(record: Record) -> bytes:
             "preamble_length": history.preamble_length,
             "reply": _reply(history.accepted_reply),
             "earlier_reply": _reply(history.earlier_reply),
-            "edits": [_edit(edit) for edit in history.edits],
+            "edits": [_edit(assets, edit) for edit in history.edits],
+            "template_variables": history.settings.variables,
+            "rendered_variables": history.accepted_settings.variables,
+            "drops_oldest": history.drops_oldest,
+            "cut": history.cut,
+            "text_digest": assets.digest(is_chat=bool(history.is_chat)),
+            "raw_text": text_of(assets, history.tokens) if has_raw_text else None,
         }
     )
 
@@ -206,6 +221,12 @@ class _Reader:
             tokens_left=None if fields["tokens_left"] is None else _count(fields["tokens_left"]),
             options=ReplyOptions(**option_changes(self._model, **keywords)),
         )
+        costs = fields.get("costs", {})
+        reply.costs = Costs(
+            **{name: _count(costs.get(name, 0)) for name in ("cached_tokens", "later_tokens")},
+            first_token_seconds=float(costs.get("first_token_seconds", 0)),
+            later_seconds=float(costs.get("later_seconds", 0)),
+        )
         parts = [self.part(part) for part in fields["parts"]]
         if tokens is None:
             reply.parts = parts
@@ -215,6 +236,7 @@ class _Reader:
         held = validate.text("held", fields["held"])
         reply.visible = VisibleText(held, stopped=bool(fields["met_stop_string"]))
         reply.reader.pending = bytes.fromhex(fields["pending"])
+        link_calls(reply.tool_calls, reply.tools)
         return reply
 
     def edit(self, fields: _Json) -> Edit:
@@ -232,10 +254,9 @@ class _Reader:
         )
 
 
-def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
+def decode(model: LoadedModel, fields: _Json, tokens: TokenArray) -> Record:
     """Unsound content raises LookupError, TypeError or ValueError."""
-    fields, reader = orjson.loads(content), _Reader(model)
-    earlier = fields["earlier_reply"]
+    reader, earlier = _Reader(model), fields["earlier_reply"]
     tokens = validate.token_ids("tokens", tokens, model.plan.vocabulary_size)
     history = History(
         assets=model.assets,
@@ -243,7 +264,10 @@ def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
         settings=ChatSettings(
             tools=checked_tools(fields.get("tools")),
             reasoning=checked_reasoning(fields.get("reasoning")),
+            variables=checked_variables(fields.get("template_variables")),
         ),
+        drops_oldest=bool(fields.get("drops_oldest")),
+        cut=validate.integer("cut", fields.get("cut", 0), 0, max(len(fields["messages"]) - 1, 0)),
         now=datetime.fromisoformat(fields["now"]),
         accepted_as_chat=None if fields["is_chat"] is None else bool(fields["is_chat"]),
         accepted_messages=[checked_message(message) for message in fields["messages"]],
@@ -255,6 +279,7 @@ def decode(model: LoadedModel, content: bytes, tokens: TokenArray) -> Record:
     history.accepted_settings = ChatSettings(
         tools=history.accepted_reply.tools,
         reasoning=checked_reasoning(fields.get("rendered_reasoning")),
+        variables=checked_variables(fields.get("rendered_variables")),
     )
     return Record(
         history=history,

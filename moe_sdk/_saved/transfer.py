@@ -1,5 +1,6 @@
 """Saves and restores sessions, with the files' reads and writes on a worker thread."""
 
+import dataclasses
 import logging
 import threading
 from collections.abc import Callable
@@ -8,12 +9,14 @@ from pathlib import Path
 from typing import TypeVar
 
 import anyio.to_thread
+import orjson
 
 from moe_sdk._base.errors import ClosedError, ContextOverflowError, MemoryBudgetError
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native import image as images
 from moe_sdk._native.image import Image
 from moe_sdk._saved import file
+from moe_sdk._saved.other_models import from_text, has_same_tokens
 from moe_sdk._saved.record import Record, decode, encode
 from moe_sdk._scheduler.request import Slot
 from moe_sdk._scheduler.sequence import Sequence
@@ -55,18 +58,33 @@ async def save(model: LoadedModel, record: Record, slot: Slot, path: Path) -> No
         await _off_loop(write)
 
 
-def _read(model: LoadedModel, path: Path) -> tuple[file.Saved, Record]:
-    saved = file.read(path, model.identity)
+def _decoded(model: LoadedModel, saved: file.Saved, *, strict: bool) -> Record:
+    fields, limit = orjson.loads(saved.record), model.plan.context_length
+    if saved.has_same_weights or has_same_tokens(model, fields):
+        record = decode(model, fields, saved.tokens)
+        needed = len(saved.tokens) + (not record.history.accepted_reply.finished)
+        if needed <= limit:
+            return record
+        if strict or not record.history.is_chat:
+            raise ContextOverflowError(
+                f"{saved.path}: needs a context of {needed} tokens, and the model has one of "
+                f"{limit}; load it with a larger context_length or memory"
+                + ", or restore it with strict=False"
+                * bool(record.history.is_chat),
+                tokens=needed,
+                limit=limit,
+            )
+    return from_text(model, saved.path, orjson.loads(saved.record))
+
+
+def _read(model: LoadedModel, path: Path, *, strict: bool) -> tuple[file.Saved, Record]:
+    saved = file.read(path, model.identity, strict=strict)
     try:
-        record = decode(model, saved.record, saved.tokens)
-    except (LookupError, TypeError, ValueError) as error:
+        record = _decoded(model, saved, strict=strict)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise file.damaged(path) from error
-    needed = len(saved.tokens) + (not record.history.accepted_reply.finished)
-    if needed > model.plan.context_length:
-        raise ContextOverflowError(
-            f"{path}: needs a context of {needed} tokens, and the model has one of "
-            f"{model.plan.context_length}; load it with a larger context_length or memory"
-        )
+    if record.history.tokens != saved.tokens:
+        saved = dataclasses.replace(saved, outline=saved.outline[:0])
     return saved, record
 
 
@@ -89,9 +107,9 @@ async def _memory_for(
     return image
 
 
-async def restore(model: LoadedModel, path: Path, slot: Slot) -> Record:
+async def restore(model: LoadedModel, path: Path, slot: Slot, *, strict: bool) -> Record:
     """Gives the slot the file's state, if it can."""
-    saved, record = await _off_loop(lambda _: _read(model, path))
+    saved, record = await _off_loop(lambda _: _read(model, path, strict=strict))
     cache = model.scheduler.cache
     cache.collect()
     # No other session may see it until it is whole, and known to be sound.

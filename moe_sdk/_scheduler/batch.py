@@ -27,10 +27,10 @@ class _Member:
 
 
 def _entry(request: Request, sequence: Sequence, count: int) -> Entry:
-    first, end, logits = request.position, request.position + count, request.logits
-    if logits is not None:
-        start = len(request.tokens) - len(logits)
-        logits = logits[max(first - start, 0) : max(end - start, 0)]
+    first, end, outputs = request.position, request.position + count, request.outputs
+    if outputs is not None:
+        start = len(request.tokens) - len(outputs.rows)
+        outputs = outputs.part(max(first - start, 0), max(end - start, 0))
     return Entry(
         sequence=sequence.handle,
         first_position=first,
@@ -42,7 +42,7 @@ def _entry(request: Request, sequence: Sequence, count: int) -> Entry:
         marks=request.marks,
         rules=request.rules if end == len(request.tokens) else None,
         masks=request.masks,
-        logits=logits,
+        outputs=outputs,
     )
 
 
@@ -96,7 +96,7 @@ class Batch:
             draw.drafted = draw.token == token
         if event.length == first + len(draws):
             draws[0].proposed, draws[0].seconds = member.drafts, event.seconds
-        member.accepted, member.drafts = [], ()
+        member.accepted, member.drafts, request.pass_seconds = [], (), event.seconds
         request.advance(first, event.length, draws, now)
         self._cache.record(sequence, event, request.tokens)
         return draws

@@ -22,7 +22,7 @@ class Followers:
         """A leader that spares the request enough, and how many tokens they have in common."""
         if not (request.slot.shares_prefixes and request.may_reuse):
             return None
-        tokens = request.tokens
+        tokens = request.reusable_tokens
         own = Match.of(request.slot.sequence, tokens).usable
         for side in self._leaders.neighbours(tokens):
             leader = next((each for each in side if self._may_lead(each, request)), None)

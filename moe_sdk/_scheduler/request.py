@@ -10,12 +10,9 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from moe_sdk._base.concurrency import Signal
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._native.protocol import Draw, DrawRules, StateBytes
+from moe_sdk._native.protocol import Draw, DrawRules, Outputs, StateBytes
 from moe_sdk._scheduler.sequence import Sequence
 
 # A reply that nobody has read for this long is idle, and its memory can go to others.
@@ -29,8 +26,9 @@ _arrivals = itertools.count()
 class MaskSource(Protocol):
     """Says which tokens a request may draw. It follows the tokens that ran ahead too."""
 
-    is_released: bool
-    """Its owner must replace it before the request runs again."""
+    @property
+    def is_released(self) -> bool:
+        """Its owner must replace it before the request runs again."""
 
     @property
     def is_done(self) -> bool: ...
@@ -61,6 +59,7 @@ class PromptMeter:
 
     length: int
     done: int = 0
+    reused: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -76,8 +75,7 @@ class Request:
     rules: DrawRules | None = None
     """None if nothing is to be drawn."""
     guide: MaskSource | None = None
-    logits: NDArray[np.float32] | None = None
-    """Filled with the rows of the last tokens."""
+    outputs: Outputs | None = None
     optional: bool = False
     """It fails rather than wait for memory or take it from an open session."""
     drafting: bool = False
@@ -85,6 +83,8 @@ class Request:
     drafts: tuple[int, ...] = ()
     """They follow the tokens, and are dropped unless the request is decoding."""
     reports_progress: bool = False
+    is_steered: bool = False
+    """Its owner draws from its logits and has it `go_on`, so it keeps its memory when it ends."""
 
     # The owner reads these, and `changed` wakes it.
     draws: deque[Draw] = field(default_factory=deque)
@@ -94,6 +94,7 @@ class Request:
     """It has run since its session last lost its state."""
     ended: bool = False
     error: Exception | None = None
+    pass_seconds: float = 0
     changed: Signal = field(default_factory=Signal)
 
     # The rest is the scheduler's own.
@@ -118,13 +119,15 @@ class Request:
     idle_at: float = 0
     _arrival: int = 0
     _reruns_last: bool = False
+    _evaluated_length: int = 0
 
     @property
     def is_runnable(self) -> bool:
         return not self.ended and len(self.tokens) <= self.length_limit
 
     def is_active(self, now: float) -> bool:
-        return self.is_runnable or (not self.ended and self.length_limit > 0 and now < self.idle_at)
+        will_go_on = (self.is_steered or not self.ended) and self.length_limit > 0
+        return self.is_runnable or (will_go_on and now < self.idle_at)
 
     @property
     def rank(self) -> Rank:
@@ -148,6 +151,17 @@ class Request:
         return self.is_placed and self.pending == 1
 
     @property
+    def fresh_tokens(self) -> int:
+        """How many of the last tokens must run, since no cache holds their outputs."""
+        return 1 if self.outputs is None else len(self.outputs.rows)
+
+    @property
+    def reusable_tokens(self) -> TokenArray:
+        """The tokens up to the first that must run, with that one."""
+        end = max(len(self.tokens) - self.fresh_tokens, self._evaluated_length) + 1
+        return self.tokens[:end] if end < len(self.tokens) else self.tokens
+
+    @property
     def next_drafts(self) -> tuple[int, ...]:
         return self.drafts if self.pending == 1 else ()
 
@@ -161,12 +175,19 @@ class Request:
     @property
     def _prompt_end(self) -> int:
         """A reply's tokens count as a prompt's if they have to be evaluated a second time."""
-        return max(self.prompt.length, len(self.tokens) - 1)
+        return max(self.prompt.length, len(self.tokens) - self.fresh_tokens)
 
     def set_limit(self, length_limit: int, now: float) -> None:
         if length_limit and not self.is_active(now):
             self._arrival = next(_arrivals)
         self.length_limit, self.idle_at = length_limit, now + IDLE_AFTER_SECONDS
+
+    def go_on(self, tokens: TokenArray, outputs: Outputs) -> None:
+        if tokens[: len(self.tokens)] != self.tokens or len(tokens) - len(outputs.rows) < len(
+            self.tokens
+        ):
+            self.sequence = None  # it holds drafts that were wrong
+        self.tokens, self.outputs, self.ended, self._evaluated_length = tokens, outputs, False, 0
 
     def compute_masks(self, guide: MaskSource, seconds: float) -> None:
         """Cuts the drafts to those that have masks."""
@@ -196,8 +217,10 @@ class Request:
         """Records that the tokens from `first` to `length` were evaluated."""
         meter = self.prompt
         first += self._reruns_last and first == len(self.tokens) - 1
-        self._reruns_last = False
-        self.slot.reused_tokens += max(min(first, meter.length) - meter.done, 0)
+        self._reruns_last, self._evaluated_length = False, length
+        reused = max(min(first, meter.length) - meter.done, 0)
+        self.slot.reused_tokens += reused
+        meter.reused += reused
         meter.done = max(meter.done, min(length, meter.length))
         if (evaluated := min(length, self._prompt_end) - first) > 0:
             self.slot.evaluated_tokens += evaluated
@@ -206,17 +229,20 @@ class Request:
         self.margin_bytes, self.idle_at = 0, now + IDLE_AFTER_SECONDS
         if draws and self.guide is not None and self.guide.redraws(draws[0].token):
             self.drafts, self.masks, self.sequence = (), [], None  # so its last token runs again
-        elif draws and self.rules is not None:
-            self.tokens.extend(draw.token for draw in draws)
-            self.draws.extend(draws)
-            self.drafts, self.masks = (), []
-            if self.guide is not None:
-                self.guide.advance([draw.token for draw in draws])
-                self.guide = None if self.guide.is_done else self.guide
-            self.ended |= draws[-1].token in self.rules.stop_tokens
+        elif draws:
+            self.add_draws(draws)
         else:
             self.ended |= length == len(self.tokens)
         self.changed.notify()
+
+    def add_draws(self, draws: list[Draw]) -> None:
+        self.tokens.extend(draw.token for draw in draws)
+        self.draws.extend(draws)
+        self.drafts, self.masks = (), []
+        if self.guide is not None:
+            self.guide.advance([draw.token for draw in draws])
+            self.guide = None if self.guide.is_done else self.guide
+        self.ended |= self.rules is not None and draws[-1].token in self.rules.stop_tokens
 
     def fail(self, error: Exception) -> None:
         self.ended = True

@@ -249,7 +249,7 @@ class Scheduler:
         else:
             tokens = self._fill_quick(prompts)
             has_all = len(tokens) >= len(self._replies) + len(self._short_prompts)
-            needs_host = any(request.guide or request.drafting for request in tokens)
+            needs_host = any(each.guide or each.drafting or each.is_steered for each in tokens)
             self._submit("repeat" if has_all and not needs_host else "once", tokens)
 
     def _choose_short_prompts(self) -> list[Request]:

@@ -176,7 +176,7 @@ class SequenceCache:
 
     def place(self, request: Request) -> None:
         """Gives the request the sequence that spares it the most. Its own must not be busy."""
-        slot, tokens = request.slot, request.tokens
+        slot, tokens = request.slot, request.reusable_tokens
         own = best = Match.of(slot.sequence, tokens)
         most_common = own.common
         if slot.shares_prefixes and request.may_reuse and own.usable < len(tokens) - 1:

@@ -1,5 +1,6 @@
 """Gathers what a checkpoint says about text: tokenizer, template, stop tokens and sampling."""
 
+import hashlib
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_sdk._base import limits
-from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
+from moe_sdk._base.errors import ModelFileError, MoeError, UnsupportedModelError
 from moe_sdk._base.json_values import whole
 from moe_sdk._checkpoints import files
 from moe_sdk._checkpoints.checkpoint import Checkpoint
@@ -15,9 +16,10 @@ from moe_sdk._checkpoints.files import TEMPLATE_FILES, ModelFolder
 from moe_sdk._text.gguf_tokenizer import adds_bos, check_gguf_tokens, tokenizer_spec
 from moe_sdk._text.markup import choose_markup, tags_of
 from moe_sdk._text.markup.protocol import Markup
+from moe_sdk._text.pooling import Pooling, read_pooling
 from moe_sdk._text.template import ChatTemplate, TemplateSource
 from moe_sdk._text.tokenizer import Tokenizer
-from moe_sdk._text.tokenizer_spec import checked_spec, start_tokens_of, with_listed_tokens
+from moe_sdk._text.tokenizer_spec import checked_spec, tokens_around, with_listed_tokens
 from moe_sdk._types.sampling import DEFAULT_SAMPLING, Sampling
 from moe_sdk.ir import ModelIR
 
@@ -58,6 +60,11 @@ class TextAssets:
     """The checkpoint says that these are never drawn."""
     start_tokens: tuple[int, ...]
     """What precedes a raw text."""
+    end_tokens: tuple[int, ...]
+    """What follows a text that is embedded."""
+    pooling: Pooling | MoeError
+    """An error waits for `embed`, since nothing else needs this."""
+    has_head: bool
     sampling: Sampling
     """The checkpoint's defaults, with every field but the seed set."""
     token_limit: int
@@ -78,6 +85,22 @@ class TextAssets:
             )
         return self.template
 
+    def require_pooling(self) -> Pooling:
+        if isinstance(self.pooling, MoeError):
+            raise type(self.pooling)(*self.pooling.args)
+        return self.pooling
+
+    def check_has_head(self) -> None:
+        if not self.has_head:
+            raise UnsupportedModelError(f"{self.place}: has no output head, so it can only embed")
+
+    def digest(self, *, is_chat: bool) -> str:
+        """Equal for models that would make the same tokens of a history."""
+        sources = self.template.sources if self.template and is_chat else ()
+        spellings = self.tokenizer._sample() if self.tokenizer else self.token_limit
+        texts = [source and source.text for source in sources]
+        return hashlib.sha256(ascii((spellings, texts)).encode()).hexdigest()
+
     def check_takes_tools(self) -> None:
         self.require_template()
         if self.markup is None or not self.markup.takes_tools:
@@ -97,6 +120,7 @@ class _Found:
     """By name, such as "default" and "tool_use"."""
     named_tokens: dict[str, str]
     start_ids: list[object]
+    end_ids: list[object]
     stop_ids: list[object]
     suppressed_ids: list[object]
     sampling: Sampling
@@ -154,7 +178,8 @@ def _folder_templates(
 
 
 def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
-    folder, tokenizer, start_ids = checkpoint.folder, None, list[object]()
+    folder, tokenizer = checkpoint.folder, None
+    start_ids, end_ids = list[object](), list[object]()
     file = folder.file("tokenizer.json")
     spec = files.read_object(file, limits.TOKENIZER) if folder.has(file.name) else None
     settings = _optional(folder, "special_tokens_map.json")
@@ -167,9 +192,10 @@ def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
     named_tokens = {key: value for key, value in spellings.items() if isinstance(value, str)}
     if spec is not None:
         tokenizer = _tokenizer(file, with_listed_tokens(file, spec, settings), model)
-        start_ids += start_tokens_of(file, spec)
-        if not start_ids and settings.get("add_bos_token") and "bos_token" in named_tokens:
-            start_ids.append(tokenizer._id_of(named_tokens["bos_token"]))
+        start_ids, end_ids = tokens_around(file, spec)
+        for ids, key in ((start_ids, "bos_token"), (end_ids, "eos_token")):
+            if not ids and settings.get(f"add_{key}") and key in named_tokens:
+                ids.append(tokenizer._id_of(named_tokens[key]))
     templates = _folder_templates(folder, settings)
 
     generation_file = folder.path / "generation_config.json"
@@ -186,6 +212,7 @@ def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
         templates=templates,
         named_tokens=named_tokens,
         start_ids=start_ids,
+        end_ids=end_ids,
         stop_ids=[token for source in sources for token in _listed(source.get("eos_token_id"))],
         suppressed_ids=_listed(generation.get("suppress_tokens")),
         sampling=_sampling(generation_file, values),
@@ -220,10 +247,18 @@ def _from_gguf(checkpoint: Checkpoint, model: ModelIR) -> _Found:
             if isinstance(token, int) and 0 <= token < len(tokens)
         },
         start_ids=[named["bos"]] if adds_bos(metadata) else [],
+        end_ids=[named["eos"]] if metadata.get("tokenizer.ggml.add_eos_token") else [],
         stop_ids=stop_ids,
         suppressed_ids=_listed(metadata.get("tokenizer.ggml.suppress_tokens")),
         sampling=_sampling(file, values),
     )
+
+
+def _has_head(checkpoint: Checkpoint, model: ModelIR) -> bool:
+    """transformers saves an embedding model as the decoder alone, such as `XModel`."""
+    names = _listed(checkpoint.settings.get("architectures"))
+    is_alone = any(str(name).endswith("Model") for name in names) and model.head == model.embedding
+    return not is_alone or bool(checkpoint.settings.get("tie_word_embeddings"))
 
 
 def read_assets(checkpoint: Checkpoint, model: ModelIR) -> TextAssets:
@@ -241,6 +276,11 @@ def read_assets(checkpoint: Checkpoint, model: ModelIR) -> TextAssets:
         if plain is not None or model.chat.renderer is not None:
             markup = choose_markup(model.chat, tokenizer, for_tools.text if for_tools else None)
             template = ChatTemplate(plain, for_tools, model.chat, markup, found.named_tokens)
+    pooling: Pooling | MoeError
+    try:
+        pooling = read_pooling(checkpoint)
+    except MoeError as error:
+        pooling = type(error)(*error.args)
     return TextAssets(
         place=found.place,
         tokenizer=tokenizer,
@@ -249,6 +289,9 @@ def read_assets(checkpoint: Checkpoint, model: ModelIR) -> TextAssets:
         stop_tokens=frozenset(valid(found.stop_ids)),
         suppressed_tokens=frozenset(valid(found.suppressed_ids)),
         start_tokens=tuple(valid(found.start_ids)),
+        end_tokens=tuple(valid(found.end_ids)),
+        pooling=pooling,
+        has_head=_has_head(checkpoint, model),
         sampling=found.sampling,
         token_limit=model.vocabulary_size if tokenizer is None else tokenizer._token_limit,
     )

@@ -2,12 +2,13 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, cast, get_args
 
 from moe_sdk._base import validate
-from moe_sdk._base.json_values import Json, copied_json, object_from_json
+from moe_sdk._base.json_values import Json, copied_json, object_from_json, to_json
 from moe_sdk._text.tools import Tool
 
 _log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Reasoning: TypeAlias = bool | Effort | None
 
 _EFFORTS: tuple[str, ...] = get_args(Effort)
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 
 
 def checked_reasoning(reasoning: object) -> Reasoning:
@@ -24,20 +26,35 @@ def checked_reasoning(reasoning: object) -> Reasoning:
     return cast(Effort, validate.choice("a reasoning that is not a bool", reasoning, _EFFORTS))
 
 
+def checked_variables(variables: object) -> Json:
+    checked = {} if variables is None else copied_json("template_variables", variables)
+    if taken := sorted(checked.keys() & _OWN_VARIABLES):
+        raise ValueError(f"template_variables cannot hold {taken[0]!r}, which the session sets")
+    return checked
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ChatSettings:
     tools: tuple[Tool, ...] = ()
     reasoning: Reasoning = None
+    variables: Json = field(default_factory=dict)
+    """They never change, and they win over `reasoning`."""
 
     @property
     def thinking(self) -> bool | None:
+        if isinstance(switch := self.variables.get("enable_thinking"), bool):
+            return switch
+        if isinstance(switch := self.variables.get("thinking"), bool):
+            return switch
         return None if self.reasoning is None else self.reasoning not in (False, "none")
 
     def effort(self, known: Sequence[str]) -> str | None:
         """The effort nearest to the setting among those that a template knows; ties go up."""
-        if self.reasoning is None or self.reasoning is True:
+        given = self.variables.get("reasoning_effort")
+        reasoning = given if given in _EFFORTS else self.reasoning
+        if reasoning is None or reasoning is True:
             return None
-        wanted = _EFFORTS.index(self.reasoning or "none")
+        wanted = _EFFORTS.index(reasoning or "none")
         ranks = sorted((_EFFORTS.index(each) for each in known if each in _EFFORTS), reverse=True)
         return _EFFORTS[min(ranks, key=lambda rank: abs(rank - wanted))] if ranks else None
 
@@ -45,6 +62,7 @@ class ChatSettings:
 Message: TypeAlias = Json
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_PART_TYPE = re.compile("(input_|output_)?(text|image|image_url|audio)|input_file")
 # Other programs' fields, which no template would print.
 _UNREAD_KEYS = {
     **dict.fromkeys(("images", "audio"), "the model reads only text"),
@@ -95,8 +113,29 @@ def checked_message(given: object) -> Message:
     return message
 
 
+def _is_part(item: object) -> bool:
+    """Whether an item of a tool's result is a part of a message, and not the tool's own data."""
+    if not isinstance(item, Mapping):
+        return False
+    return item.keys() == {"text"} or _PART_TYPE.fullmatch(str(item.get("type"))) is not None
+
+
+def _result_text(content: object) -> object:
+    is_parts = isinstance(content, list | tuple) and content and all(map(_is_part, content))
+    if is_parts or isinstance(content, str):
+        return content
+    import pydantic_core  # slow to import
+
+    try:
+        return to_json(pydantic_core.to_jsonable_python(content))
+    except ValueError as error:
+        raise TypeError(f"a tool's result must be a JSON value: {error}") from None
+
+
 def checked_new_message(given: object) -> Message:
     """Stricter than `checked_message`, which also reads what earlier releases stored."""
+    if isinstance(given, Mapping) and given.get("role") == "tool" and "content" in given:
+        given = {**given, "content": _result_text(given["content"])}
     message = checked_message(given)
     for key, remedy in _UNREAD_KEYS.items():
         if message.get(key):

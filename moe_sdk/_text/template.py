@@ -54,7 +54,7 @@ class ChatTemplate:
     ) -> None:
         """Without the sources, `chat` must have a renderer."""
         is_rendered = chat.renderer is not None and not (plain and plain.text)
-        self._sources = (None, None) if is_rendered else (plain, for_tools)
+        self.sources = (None, None) if is_rendered else (plain, for_tools)
         self._renderer = chat.renderer
         self._efforts = chat.efforts
         self._markup = markup
@@ -82,7 +82,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], settings: ChatSettings, now: datetime) -> str:
         """The prompt for the assistant's next message. It is slow: call it off the loop."""
-        source = self._sources[bool(settings.tools)]
+        source = self.sources[bool(settings.tools)]
         wording = source.text if source else ""
         prepared = [self._prepared(message, wording) for message in messages]
         if "tool_call_id" not in wording:
@@ -131,7 +131,7 @@ class ChatTemplate:
         thinking, effort = settings.thinking, settings.effort(self._efforts)
         switches = {"enable_thinking": thinking, "thinking": thinking, "reasoning_effort": effort}
         try:
-            if (source := self._sources[bool(tools)]) is None:
+            if (source := self.sources[bool(tools)]) is None:
                 return cast(Renderer, self._renderer)(
                     messages=messages, tools=tools, thinking=thinking, effort=effort
                 )
@@ -144,6 +144,7 @@ class ChatTemplate:
                 "raise_exception": _raise_exception,
                 "strftime_now": now.strftime,
                 **{name: value for name, value in switches.items() if value is not None},
+                **self._shielded(settings.variables),
             }
             return source.compiled.render(variables)
         except ModelFileError:

@@ -33,6 +33,7 @@ from moe_sdk._text.tokenizer_spec import naming_failures, steps_of
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+BYTE_PIECES = [chr(b if b in _PRINTABLE else 0x100 + _UNPRINTABLE.index(b)) for b in range(256)]
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _MARKER = re.compile(r"\W\S{3,}\W")  # added tokens can also be plain words or spaces
 SPACE_MARK = "\u2581"
@@ -210,7 +211,9 @@ class Tokenizer(Sealed):
             if count > context_length:
                 raise ContextOverflowError(
                     f"the prompt has more than {count} tokens, and the context holds "
-                    f"{context_length}; shorten it"
+                    f"{context_length}; shorten it",
+                    tokens=count,
+                    limit=context_length,
                 )
 
     def _shielded(self, text: str, *, markers: bool = True) -> str:
@@ -238,12 +241,13 @@ class Tokenizer(Sealed):
             return bytes.fromhex(match[1])
         return piece.replace(SPACE_MARK, " ").encode()
 
+    def _sample(self) -> list[bytes]:
+        """Enough spellings to tell vocabularies apart, since another would shift nearly all."""
+        spread = range(self._token_limit - 1, -1, -(self._token_limit // 512 + 1))
+        return [*map(self._spelling, [*spread, *sorted(self._control_set)])]
+
     def _spells_like(self, other: "Tokenizer") -> bool:
-        """Compares a sample of the ids, since another vocabulary would shift nearly all."""
-        sample = [*range(0, self._token_limit, self._token_limit // 512 + 1), *self._control_set]
-        return self._token_limit == other._token_limit and all(
-            self._spelling(token) == other._spelling(token) for token in sample
-        )
+        return self._token_limit == other._token_limit and self._sample() == other._sample()
 
     def _visible_bytes(self, token: int) -> bytes:
         return b"" if token in self._control_set else self._spelling(token)

@@ -5,7 +5,6 @@ Exception, or it aborts the process. So `checked_spec` first refuses the damage 
 """
 
 import base64
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from moe_sdk._base.errors import ModelFileError, MoeError, UnsupportedModelError
 _Spec = dict[str, Any]
 _NO_TOKEN = "\U0010fffc"  # for private use, so no text is made of it
 _TRIE_BLOCK_BYTES = 1024
-_MOST_START_TOKENS = 16
+_MOST_ADDED_TOKENS = 16
 
 
 @contextmanager
@@ -108,19 +107,23 @@ def checked_spec(file: Path, spec: _Spec) -> _Spec:
             model = model | {"vocab": _without_gaps(file, model["vocab"])}
         else:  # Unigram, whose tokens go in a trie that is freed by recursion
             limits.UNIGRAM_TOKEN.check(file, max(len(token) for token, _ in model["vocab"]))
-    # The post-processor only adds tokens, which is left to the template and to `start_tokens_of`.
+    # The post-processor only adds tokens, which is left to the template and to `tokens_around`.
     return spec | {"added_tokens": added, "model": model, "post_processor": None}
 
 
-def start_tokens_of(file: Path, spec: _Spec) -> list[object]:
-    """The tokens that the post-processor puts before a text."""
-    tokens: list[object] = []
+def tokens_around(file: Path, spec: _Spec) -> tuple[list[object], list[object]]:
+    """The tokens that the post-processor puts before a text, and those after it."""
+    before: list[object] = []
+    after: list[object] = []
     with naming_failures(file):
         for step in steps_of(spec.get("post_processor")):
-            pieces = step["single"] if step["type"] == "TemplateProcessing" else ()
-            for piece in itertools.takewhile(lambda each: "SpecialToken" in each, pieces):
-                tokens += step["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
-    return tokens[:_MOST_START_TOKENS]
+            tokens = before
+            for piece in step["single"] if step["type"] == "TemplateProcessing" else ():
+                if "SpecialToken" in piece:
+                    tokens += step["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+                else:
+                    tokens = after
+    return before[:_MOST_ADDED_TOKENS], after[:_MOST_ADDED_TOKENS]
 
 
 def with_listed_tokens(file: Path, spec: _Spec, settings: Mapping[str, Any]) -> _Spec:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import anyio.to_thread
 import orjson
 
+from moe_sdk._base.errors import InvalidCallError
 from moe_sdk._base.json_values import Json, copied_json
 from moe_sdk._text.schemas import without
 
@@ -26,6 +28,8 @@ class Tool:
     """The tool's name, description and parameters, as they were given. It never changes."""
     spelling: bytes
     """`function` as JSON. Tools are compared by this, since the order of keys shows in a prompt."""
+    source: Callable[..., object] | None = field(default=None, compare=False)
+    """The function or class that it was made from."""
 
     @property
     def parameters(self) -> Json:
@@ -34,6 +38,44 @@ class Tool:
 
     def schema(self) -> Json:
         return {"type": "function", "function": self.function}
+
+    async def run(self, arguments: str) -> Any:
+        if (source := self.source) is None:
+            raise InvalidCallError(
+                f"the tool {self.name} was given as a schema, so there is no function to run"
+            )
+        work = await anyio.to_thread.run_sync(
+            _with_arguments, source, arguments, abandon_on_cancel=True
+        )
+        if inspect.iscoroutinefunction(source):
+            result = work()
+        else:
+            result = await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+        return await result if inspect.isawaitable(result) else result
+
+
+def _with_arguments(source: Any, arguments: str) -> Callable[[], object]:
+    """pydantic would run a function as it validates, so it is given only the arguments' schema."""
+    import pydantic
+    import pydantic_core
+
+    adapter: Any = pydantic.TypeAdapter(source)
+    try:
+        if isinstance(source, type):
+            instance = adapter.validate_json(arguments)
+            return lambda: instance
+        schema = adapter.core_schema
+        if schema["type"] == "definitions":
+            schema = schema | {"schema": schema["schema"]["arguments_schema"]}
+        else:
+            schema = schema["arguments_schema"]
+        places, names = pydantic_core.SchemaValidator(schema).validate_json(arguments)
+    except pydantic.ValidationError as error:
+        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise InvalidCallError(
+            f"the arguments for {function_name(source)} are not valid: {'; '.join(faults)}"
+        ) from error
+    return functools.partial(source, *places, **names)
 
 
 def function_name(function: Callable[..., object]) -> str:
@@ -91,7 +133,7 @@ def _tool(given: object) -> Tool:
         raise TypeError(f"the parameters of the tool {name} must be the JSON schema of an object")
     if not isinstance(function.get("description"), str | None):
         raise TypeError(f"the description of the tool {name} must be a string")
-    return Tool(name, function, orjson.dumps(function))
+    return Tool(name, function, orjson.dumps(function), given if callable(given) else None)
 
 
 def checked_tools(tools: object) -> tuple[Tool, ...]:

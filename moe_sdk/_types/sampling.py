@@ -2,11 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from moe_sdk._base import validate
+
+LogitsProcessor: TypeAlias = Callable[
+    [list[int], NDArray[np.float32]], ArrayLike | Awaitable[ArrayLike]
+]
 
 # Far beyond any useful setting, and well inside float32.
 _HUGE = 1e30

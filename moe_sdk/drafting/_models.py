@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from moe_sdk import sync
 from moe_sdk._api.model import Model
 from moe_sdk._base import validate
 from moe_sdk._base.errors import MemoryBudgetError, UnsupportedModelError
@@ -34,7 +35,9 @@ def _same_vocabulary(first: LoadedModel, second: LoadedModel) -> bool:
 
 
 class _RunsAModel(validate.Sealed):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model | sync.Model) -> None:
+        self._given = model  # a sync model closes when it is dropped
+        model = model._async if isinstance(model, sync.Model) else model
         if not isinstance(model, Model):
             raise TypeError(f"model must be a Model, not {type(model).__name__}")
         self._model = model._loaded
@@ -121,7 +124,7 @@ class HeadDrafter(_RunsAModel):
     A head that rates its own drafts stops at the first whose chance is below `min_confidence`.
     """
 
-    def __init__(self, model: Model, *, min_confidence: float = 0.5) -> None:
+    def __init__(self, model: Model | sync.Model, *, min_confidence: float = 0.5) -> None:
         super().__init__(model)
         self._min_confidence = validate.number("min_confidence", min_confidence, 0, 1)
         if model.plan.draft_head is None:

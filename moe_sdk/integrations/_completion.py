@@ -32,6 +32,11 @@ class ChatRequest:
     output_tools: Collection[str] = ()
     """Those through which a framework takes the final answer."""
 
+    def session(self, model: moe_sdk.Model) -> moe_sdk.Session:
+        session = model.session(tools=self.tools, reasoning=self.reasoning)
+        session.set_messages(self.messages)
+        return session
+
     def stream(self, session: moe_sdk.Session, **more: Any) -> moe_sdk.Stream:
         """The session must already have this request's tools, reasoning and messages."""
         return session.stream(
@@ -161,8 +166,7 @@ class Completion:
     async def _open(self) -> None:
         request, model = self._request, await self._host.model()
         if not self._closed:
-            self._session = model.session(tools=request.tools, reasoning=request.reasoning)
-            self._session.set_messages(request.messages)
+            self._session = request.session(model)
             self._stream = request.stream(self._session)
             await self._stream.__aenter__()  # `_release` stands in for the exit
 

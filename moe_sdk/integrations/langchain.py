@@ -7,7 +7,7 @@ import json
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 try:
     from langchain_core import exceptions
@@ -37,6 +37,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation
 
 import moe_sdk
 from moe_sdk._guidance.formats import checked_format
+from moe_sdk._text.messages import is_system
 from moe_sdk.integrations._completion import (
     ChatRequest,
     Completion,
@@ -56,6 +57,7 @@ _SETTINGS = (*_SAMPLING, "max_tokens", "stop", "reasoning", "max_reasoning_token
 _CALL_KEYWORDS = {*_SETTINGS, "tools", "tool_choice", "parallel_tool_calls", "response_format"}
 # LangChain hands these keywords of its own on to the model on some paths.
 _PASSED_ON = {"stream", "ls_structured_output_format", "structured_output_format"}
+_CONTEXT = "max_input_tokens"
 _OUTPUTS = "moe_output_tools"
 # With content in blocks, LangChain numbers text and reasoning from 0, and would merge a call into
 # the block that has its index.
@@ -64,6 +66,23 @@ _PAST_ALL_BLOCKS = 2**30
 
 class _ContextOverflowError(moe_sdk.ContextOverflowError, exceptions.ContextOverflowError):
     """LangChain's middleware shortens the history when it meets LangChain's error."""
+
+
+class _Profile(dict[str, Any]):
+    """Loads the model when its context's length is asked for, since memory decides that."""
+
+    def __init__(self, host: Host, given: Mapping[str, Any]) -> None:
+        super().__init__(given)
+        self._host = host
+
+    def __missing__(self, key: str) -> int:
+        if key != _CONTEXT:
+            raise KeyError(key)
+        self[key] = length = self._host.model_now().plan.context_length
+        return length
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return self[key] if key == _CONTEXT else super().get(key, default)
 
 
 class ChatMoe(BaseChatModel):
@@ -105,6 +124,10 @@ class ChatMoe(BaseChatModel):
         super().__init__(**{"model": model, "load_options": options, **keywords})
         _sampling(self._settings())  # raises for a wrong setting
         self._host = Host(model, options)
+        loaded = self._host.loaded
+        length = options.get("context_length") if loaded is None else loaded.plan.context_length
+        profile = {_CONTEXT: length} if length else {}
+        self.profile = cast("ModelProfile", _Profile(self._host, profile | (self.profile or {})))
 
     @property
     def model_name(self) -> str:
@@ -118,12 +141,31 @@ class ChatMoe(BaseChatModel):
     def _identifying_params(self) -> Json:
         """The key of LangChain's cache."""
         options = {key: value for key, value in self.load_options.items() if key != "on_progress"}
-        if isinstance(self.model, moe_sdk.Model):
+        if isinstance(self.model, moe_sdk.Model | moe_sdk.sync.Model):
             options["instance"] = self._instance  # a Model's name is only its family
         return {"model_name": self.model_name, **options, **self._settings()}
 
     def _resolve_model_profile(self) -> ModelProfile:
         return ModelProfile(text_inputs=True, text_outputs=True, structured_output=True)
+
+    def get_token_ids(self, text: str) -> list[int]:
+        if self.custom_get_token_ids is not None:
+            return self.custom_get_token_ids(text)
+        return self._host.model_now()._loaded.assets.require_tokenizer()._encode(text).tolist()
+
+    def get_num_tokens_from_messages(
+        self, messages: list[BaseMessage], tools: Sequence[Any] | None = None
+    ) -> int:
+        """The tokens of the prompt that a call would have, with its template and tools."""
+        schemas = [convert_to_openai_tool(tool) for tool in tools or ()]
+        chat = self._request(list(messages), None, {}).messages
+        try:
+            return self._host.count_tokens(chat, schemas, self.reasoning)
+        except ValueError:
+            # Trimming counts pieces of a chat, and many templates refuse one without a user.
+            pieces = [each if is_system(each) else _as_user(each) for each in chat]
+            users = pieces if any(not is_system(each) for each in chat) else [*pieces, _as_user({})]
+            return self._host.count_tokens(users, schemas, self.reasoning)
 
     def _settings(self) -> Json:
         return {name: value for name in _SETTINGS if (value := getattr(self, name)) is not None}
@@ -156,7 +198,9 @@ class ChatMoe(BaseChatModel):
             with Completion(self._host, request) as completion:
                 yield completion
         except moe_sdk.ContextOverflowError as error:
-            raise _ContextOverflowError(str(error)) from error
+            raise _ContextOverflowError(
+                str(error), tokens=error.tokens, limit=error.limit
+            ) from error
 
     # LangChain reports the chunks of `_stream` and `_astream` to the callbacks by itself.
 
@@ -285,6 +329,11 @@ def _chat_message(message: BaseMessage) -> Json:
     if isinstance(message, ChatMessage):
         return {"role": message.role, "content": content}
     raise TypeError(f"a {type(message).__name__} cannot be sent to this model")
+
+
+def _as_user(message: Json) -> Json:
+    calls = [json.dumps(call["function"]) for call in message.get("tool_calls", ())]
+    return {"role": "user", "content": "\n".join([message.get("content") or "", *calls])}
 
 
 def _text(block: str | Mapping[str, Any]) -> str:

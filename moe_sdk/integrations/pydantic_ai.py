@@ -120,6 +120,32 @@ class MoeModel(Sealed, Model[None]):
         loaded = self._host.loaded
         return super().context_window if loaded is None else loaded.plan.context_length
 
+    def _chat_request(
+        self,
+        messages: list[ai.ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> tuple[ChatRequest, ModelRequestParameters]:
+        check_allow_model_requests()
+        settings, parameters = self.prepare_request(model_settings, model_request_parameters)
+        parts = self._get_instruction_parts(messages, parameters) or []
+        instructions = [part.content for part in parts]
+        request = _request(self.model_name, messages, instructions, settings or {}, parameters)
+        return request, parameters
+
+    async def count_tokens(
+        self,
+        messages: list[ai.ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> RequestUsage:
+        request, _ = self._chat_request(messages, model_settings, model_request_parameters)
+
+        async def count() -> int:
+            return await request.session(await self._host.model()).count_tokens()
+
+        return RequestUsage(input_tokens=await self._host.loop().acall(count))
+
     async def request(
         self,
         messages: list[ai.ModelMessage],
@@ -139,11 +165,7 @@ class MoeModel(Sealed, Model[None]):
         model_request_parameters: ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
-        check_allow_model_requests()
-        settings, parameters = self.prepare_request(model_settings, model_request_parameters)
-        parts = self._get_instruction_parts(messages, parameters) or []
-        instructions = [part.content for part in parts]
-        request = _request(self.model_name, messages, instructions, settings or {}, parameters)
+        request, parameters = self._chat_request(messages, model_settings, model_request_parameters)
         with Completion(self._host, request) as completion:
             try:
                 await completion.start()

@@ -50,28 +50,15 @@ _Event = Accepted | Delta | Usage | ApiError
 class _Replica:
     async def __init__(self, source: str, load_options: dict[str, Any]) -> None:  # type: ignore[misc]
         self._headers = {"x-replica-id": serve.get_replica_context().replica_id.unique_id}
-        self._closing = asyncio.Event()
-        loaded: asyncio.Future[moe_sdk.Model] = asyncio.get_running_loop().create_future()
-
-        # A Runtime is left by the task that entered it, and Ray makes a task for each call.
-        async def own() -> None:
-            async with moe_sdk.load(source, **load_options) as model:
-                loaded.set_result(model)
-                await self._closing.wait()
-
-        self._owner = asyncio.create_task(own())
-        either: list[asyncio.Future[Any]] = [self._owner, loaded]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        await self.check_health()
-        self._backend = LocalBackend(loaded.result())
+        self._model = await moe_sdk.load(source, **load_options)
+        self._backend = LocalBackend(self._model)
 
     async def check_health(self) -> None:
-        if self._owner.done():
-            self._owner.result()
+        self._model.session().close()
 
     async def __del__(self) -> None:
-        self._closing.set()
-        await asyncio.wait([self._owner])
+        if hasattr(self, "_model"):  # Ray calls this after a failed start too
+            await self._model.aclose()
 
     async def generate(self, request: ApiRequest) -> AsyncIterator[list[_Event]]:
         """Yields the events in batches, since each item costs a round trip."""

@@ -14,16 +14,16 @@ async def pieces_of(stream):
     return [token.text async for token in stream]
 
 
-async def test_characters_arrive_whole_from_one_byte_a_token(model, script):
+async def test_characters_arrive_whole_from_one_byte_a_token(agent):
     text = "日本語 👩‍👩‍👧 naïve 🇯🇵"
-    script(text.encode())
+    model = await agent(text)
     pieces = await pieces_of(model.session().stream("Hi"))
     assert len(pieces) == len(text.encode()) + 1
     assert [piece for piece in pieces if piece] == list(text)
 
 
-async def test_a_resume_inside_a_character_completes_it(model, script):
-    script("a😀b".encode())
+async def test_a_resume_inside_a_character_completes_it(agent):
+    model = await agent("a😀b")
     session = model.session()
     assert (await session.generate("Hi", max_tokens=3)).text == "a"
     assert (await session.generate(max_tokens=None)).text == "a😀b"
@@ -36,8 +36,8 @@ async def test_control_tokens_show_nothing(model, script):
 
 
 @pytest.mark.parametrize("cut", range(1, 10))
-async def test_a_stop_string_never_leaks_wherever_the_stream_is_cut(model, script, cut):
-    script("say 終END more".encode())
+async def test_a_stop_string_never_leaks_wherever_the_stream_is_cut(agent, cut):
+    model = await agent("say 終END more")
     session = model.session()
     first = await pieces_of(session.stream("Hi", stop="終END", max_tokens=cut))
     assert "".join(first) == "say "[:cut]
@@ -67,8 +67,8 @@ async def test_the_text_ends_where_the_first_stop_does(model, script, tokens, st
     assert (session.reply.text, session.reply.finish_reason) == (shown, "stop")
 
 
-async def test_clearing_the_stop_releases_what_was_held(model, script):
-    script(b"an END")
+async def test_clearing_the_stop_releases_what_was_held(agent):
+    model = await agent("an END")
     session = model.session()
     assert (await session.generate("Hi", stop="END", max_tokens=5)).text == "an "
     assert (await session.generate(stop=(), max_tokens=None)).text == "an END"

@@ -211,6 +211,7 @@ CASES = {
         (f"<|python_tag|>{BARE_JSON}; {BARE_JSON}", "", "", [ASKED, ASKED]),
         ('{"type": "function", "name": "now", "parameters": {}}', "", "", [ASKED]),
         (f"I will ask.\n\n{BARE_JSON}", "", "I will ask.", [ASKED]),
+        (BARE_JSON + "}<b>", "", "<b>", [ASKED]),
         ("<|python_tag|>print(1)", "", "", [("", "print(1)")]),
         *(
             (text, "", text, [])

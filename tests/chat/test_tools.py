@@ -94,8 +94,8 @@ async def test_a_model_that_cannot_call_tools_says_so(model):
         model.session(tools=[NOW])
 
 
-async def test_an_appended_call_keeps_its_id(agent_model, say):
-    say("Done.")
+async def test_an_appended_call_keeps_its_id(agent):
+    agent_model = await agent("Done.")
     session = agent_model.session(tools=[RUN])
     session.add("user", "Go")
     await session.prefill()
@@ -107,8 +107,8 @@ async def test_an_appended_call_keeps_its_id(agent_model, say):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_a_call_and_its_result_join_the_chat(agent_model, say, tmp_path):
-    say(f"<think>Hm.</think>{CALL}", "Done.")
+async def test_a_call_and_its_result_join_the_chat(agent, tmp_path):
+    agent_model = await agent(f"<think>Hm.</think>{CALL}", "Done.")
     session = agent_model.session(tools=[RUN], reasoning="high")
     (call,) = (await session.generate("List")).tool_calls
     assert call.arguments.pop("command") == "ls"
@@ -131,8 +131,8 @@ async def test_a_call_and_its_result_join_the_chat(agent_model, say, tmp_path):
     assert CALL in agent_model.tokenizer.decode(session.tokens)
 
 
-async def test_new_tools_apply_from_the_next_reply_that_has_not_begun(agent_model, say):
-    say(CALL)
+async def test_new_tools_apply_from_the_next_reply_that_has_not_begun(agent):
+    agent_model = await agent(CALL, CALL, CALL)
     session = agent_model.session(tools=[NOW])
     session.add("user", "Go")
     await session.prefill()

@@ -29,7 +29,7 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 import moe_sdk
-from moe_sdk.integrations import _host
+from moe_sdk._base import loops
 from moe_sdk.integrations.langchain import ChatMoe
 from tests.support.sessions import assert_idle
 from tests.support.waiting import until
@@ -421,7 +421,7 @@ def test_a_call_that_is_queued_on_a_loop_when_it_closes_does_not_hang(
 
     loop, queued = asyncio.new_event_loop(), threading.Event()
     chat = loop.run_until_complete(make())
-    monkeypatch.setattr(_host, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(loops, "_POLL_SECONDS", 0.01)
     monkeypatch.setattr(loop, "_write_to_self", queued.set)  # how a queued call wakes the loop
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(call)

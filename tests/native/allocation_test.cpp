@@ -78,7 +78,8 @@ int decode(moe_engine* engine, moe_model* model, long& counted, moe_message& err
   const std::vector<int32_t> prompt(200, 1);
   const moe_sampling sampling{1, 20, 0.9F, 0, 1.1F, 0.1F, 0.1F, 200, 7, kWidth, 3, {}, 0, {}, 0};
   const moe_entry entry{sequence, 0,   prompt.data(), 200, 399, &sampling, nullptr,
-                        0,        200, 200,           {},  0,   nullptr};
+                        0,        200, 200,           {},  0,   nullptr,   MOE_OUTPUT_LOGITS,
+                        nullptr};
   moe_step* step = nullptr;
   int tokens = 0;
   if (moe_step_submit(model, &entry, 1, MOE_STEP_REPEAT, 1, &step, &error) == MOE_OK) {

@@ -83,6 +83,12 @@ class Calls {
                                 choose_.count(length_ + count + 1, 100));
     std::vector<float> logits(static_cast<size_t>(count) * vocabulary_);
     entry.logits = logits.data();
+    const Tokens targets(count, choose_.number(1));
+    if (choose_.kind(0, 2) == 1) {
+      entry.output = MOE_OUTPUT_LOGPROB;
+      entry.targets = targets.data();
+      entry.sampling = nullptr;
+    }
     entry.logit_rows = choose_.number(drafts > 0 ? 0 : count);
     entry.whole_length = choose_.number(length_ + count);
     entry.prompt_length = choose_.number(count);

@@ -107,14 +107,14 @@ def is_written_here(function):
 
 
 def describe_class(name, kind):
-    bases = [base.__name__ for base in kind.__bases__ if base is not object]
+    bases = [base.__name__ for base in kind.__bases__ if base.__name__ not in ("object", "Sealed")]
     yield f"class {name}({', '.join(base for base in bases if not base.startswith('_'))})"
     yield from describe_fields(name, kind)
     members = {}
     for base in filter(is_ours, reversed(kind.__mro__)):
         members |= vars(base)
     if name in HANDED_OUT:
-        del members["__init__"]
+        members.pop("__init__", None)
     for member, value in sorted(members.items()):
         if member.startswith("_") and not SPECIAL.fullmatch(member):
             continue

@@ -29,7 +29,8 @@ class _Pass:
             x += residual * self.attend(self.norm(x, f"{layer}.input_layernorm"), layer, c)
             x += residual * feed_forward(self.norm(x, f"{layer}.post_attention_layernorm"), layer)
         head = "model.embed_tokens" if c.tie_word_embeddings else "lm_head"
-        self.logits = self.linear(self.norm(x, "model.norm"), head)
+        self.hidden_states = self.norm(x, "model.norm")
+        self.logits = self.linear(self.hidden_states, head)
         self.logits /= self.config.get("logits_scaling", 1)
 
     def norm(self, x, name):
@@ -76,6 +77,10 @@ class _Pass:
 
 def logits(model, ids):
     return _Pass(model, ids).logits
+
+
+def hidden_states(model, ids):
+    return _Pass(model, ids).hidden_states
 
 
 def routes(model, ids):

@@ -48,6 +48,12 @@ def logits(model, ids):
     return model(torch.tensor([ids])).logits[0].float().numpy()
 
 
+def hidden_states(model, ids):
+    import torch
+
+    return load(model).model(torch.tensor([ids])).last_hidden_state[0].numpy()
+
+
 def routes(model, ids):
     """The Experts that each layer of a Granite chooses for each token."""
     loaded, chosen = load(model), []

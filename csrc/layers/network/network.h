@@ -51,6 +51,8 @@ class Network {
   // Runs the next block, and returns whether the pass has more to do. Segments that the supervisor
   // turns down are removed. At the end, the rest hold only their output rows, packed from row 0.
   bool advance(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  // What the output head gets for one of the output rows.
+  const float* hidden(int row) const { return workspace_.input.floats[row]; }
   // The logits of up to kLogitRows of the output rows, valid until the next call.
   const Rows& logits(const Compute& compute, int first_row, int count) const;
 

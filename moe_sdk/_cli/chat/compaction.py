@@ -29,8 +29,7 @@ class Compactor:
         with closing(self._model.session()) as session:
             session.set_messages(messages)
             try:
-                async with session.stream():
-                    return len(session.tokens)
+                return min(await session.count_tokens(), self._length)
             except moe_sdk.ContextOverflowError:
                 return self._length
 

@@ -169,6 +169,13 @@ class HarmonyMarkup:
     def priming(self, opening: Opening) -> list[int]:
         return self._no_reasoning if opening is Opening.CLOSED else []
 
+    def reply_start(self, opening: Opening, reasoning: str, *, answers: bool) -> list[int]:
+        text = ""
+        if reasoning and opening is Opening.FREE:
+            text = _BEFORE_REASONING + self.tokenizer._shielded(reasoning)
+            text += _AFTER_REASONING * answers
+        return self.tokenizer._encode_markup(text + _BEFORE_ANSWER * answers).tolist()
+
     def parser(self, opening: Opening) -> HarmonyParser:
         return HarmonyParser()
 

@@ -107,6 +107,9 @@ class Markup(Protocol):
     def priming(self, opening: Opening) -> list[int]:
         """The tokens that bring a grammar from its start to where the prompt ends."""
 
+    def reply_start(self, opening: Opening, reasoning: str, *, answers: bool) -> list[int]:
+        """The tokens of a reply with this reasoning, up to its answer's text if it `answers`."""
+
     def parser(self, opening: Opening) -> Parser: ...
 
     def grammar(self, lark: Lark, wanted: Wanted) -> str:

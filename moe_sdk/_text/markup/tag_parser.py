@@ -19,6 +19,7 @@ from moe_sdk.ir import Thinking
 
 # Models close more than they opened, and put separators between calls.
 _AFTER_CALL = " \t\r\n}];,"
+_STRAY_CLOSERS = re.compile(r"\A[\s}\]]*[}\]]")
 _LONGEST_HEAD = 512
 _LINE_START = Place(False, True, "")
 
@@ -191,13 +192,14 @@ class TagParser:
         elif begins:
             self._buffer = rest
             self._begin_call("")
-        elif begins is None or form.end.startswith(rest):
+        elif _begins(rest, form.starts):
+            self._state, self._buffer = _State.PROSE, rest
+        elif _begins(rest, (*form.heads, *form.starts)) is None or form.end.startswith(rest):
             if is_last:
                 self._state, self._buffer = _State.PROSE, ""
             return False
         else:
-            self._state = _State.PROSE
-            self._buffer = rest if _begins(rest, form.starts) is not False else self._buffer
+            self._state, self._buffer = _State.PROSE, _STRAY_CLOSERS.sub("", self._buffer)
         return True
 
     def _read(self, wanted: Wanted, out: Parsed, *, is_last: bool) -> None:

@@ -79,6 +79,15 @@ class TagMarkup:
             return [*self._think_tokens, *self.tokenizer._encode_more(self._thinking.gap)]
         return self._think_tokens[:1] if opening is Opening.OPEN else []
 
+    def reply_start(self, opening: Opening, reasoning: str, *, answers: bool) -> list[int]:
+        thinking, encode = self._thinking, self.tokenizer._encode_more
+        opens = opening is Opening.FREE and bool(reasoning)
+        if thinking is None or not (opens or opening is Opening.OPEN):
+            return []
+        edge = thinking.gap[:1]
+        tokens = [*self._think_tokens[:opens], *encode(edge * opens + reasoning + edge * answers)]
+        return [*tokens, *self.closing, *encode(thinking.gap)] if answers else tokens
+
     def parser(self, opening: Opening) -> TagParser:
         is_open = opening is Opening.OPEN
         prose = Prose.trimmed() if is_open else Prose()
