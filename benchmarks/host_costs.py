@@ -14,44 +14,43 @@ from typing import Any
 import moe_sdk
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ROUNDS = 7
+ROUNDS = 61
 TURNS = 1000
-REPLY: dict[str, Any] = {"max_tokens": 64, "ignore_eos": True, "sampling": moe_sdk.Sampling(seed=1)}
+REPLY: dict[str, Any] = {"max_tokens": 9, "ignore_eos": True, "sampling": moe_sdk.Sampling(seed=1)}
 LABELS = ["billing", "shipping", "returns", "technical", "account"]
 LABELS += ["sales", "complaint", "privacy", "warranty", "other"]
 
 
-async def decoding(model: moe_sdk.Model, plain: moe_sdk.sync.Model) -> None:
-    def synchronous() -> float:
-        session = plain.session()
-        for _ in session.stream("Tell me a story.", **REPLY):
-            pass
-        return session.reply.usage.tokens_per_second if session.reply else 0
+def decoding(model: moe_sdk.sync.Model) -> None:
+    """`generate` reads its stream on the model's own loop, as async code does."""
 
-    async def asynchronous(**more: Any) -> float:
-        reply = await model.session().generate("Tell me a story.", **REPLY, **more)
+    def speed(*, by_token: bool = False, **more: Any) -> float:
+        session = model.session()
+        for _ in session.stream("Tell me a story.", **REPLY) if by_token else ():
+            pass
+        reply = session.reply or session.generate("Tell me a story.", **REPLY, **more)
         return reply.usage.tokens_per_second
 
-    ratios: dict[str, list[float]] = {"sync": [], "logits_processor": []}
+    ratios: dict[str, list[float]] = {"a sync stream": [], "a logits_processor": []}
     for _ in range(ROUNDS):
-        blocking, speed = synchronous(), await asynchronous()
-        steered = await asynchronous(logits_processor=lambda _, logits: logits)
-        ratios["sync"].append(blocking / speed)
-        ratios["logits_processor"].append(steered / speed)
-    print(f"plain decode: {speed:.1f} tokens/s")
+        streamed, plain = speed(by_token=True), speed()
+        ratios["a sync stream"].append(streamed / plain)
+        ratios["a logits_processor"].append(speed(logits_processor=lambda _, each: each) / plain)
+    print(f"plain decode: {plain:.1f} tokens/s")
     for name, each in ratios.items():
-        print(f"{name}: {statistics.median(each):.3f} of it ({min(each):.2f} to {max(each):.2f})")
+        low, median, high = statistics.quantiles(each)
+        print(f"{name}: {median:.3f} of that, with quartiles of {low:.2f} and {high:.2f}")
 
 
-async def scoring(model: moe_sdk.Model) -> None:
+def scoring(model: moe_sdk.sync.Model) -> None:
     shares = []
     for number in range(3):
         session = model.session()
         session.append([1000 + number, *range(2000, 2999)])
         started = time.perf_counter()
-        await session.prefill()
+        session.prefill()
         evaluated = time.perf_counter()
-        await session.score(LABELS)
+        session.score(LABELS)
         shares.append((time.perf_counter() - evaluated) / (evaluated - started))
     print(f"ten labels: {statistics.median(shares):.3f} of their prompt's time")
 
@@ -72,13 +71,12 @@ async def overflowing() -> None:
     print(f"each token was evaluated {times:.2f} times")
 
 
-async def main(source: str) -> None:
-    async with moe_sdk.load(source, context_length=2048) as model:
-        with moe_sdk.sync.load(source, context_length=2048) as plain:
-            await decoding(model, plain)
-        await scoring(model)
-    await overflowing()
+def main(source: str) -> None:
+    with moe_sdk.sync.load(source, context_length=2048) as model:
+        decoding(model)
+        scoring(model)
+    asyncio.run(overflowing())
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1] if len(sys.argv) > 1 else MODEL))
+    main(sys.argv[1] if len(sys.argv) > 1 else MODEL)

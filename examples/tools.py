@@ -29,16 +29,16 @@ async def main(source: str) -> None:
         session = model.session(tools=[get_temperature], reasoning=False)
         reply = await session.generate("How cold is it in Oslo?", tool_choice=get_temperature)
         for call in reply.tool_calls:
-            if call.arguments is None:
-                result = "The call was malformed."
-            else:
-                result = str(get_temperature(**call.arguments))
+            try:
+                result = await call.run()
+            except moe_sdk.MoeError as error:  # the model can read what it got wrong
+                result = str(error)
             print(f"{call.name}({call.arguments}) = {result}")
             session.add("tool", result, tool_call_id=call.id)
 
         prompt = "Give that temperature, and what to wear, as JSON."
         reply = await session.generate(prompt, response_format=Advice, tool_choice="none")
-        print(repr(Advice.model_validate_json(reply.text)))
+        print(repr(reply.parsed))
 
 
 if __name__ == "__main__":

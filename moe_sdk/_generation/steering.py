@@ -33,10 +33,12 @@ def _checked(result: object, size: int) -> NDArray[np.float32]:
             f"logits_processor must return {size} logits in one row, not the shape {given.shape}"
         )
     with np.errstate(over="ignore"):
-        scores = np.minimum(given.astype(np.float32), np.float32(_CERTAIN))
+        scores = given.astype(np.float32, order="C", copy=False)
+    if scores.max() < _CERTAIN:
+        return scores
     if np.isnan(scores).any():
         raise ValueError("logits_processor returned NaN; give -inf to rule a token out")
-    return scores
+    return np.minimum(scores, np.float32(_CERTAIN))
 
 
 class Steering:
@@ -59,6 +61,9 @@ class Steering:
         self._kept: tuple[int, Any] = (-1, None)
         """The processor's last result, and for which position."""
         self._in_processor = threading.Lock()
+        self._own_thread = anyio.CapacityLimiter(1)  # so that slow processors starve nobody
+        callables = self._processor, type(self._processor).__call__
+        self._is_async = any(map(inspect.iscoroutinefunction, callables))
 
     @property
     def has_logits(self) -> bool:
@@ -87,11 +92,12 @@ class Steering:
                     self._kept = position, processor(tokens, logits.copy())
                 return self._kept[1]
 
-        if any(map(inspect.iscoroutinefunction, (processor, type(processor).__call__))):
+        if self._is_async:
             result = process()
         else:
-            alone = anyio.CapacityLimiter(1)  # so that slow processors starve nobody of threads
-            result = await anyio.to_thread.run_sync(process, abandon_on_cancel=True, limiter=alone)
+            result = await anyio.to_thread.run_sync(
+                process, abandon_on_cancel=True, limiter=self._own_thread
+            )
         self._kept = -1, None
         return await result if inspect.isawaitable(result) else result
 

@@ -49,6 +49,16 @@ async def test_what_save_pretrained_writes_agrees(family, tmp_path):
     assert await error_of(made, tmp_path) < FLOAT_TOLERANCE
 
 
+@each_family
+async def test_an_embedding_is_the_last_hidden_state(family, tmp_path):
+    made = reference.build(family)
+    async with moe_sdk.load(reference.save(made, tmp_path), kv_dtype="f32") as model:
+        rows = await model.embed([IDS, IDS[:9]])
+    expected = reference.hidden_states(made, IDS)[[-1, 8]]
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    assert relative_error(expected, rows) < FLOAT_TOLERANCE
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_exp"])
 async def test_a_text_only_fine_tune_agrees(family, tmp_path):
     made = reference.build(family, text_only=True)

@@ -100,7 +100,8 @@ def run(folder, *arguments, **variables):
 
 def test_pytest_asyncio_fixtures_of_each_scope(folder, tmp_path):
     (tmp_path / "test_app.py").write_text(f"FOLDER = {str(folder)!r}\n{FIXTURES}")
-    assert "5 passed in" in run(tmp_path, "pytest", "-q", "-W", "error")
+    scope = "asyncio_default_fixture_loop_scope=function"
+    assert "5 passed in" in run(tmp_path, "pytest", "-q", "-W", "error", "-o", scope)
 
 
 def test_mypy_infers_the_types_in_a_callers_code(tmp_path):

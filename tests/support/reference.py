@@ -51,7 +51,8 @@ def logits(model, ids):
 def hidden_states(model, ids):
     import torch
 
-    return load(model).model(torch.tensor([ids])).last_hidden_state[0].numpy()
+    model = load(model) if isinstance(model, tiny.Model) else model
+    return model.model(torch.tensor([ids])).last_hidden_state[0].numpy()
 
 
 def routes(model, ids):

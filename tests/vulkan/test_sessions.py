@@ -28,6 +28,12 @@ def kind(request, folder, tmp_path_factory):
     return made
 
 
+async def test_embeddings_are_the_cpus(kind):
+    async with on_device(kind) as model, moe_sdk.load(kind) as on_cpu:
+        texts = [PROMPT, PROMPT[:3]]
+        np.testing.assert_allclose(await model.embed(texts), await on_cpu.embed(texts), atol=2e-3)
+
+
 async def test_forks_and_rewinds_in_shared_steps(kind):
     async with on_device(kind) as model:
         parent = raw_session(model, PROMPT)
