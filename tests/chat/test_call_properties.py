@@ -55,3 +55,15 @@ async def test_a_valid_call_has_its_types_and_could_be_forced(chat_model, markup
                 text = calls.written(markup, Choices(b""), call.arguments)
                 await assert_allowed_and_the_same(chat_model, text, call.arguments)
     assert outcomes == {False, True}
+
+
+async def test_a_control_token_after_a_doubted_call_reads_alike_however_it_is_split(
+    chat_model, markup
+):
+    control = chats.MARKUPS[markup].special[1]
+    written = calls.written(markup, Choices(b""), {"text": f"a{control}b"})
+    tokens, assets = (
+        chats.script_tokens(markup, f"So `{written}{control}"),
+        chat_model._loaded.assets,
+    )
+    assert calls.parsed(assets, [tokens]) == calls.parsed(assets, [[each] for each in tokens])

@@ -89,7 +89,10 @@ class TagParser:
         )
 
     def _is_in_value(self) -> bool:
-        return self.form is not None and self.form.is_in_value(self._buffer, self._scan)
+        if self.form is None or not self.form.is_in_value(self._buffer, self._scan):
+            return False
+        # A doubted call may have ended since the last scan that was kept.
+        return isinstance(self.form.find_end(self._buffer, self._scan), Scan)
 
     def _expected_form(self, wanted: Wanted) -> CallForm | None:
         """None where no call can begin. A grammar allows a call only in place of the answer."""
