@@ -52,7 +52,14 @@ NATIVE_ORDER = [
 HOMES = {
     "_native": {"cffi", "_moe_sdk_native", "ffi", "lib"},
     "_cli": {"typer", "rich", "prompt_toolkit"},
-    "integrations": {"starlette", "uvicorn", "ray", "pydantic_ai", "langchain_core"},
+    "integrations": {
+        "starlette",
+        "uvicorn",
+        "prometheus_client",
+        "ray",
+        "pydantic_ai",
+        "langchain_core",
+    },
 }
 
 FAMILY = re.compile("deepseek|gpt.?oss|granite|(?<!o)llama(?!\\.cpp)|olmoe|qwen", re.IGNORECASE)

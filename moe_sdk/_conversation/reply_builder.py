@@ -18,14 +18,17 @@ from moe_sdk._native.protocol import Draw, DrawRules
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.markup.protocol import Opening, Parsed, Wanted
 from moe_sdk._text.messages import Message
+from moe_sdk._text.partial_json import last_piece
 from moe_sdk._text.reader import Reader, VisibleText
 from moe_sdk._text.tools import Tool
-from moe_sdk._types.reply import FinishReason, Reply, Token, ToolCall, Usage
+from moe_sdk._types.reply import FinishReason, Reply, Token, ToolCall, ToolCallDelta, Usage
 from moe_sdk._types.sampling import Sampling
 
 # A rewind reads at most this many parts again.
 _PARTS_BETWEEN_BOOKMARKS = 64
 _PROMPT_END_TOKENS = 32
+# An open call is read whole for each piece, so a long one has fewer.
+_CHARACTERS_FOR_EACH_TOKEN_SKIPPED = 4096
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -45,6 +48,10 @@ class Costs:
     first_token_seconds: float = 0.0
     later_seconds: float = 0.0
     later_tokens: int = 0
+
+
+def _call_id(*key: object) -> str:
+    return "call_" + hashlib.blake2b(repr(key).encode(), digest_size=12).hexdigest()
 
 
 def link_calls(calls: tuple[ToolCall, ...], tools: tuple[Tool, ...]) -> None:
@@ -197,13 +204,10 @@ class ReplyBuilder:
         Appended calls have no position, and keep their ids when their text is tokenized.
         """
         seed, first = (None, len(self.tool_calls)) if position is None else (self.seed, 0)
-
-        def call_id(*key: object) -> str:
-            return "call_" + hashlib.blake2b(repr(key).encode(), digest_size=12).hexdigest()
-
+        begun = [each.id for each in self._open_deltas()[:1]] if parsed.calls else []
         calls = tuple(
             ToolCall(
-                id=call_id(seed, position, index, call.raw),
+                id=begun.pop() if begun else _call_id(seed, position, index, call.raw),
                 name=call.name,
                 arguments=call.arguments,
                 raw=call.raw,
@@ -212,6 +216,37 @@ class ReplyBuilder:
         )
         link_calls(calls, self.tools)
         return calls
+
+    def _open_deltas(self) -> list[ToolCallDelta]:
+        """Those of the call that has begun and not ended."""
+        deltas: list[ToolCallDelta] = []
+        for part in reversed(self.parts):
+            ended = {call.id for call in part.tool_calls}
+            if isinstance(part, Token):
+                deltas += (each for each in part.tool_call_deltas[-1:] if each.id not in ended)
+            if ended:
+                break
+        return deltas[::-1]
+
+    def _deltas(self, calls: tuple[ToolCall, ...], position: int) -> tuple[ToolCallDelta, ...]:
+        """For the token that has just been read, and has completed these calls."""
+        parser = self.reader.parser
+        if parser is None or not (calls or (self.tools and parser.is_in_call)):
+            return ()
+        earlier, first = self._open_deltas(), len(self.tool_calls)
+        sent, deltas = "".join(each.arguments for each in earlier), []
+        for index, call in enumerate(calls, first):
+            piece = last_piece(sent, call._written, is_valid=call.arguments is not None)
+            deltas.append(ToolCallDelta(index=index, id=call.id, name=call.name, arguments=piece))
+            earlier, sent = [], ""
+        is_due = position % (1 + len(sent) // _CHARACTERS_FOR_EACH_TOKEN_SKIPPED) == 0
+        name, text = (is_due and parser.open_call(self.wanted)) or ("", "")
+        if len(text) > len(sent) and text.startswith(sent):
+            index = first + len(calls)
+            call_id = earlier[0].id if earlier else _call_id(self.seed, position, index, name)
+            piece = text[len(sent) :]
+            deltas.append(ToolCallDelta(index=index, id=call_id, name=name, arguments=piece))
+        return tuple(deltas)
 
     def extend(self, tokens: TokenArray, first_position: int) -> None:
         """Adds the application's own tokens from that position on, which no stop string cuts."""
@@ -303,12 +338,14 @@ class ReplyBuilder:
             self.finish_reason = "context"
         elif self.tokens_left == 0:
             self.finish_reason = "length"
+        calls = self._calls(parsed, position) if parsed.calls else ()
         token = Token(
             id=draw.token,
             position=position,
             text=text,
             reasoning=parsed.reasoning,
-            tool_calls=self._calls(parsed, position) if parsed.calls else (),
+            tool_calls=calls,
+            tool_call_deltas=self._deltas(calls, position),
             logprob=None if self.options.logprobs is None else draw.logprob,
             top_logprobs=draw.top_logprobs,
             drafted=draw.drafted,

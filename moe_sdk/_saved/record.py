@@ -29,7 +29,7 @@ from moe_sdk._text.messages import (
 )
 from moe_sdk._text.reader import VisibleText
 from moe_sdk._text.tools import Tool, checked_tools
-from moe_sdk._types.reply import FinishReason, Token, ToolCall
+from moe_sdk._types.reply import FinishReason, Token, ToolCall, ToolCallDelta
 from moe_sdk._types.sampling import Sampling, checked_sampling
 
 _Json = dict[str, Any]
@@ -74,6 +74,7 @@ def _part(part: Token | Insert) -> _Json:
             "position": part.position,
             "logprob": _float(part.logprob),
             "top_logprobs": [(id_, _float(logprob)) for id_, logprob in part.top_logprobs] or None,
+            "deltas": part.tool_call_deltas or None,
             "drafted": part.drafted or None,
             "finish_reason": part.finish_reason,
         }
@@ -173,6 +174,11 @@ def _read_call(fields: _Json) -> ToolCall:
     return ToolCall(arguments=None if written is None else object_from_json(written), **texts)
 
 
+def _read_delta(fields: _Json) -> ToolCallDelta:
+    texts = {name: validate.text(name, fields[name]) for name in ("id", "name", "arguments")}
+    return ToolCallDelta(index=_count(fields["index"]), **texts)
+
+
 class _Reader:
     """Checks values as if an application had given them."""
 
@@ -201,6 +207,7 @@ class _Reader:
             top_logprobs=tuple(
                 (_count(id_), float(logprob)) for id_, logprob in fields.get("top_logprobs", ())
             ),
+            tool_call_deltas=tuple(map(_read_delta, fields.get("deltas", ()))),
             drafted=bool(fields.get("drafted")),
             finish_reason=_reason(fields.get("finish_reason")),
             **said,

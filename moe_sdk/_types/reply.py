@@ -68,6 +68,17 @@ class ToolCall(_Linked):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class ToolCallDelta:
+    """The next piece of a call. A valid call's pieces join to the JSON of its arguments."""
+
+    index: int
+    """Its place in `reply.tool_calls`."""
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Token:
     """One generated id, the stop token included."""
 
@@ -81,6 +92,8 @@ class Token:
     """The same for the model's reasoning."""
     tool_calls: tuple[ToolCall, ...] = ()
     """Those that this token completed."""
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()
+    """The calls as they are written. Each call has one or more."""
     logprob: float | None = None
     """Before temperature, biases and penalties; None unless `logprobs` was asked for."""
     top_logprobs: tuple[tuple[int, float], ...] = ()

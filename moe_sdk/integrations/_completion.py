@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import moe_sdk
@@ -19,22 +19,39 @@ Json: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ChatRequest:
-    messages: list[Json]
-    tools: Sequence[Json]
-    tool_choice: str | Json | None
-    parallel_tool_calls: bool
-    response_format: Any
-    reasoning: Any
-    max_reasoning_tokens: int | None
-    max_tokens: int | None
-    sampling: moe_sdk.Sampling
-    stop: list[str] | str | None
+    messages: list[Json] = field(default_factory=list)
+    continues: bool = False
+    """The reply goes on from the last message, which is the assistant's."""
+    tools: Sequence[Json] = ()
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    response_format: Any = None
+    reasoning: Any = None
+    template_variables: Json | None = None
+    drops_oldest: bool = False
+    max_reasoning_tokens: int | None = None
+    max_tokens: int | None = None
+    sampling: moe_sdk.Sampling = field(default_factory=moe_sdk.Sampling)
+    stop: list[str] | str | None = None
     output_tools: Collection[str] = ()
     """Those through which a framework takes the final answer."""
 
+    def empty_session(self, model: moe_sdk.Model) -> moe_sdk.Session:
+        return model.session(
+            tools=self.tools,
+            # Appended text would otherwise become reasoning, where a template opens that.
+            reasoning=False if self.continues else self.reasoning,
+            template_variables=self.template_variables,
+            overflow="drop_oldest" if self.drops_oldest else "error",
+        )
+
+    def fill(self, session: moe_sdk.Session) -> None:
+        session.set_messages(self.messages[:-1] if self.continues else self.messages)
+        if self.continues:
+            session.append(self.messages[-1]["content"] or "")
+
     def session(self, model: moe_sdk.Model) -> moe_sdk.Session:
-        session = model.session(tools=self.tools, reasoning=self.reasoning)
-        session.set_messages(self.messages)
+        self.fill(session := self.empty_session(model))
         return session
 
     def stream(self, session: moe_sdk.Session, **more: Any) -> moe_sdk.Stream:
@@ -54,8 +71,10 @@ class ChatRequest:
         """Without parallel calls, the first call ends the reply."""
         if self.parallel_tool_calls or not token.tool_calls:
             return token
-        first = token.tool_calls[:1]
-        return dataclasses.replace(token, tool_calls=first, finish_reason="tool_calls")
+        calls, deltas = token.tool_calls[:1], token.tool_call_deltas[:1]
+        return dataclasses.replace(
+            token, tool_calls=calls, tool_call_deltas=deltas, finish_reason="tool_calls"
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -66,6 +85,8 @@ class Usage:
     reasoning_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    first_token_seconds: float = 0
+    tokens_per_second: float = 0
 
     @classmethod
     def of(cls, sessions: Sequence[moe_sdk.Session], prompt_tokens: int) -> Self:
@@ -103,7 +124,7 @@ def arguments_text(call: moe_sdk.ToolCall) -> str:
     return call._written
 
 
-def framework_arguments(call: moe_sdk.ToolCall) -> str:
+def _quoted_if_invalid(call: moe_sdk.ToolCall) -> str:
     """Quotes an invalid call that could pass for a valid one.
 
     Frameworks mend JSON that was cut short and read nothing as `{}`, and would then run the tool
@@ -129,6 +150,8 @@ class Completion:
         self._request = request
         self._closed = False
         self._awaits_results = False
+        self._is_kept: dict[int, bool] = {}
+        """For each call that has begun."""
         # Only the model's loop touches the session and the stream.
         self._session: moe_sdk.Session | None = None
         self._stream: moe_sdk.Stream | None = None
@@ -181,20 +204,27 @@ class Completion:
             if self._closed:
                 return None
             raise
-        token = self._without_early_output(self._request.limit_calls(token))
+        token = self._with_kept_deltas(self._request.limit_calls(token))
         self.usage = Usage.of([session], self.usage.prompt_tokens or token.position)
         self.finish_reason = token.finish_reason
         return token
 
-    def _without_early_output(self, token: moe_sdk.Token) -> moe_sdk.Token:
+    def _with_kept_deltas(self, token: moe_sdk.Token) -> moe_sdk.Token:
         """Small models call a tool and then, in the same reply, give output with a made-up result
         of it. That would end the run, so it is left for the next turn."""
-        calls = []
-        for call in token.tool_calls:
-            is_output = call.name in self._request.output_tools
-            calls += [] if is_output and self._awaits_results else [call]
-            self._awaits_results |= not is_output
-        return dataclasses.replace(token, tool_calls=tuple(calls)) if token.tool_calls else token
+        deltas, whole = [], {call.id: call for call in token.tool_calls}
+        for given in token.tool_call_deltas:
+            delta = given
+            if delta.index not in self._is_kept:
+                is_output = delta.name in self._request.output_tools
+                self._is_kept[delta.index] = not (is_output and self._awaits_results)
+                self._awaits_results |= not is_output
+                if delta.id in whole:
+                    delta = dataclasses.replace(
+                        delta, arguments=_quoted_if_invalid(whole[delta.id])
+                    )
+            deltas += [delta] * self._is_kept[delta.index]
+        return dataclasses.replace(token, tool_call_deltas=tuple(deltas))
 
     def _release(self) -> None:
         if self._session is not None:

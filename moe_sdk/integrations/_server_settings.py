@@ -4,6 +4,7 @@ It is outside `server`, so that the command line can show the defaults without t
 """
 
 import re
+from collections.abc import Iterable
 
 from moe_sdk._base import validate
 
@@ -11,6 +12,17 @@ MAX_BODY_SIZE = "8MiB"
 MAX_RUNNING = 16
 MAX_QUEUED = 64
 STORE_SIZE = "64MiB"
+
+
+def origins_of(given: Iterable[str]) -> list[str]:
+    """As browsers send them: in lower case, with no last slash and no default port."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f"allow_origins must be a list, not {type(given).__name__}")
+    origins = [validate.text("an origin", each).strip().lower().rstrip("/") for each in given]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*?#]+", origin):
+            raise ValueError(f"an origin is like https://example.com, or *, and not {origin!r}")
+    return [re.sub(r"\A(http://.*):80\Z|\A(https://.*):443\Z", r"\1\2", each) for each in origins]
 
 
 class Settings:
@@ -22,6 +34,7 @@ class Settings:
         max_running: int,
         max_queued: int,
         store_size: int | str,
+        allow_origins: Iterable[str] = (),
     ) -> None:
         if not validate.text("name", name):
             raise ValueError("name must not be empty")
@@ -34,3 +47,4 @@ class Settings:
         self.max_running = validate.integer("max_running", max_running, 1)
         self.max_queued = validate.integer("max_queued", max_queued, 0)
         self.store_bytes = validate.size("store_size", store_size, least=0)
+        self.allow_origins = origins_of(allow_origins)

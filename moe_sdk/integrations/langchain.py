@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -27,7 +26,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 from langchain_core.messages.ai import UsageMetadata
-from langchain_core.messages.tool import tool_call_chunk
+from langchain_core.messages.tool import ToolCallChunk, tool_call_chunk
 from langchain_core.output_parsers import JsonOutputParser, PydanticOutputParser
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, Generation
 from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
@@ -38,12 +37,12 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation
 import moe_sdk
 from moe_sdk._guidance.formats import checked_format
 from moe_sdk._text.messages import is_system
+from moe_sdk._types.reply import ToolCallDelta
 from moe_sdk.integrations._completion import (
     ChatRequest,
     Completion,
     Json,
     assistant_message,
-    framework_arguments,
     tool_call,
     with_instructions,
 )
@@ -369,15 +368,19 @@ class _Chunker:
     def __init__(self, completion: Completion, model_name: str, *, as_blocks: bool) -> None:
         self._completion = completion
         self._model_name = model_name
-        self._indices = itertools.count(_PAST_ALL_BLOCKS if as_blocks else 0)
+        self._first_index = _PAST_ALL_BLOCKS if as_blocks else 0
+        self._indices: dict[str, int] = {}
+
+    def _call_chunk(self, delta: ToolCallDelta) -> ToolCallChunk:
+        """LangChain joins the names and ids of a call's chunks too."""
+        name, call_id = (None, None) if delta.id in self._indices else (delta.name, delta.id)
+        index = self._indices.setdefault(delta.id, self._first_index + len(self._indices))
+        return tool_call_chunk(name=name, args=delta.arguments, id=call_id, index=index)
 
     def chunk(self, token: moe_sdk.Token) -> ChatGenerationChunk | None:
-        if not (token.text or token.reasoning or token.tool_calls):
+        if not (token.text or token.reasoning or token.tool_call_deltas):
             return None
-        calls = [
-            tool_call_chunk(name=call.name, args=framework_arguments(call), id=call.id, index=index)
-            for call, index in zip(token.tool_calls, self._indices, strict=False)
-        ]
+        calls = list(map(self._call_chunk, token.tool_call_deltas))
         extra = {"reasoning_content": token.reasoning} if token.reasoning else {}
         return ChatGenerationChunk(
             message=AIMessageChunk(

@@ -35,7 +35,6 @@ from moe_sdk.integrations._completion import (
     Completion,
     Json,
     assistant_message,
-    framework_arguments,
     tool_call,
     with_instructions,
 )
@@ -187,6 +186,7 @@ class MoeModel(Sealed, Model[None]):
 class _Response(StreamedResponse):
     _model_name: str
     _completion: Completion
+    _begun: set[str] = field(default_factory=set)
     _timestamp: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
@@ -210,13 +210,19 @@ class _Response(StreamedResponse):
             yield from parts.handle_thinking_delta(vendor_part_id=None, content=token.reasoning)
         if token.text:
             yield from parts.handle_text_delta(vendor_part_id=None, content=token.text)
-        for call in token.tool_calls:
-            yield parts.handle_tool_call_part(
-                vendor_part_id=None,
-                tool_name=call.name,
-                args=framework_arguments(call),
-                tool_call_id=call.id,
-            )
+        for delta in token.tool_call_deltas:
+            if delta.id not in self._begun:
+                self._begun.add(delta.id)
+                yield parts.handle_tool_call_part(
+                    vendor_part_id=delta.id,
+                    tool_name=delta.name,
+                    args=delta.arguments,
+                    tool_call_id=delta.id,
+                )
+            elif event := parts.handle_tool_call_delta(
+                vendor_part_id=delta.id, args=delta.arguments
+            ):
+                yield event
 
     async def close_stream(self) -> None:
         self._completion.close()

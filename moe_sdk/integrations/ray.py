@@ -12,7 +12,7 @@ import logging
 import os
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ from moe_sdk.integrations.server._protocol import Accepted, ApiError, ApiRequest
 __all__ = ["build_app"]
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_SECONDS_TO_ANSWER = 5
 _MOST_ATTEMPTS = 3
 # Ray admits more requests than the app's queue holds, so that refusals have OpenAI's shape.
 _SPARE_GATEWAY_REQUESTS = 1024
@@ -54,7 +55,10 @@ class _Replica:
         self._backend = LocalBackend(self._model)
 
     async def check_health(self) -> None:
-        self._model.session().close()
+        await self._backend.context_length()
+
+    async def context_length(self) -> int:
+        return await self._backend.context_length()
 
     async def __del__(self) -> None:
         if hasattr(self, "_model"):  # Ray calls this after a failed start too
@@ -94,6 +98,7 @@ class _Replica:
 def _conversation_key(request: ApiRequest) -> str:
     """A key for all turns of a chat: each turn repeats the messages up to the user's first."""
     parts = [request.cache_key or request.user or ""]
+    parts += [] if request.cache_key else [str(text[:256]) for text in request.texts[:1]]
     for message in () if request.cache_key else request.messages:
         parts.append(message["content"] or "")
         if message["role"] == "user":
@@ -134,6 +139,15 @@ class _Relay:
 class _RemoteBackend:
     def __init__(self, replicas: DeploymentHandle[Any]) -> None:
         self._replicas = replicas
+
+    async def context_length(self) -> int:
+        asked: Any = self._replicas.options(method_name="context_length").remote()
+        try:
+            with anyio.fail_after(_SECONDS_TO_ANSWER):
+                return int(await asked)
+        except (RayActorError, TimeoutError) as error:
+            asked.cancel()
+            raise ApiError(503, "no replica answers", "model_unavailable") from error
 
     async def generate(self, request: ApiRequest, emit: Emit) -> Usage:
         # With one seed, a second replica repeats a reply exactly, and so can take it over.
@@ -177,6 +191,7 @@ def build_app(
     max_running: int = defaults.MAX_RUNNING,
     max_queued: int = defaults.MAX_QUEUED,
     store_size: int | str = defaults.STORE_SIZE,
+    allow_origins: Iterable[str] = (),
 ) -> serve.Application:
     """An application for `ray.serve.run`, in which each replica loads `source` for itself.
 
@@ -190,7 +205,9 @@ def build_app(
     replicas = validate.integer("replicas", replicas, 1)
     options = {"structured_output": True, **(load_options or {})}
     inspect.signature(moe_sdk.load).bind(source, **options)
-    total = Settings(name, api_key, max_body_size, max_running, max_queued, store_size)
+    total = Settings(
+        name, api_key, max_body_size, max_running, max_queued, store_size, allow_origins
+    )
     total.max_running *= replicas
     total.max_queued *= replicas
 

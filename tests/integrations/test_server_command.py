@@ -46,7 +46,7 @@ def test_it_takes_its_key_from_the_environment_and_ends_quietly_in_mid_reply(age
             process.send_signal(signal.SIGINT)
             assert "model_unavailable" in list(response.iter_lines())[-2]
             assert process.wait(30) == 130
-        assert process.stdout.read() == ""
+        assert [line.split()[2] for line in process.stdout] == ["503", "499"]
 
 
 def test_without_a_key_it_refuses_pages_of_other_hosts(agent_folder):
@@ -89,7 +89,7 @@ def test_more_clients_than_open_files_give_one_line(agent_folder):
             assert "ulimit -n" in process.stdout.readline()
         assert http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1}).json()
         process.send_signal(signal.SIGINT)
-        assert process.stdout.read() == ""
+        assert [line.split()[2] for line in process.stdout] == ["200"]
 
 
 def test_a_contradiction_is_the_clients_mistake_and_keeps_the_connection(agent_folder):

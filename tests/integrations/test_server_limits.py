@@ -93,9 +93,7 @@ WRONG = [
     (CHAT, {"messages": [{"role": "tool", "content": "x"}]}, "messages[0].tool_call_id"),
     (CHAT, {"messages": user({"type": "image_url"})}, "messages[0].content[0].type"),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
-    (CHAT, {"web_search_options": {}}, "web_search_options"),
     (CHAT, {"functions": [ADD]}, "functions"),
-    (CHAT, {"temprature": 1}, "temprature"),
     (CHAT, {"temperature": "hot"}, "temperature"),
     (CHAT, {"temperature": 10**400}, "temperature"),
     (CHAT, {"max_tokens": 0}, "max_tokens"),
@@ -105,21 +103,20 @@ WRONG = [
     (CHAT, {"logit_bias": {"cat": 1}}, "logit_bias"),
     (CHAT, {"logit_bias": {"999999": 1}}, "logit_bias"),
     (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort"),
-    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].custom"),
+    (CHAT, {"guided_regex": "a"}, "guided_regex"),
+    (CHAT, {"continue_final_message": True}, "messages"),
+    (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     (CHAT, {"tools": [FUNCTION, FUNCTION]}, "tools[1].function.name"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"tool_choice": FUNCTION}, "tool_choice.function.name"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     (RESPONSES, {"input": None}, "input"),
     (RESPONSES, {"input": user({"type": "input_image"})}, "input[0].content[0].type"),
-    (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].id"),
     (RESPONSES, {"tool_choice": {"type": "file_search"}}, "tool_choice.type"),
     (RESPONSES, {"background": True}, "background"),
     (RESPONSES, {"conversation": "conv_1"}, "conversation"),
-    (RESPONSES, {"truncation": "auto"}, "truncation"),
-    (RESPONSES, {"include": ["file_search_call.results"]}, "include"),
-    (RESPONSES, {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
 ]
 
@@ -157,7 +154,7 @@ async def test_wrong_http_gets_errors_of_the_same_shape(agent_model):
             yield b" " * 1000
 
     async with raw_client(agent_model, max_body_size="30kB") as http:
-        assert refusal(await http.get("/v1/embeddings")) == (404, "unknown_url")
+        assert refusal(await http.get("/v1/images")) == (404, "unknown_url")
         wrong_method = await http.get(CHAT)
         assert (refusal(wrong_method)[0], wrong_method.headers["allow"]) == (405, "POST")
         for body in (b"", b"{", b"[]", b"\xff", b'{"n": NaN}', b'{"n": 1e999}', b"[" * 20_000):
@@ -173,7 +170,13 @@ async def test_wrong_http_gets_errors_of_the_same_shape(agent_model):
 
 async def test_every_route_wants_the_key(agent_model):
     routes = [("POST", CHAT), ("POST", RESPONSES), ("DELETE", f"{RESPONSES}/x")]
-    routes += [("GET", path) for path in ("/v1/models", "/v1/models/local", f"{RESPONSES}/x")]
+    routes += [
+        ("POST", path)
+        for path in ("/v1/completions", "/v1/embeddings", f"{RESPONSES}/input_tokens")
+    ]
+    routes += [
+        ("GET", path) for path in ("/metrics", "/v1/models", "/v1/models/local", f"{RESPONSES}/x")
+    ]
     async with raw_client(agent_model, api_key="sesame") as http:
         for method, path in routes:
             for value in (b"", b"Bearer sesam", b"Basic sesame", b"Bearer s\xe9same"):

@@ -66,7 +66,7 @@ async def test_the_streaming_helper_gets_every_event_in_order(client, say):
         told = ["content_part.added", f"{part}.delta", f"{part}.delta", f"{part}.done"]
         return ["output_item.added", *told, "content_part.done", "output_item.done"]
 
-    arguments = ["function_call_arguments.delta", "function_call_arguments.done"]
+    arguments = [*["function_call_arguments.delta"] * 4, "function_call_arguments.done"]
     assert kinds == [
         *("created", "in_progress"),
         *text_item("reasoning_text"),

@@ -12,6 +12,7 @@ from typing import Protocol
 from moe_sdk._base.json_values import Json
 from moe_sdk._text.markup.lark import Lark
 from moe_sdk._text.markup.protocol import Call, Wanted
+from moe_sdk._text.partial_json import Closed
 from moe_sdk._text.schemas import Fitter, Schemas
 from moe_sdk._text.tools import Tool
 
@@ -53,6 +54,9 @@ class CallForm(Protocol):
 
     def is_in_value(self, body: str, scan: Scan) -> bool:
         """Whether a call that has not ended is within a string, where any token is text."""
+
+    def closed(self, body: str) -> Closed:
+        """For a call that has not ended, so that `read` can take it."""
 
     def read(self, raw: str, tools: Mapping[str, Tool]) -> list[Call]: ...
 

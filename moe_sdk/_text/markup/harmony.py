@@ -16,6 +16,7 @@ from moe_sdk._text.markup.json_grammar import SPACE, Dialect, JsonGrammar, answe
 from moe_sdk._text.markup.lark import Lark, either
 from moe_sdk._text.markup.protocol import Opening, Parsed, Wanted
 from moe_sdk._text.messages import Message, one_call_a_message, with_one_system_message
+from moe_sdk._text.partial_json import closed_json, settled
 from moe_sdk._text.schemas import mapped
 from moe_sdk._text.tokenizer import Tokenizer
 
@@ -54,10 +55,22 @@ class HarmonyParser:
     def is_reasoning(self) -> bool:
         return self._kind is _Kind.REASONING
 
+    @property
+    def is_in_call(self) -> bool:
+        return self._kind is _Kind.CALL
+
     def keeps_controls(self, wanted: Wanted) -> bool:
         if self._kind is _Kind.CALL:
             return _STRING.sub("", self._buffer).count('"') > 0
         return self._kind is _Kind.ANSWER and wanted.is_constrained
+
+    def open_call(self, wanted: Wanted) -> tuple[str, str] | None:
+        # Until its body begins, a second header may name another tool.
+        if self._kind is not _Kind.CALL or not self._buffer.strip():
+            return None
+        closed = closed_json(self._buffer)
+        call = checked_call(self._recipient, object_from_json(closed.whole), "", wanted.tools)
+        return call.name, settled(call.arguments, in_string=closed.in_string)
 
     def _begin_body(self, header: str) -> None:
         recipients, channels = _RECIPIENT.findall(header), _CHANNEL.findall(header)

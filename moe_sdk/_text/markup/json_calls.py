@@ -8,6 +8,7 @@ from moe_sdk._text.markup.calls import GAP, Scan, checked_call
 from moe_sdk._text.markup.json_grammar import COLON, COMMA, Dialect, JsonGrammar, braced, bracketed
 from moe_sdk._text.markup.lark import Lark, either
 from moe_sdk._text.markup.protocol import Call, Wanted
+from moe_sdk._text.partial_json import Closed, closed_json
 from moe_sdk._text.schemas import required_of
 from moe_sdk._text.tools import Tool
 from moe_sdk.ir import JsonCalls
@@ -71,6 +72,9 @@ class JsonForm:
 
     def is_in_value(self, body: str, scan: Scan) -> bool:
         return scan.in_string
+
+    def closed(self, body: str) -> Closed:
+        return closed_json(body)
 
     def read(self, raw: str, tools: Mapping[str, Tool]) -> list[Call]:
         if self.end:

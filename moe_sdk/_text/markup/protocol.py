@@ -64,8 +64,14 @@ class Parser(Protocol):
     @property
     def is_reasoning(self) -> bool: ...
 
+    @property
+    def is_in_call(self) -> bool: ...
+
     def keeps_controls(self, wanted: Wanted) -> bool:
         """Whether a control token here is data, as in a call's string, and so becomes text."""
+
+    def open_call(self, wanted: Wanted) -> tuple[str, str] | None:
+        """The name of a call that is sure to come, and what is settled of its arguments' JSON."""
 
     def feed(self, text: str, wanted: Wanted, out: Parsed) -> None: ...
 

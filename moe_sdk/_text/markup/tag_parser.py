@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from moe_sdk._text.markup.calls import CallForm, Scan
 from moe_sdk._text.markup.prose import BLANK_LINE, Place, Prose
 from moe_sdk._text.markup.protocol import Call, Parsed, Wanted, partial_match
+from moe_sdk._text.partial_json import settled
 from moe_sdk.ir import Thinking
 
 # Models close more than they opened, and put separators between calls.
@@ -82,6 +83,10 @@ class TagParser:
     _has_thought_on: bool = False
     _has_called: bool = False
 
+    @property
+    def is_in_call(self) -> bool:
+        return self._state is _State.CALL and not self.is_reasoning
+
     def keeps_controls(self, wanted: Wanted) -> bool:
         is_held = wanted.is_constrained and not self.is_reasoning
         return is_held or (
@@ -93,6 +98,16 @@ class TagParser:
             return False
         # A doubted call may have ended since the last scan that was kept.
         return isinstance(self.form.find_end(self._buffer, self._scan), Scan)
+
+    def open_call(self, wanted: Wanted) -> tuple[str, str] | None:
+        if self.form is None or not self.is_in_call:
+            return None
+        closed = self.form.closed(body := self._buffer.lstrip())
+        for call in self.form.read(closed.whole, wanted.tools)[:1]:
+            # The string that is still open may be the name.
+            if call.name in wanted.tools and re.search(f'{re.escape(call.name)}[">]', body):
+                return call.name, settled(call.arguments, in_string=closed.in_string)
+        return None
 
     def _expected_form(self, wanted: Wanted) -> CallForm | None:
         """None where no call can begin. A grammar allows a call only in place of the answer."""

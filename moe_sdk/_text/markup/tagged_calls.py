@@ -10,12 +10,15 @@ from moe_sdk._base.json_values import Json, from_json_or_python
 from moe_sdk._text.markup.calls import GAP, Scan, checked_call, fitter_for
 from moe_sdk._text.markup.json_grammar import Dialect, JsonGrammar
 from moe_sdk._text.markup.lark import AnyOrder, Lark, either
-from moe_sdk._text.markup.protocol import Call, Wanted
+from moe_sdk._text.markup.protocol import Call, Wanted, partial_match
 from moe_sdk._text.markup.spellings import any_of, escaped
+from moe_sdk._text.partial_json import Closed
 from moe_sdk._text.schemas import Fitter, properties_of, required_of
 from moe_sdk._text.tools import Tool
 from moe_sdk.ir import TaggedCalls
 
+# A shorter bare value may yet be a word such as null.
+_SHORTEST_STREAMED_VALUE = 8
 _NAME = r'[^<>"\n]*'
 
 
@@ -102,6 +105,22 @@ class TaggedForm:
                 return None
             position = closing.end()
         return arguments if raw[position:] in ("", self._calls.function[1]) else None
+
+    def closed(self, body: str) -> Closed:
+        if not (openings := list(self._parameter.finditer(body))):
+            head = self._function.match(body)
+            return Closed(head[0] if head else "", "")
+        calls, first = self._calls, openings[-1].end()
+        value_end = calls.parameter[1].strip()
+        end = partial_match(body, [value_end])
+        if (closing := body.rfind(value_end, first)) >= 0:
+            after = body[closing + len(value_end) :].lstrip()
+            tags = (calls.parameter[0].partition("{")[0], calls.function[1], calls.end)
+            if any(tag.startswith(after) or after.startswith(tag) for tag in tags):
+                end = closing
+        if end - first <= _SHORTEST_STREAMED_VALUE:
+            return Closed(body[: openings[-1].start()].rstrip(), "")
+        return Closed(body[:end], value_end, in_string=True)
 
     def read(self, raw: str, tools: Mapping[str, Tool]) -> list[Call]:
         if (function := self._function.match(raw)) is None:

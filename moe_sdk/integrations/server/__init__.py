@@ -1,6 +1,6 @@
-"""A model behind OpenAI's HTTP API, as an ASGI app. It needs the extra `server`."""
+"""A model behind OpenAI's and Anthropic's HTTP APIs, as an ASGI app, with the extra `server`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 try:
     from starlette.types import ASGIApp
@@ -25,19 +25,23 @@ def create_app(
     max_running: int = defaults.MAX_RUNNING,
     max_queued: int = defaults.MAX_QUEUED,
     store_size: int | str = defaults.STORE_SIZE,
+    allow_origins: Iterable[str] = (),
 ) -> ASGIApp:
-    """An app with `/v1/chat/completions`, `/v1/responses` and `/v1/models`.
+    """An app with `/v1/chat/completions`, `/v1/responses`, `/v1/messages` and the lesser routes.
 
     It must run on the event loop of the model's Runtime. For a model that is loaded later, pass
     a function that returns it; while that returns None, requests get a 503.
 
     `name` is what the model is listed as. `max_running` requests generate at once, `max_queued`
     more wait, and the rest get a 429. `store_size` bounds the responses that are kept for
-    `previous_response_id`. Sizes are bytes, or text such as "8MiB".
+    `previous_response_id`. Sizes are bytes, or text such as "8MiB". Pages of `allow_origins`
+    may call it from a browser.
     """
     if not isinstance(model, Model) and not callable(model):
         raise TypeError(
             f"model must be a Model or a function that returns one, not {type(model).__name__}"
         )
-    settings = Settings(name, api_key, max_body_size, max_running, max_queued, store_size)
+    settings = Settings(
+        name, api_key, max_body_size, max_running, max_queued, store_size, allow_origins
+    )
     return Service(LocalBackend(model), settings).app()

@@ -4,12 +4,11 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
-from moe_sdk.integrations._completion import Json, Usage, assistant_message, tool_call
-from moe_sdk.integrations.server import _parsing
+from moe_sdk.integrations._completion import Json, Usage, assistant_message
+from moe_sdk.integrations.server import _parsing, _tools
 from moe_sdk.integrations.server._parsing import Fields
-from moe_sdk.integrations.server._protocol import ApiError, ApiRequest, Delta, Finish, invalid
+from moe_sdk.integrations.server._protocol import ApiError, ApiRequest, Call, Delta, Finish, invalid
 
-_MOST_CHOICES = 16
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -23,8 +22,9 @@ def _assistant(given: Fields, content: str | None) -> Json:
     reasoning = given.get("reasoning_content", str) or given.get("reasoning", str)
     calls = []
     for call in given.children("tool_calls"):
-        call.choice("type", ["function"])
-        calls.append(_parsing.read_call(call.need("id", str), _nested(call, "function")))
+        kind = call.choice("type", ["function", "custom"]) or "function"
+        inner = _nested(call, kind)
+        calls.append(_tools.read_call(call.need("id", str), inner, is_custom=kind == "custom"))
     return assistant_message(content, reasoning, calls)
 
 
@@ -45,13 +45,11 @@ def _message(given: Fields) -> Json:
     return message
 
 
-def _request(body: Fields) -> ApiRequest:
+def _request(body: Fields, tools: _tools.Tools) -> ApiRequest:
     body.refuse("functions", "use tools")
     body.refuse("function_call", "use tool_choice")
     body.refuse("audio", "the model writes only text")
-    body.refuse("web_search_options", "there are no hosted tools")
-    body.refuse("store", "only the Responses API keeps replies")
-    body.allow("verbosity")
+    body.allow("verbosity", "add_generation_prompt")
     if body.get("modalities", list) not in (None, ["text"]):
         raise invalid("modalities", 'must be ["text"]', "unsupported_value")
 
@@ -59,18 +57,25 @@ def _request(body: Fields) -> ApiRequest:
     logprobs = body.get("logprobs", bool)
     if top_logprobs and not logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    limits = [body.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
+    limits = [body.limit(name, 1) for name in ("max_completion_tokens", "max_tokens")]
     messages = [_message(message) for message in body.children("messages")]
+    messages = _parsing.checked_messages("messages", messages)
+    is_prefix = body.values["messages"][-1].get("prefix") is True
+    continues = body.get("continue_final_message", bool) or is_prefix
+    if continues and not _parsing.can_continue(messages):
+        raise invalid("messages", "must end with the assistant's text for that to be continued")
     return ApiRequest(
-        messages=_parsing.checked_messages("messages", messages),
+        messages=messages,
+        continues=continues,
         messages_param="messages",
         response_format=_parsing.response_format(body.child("response_format"), _nested),
         reasoning=body.choice("reasoning_effort", _parsing.EFFORTS),
         max_tokens=min(filter(None, limits), default=None),
         logprobs=(top_logprobs or 0) if logprobs else None,
-        choices=body.integer("n", 1, _MOST_CHOICES) or 1,
+        choices=body.integer("n", 1, _parsing.MOST_CHOICES) or 1,
         prediction=body.child("prediction").text("content", ["text"], between=""),
-        **_parsing.shared(body, _nested),
+        **_parsing.shared(body),
+        **tools.read(body, _nested),
     )
 
 
@@ -81,6 +86,7 @@ class _Reply:
     calls: list[Json] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
     finish: Finish | None = None
+    open_call: _tools.CallText | None = None
 
     def message(self) -> Json:
         content = "".join(self.text) or (None if self.calls else "")
@@ -91,10 +97,10 @@ class ChatTranslator:
     end_of_stream = b"data: [DONE]\n\n"
 
     def __init__(self, body: Fields, model_name: str) -> None:
-        self.request = _request(body)
+        self._tools = _tools.Tools()
+        self.request = _request(body, self._tools)
         self.stream = bool(body.get("stream", bool))
         self._include_usage = bool(body.child("stream_options").get("include_usage", bool))
-        body.finish()
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
             "created": int(time.time()),
@@ -118,6 +124,19 @@ class ChatTranslator:
             [{"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}]
         )
 
+    def _call(self, reply: _Reply, call: Call) -> Json:
+        """Clients join every string of a call's chunks, so only the first has its id and name."""
+        if call.is_first or reply.open_call is None:
+            reply.open_call = _tools.CallText(self._tools.origin(call))
+        text, piece = reply.open_call, reply.open_call.add(call)
+        kind, key = ("custom", "input") if text.origin.is_custom else ("function", "arguments")
+        head, index = {"id": call.id, "type": kind}, {"index": len(reply.calls)}
+        if call.arguments is not None:
+            reply.calls.append(head | {kind: {"name": call.name, key: text.whole}})
+        if call.is_first:
+            return index | head | {kind: {"name": call.name, key: piece}}
+        return index | {kind: {key: piece}}
+
     def start(self) -> list[Json]:
         opening = {"role": "assistant", "content": ""}
         return [self._update(index, opening) for index in range(len(self._replies))]
@@ -133,9 +152,7 @@ class ChatTranslator:
             logprobs = self._logprobs(delta.logprobs)
             chunks.append(self._update(delta.choice, {"content": delta.text}, logprobs))
         for call in delta.calls:
-            reply.calls.append(tool_call(call.id, call.name, call.arguments))
-            numbered = reply.calls[-1] | {"index": len(reply.calls) - 1}
-            chunks.append(self._update(delta.choice, {"tool_calls": [numbered]}))
+            chunks.append(self._update(delta.choice, {"tool_calls": [self._call(reply, call)]}))
         if delta.finish:
             reply.finish = delta.finish
             chunks.append(self._update(delta.choice, {}, finish=delta.finish))

@@ -7,12 +7,14 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 
 import anyio
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 from moe_sdk._base.concurrency import task_group
 from moe_sdk.integrations._completion import Json
+from moe_sdk.integrations.server._messages import error_body
 from moe_sdk.integrations.server._protocol import ApiError
 
 # A client that stops sending or reading must not stay in the queue for ever.
@@ -36,8 +38,11 @@ def json_response(
     return Response(body, status, headers, "application/json")
 
 
-def error_response(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
-    body = {"error": error.details()}
+def error_response(
+    scope: Scope, error: ApiError, headers: Mapping[str, str] | None = None
+) -> Response:
+    is_anthropic = "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
+    body = error_body(error) if is_anthropic else {"error": error.details()}
     return json_response(body, error.status, {**error.headers(), **(headers or {})})
 
 
@@ -45,10 +50,13 @@ def check_key(request: Request, api_key: str | None) -> None:
     if api_key is None:
         return
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    keys = [request.headers.get("x-api-key", ""), given if scheme.lower() == "bearer" else ""]
     # Digests have one length, so the time taken does not tell the key's.
-    digests = [hashlib.sha256(key.encode()).digest() for key in (given.strip(), api_key)]
-    if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":
-        message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+    right, *digests = (hashlib.sha256(key.strip().encode()).digest() for key in (api_key, *keys))
+    if not any(hmac.compare_digest(right, each) for each in digests):
+        message = (
+            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or x-api-key"
+        )
         raise ApiError(401, message, "invalid_api_key")
 
 

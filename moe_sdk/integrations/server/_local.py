@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 
 import anyio
+import anyio.lowlevel
+import numpy as np
 
 import moe_sdk
 from moe_sdk._base.concurrency import task_group
@@ -23,6 +25,7 @@ from moe_sdk.integrations.server._protocol import (
 )
 
 _LARGE_BODY_BYTES = 256 << 10
+_CHARACTERS_BEFORE_A_STOP = 16
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 _logger = logging.getLogger(__name__)
@@ -69,11 +72,17 @@ class _Choice:
         self._index = index
         self.prompt_tokens = 0
         self.reasoning_tokens = 0
-        with _bad_request("tools" if request.tools else None):
+        self._open_call = -1
+        with _bad_request(None):
             try:
-                self.session = model.session(tools=request.tools, reasoning=request.reasoning)
+                self.session = request.empty_session(model)
             except moe_sdk.UnsupportedModelError as error:  # its message has the model's path
+                if not request.tools:
+                    raise ValueError("this model can only embed") from error
                 raise unsupported("tools", "this model has no known way to call them") from error
+            except (TypeError, ValueError) as error:
+                param = "chat_template_kwargs" if "template_variables" in str(error) else "tools"
+                raise ApiError(400, str(error), "invalid_value", param) from error
 
     async def open(self, stack: AsyncExitStack, prediction: list[int]) -> None:
         request = self._request
@@ -82,15 +91,34 @@ class _Choice:
             sampling = dataclasses.replace(request.sampling, seed=(seed + self._index) % 2**64)
             request = dataclasses.replace(request, sampling=sampling)
         with _bad_request(request.messages_param):
-            self.session.set_messages(request.messages)
+            if texts := request.texts:
+                self.session.append(texts[self._index * len(texts) // request.choices])
+            else:
+                request.fill(self.session)
         drafter = PredictionDrafter(prediction) if prediction else None
-        try:
-            with _bad_request(None):
+        with _bad_request(None):
+            if request.task == "count":
+                self.prompt_tokens = await self.session.count_tokens()
+            else:
                 stream = request.stream(self.session, logprobs=request.logprobs, drafter=drafter)
                 self._stream = await stack.enter_async_context(stream)
-        except moe_sdk.ContextOverflowError as error:
-            code = "context_length_exceeded"
-            raise ApiError(400, str(error), code, request.messages_param) from error
+
+    def _stop_string(self) -> str | None:
+        """The one that has ended the reply. It follows the text, in what the tokens spell."""
+        reply, tokenizer, stops = self.session.reply, self._model.tokenizer, self._request.stop
+        if not (stops and reply and tokenizer and reply.finish_reason == "stop"):
+            return None
+        longest_first = sorted(stops, key=len, reverse=True)
+        count = len(longest_first[0].encode()) + 4 * _CHARACTERS_BEFORE_A_STOP
+        spelled = tokenizer.decode(token.id for token in reply.tokens[-count:])
+        before = reply.text[-_CHARACTERS_BEFORE_A_STOP:]
+        return next((stop for stop in longest_first if before + stop in spelled), None)
+
+    def _calls(self, token: moe_sdk.Token) -> Iterator[Call]:
+        whole = {call.id: arguments_text(call) for call in token.tool_calls}
+        for each in token.tool_call_deltas:
+            is_first, self._open_call = each.index != self._open_call, each.index
+            yield Call(each.id, each.name, each.arguments, is_first, whole.get(each.id))
 
     async def _next(self) -> moe_sdk.Token | None:
         """A format and a logit_bias can turn out to contradict each other at any token."""
@@ -102,7 +130,7 @@ class _Choice:
         silent: list[moe_sdk.Token] = []  # markup, or the start of what a later token shows
         while token := await self._next():
             self.prompt_tokens = self.prompt_tokens or token.position
-            if not (token.text or token.reasoning or token.tool_calls or token.finish_reason):
+            if not (token.text or token.reasoning or token.tool_call_deltas or token.finish_reason):
                 silent.append(token)
                 continue
             if token.reasoning:
@@ -112,9 +140,10 @@ class _Choice:
                 choice=self._index,
                 reasoning=token.reasoning,
                 text=token.text,
-                calls=tuple(Call(c.id, c.name, arguments_text(c)) for c in token.tool_calls),
+                calls=tuple(self._calls(token)),
                 logprobs=_logprobs(tokenizer, silent, token) if tokenizer else [],
                 finish="length" if token.finish_reason == "context" else token.finish_reason,
+                stop_string=self._stop_string() if token.finish_reason else None,
             )
             silent.clear()
             await emit(delta)
@@ -140,15 +169,59 @@ async def _open_choices(
     return choices
 
 
+async def _embed(model: moe_sdk.Model, request: ApiRequest, emit: Emit) -> Usage:
+    try:
+        with _bad_request("input"):
+            rows = await model.embed(request.texts)
+    except ApiError as error:
+        if isinstance(error.__cause__, moe_sdk.UnsupportedModelError):  # it has the model's path
+            raise ApiError(400, "this model cannot embed that", "invalid_value") from error
+        raise
+    if (size := request.dimensions) is not None:
+        if size > rows.shape[1]:
+            raise invalid("dimensions", f"must be {rows.shape[1]} at most")
+        rows = rows[:, :size] / np.linalg.norm(rows[:, :size], axis=1, keepdims=True).clip(1e-12)
+    await emit(Accepted())
+    count = 0
+    for text, row in zip(request.texts, rows, strict=True):
+        tokenizer = model.tokenizer if isinstance(text, str) else None
+        count += len(await tokenizer.encode(str(text)) if tokenizer else text)
+        await emit(Delta(embedding=row))
+        await anyio.lowlevel.checkpoint()
+    return Usage(prompt_tokens=count)
+
+
+def _usage(request: ApiRequest, choices: list[_Choice]) -> Usage:
+    """Each prompt counts once, however many choices answer it."""
+    each_prompt = choices[:: len(choices) // max(len(request.texts), 1)]
+    usage = Usage.of([each.session for each in choices], sum(c.prompt_tokens for c in each_prompt))
+    costs = [reply.usage for each in choices if (reply := each.session.reply)]
+    return dataclasses.replace(
+        usage,
+        reasoning_tokens=sum(each.reasoning_tokens for each in choices),
+        first_token_seconds=min((each.first_token_seconds for each in costs), default=0),
+        tokens_per_second=sum(each.tokens_per_second for each in costs),
+    )
+
+
 class LocalBackend:
     def __init__(self, model: moe_sdk.Model | Callable[[], moe_sdk.Model | None]) -> None:
         self._model = model
         self._large_prompt = anyio.Lock()
 
-    async def _open(self, request: ApiRequest, stack: AsyncExitStack) -> list[_Choice]:
+    def _loaded(self) -> moe_sdk.Model:
         model = self._model if isinstance(self._model, moe_sdk.Model) else self._model()
         if model is None:
             raise ApiError(503, "the model is not loaded yet", "model_unavailable")
+        return model
+
+    async def context_length(self) -> int:
+        if not (model := self._loaded())._loaded.native.is_open:
+            raise ApiError(503, "the model was closed", "model_unavailable")
+        return model.plan.context_length
+
+    async def _open(self, request: ApiRequest, stack: AsyncExitStack) -> list[_Choice]:
+        model = self._loaded()
         if request.body_bytes < _LARGE_BODY_BYTES:
             return await _open_choices(model, request, stack)
         # Tokenizing can take 200 times a text's size in memory, so large prompts queue. A cancel
@@ -161,14 +234,19 @@ class LocalBackend:
     async def generate(self, request: ApiRequest, emit: Emit) -> Usage:
         try:
             async with AsyncExitStack() as stack:
+                if request.task == "embed":
+                    if request.body_bytes >= _LARGE_BODY_BYTES:
+                        await stack.enter_async_context(self._large_prompt)
+                    return await _embed(self._loaded(), request, emit)
                 choices = await self._open(request, stack)
                 await emit(Accepted())
                 async with task_group() as tasks:
-                    for choice in choices:
+                    for choice in choices if request.task == "reply" else ():
                         tasks.start_soon(choice.run, emit)
-                usage = Usage.of([each.session for each in choices], choices[0].prompt_tokens)
-                reasoning_tokens = sum(each.reasoning_tokens for each in choices)
-                return dataclasses.replace(usage, reasoning_tokens=reasoning_tokens)
+                return _usage(request, choices)
+        except moe_sdk.ContextOverflowError as error:
+            code = "context_length_exceeded"
+            raise ApiError(400, str(error), code, request.messages_param) from error
         except moe_sdk.ClosedError as error:
             raise ApiError(503, "the model was closed", "model_unavailable") from error
         except moe_sdk.MoeError as error:

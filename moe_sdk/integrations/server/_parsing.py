@@ -1,32 +1,38 @@
-"""Reads a request's JSON, and the parameters that Chat Completions and Responses have in common.
+"""Reads a request's JSON, and the parameters that the APIs have in common.
 
 Each error names its parameter. This is plain Python on purpose: in a thread it keeps yielding the
 GIL, where pydantic would hold it, and stall every stream, until a large body is validated.
 """
 
+import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar, cast, get_args
 
 from moe_sdk import Sampling
 from moe_sdk._text.messages import Effort
-from moe_sdk.integrations._completion import Json, tool_call
+from moe_sdk.integrations._completion import Json
 from moe_sdk.integrations.server._protocol import ApiError, invalid, unsupported
 
 T = TypeVar("T")
 
 EFFORTS = get_args(Effort)
 MOST_TOP_LOGPROBS = 20
+MOST_CHOICES = 16
 
 # These are bounded because a session copies them on the event loop.
 _MOST_MESSAGES = 8192
-_MOST_TOOLS = 512
 _MOST_STOPS = 64
 _MOST_BIASES = 4096
 _MOST_BIAS = 100
 # The parser has no hook for arrays, and millions of them would hold the GIL for a second.
 _MOST_BRACKETS = 200_000
+
+# Other servers' constraints, without which a reply would not be what its client expects.
+_CONSTRAINTS: tuple[str, ...] = ("grammar", "json_schema", "structured_outputs")
+_CONSTRAINTS += tuple(f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar"))
 
 _KINDS: dict[type, str] = {
     str: "a string",
@@ -64,14 +70,16 @@ def parse(body: bytes) -> "Fields":
 
 
 class Fields:
-    """One JSON object. Null is the same as absent, and `finish` refuses what nobody read."""
+    """One JSON object. Null is the same as absent, and `finish` notes what nobody read."""
 
-    def __init__(self, values: object, path: str = "") -> None:
+    def __init__(self, values: object, path: str = "", ignored: set[str] | None = None) -> None:
         if not isinstance(values, dict):
             raise invalid(path, "must be an object", "invalid_type")
         self.values: Json = values
         self._prefix = f"{path}." if path else ""
         self._read: set[str] = set()
+        self.ignored = set() if ignored is None else ignored
+        """The names of what was passed over, in the whole body."""
 
     def param(self, name: str) -> str:
         return self._prefix + name
@@ -100,6 +108,10 @@ class Fields:
             raise invalid(self.param(name), f"must be from {least} to {most}")
         return value
 
+    def limit(self, name: str, least: int, most: int = 2**31 - 1) -> int | None:
+        """An integer for which other servers take -1 to mean none."""
+        return None if self.get(name, int) == -1 else self.integer(name, least, most)
+
     def number(self, name: str, least: float, most: float) -> float | None:
         value = self.get(name, float)
         if value is not None and not least <= value <= most:
@@ -115,11 +127,11 @@ class Fields:
 
     def child(self, name: str, *, required: bool = False) -> "Fields":
         values = self.need(name, dict) if required else self.get(name, dict)
-        return Fields(values or {}, self.param(name))
+        return Fields(values or {}, self.param(name), self.ignored)
 
     def children(self, name: str) -> Iterator["Fields"]:
         for index, values in enumerate(self.get(name, list) or ()):
-            yield Fields(values, f"{self.param(name)}[{index}]")
+            yield Fields(values, f"{self.param(name)}[{index}]", self.ignored)
 
     def text(self, name: str, part_types: Collection[str], between: str = "\n") -> str | None:
         """Reads content, which is a string or an array of parts."""
@@ -136,20 +148,23 @@ class Fields:
         self._read.update(names)
 
     def refuse(self, name: str, reason: str) -> None:
-        if self.raw(name) not in (None, False, []):
+        if self.raw(name) not in (None, False, [], ""):
             raise unsupported(self.param(name), reason)
 
+    def ignore(self, name: str) -> None:
+        self.ignored.add(re.sub(r"\[\d+\]", "", name[:80]))
+
     def finish(self) -> None:
-        for name, value in self.values.items():
-            if value is not None and name not in self._read:
-                raise unsupported(self.param(name[:80]), "this server has no such parameter")
+        unread = (key for key, value in self.values.items() if value is not None)
+        for name in itertools.islice(itertools.filterfalse(self._read.__contains__, unread), 64):
+            self.ignore(self.param(name))
 
 
 Unwrap = Callable[[Fields, str], Fields]
 """Chat Completions nests a value under the name of its type, where Responses keeps it flat."""
 
 
-def _check_length(param: str, length: int, most: int) -> None:
+def check_length(param: str, length: int, most: int) -> None:
     if length > most:
         problem = f"has {length} items, and may have {most}"
         raise invalid(param, problem, "array_above_max_length")
@@ -158,17 +173,24 @@ def _check_length(param: str, length: int, most: int) -> None:
 def checked_messages(param: str, messages: list[Json]) -> list[Json]:
     if not messages:
         raise invalid(param, "must have at least one message", "missing_required_parameter")
-    _check_length(param, len(messages), _MOST_MESSAGES)
+    check_length(param, len(messages), _MOST_MESSAGES)
     return messages
 
 
-def read_call(call_id: str, function: Fields) -> Json:
-    return tool_call(call_id, function.need("name", str), function.need("arguments", str))
+def can_continue(messages: list[Json]) -> bool:
+    last = messages[-1]
+    return len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
+
+
+def template_variables(body: Fields) -> Json:
+    switch = body.get("enable_thinking", bool)
+    given = body.get("chat_template_kwargs", dict) or {}
+    return given if switch is None else {"enable_thinking": switch} | given
 
 
 def _logit_bias(body: Fields) -> dict[int, float] | None:
     given = body.child("logit_bias")
-    _check_length("logit_bias", len(given.values), _MOST_BIASES)
+    check_length("logit_bias", len(given.values), _MOST_BIASES)
     biases = {}
     for token in given.values:
         if not (token.isdecimal() and len(token) < 10):
@@ -178,76 +200,29 @@ def _logit_bias(body: Fields) -> dict[int, float] | None:
     return biases or None
 
 
-def _sampling(body: Fields) -> Sampling:
+def sampling(body: Fields) -> Sampling:
     top_p = body.number("top_p", 0, 1)
     return Sampling(
         temperature=body.number("temperature", 0, 2),
         top_p=None if top_p is None else max(top_p, 1e-9),  # 0 keeps the best token
-        top_k=body.integer("top_k", 0),
+        top_k=0 if body.get("top_k", int) == -1 else body.integer("top_k", 0),
         min_p=body.number("min_p", 0, 1),
-        seed=body.integer("seed", -(2**63), 2**64 - 1),
-        repetition_penalty=body.number("repetition_penalty", 0.01, 100),
+        seed=body.limit("seed", -(2**63), 2**64 - 1),
+        repetition_penalty=body.number("repetition_penalty", 0.01, 100)
+        or body.number("repeat_penalty", 0.01, 100),
         presence_penalty=body.number("presence_penalty", -2, 2),
         frequency_penalty=body.number("frequency_penalty", -2, 2),
         logit_bias=_logit_bias(body),
     )
 
 
-def _stop(body: Fields) -> list[str]:
-    given = body.raw("stop")
-    stops = [] if given is None else given if isinstance(given, list) else [given]
-    _check_length("stop", len(stops), _MOST_STOPS)
-    if not all(isinstance(stop, str) and stop for stop in stops):
-        raise invalid("stop", "must be a string or an array of strings, none of them empty")
-    return stops
-
-
-def _function(tool: Fields, unwrap: Unwrap) -> Fields:
-    tool.choice("type", ["function"], required=True)
-    return unwrap(tool, "function")
-
-
-def _tools(body: Fields, unwrap: Unwrap) -> dict[str, Json]:
-    _check_length("tools", len(body.get("tools", list) or ()), _MOST_TOOLS)
-    tools: dict[str, Json] = {}
-    for tool in body.children("tools"):
-        given = _function(tool, unwrap)
-        function: Json = {"name": given.need("name", str)}
-        if function["name"] in tools:
-            raise invalid(given.param("name"), "is the name of an earlier tool")
-        if (description := given.get("description", str)) is not None:
-            function["description"] = description
-        no_parameters = {"type": "object", "properties": {}}
-        function["parameters"] = given.get("parameters", dict) or no_parameters
-        given.allow("strict", "output_schema")
-        given.finish()
-        tools[function["name"]] = {"type": "function", "function": function}
-    return tools
-
-
-def _tools_and_choice(body: Fields, unwrap: Unwrap) -> tuple[list[Json], str | Json | None]:
-    tools = _tools(body, unwrap)
-
-    def named(reference: Fields) -> str:
-        function = _function(reference, unwrap)
-        if (name := function.need("name", str)) not in tools:
-            raise invalid(function.param("name"), f"is {name[:80]!r}, which is not in tools")
-        return name
-
-    choice: str | Json | None
-    if isinstance(body.raw("tool_choice"), dict):
-        given = body.child("tool_choice")
-        if given.choice("type", ["function", "allowed_tools"], required=True) == "function":
-            choice = {"type": "function", "function": {"name": named(given)}}
-        else:
-            allowed = unwrap(given, "allowed_tools")
-            choice = allowed.choice("mode", ["auto", "required"])
-            tools = {name: tools[name] for name in map(named, allowed.children("tools"))}
-    else:
-        choice = body.choice("tool_choice", ["auto", "none", "required"])
-    if choice == "required" and not tools:
-        raise invalid("tool_choice", "is 'required', and there are no tools")
-    return list(tools.values()), choice if tools else None
+def stops(body: Fields, name: str) -> list[str]:
+    given = body.raw(name)
+    listed = [] if given is None else given if isinstance(given, list) else [given]
+    check_length(name, len(listed), _MOST_STOPS)
+    if not all(isinstance(stop, str) and stop for stop in listed):
+        raise invalid(name, "must be a string or an array of strings, none of them empty")
+    return listed
 
 
 def response_format(given: Fields, unwrap: Unwrap) -> Json | None:
@@ -259,20 +234,19 @@ def response_format(given: Fields, unwrap: Unwrap) -> Json | None:
     return {"type": kind, "schema": given.get("schema", dict)} if kind == "json_object" else None
 
 
-def shared(body: Fields, unwrap: Unwrap) -> dict[str, Any]:
-    """The fields of ApiRequest that both APIs spell alike."""
+def shared(body: Fields) -> dict[str, Any]:
+    """The fields of ApiRequest that OpenAI's APIs spell alike."""
+    for name in _CONSTRAINTS:
+        body.refuse(name, "use response_format")
     body.get("model", str)  # there is one model, whatever a client calls it
     body.get("metadata", dict)
     body.allow("service_tier", "safety_identifier")
     body.allow("prompt_cache_retention", "prompt_cache_options")
-    tools, tool_choice = _tools_and_choice(body, unwrap)
     return {
-        "tools": tools,
-        "tool_choice": tool_choice,
-        "parallel_tool_calls": body.get("parallel_tool_calls", bool) is not False,
+        "template_variables": template_variables(body),
         "max_reasoning_tokens": body.integer("max_reasoning_tokens", 0),
-        "sampling": _sampling(body),
-        "stop": _stop(body),
+        "sampling": sampling(body),
+        "stop": stops(body, "stop"),
         "cache_key": body.get("prompt_cache_key", str),
         "user": body.get("user", str),
     }

@@ -4,9 +4,12 @@ An API is a `Translator` and a route. Requests, events and errors can be pickled
 may be in another process than the app.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from moe_sdk.integrations._completion import ChatRequest, Json, Usage
 
@@ -52,11 +55,15 @@ def unsupported(param: str, reason: str) -> ApiError:
 class ApiRequest(ChatRequest):
     messages_param: str
     """The parameter that held the messages, which errors name."""
-    logprobs: int | None
+    task: Literal["reply", "count", "embed"] = "reply"
+    texts: Sequence[str | list[int]] = ()
+    """In place of messages: texts to embed, or raw prompts, which share the choices evenly."""
+    dimensions: int | None = None
+    logprobs: int | None = None
     choices: int = 1
     prediction: str | None = None
-    cache_key: str | None
-    user: str | None
+    cache_key: str | None = None
+    user: str | None = None
     body_bytes: int = 0
 
 
@@ -69,21 +76,28 @@ class Accepted:
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """The next piece of a call. A reply has one call open at a time."""
+
     id: str = field(compare=False)
     name: str
-    arguments: str
+    piece: str
+    is_first: bool
+    arguments: str | None
+    """Set on the last piece. An invalid call has the model's text."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Delta:
     """The next part of one choice's reply. The last has `finish`."""
 
-    choice: int
-    reasoning: str
-    text: str
-    calls: tuple[Call, ...]
-    logprobs: list[Json] = field(compare=False)
-    finish: Finish | None
+    choice: int = 0
+    reasoning: str = ""
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    logprobs: list[Json] = field(default_factory=list, compare=False)
+    finish: Finish | None = None
+    stop_string: str | None = None
+    embedding: NDArray[np.float32] | None = field(default=None, compare=False)
 
 
 Emit: TypeAlias = Callable[[Accepted | Delta], Awaitable[None]]
@@ -92,6 +106,9 @@ Emit: TypeAlias = Callable[[Accepted | Delta], Awaitable[None]]
 class Backend(Protocol):
     async def generate(self, request: ApiRequest, emit: Emit) -> Usage:
         """Emits one `Accepted`, then deltas, or raises ApiError. Cancelled, it drops the work."""
+
+    async def context_length(self) -> int:
+        """Raises ApiError while there is no model to serve."""
 
 
 class Translator(Protocol):

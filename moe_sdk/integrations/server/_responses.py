@@ -1,96 +1,26 @@
-"""The Responses API: its stored responses, its request, and its items and events."""
+"""The Responses API: its request, and its items and events."""
 
-import logging
 import secrets
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import orjson
-
 from moe_sdk.integrations._completion import Json, Usage
-from moe_sdk.integrations.server import _parsing
-from moe_sdk.integrations.server._http import encoded
+from moe_sdk.integrations.server import _parsing, _tools
 from moe_sdk.integrations.server._parsing import Fields
 from moe_sdk.integrations.server._protocol import ApiError, ApiRequest, Call, Delta, Finish, invalid
+from moe_sdk.integrations.server._store import Store, item_id
 
-_ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
+_CALLS = ("function_call", "custom_tool_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+_ITEM_TYPES = ("message", "reasoning", *_CALLS, *_RESULTS)
+_PARTIAL = ("in_progress", "incomplete")
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "refusal")
 _LOGPROBS = "message.output_text.logprobs"
-# Encrypted reasoning is accepted and not sent, since the plain text serves the same purpose.
-_INCLUDABLE = (_LOGPROBS, "reasoning.encrypted_content")
-_OVERHEAD_BYTES = 400  # for a stored entry's key and Python objects
 
 _PartType = Literal["reasoning_text", "output_text"]
-
-_logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    response: bytes
-    messages: bytes
-    """The whole conversation, so that no entry needs an earlier one."""
-
-    @property
-    def size_bytes(self) -> int:
-        return len(self.response) + len(self.messages) + _OVERHEAD_BYTES
-
-
-class Store:
-    """The responses that `previous_response_id` can name. The least recently used go first."""
-
-    def __init__(self, capacity_bytes: int) -> None:
-        self._free_bytes = self._capacity_bytes = capacity_bytes
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._lock = threading.Lock()  # large requests are read in threads
-
-    def put(self, response: Json, messages: list[Json]) -> None:
-        if not self._capacity_bytes:
-            return
-        entry = _Entry(encoded(response), orjson.dumps(messages))
-        if entry.size_bytes > self._capacity_bytes:
-            _logger.warning("a response of %d bytes does not fit in store_size", entry.size_bytes)
-            return
-        with self._lock:
-            while self._free_bytes < entry.size_bytes:
-                self._free_bytes += self._entries.popitem(last=False)[1].size_bytes
-            self._entries[response["id"]] = entry
-            self._free_bytes -= entry.size_bytes
-
-    def _use(self, response_id: str) -> _Entry | None:
-        with self._lock:
-            if entry := self._entries.get(response_id):
-                self._entries.move_to_end(response_id)
-            return entry
-
-    def _not_stored(self, response_id: str) -> str:
-        return (
-            f"the response {response_id[:80]!r} is not stored: this server keeps the latest "
-            f"{self._capacity_bytes} bytes of responses, until it restarts"
-        )
-
-    def messages(self, response_id: str) -> list[Json]:
-        if (entry := self._use(response_id)) is None:
-            message = f"{self._not_stored(response_id)}; resend the conversation as input"
-            raise ApiError(400, message, "previous_response_not_found", "previous_response_id")
-        messages: list[Json] = orjson.loads(entry.messages)
-        return messages
-
-    def response(self, response_id: str) -> bytes:
-        if (entry := self._use(response_id)) is None:
-            raise ApiError(404, self._not_stored(response_id), "not_found")
-        return entry.response
-
-    def delete(self, response_id: str) -> None:
-        with self._lock:
-            if (entry := self._entries.pop(response_id, None)) is None:
-                raise ApiError(404, self._not_stored(response_id), "not_found")
-            self._free_bytes += entry.size_bytes
 
 
 def _flat(fields: Fields, kind: str) -> Fields:
@@ -101,6 +31,21 @@ def _need_text(item: Fields, name: str) -> str:
     if (text := item.text(name, _TEXT_PARTS)) is None:
         raise item.missing(name)
     return text
+
+
+def _items(body: Fields, store: Store) -> Iterator[Fields]:
+    """With references resolved, and without what hosted tools did."""
+    for item in body.children("input"):
+        kind = item.get("type", str) or ("message" if "role" in item.values else "item_reference")
+        if kind == "item_reference":
+            if (found := store.item(item.need("id", str))) is None:
+                problem = "names no stored item; send the item itself"
+                raise invalid(item.param("id"), problem, "item_not_found")
+            yield Fields(found)
+        elif kind not in _ITEM_TYPES and kind.endswith(("_call", "_output", "_list_tools")):
+            body.ignore(f"input.{kind}")
+        else:
+            yield item
 
 
 def _messages_of(items: Iterable[Fields]) -> list[Json]:
@@ -119,10 +64,10 @@ def _messages_of(items: Iterable[Fields]) -> list[Json]:
             text = item.text("content", ["reasoning_text"])
             if text := text or item.text("summary", ["summary_text"]):
                 reply()["reasoning_content"] = reply().get("reasoning_content", "") + text
-        elif kind == "function_call":
-            call = _parsing.read_call(item.need("call_id", str), item)
+        elif kind in _CALLS:
+            call = _tools.read_call(item.need("call_id", str), item, is_custom=kind != _CALLS[0])
             reply().setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
+        elif kind in _RESULTS:
             content, call_id = _need_text(item, "output"), item.need("call_id", str)
             messages.append({"role": "tool", "content": content, "tool_call_id": call_id})
         else:
@@ -157,24 +102,22 @@ def _echo(body: Fields) -> Json:
     return defaults | given
 
 
-def _request(body: Fields, store: Store) -> tuple[ApiRequest, list[Json]]:
+def read_request(body: Fields, store: Store, tools: _tools.Tools) -> tuple[ApiRequest, list[Json]]:
     """Also returns the messages without the instructions, which no later response inherits."""
     body.refuse("background", "a response ends with its connection")
     body.refuse("conversation", "use previous_response_id, or resend the items")
     body.refuse("prompt", "there are no stored prompts")
-    body.refuse("context_management", "the input is never compacted")
-    body.choice("truncation", ["disabled"])
     body.allow("stream_options", "max_tool_calls")  # the second counts only hosted tools
     include = body.get("include", list) or []
-    if any(each not in _INCLUDABLE for each in include):
-        raise invalid("include", f"may have only {' and '.join(_INCLUDABLE)}", "unsupported_value")
 
     previous_id = body.get("previous_response_id", str)
     history = [] if previous_id is None else store.messages(previous_id)
     if isinstance(given := body.raw("input"), str):
         history.append({"role": "user", "content": given})
     else:
-        history += _messages_of(body.children("input"))
+        history += _messages_of(_items(body, store))
+    last = given[-1] if isinstance(given, list) and given else {}
+    is_partial = last.get("role") == "assistant" and last.get("status") in _PARTIAL
     instructions = body.get("instructions", str)
     messages = [{"role": "system", "content": instructions}, *history] if instructions else history
 
@@ -185,19 +128,18 @@ def _request(body: Fields, store: Store) -> tuple[ApiRequest, list[Json]]:
     request = ApiRequest(
         messages=_parsing.checked_messages("input", messages),
         messages_param="input",
+        continues=is_partial and _parsing.can_continue(messages),
+        drops_oldest=body.choice("truncation", ["disabled", "auto"]) == "auto",
         response_format=_parsing.response_format(text.child("format"), _flat),
         reasoning=reasoning.choice("effort", _parsing.EFFORTS),
-        max_tokens=body.integer("max_output_tokens", 1),
+        max_tokens=body.limit("max_output_tokens", 1),
         logprobs=(top_logprobs or 0) if top_logprobs or _LOGPROBS in include else None,
-        **_parsing.shared(body, _flat),
+        **_parsing.shared(body),
+        **tools.read(body, _flat),
     )
     text.finish()
     reasoning.finish()
     return request, history
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(24)}"
 
 
 @dataclass(slots=True)
@@ -232,13 +174,13 @@ class ResponsesTranslator:
     end_of_stream = b""
 
     def __init__(self, body: Fields, model_name: str, store: Store) -> None:
-        self.request, self._history = _request(body, store)
+        self._tools = _tools.Tools()
+        self.request, self._history = read_request(body, store, self._tools)
         self.stream = bool(body.get("stream", bool))
         self._store = None if body.get("store", bool) is False else store
-        body.finish()
         self._response: Json = _echo(body) | {
             "parallel_tool_calls": self.request.parallel_tool_calls,
-            "id": _new_id("resp"),
+            "id": f"resp_{secrets.token_hex(24)}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model_name,
@@ -249,9 +191,13 @@ class ResponsesTranslator:
         }
         self._output: list[Json] = []
         self._open: _TextItem | None = None
+        self._open_call: _tools.CallText | None = None
         self._finish: Finish | None = None
         self._events: list[Json] = []
         self._event_count = 0
+
+    def _new_id(self, prefix: str) -> str:
+        return item_id(prefix, self._response["id"], len(self._output))
 
     def _event(self, kind: str, **fields: Any) -> None:
         self._events.append({"type": kind, "sequence_number": self._event_count, **fields})
@@ -282,7 +228,7 @@ class ResponsesTranslator:
     def _item(self, part_type: _PartType) -> _TextItem:
         if self._open is None or self._open.part_type != part_type:
             self._close()
-            item = _TextItem(part_type, _new_id("msg" if part_type == "output_text" else "rs"))
+            item = _TextItem(part_type, self._new_id("msg" if part_type == "output_text" else "rs"))
             self._item_event("output_item.added", item=item.item("in_progress", []))
             self._part_event("content_part.added", item, part=item.part())
             self._open = item
@@ -296,15 +242,21 @@ class ResponsesTranslator:
 
     def _call(self, call: Call) -> None:
         self._close()
-        item_id, arguments = _new_id("fc"), call.arguments
-        item = {"type": "function_call", "id": item_id, "call_id": call.id, "name": call.name}
-        begun = item | {"arguments": "", "status": "in_progress"}
-        self._item_event("output_item.added", item=begun)
-        self._item_event("function_call_arguments.delta", item_id=item_id, delta=arguments)
-        self._item_event(
-            "function_call_arguments.done", item_id=item_id, name=call.name, arguments=arguments
-        )
-        self._complete(item | {"arguments": arguments, "status": "completed"})
+        if call.is_first or self._open_call is None:
+            self._open_call = _tools.CallText(self._tools.origin(call))
+        text, origin = self._open_call, self._open_call.origin
+        kind, key = (_CALLS[1], "input") if origin.is_custom else (_CALLS[0], "arguments")
+        own_id = self._new_id("ctc" if origin.is_custom else "fc")
+        item = {"type": kind, "id": own_id, "call_id": call.id, "name": origin.name}
+        item |= {"namespace": origin.namespace} if origin.namespace else {}
+        if call.is_first:
+            self._item_event("output_item.added", item=item | {key: "", "status": "in_progress"})
+        self._item_event(f"{kind}_{key}.delta", item_id=own_id, delta=text.add(call))
+        if call.arguments is not None:
+            whole = {key: text.whole}
+            self._item_event(f"{kind}_{key}.done", item_id=own_id, name=origin.name, **whole)
+            self._complete(item | whole | {"status": "completed"})
+            self._open_call = None
 
     def start(self) -> list[Json]:
         self._event("response.created", response=self.whole())
@@ -312,11 +264,14 @@ class ResponsesTranslator:
         return self._take_events()
 
     def add(self, delta: Delta) -> list[Json]:
+        calls = list(delta.calls)
+        if self._open_call is not None and calls:  # it was written before any text of this token
+            self._call(calls.pop(0))
         if delta.reasoning:
             self._write("reasoning_text", delta.reasoning, [])
         if delta.text:
             self._write("output_text", delta.text, delta.logprobs)
-        for call in delta.calls:
+        for call in calls:
             self._call(call)
         self._finish = delta.finish
         return self._take_events()
@@ -343,7 +298,10 @@ class ResponsesTranslator:
         }
         if self._store:  # before the last event, after which the client may refer to it
             reply = _messages_of(map(Fields, self._output))
-            self._store.put(self.whole(), self._history + reply)
+            history = list(self._history)
+            if self.request.continues and reply:
+                reply[0]["content"] = history.pop()["content"] + (reply[0]["content"] or "")
+            self._store.put(self.whole(), history + reply)
         self._event(f"response.{status}", response=self.whole())
         return self._take_events()
 

@@ -5,7 +5,7 @@ import errno
 import ipaddress
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -45,17 +45,18 @@ def _is_local_origin(origin: str) -> bool:
         return False
 
 
-def without_foreign_pages(app: ASGIApp) -> ASGIApp:
+def without_foreign_pages(app: ASGIApp, allowed: Collection[str] = ()) -> ASGIApp:
     """Guards against DNS rebinding: a page whose name resolves to this machine may send JSON, but
     its browser still sends the page's origin."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         origin = Headers(scope=scope).get("origin")
-        if origin is None or _is_local_origin(origin):
+        if origin is None or _is_local_origin(origin) or origin in allowed or "*" in allowed:
             await app(scope, receive, send)
         else:
-            message = "web pages of other hosts may use this server only if it has an API key"
-            await error_response(ApiError(403, message, "forbidden_origin"))(scope, receive, send)
+            message = "pages of other hosts need this server to have --allow-origin or an API key"
+            refusal = error_response(scope, ApiError(403, message, "forbidden_origin"))
+            await refusal(scope, receive, send)
 
     return guarded
 
