@@ -132,7 +132,8 @@ async def test_long_prompts_take_turns_unless_one_has_priority(model, priority):
 
 
 async def test_a_cancelled_prompt_is_free_at_once_though_its_step_goes_on(deep_folder):
-    async with moe_sdk.load(deep_folder, threads=1) as model:
+    # The fast kernels end the step within a stall of a busy machine.
+    async with moe_sdk.load(deep_folder, threads=1, isa="scalar") as model:
         other, session = (raw_session(model, tiny.random_ids(250, seed)) for seed in (1, 2))
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(other.prefill)
