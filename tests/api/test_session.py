@@ -45,8 +45,8 @@ async def test_an_edited_chat_answers_as_a_fresh_one_does(model):
     assert session.stats().reused_tokens > 70
 
 
-async def test_a_new_prompt_ends_the_reply_where_it_was_cut(model, script):
-    script(b"Once upon a time")
+async def test_a_new_prompt_ends_the_reply_where_it_was_cut(agent):
+    model = await agent("Once upon a time", "Once more")
     session = model.session()
     await session.generate("Story", max_tokens=4)
     await session.generate("No", max_tokens=2)
@@ -224,8 +224,8 @@ async def test_sampling_can_be_assigned_and_a_misspelt_setting_cannot(model):
             holder.temperature = 0
 
 
-async def test_a_reply_that_will_not_be_resumed_gives_what_was_held(model, script, tmp_path):
-    script(list(b"Answer: 42 or so"))
+async def test_a_reply_that_will_not_be_resumed_gives_what_was_held(agent, tmp_path):
+    model = await agent(*["Answer: 42 or so"] * 2)
     options = {"stop": ": 42!", "max_tokens": 10}
     assert (await model.session().generate("Hi", **options)).text == "Answer"
     session = model.session()

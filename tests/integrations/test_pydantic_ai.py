@@ -55,8 +55,18 @@ async def local(agent_model):
     return MoeModel(agent_model)
 
 
-async def test_an_agent_runs_its_tools_and_answers(local, say, sessions):
-    say(f"<think>\nhm\n</think>\n\n{call('add', a=1, b=2)}\n{call('add', a=4)}", "3 and 4.")
+@pytest.fixture
+def saying(agent):
+    async def make(*replies):
+        return MoeModel(await agent(*replies))
+
+    return make
+
+
+async def test_an_agent_runs_its_tools_and_answers(saying, sessions):
+    local = await saying(
+        f"<think>\nhm\n</think>\n\n{call('add', a=1, b=2)}\n{call('add', a=4)}", "3 and 4."
+    )
     agent = Agent(local, system_prompt="Count.", instructions="Be brief.", tools=[add])
     result = await agent.run("Add.")
 
@@ -76,8 +86,8 @@ async def test_an_agent_runs_its_tools_and_answers(local, say, sessions):
     assert sessions[1].tools[0]["function"]["description"] == "Adds two numbers."
 
 
-async def test_usage_counts_the_history_that_was_not_evaluated_again(local, say, sessions):
-    say("One.", "Two.")
+async def test_usage_counts_the_history_that_was_not_evaluated_again(saying, sessions):
+    local = await saying("One.", "Two.")
     agent = Agent(local, instructions="Be brief. " * 30)
     first = await agent.run("First?")
     second = await agent.run("Second?", message_history=first.all_messages())
@@ -88,8 +98,8 @@ async def test_usage_counts_the_history_that_was_not_evaluated_again(local, say,
     assert before.input_tokens <= after.cache_read_tokens < after.input_tokens
 
 
-async def test_thinking_and_text_stream_as_parts_of_their_own(local, say):
-    say("<think>\nhm\n</think>\n\nYes é.")
+async def test_thinking_and_text_stream_as_parts_of_their_own(saying):
+    local = await saying("<think>\nhm\n</think>\n\nYes é.")
     async with Agent(local).run_stream("Well?") as stream:
         pieces = [text async for text in stream.stream_text(delta=True, debounce_by=None)]
     assert pieces[0] == "Y"
@@ -108,29 +118,29 @@ async def test_even_a_random_model_gives_valid_output_at_once(local, output, ses
     assert '"guilty"' in agent_model.tokenizer.decode(prompt)
 
 
-async def test_prompted_output_that_is_wrong_is_tried_again(local, say, sessions):
-    say('{"guilty": true, "years": 40}', '{"guilty": true, "years": 4}')
+async def test_prompted_output_that_is_wrong_is_tried_again(saying, sessions):
+    local = await saying('{"guilty": true, "years": 40}', '{"guilty": true, "years": 4}')
     result = await Agent(local, output_type=PromptedOutput(Verdict)).run("Judge.")
     assert result.output == Verdict(guilty=True, years=4)
     assert '"guilty"' in sessions[0].messages[0]["content"]
     assert "less than or equal to 9" in sessions[1].messages[-2]["content"]
 
 
-async def test_native_output_goes_with_tools_and_streams(local, say):
-    say(call("add", a=3), '{"guilty": false, "years": 3}')
+async def test_native_output_goes_with_tools_and_streams(saying):
+    local = await saying(call("add", a=3), '{"guilty": false, "years": 3}')
     agent = Agent(local, tools=[add], output_type=NativeOutput(Verdict))
     async with agent.run_stream("Judge.") as stream:
         assert await stream.get_output() == Verdict(guilty=False, years=3)
     assert stream.all_messages()[2].parts[0].content == 3
 
 
-async def test_a_tool_can_ask_for_another_try(local, say, sessions):
+async def test_a_tool_can_ask_for_another_try(saying, sessions):
     def halve(number: int) -> int:
         if number % 2:
             raise ModelRetry("It must be even.")
         return number // 2
 
-    say(call("halve", number=3), call("halve", number=4), "2")
+    local = await saying(call("halve", number=3), call("halve", number=4), "2")
     assert (await Agent(local, tools=[halve]).run("Halve.")).output == "2"
     complaint = sessions[1].messages[-2]
     assert complaint["role"] == "tool"
@@ -141,28 +151,30 @@ async def test_a_tool_can_ask_for_another_try(local, say, sessions):
     "text",
     ['{"name": "note", "arguments": {"text": "cut', '{"name": "note", "arguments": 3}'],
 )
-async def test_an_invalid_call_is_not_run_but_tried_again(local, say, sessions, text):
+async def test_an_invalid_call_is_not_run_but_tried_again(saying, sessions, text):
     notes = []
 
     def note(text: str = "default") -> None:
         notes.append(text)
 
-    say(f"<tool_call>\n{text}\n</tool_call>", call("note", text="whole"), "Done.")
+    local = await saying(f"<tool_call>\n{text}\n</tool_call>", call("note", text="whole"), "Done.")
     assert (await Agent(local, tools=[note]).run("Note.")).output == "Done."
     assert notes == ["whole"]
     assert sessions[1].messages[-2]["role"] == "tool"
 
 
 @pytest.mark.parametrize(("settings", "years"), [({}, 3), ({"parallel_tool_calls": True}, 9)])
-async def test_output_that_guesses_a_tools_result_waits_for_it(local, say, settings, years):
+async def test_output_that_guesses_a_tools_result_waits_for_it(saying, settings, years):
     guess = call("final_result", guilty=True, years=9)
-    say(f"{call('add', a=1, b=2)}\n{guess}", call("final_result", guilty=True, years=3))
+    local = await saying(
+        f"{call('add', a=1, b=2)}\n{guess}", call("final_result", guilty=True, years=3)
+    )
     agent = Agent(local, tools=[add], output_type=Verdict, model_settings=settings)
     assert (await agent.run("Judge.")).output.years == years
 
 
-async def test_parallel_calls_can_be_switched_off(local, say):
-    say(f"{call('add', a=1)}\n{call('add', a=2)}", "Done.")
+async def test_parallel_calls_can_be_switched_off(saying):
+    local = await saying(f"{call('add', a=1)}\n{call('add', a=2)}", "Done.")
     agent = Agent(local, tools=[add], model_settings={"parallel_tool_calls": False})
     response = (await agent.run("Add.")).all_messages()[1]
     assert [part.args_as_dict() for part in response.parts] == [{"a": 1}]
@@ -211,8 +223,8 @@ async def test_sampling_settings_give_the_reply_of_a_session(agent_model):
     assert result.output == reply.text
 
 
-async def test_a_reply_ends_at_a_stop_or_a_limit(local, say, sessions):
-    say("one two three")
+async def test_a_reply_ends_at_a_stop_or_a_limit(saying, sessions):
+    local = await saying(*["one two three"] * 2)
     agent = Agent(local)
     stopped = await agent.run("Go.", model_settings={"stop_sequences": [" tw"], "thinking": "low"})
     cut = await agent.run("Go.", model_settings={"max_tokens": 5})
@@ -280,8 +292,8 @@ def test_a_source_serves_run_sync_and_one_loop_after_another(agent_folder, say):
         asyncio.run(agent.run("Hi."))
 
 
-async def test_a_loaded_model_serves_run_sync_from_another_thread(local, say):
-    say("Hello.")
+async def test_a_loaded_model_serves_run_sync_from_another_thread(saying):
+    local = await saying("Hello.")
     result = await anyio.to_thread.run_sync(on_a_new_loop, Agent(local).run_sync, "Hi.")
     assert result.output == "Hello."
 

@@ -115,9 +115,9 @@ TEXT = "añ日本🙂 STO STOP"
 @pytest.mark.parametrize("kept", range(1, len(TEXT.encode())))
 @pytest.mark.parametrize("way", ["rewind", "fork", "restore"])
 async def test_resuming_inside_a_character_or_a_stop_string_loses_nothing(
-    model, script, tmp_path, way, kept
+    agent, tmp_path, way, kept
 ):
-    script(TEXT.encode())
+    model = await agent(TEXT, TEXT)
     session = model.session(sampling=SEEDED)
     unbroken = await session.fork().generate("Hi", stop="STOP")
     assert unbroken.text == "añ日本🙂 STO "
