@@ -50,11 +50,9 @@ def _ending_in(error: BaseException) -> BaseException | None:
 
 
 def _pass_on(failure: BaseException) -> None:
-    """From the Runtime's task. The rest of the program learns of it as from a signal."""
-    if isinstance(failure, Exception):
+    """From the Runtime's task. The rest of the program learns of Ctrl-C as from a signal."""
+    if not isinstance(failure, KeyboardInterrupt | SystemExit):
         _log.error("the Runtime has failed", exc_info=failure)
-    elif asyncio._get_running_loop() is not None:
-        raise failure
     elif threading.current_thread() is threading.main_thread():
         signal.raise_signal(signal.SIGINT)  # trio takes no exception from a task like this
 
@@ -138,8 +136,10 @@ class Runtime(validate.Sealed):
                 self._tasks.cancel_scope.cancel()
         except BaseExceptionGroup as group:
             # A signal's handler raises in whichever task is running, and that may be ours.
-            self._failure = _ending_in(group) or group
-            _pass_on(self._failure)
+            # asyncio has let it out of the loop already, and a second would cut its cleanup short.
+            if (ending := _ending_in(group)) is None or asyncio._get_running_loop() is None:
+                self._failure = ending or group
+                _pass_on(self._failure)
         finally:
             engine.close()
             self._close_models()

@@ -39,6 +39,13 @@ _logger = logging.getLogger(__name__)
 _tasks: set[asyncio.Task[None]] = set()
 
 
+def _forget(task: asyncio.Task[None]) -> None:
+    """Ctrl-C has come out of the loop already, and asyncio would log it as never retrieved."""
+    _tasks.discard(task)
+    if not task.cancelled() and isinstance(error := task.exception(), Exception):
+        _logger.error("a task has failed", exc_info=error)
+
+
 class WrongLoopError(MoeError, RuntimeError):
     """An async model was called from another event loop than its own."""
 
@@ -83,7 +90,7 @@ class Loop:
         loop takes no more."""
         if self._is_asyncio:
             _tasks.add(task := self._handle.create_task(function(), name=name))
-            task.add_done_callback(_tasks.discard)
+            task.add_done_callback(_forget)
         else:
             sys.modules["trio"].lowlevel.spawn_system_task(function, name=name)
 

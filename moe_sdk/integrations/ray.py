@@ -139,15 +139,19 @@ class _Relay:
 class _RemoteBackend:
     def __init__(self, replicas: DeploymentHandle[Any]) -> None:
         self._replicas = replicas
+        self._context_length: int | None = None
 
     async def context_length(self) -> int:
-        asked: Any = self._replicas.options(method_name="context_length").remote()
-        try:
-            with anyio.fail_after(_SECONDS_TO_ANSWER):
-                return int(await asked)
-        except (RayActorError, TimeoutError) as error:
-            asked.cancel()
-            raise ApiError(503, "no replica answers", "model_unavailable") from error
+        """It is asked for once, since a replica that is full would seem to be down."""
+        if self._context_length is None:
+            asked: Any = self._replicas.options(method_name="context_length").remote()
+            try:
+                with anyio.fail_after(_SECONDS_TO_ANSWER):
+                    self._context_length = int(await asked)
+            except (RayActorError, TimeoutError) as error:
+                asked.cancel()
+                raise ApiError(503, "no replica answers", "model_unavailable") from error
+        return self._context_length
 
     async def generate(self, request: ApiRequest, emit: Emit) -> Usage:
         # With one seed, a second replica repeats a reply exactly, and so can take it over.

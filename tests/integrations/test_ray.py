@@ -61,6 +61,17 @@ def replica(response):
     return ray.get_actor(name, namespace="serve")
 
 
+async def test_the_replicas_embed_count_and_tell_their_context(client, agent_model):
+    assert (await client.models.list()).data[0].context_length == 8192
+    (row,) = (await client.embeddings.create(model="x", input="abc")).data
+    assert row.embedding == (await agent_model.embed(["abc"]))[0].tolist()
+    count = await client.responses.input_tokens.count(input="Hi")
+    message = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    message["thinking"] = {"type": "adaptive"}
+    usage = (await client.post("/messages", cast_to=object, body=message))["usage"]
+    assert usage["input_tokens"] + usage["cache_read_input_tokens"] == count.input_tokens
+
+
 async def test_conversations_spread_over_the_replicas_and_each_stays_on_one(client, letters):
     places = {}
 
