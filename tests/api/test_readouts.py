@@ -7,6 +7,7 @@ import pytest
 
 import moe_sdk
 from tests.support import chats, tiny
+from tests.support.loops import anyio_backend  # noqa: F401
 from tests.support.sessions import continuation, ids_of, raw_session, use_chunks
 
 pytestmark = pytest.mark.anyio

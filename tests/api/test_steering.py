@@ -10,6 +10,7 @@ import pytest
 import moe_sdk
 from moe_sdk.testing import scripted
 from tests.support import tiny
+from tests.support.loops import anyio_backend  # noqa: F401
 from tests.support.sessions import GREEDY, cold, continuation, ids_of, raw_session
 
 pytestmark = pytest.mark.anyio

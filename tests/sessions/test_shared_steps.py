@@ -131,6 +131,7 @@ async def test_long_prompts_take_turns_unless_one_has_priority(model, priority):
     assert set(first_half) == ({1} if priority else {0, 1})
 
 
+@pytest.mark.slow
 async def test_a_cancelled_prompt_is_free_at_once_though_its_step_goes_on(deep_folder):
     # The fast kernels end the step within a stall of a busy machine.
     async with moe_sdk.load(deep_folder, threads=1, isa="scalar") as model:
