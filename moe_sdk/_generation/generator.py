@@ -85,7 +85,7 @@ class Generator:
         engine, lease = self.model.native.engine, lease or self._leases.current
 
         def end() -> None:
-            if lease is not None and self._leases.is_current(lease):
+            if lease is not None and lease is self._leases.current:
                 self._leases.end_current()
                 self._pause()
 

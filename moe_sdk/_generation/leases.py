@@ -62,9 +62,6 @@ class Leases:
     def current(self) -> Lease | None:
         return self._current
 
-    def is_current(self, lease: Lease) -> bool:
-        return lease is self._current
-
     def end_current(self) -> None:
         """Ends the lease normally, waking the task that waits in it."""
         if self._current is not None:

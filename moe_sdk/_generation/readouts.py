@@ -109,13 +109,13 @@ async def scores(
 ) -> list[float]:
     """`history` has no edits left. The slot keeps the prompt's state."""
     prompt, reply, markup = history.tokens[:], history.accepted_reply, model.assets.markup
-    begins = reply.opening is not None and not reply.parts
-    if begins and reply.opening is not None and markup is not None:
-        prompt.extend(markup.reply_start(reply.opening, "", answers=True))
+    opening = None if reply.parts else reply.opening
+    if opening is not None and markup is not None:
+        prompt.extend(markup.reply_start(opening, "", answers=True))
 
     def encode(text: str) -> TokenArray:
         tokenizer = model.assets.require_tokenizer()
-        return tokenizer._encode(text) if begins else tokenizer._encode_more(text)
+        return tokenizer._encode_more(text) if opening is None else tokenizer._encode(text)
 
     texts = await _encoded(model, "candidates", candidates, encode, len(prompt))
     row = np.empty((1, model.plan.vocabulary_size), np.float32)

@@ -212,6 +212,8 @@ class Completion:
     def _with_kept_deltas(self, token: moe_sdk.Token) -> moe_sdk.Token:
         """Small models call a tool and then, in the same reply, give output with a made-up result
         of it. That would end the run, so it is left for the next turn."""
+        if not token.tool_call_deltas:
+            return token
         deltas, whole = [], {call.id: call for call in token.tool_calls}
         for given in token.tool_call_deltas:
             delta = given

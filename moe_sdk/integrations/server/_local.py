@@ -73,16 +73,15 @@ class _Choice:
         self.prompt_tokens = 0
         self.reasoning_tokens = 0
         self._open_call = -1
-        with _bad_request(None):
-            try:
-                self.session = request.empty_session(model)
-            except moe_sdk.UnsupportedModelError as error:  # its message has the model's path
-                if not request.tools:
-                    raise ValueError("this model can only embed") from error
-                raise unsupported("tools", "this model has no known way to call them") from error
-            except (TypeError, ValueError) as error:
-                param = "chat_template_kwargs" if "template_variables" in str(error) else "tools"
-                raise ApiError(400, str(error), "invalid_value", param) from error
+        try:
+            self.session = request.empty_session(model)
+        except moe_sdk.UnsupportedModelError as error:  # its message has the model's path
+            if not request.tools:
+                raise ApiError(400, "this model can only embed", "invalid_value") from error
+            raise unsupported("tools", "this model has no known way to call them") from error
+        except (TypeError, ValueError) as error:
+            param = "chat_template_kwargs" if "template_variables" in str(error) else "tools"
+            raise ApiError(400, str(error), "invalid_value", param) from error
 
     async def open(self, stack: AsyncExitStack, prediction: list[int]) -> None:
         request = self._request
@@ -170,13 +169,11 @@ async def _open_choices(
 
 
 async def _embed(model: moe_sdk.Model, request: ApiRequest, emit: Emit) -> Usage:
-    try:
-        with _bad_request("input"):
+    with _bad_request("input"):
+        try:
             rows = await model.embed(request.texts)
-    except ApiError as error:
-        if isinstance(error.__cause__, moe_sdk.UnsupportedModelError):  # it has the model's path
+        except moe_sdk.UnsupportedModelError as error:  # its message has the model's path
             raise ApiError(400, "this model cannot embed that", "invalid_value") from error
-        raise
     if (size := request.dimensions) is not None:
         if size > rows.shape[1]:
             raise invalid("dimensions", f"must be {rows.shape[1]} at most")
