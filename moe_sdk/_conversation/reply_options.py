@@ -19,6 +19,7 @@ from moe_sdk._guidance.formats import (
 )
 from moe_sdk._guidance.grammars import check_can_constrain
 from moe_sdk._guidance.guide import Constraints
+from moe_sdk._guidance.strict_calls import strict_grammar
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native.protocol import MOST_TOP_LOGPROBS, DrawRules
 from moe_sdk._text.assets import TextAssets
@@ -162,13 +163,15 @@ def _constraints_of(
     by_grammar = wanted.forbids_calls and markup is not None and markup.forbids_by_grammar
     reasons = markup and markup.closing and opening in (Opening.FREE, Opening.OPEN)
     most = options.max_reasoning_tokens if reasons else None
-    needs_grammar = wanted.is_constrained or by_grammar
-    if not needs_grammar and most is None:
+    grammar = wanted if wanted.is_constrained or by_grammar else None
+    if wanted.has_strict_calls:
+        grammar = strict_grammar(wanted)
+    if grammar is None and most is None:
         return None
     biases = sampling.logit_bias or {}
     return Constraints(
         wanted=wanted,
-        needs_grammar=needs_grammar,
+        grammar=grammar,
         max_reasoning_tokens=most,
         banned=frozenset(token for token in biases if biases[token] == -math.inf),
     )

@@ -165,7 +165,7 @@ class Generator:
                 if reply.options.drafter is not None:
                     await self._draft(request, check)
                 self._set_limit(request, wants_token=True)
-                await self._wait_for_draws(request, check)
+                await self._wait_for_draws(request, check, reply.options.on_progress)
                 token = self._deliver(request, lease)
                 if not lease.ended:
                     self._set_limit(request, wants_token=False)
@@ -229,8 +229,10 @@ class Generator:
             return
         try:
             check_choice(reply.options.tool_choice, reply.tools)
-            if (constraints := reply.constraints()) is not None and constraints.needs_grammar:
-                await self.model.grammars.compiled(constraints.wanted, is_chat=reply.starts_message)
+            if (constraints := reply.constraints()) is not None and constraints.grammar:
+                await self.model.grammars.compiled(
+                    constraints.grammar, is_chat=reply.starts_message
+                )
         except (MoeError, ValueError):
             check()
             self._refuse(lease, reply)
@@ -350,8 +352,9 @@ class Generator:
         limit = len(self.history.tokens) + min(ahead, self._room()) - 1
         self._scheduler.set_limit(request, limit, start=not wants_token)
 
-    async def _wait_for_draws(self, request: Request, check: Check, count: int = 1) -> None:
-        on_progress = self.history.reply.options.on_progress
+    async def _wait_for_draws(
+        self, request: Request, check: Check, on_progress: ProgressCallback | None, count: int = 1
+    ) -> None:
         if (steering := self._steering) is None:
             return await self._wait_for(request, check, on_progress, count)
         while len(request.draws) < count and not request.ended:
@@ -436,7 +439,7 @@ class Generator:
                 request.drafts = ids[count : min(count + MOST_DRAFT_TOKENS, room - 1)]
                 if self._steering is None:
                     self._scheduler.set_limit(request, len(request.tokens))
-                await self._wait_for_draws(request, check, count + 1)
+                await self._wait_for_draws(request, check, None, count + 1)
             count += 1
             if count in (room, len(ids) + 1) or request.draws[count - 1].token != ids[count - 1]:
                 return count

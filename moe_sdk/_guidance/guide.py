@@ -13,6 +13,7 @@ import anyio.to_thread
 
 from moe_sdk._guidance.grammars import Grammars
 from moe_sdk._guidance.matcher import Matcher, allows
+from moe_sdk._guidance.strict_calls import StrictCalls
 from moe_sdk._text.assets import TextAssets
 from moe_sdk._text.markup.protocol import Markup, Opening, Wanted
 from moe_sdk._text.reader import Reader
@@ -24,7 +25,8 @@ _TOKENS_AT_ONCE = 256
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Constraints:
     wanted: Wanted
-    needs_grammar: bool
+    grammar: Wanted | None
+    """What to compile: the whole reply, or else only its calls."""
     max_reasoning_tokens: int | None
     banned: frozenset[int]
     """The tokens that the sampler will never draw."""
@@ -101,6 +103,10 @@ def _after(cap: ReasoningCap | None, token: int) -> ReasoningCap | None:
     return cap if cap is not None and cap.advance(token) else None
 
 
+def _forbid(mask: bytearray, token: int) -> None:
+    mask[token // 8] &= ~(1 << token % 8)
+
+
 class Guide:
     def __init__(
         self,
@@ -109,6 +115,7 @@ class Guide:
         cap: ReasoningCap | None,
         banned: frozenset[int],
         crossroads: Crossroads | None,
+        calls: StrictCalls | None,
     ) -> None:
         self._assets = assets
         self._mask_bytes = -(-assets.token_limit // 32) * 4
@@ -116,7 +123,10 @@ class Guide:
         self._cap = cap
         self._banned = banned
         self._crossroads = crossroads
+        self._calls = calls
         self._must_answer = False
+        self._refused: list[int] = []
+        """Tokens that were drawn for the next position, and would have begun a call badly."""
         self.is_resting: Callable[[], bool] = lambda: False
         """Whether nobody will ask for a mask before the reply's reader comes back."""
         self.is_released = False
@@ -124,21 +134,28 @@ class Guide:
 
     @property
     def is_done(self) -> bool:
-        return self._matcher is None and self._cap is None and not self.is_released
+        return not (self._matcher or self._cap or self._calls or self.is_released)
 
     def release_if_resting(self) -> bool:
         if self.is_resting():
-            self._matcher, self.is_released = None, True
+            self._matcher, self._calls, self.is_released = None, None, True
         return self.is_released
 
     def redraws(self, token: int) -> bool:
         """Whether a drawn token is to be dropped, and another drawn under the next mask."""
+        if self._calls is not None and not self._calls.admits(token):
+            self._refused.append(token)
+            return True
         if not (self._crossroads and self._crossroads.is_next) or self._must_answer:
             return False
         self._must_answer = self._matcher is None or not allows(self._matcher.mask(), token)
         return self._must_answer
 
     def advance(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            self._refused.clear()
+            if self._calls is not None:
+                self._calls.advance(token)
         tokens = [token for token in tokens if token not in self._assets.stop_tokens]
         if self._matcher is not None:
             self._matcher.advance(tokens)
@@ -150,14 +167,15 @@ class Guide:
     def _free_mask(self) -> bytearray:
         return bytearray(b"\xff" * self._mask_bytes)
 
-    def _mask(self, cap: ReasoningCap | None) -> bytearray:
+    def _mask(self, cap: ReasoningCap | None, calls: StrictCalls | None) -> bytearray:
         if cap is not None and (token := cap.forced) is not None:
             mask = bytearray(self._mask_bytes)
             mask[token // 8] = 1 << token % 8
             return mask
-        mask = self._matcher.mask()[: self._mask_bytes] if self._matcher else self._free_mask()
+        matcher = calls.matcher if calls else self._matcher
+        mask = matcher.mask()[: self._mask_bytes] if matcher else self._free_mask()
         if cap is not None and (token := cap.forbidden) is not None:
-            mask[token // 8] &= ~(1 << token % 8)
+            _forbid(mask, token)
         return mask
 
     def _banned_choices(self, mask: bytearray) -> list[int]:
@@ -181,21 +199,25 @@ class Guide:
             self._check_drawable(mask)
             return [mask[: self._mask_bytes]]
         cap = self._cap.copy() if self._cap and drafts else self._cap
-        masks = [self._mask(cap)]
+        calls = self._calls.copy() if self._calls and drafts else self._calls
+        masks = [self._mask(cap, calls)]
+        for token in self._refused:
+            _forbid(masks[0], token)
         self._check_drawable(masks[0])
         for token in drafts:
             is_possible = allows(masks[-1], token) and token not in self._assets.stop_tokens
             crossroads = crossroads and crossroads.after(token)
-            if (
-                not is_possible
-                or (crossroads and crossroads.is_next)
-                or time.perf_counter() > deadline
-            ):
+            if calls is not None:
+                is_possible = is_possible and calls.admits(token)
+                calls.advance(token)
+            # Only a step's first token can be drawn again.
+            may_redraw = (crossroads and crossroads.is_next) or (calls and calls.may_begin)
+            if not is_possible or may_redraw or time.perf_counter() > deadline:
                 break
             if matcher is not None:
                 matcher.advance([token])
             cap = _after(cap, token)
-            masks.append(self._mask(cap))
+            masks.append(self._mask(cap, calls))
         if matcher is not None:
             matcher.go_back(len(masks) - 1)
         return list(itertools.takewhile(lambda mask: not self._banned_choices(mask), masks))
@@ -210,25 +232,28 @@ async def make_guide(
 ) -> Guide:
     """For a reply that has these tokens so far. `opening` is None for raw text."""
     markup, most = assets.markup, constraints.max_reasoning_tokens
-    matcher = None
-    if constraints.needs_grammar:
-        matcher = await grammars.matcher(constraints.wanted, is_chat=opening is not None)
+    start = None
+    if constraints.grammar is not None:
+        start = await grammars.matcher(constraints.grammar, is_chat=opening is not None)
+    matcher = None if constraints.wanted.has_strict_calls else start
     wanted, answer = constraints.wanted, None
     has_choice = wanted.tools and wanted.answer is not None and not wanted.must_call
     if has_choice and markup is not None and markup.gap is not None:
         answer = await grammars.matcher(Wanted(answer=wanted.answer), is_chat=False)
 
     def catch_up() -> Guide:
-        cap = crossroads = None
+        cap = crossroads = calls = None
         if markup is not None and opening is not None:
             if most is not None:
                 cap = ReasoningCap(markup, Reader.of(assets, opening), constraints.wanted, most)
             if matcher is not None:
                 matcher.advance(markup.priming(opening))
+            elif start is not None:
+                calls = StrictCalls(markup, Reader.of(assets, opening), wanted, start)
             if answer is not None:
                 gap_left = None if opening is Opening.OPEN else b""
                 crossroads = Crossroads(assets, markup, answer.mask(), gap_left)
-        guide = Guide(assets, matcher, cap, constraints.banned, crossroads)
+        guide = Guide(assets, matcher, cap, constraints.banned, crossroads, calls)
         for first in range(0, len(tokens), _TOKENS_AT_ONCE):
             time.sleep(0)
             guide.advance(tokens[first : first + _TOKENS_AT_ONCE])
@@ -241,6 +266,6 @@ async def make_guide(
         return guide
 
     guide = await anyio.to_thread.run_sync(catch_up, abandon_on_cancel=True)
-    if matcher is not None:
-        grammars.track(guide, matcher.size_bytes)
+    if start is not None:
+        grammars.track(guide, start.size_bytes)
     return guide

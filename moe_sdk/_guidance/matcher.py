@@ -30,6 +30,9 @@ class Matcher:
         self._text_ids = text_ids
         self._current = start.deep_copy()
 
+    def copy(self) -> "Matcher":
+        return Matcher(self._current, self._text_ids, self.size_bytes)
+
     @property
     def has_failed(self) -> bool:
         return self._current.is_error()

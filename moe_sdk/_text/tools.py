@@ -36,6 +36,14 @@ class Tool:
         parameters: Json = self.function.get("parameters") or _NO_PARAMETERS
         return parameters
 
+    @property
+    def is_strict(self) -> bool:
+        return self.function.get("strict") is True
+
+    def loose(self) -> "Tool":
+        """A tool of this name that takes any arguments."""
+        return _tool({"name": self.name, "parameters": {"type": "object"}})
+
     def schema(self) -> Json:
         return {"type": "function", "function": self.function}
 

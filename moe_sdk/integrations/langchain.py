@@ -256,8 +256,8 @@ class ChatMoe(BaseChatModel):
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, AIMessage]:
         """`tool_choice` is "auto", "none", a tool's name, or "any", "required" or True for some
-        tool. A forced call always follows its schema, and `strict` changes nothing."""
-        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        tool. A forced call always follows its schema, and with `strict` every call does."""
+        schemas = [convert_to_openai_tool(tool, strict=strict or None) for tool in tools]
         if others := [each.get("type") for each in schemas if each.get("type") != "function"]:
             raise ValueError(f"only function tools can be bound, not a provider's own: {others}")
         if tool_choice is True or tool_choice == "any":

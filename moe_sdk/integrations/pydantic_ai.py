@@ -328,7 +328,7 @@ def _tool(tool: ToolDefinition) -> Json:
         "name": tool.name,
         "description": tool.description or "",
         "parameters": tool.parameters_json_schema,
-    }
+    } | ({"strict": True} if tool.strict else {})
 
 
 def _request_part(model_name: str, part: ai.ModelRequestPart) -> Json:

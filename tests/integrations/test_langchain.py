@@ -29,6 +29,7 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 import moe_sdk
+from moe_sdk import testing
 from moe_sdk._base import loops
 from moe_sdk.integrations.langchain import ChatMoe
 from tests.support.sessions import assert_idle
@@ -512,3 +513,11 @@ async def test_an_agents_report_waits_for_the_results_of_its_calls(agent_model, 
     agent = create_agent(ChatMoe(agent_model), [measure], response_format=ToolStrategy(Report))
     result = await agent.ainvoke({"messages": ["How warm is it?"]})
     assert result["structured_response"] == Report(degrees=19)
+
+
+async def test_a_strict_tool_cannot_be_called_against_its_schema():
+    async with testing.scripted([testing.call("add", a="one")] * 2) as model:
+        llm = ChatMoe(model=model, **PLAIN)
+        assert (await llm.bind_tools([add]).ainvoke("Go")).invalid_tool_calls[0]["name"] == "add"
+        with pytest.raises(moe_sdk.MoeError, match="does not fit"):
+            await llm.bind_tools([add], strict=True).ainvoke("Go")

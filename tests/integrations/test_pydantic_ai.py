@@ -23,9 +23,10 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.settings import ToolOrOutput
-from pydantic_ai.tools import ToolDefinition
+from pydantic_ai.tools import Tool, ToolDefinition
 
 import moe_sdk
+from moe_sdk import testing
 from moe_sdk.integrations.pydantic_ai import MoeModel, MoeModelSettings
 from tests.support.sessions import assert_idle
 from tests.support.waiting import until
@@ -310,3 +311,10 @@ def test_the_example_runs(agent_folder, say, capsys):
     say(call("get_temperature", city="Lisbon"), call("final_result", city="Lisbon", celsius=19))
     on_a_new_loop(runpy.run_path(EXAMPLE)["main"], str(agent_folder))
     assert capsys.readouterr().out == "Report(city='Lisbon', celsius=19)\n"
+
+
+async def test_a_strict_tool_cannot_be_called_against_its_schema():
+    async with testing.scripted([testing.call("add", a="one")]) as model:
+        agent = Agent(MoeModel(model), tools=[Tool(add, strict=True)], model_settings=PLAIN)
+        with pytest.raises(Exception, match="does not fit"):
+            await agent.run("Go")

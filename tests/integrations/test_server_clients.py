@@ -225,3 +225,22 @@ def test_codex_edits_a_file_and_its_second_request_reuses_the_first(tmp_path):
     assert (tmp_path / "work/note.txt").read_text() == "new\n"
     first, second = json.loads(done.stdout)
     assert second["cached_tokens"] >= first["prompt_tokens"] > 1000
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+async def test_a_strict_tool_cannot_be_called_against_its_schema(api):
+    async def ask(client, strict):
+        if api == "chat":
+            tools = [{"type": "function", "function": ADD | strict}]
+            return await client.chat.completions.create(messages=HELLO, tools=tools, **ASK)
+        if api == "responses":
+            tools = [{"type": "function"} | ADD | strict]
+            return await client.responses.create(model="any", input=HELLO, tools=tools)
+        async with anthropic_of(client) as claude:
+            tools = [ADD_FOR_ANTHROPIC | strict]
+            return await claude.messages.create(messages=HELLO, tools=tools, **ASK)
+
+    async with scripted([call("add", a=7, b=1)] * 2) as model, serving(model) as client:
+        assert "add" in (await ask(client, {"strict": False})).to_json()
+        with pytest.raises((openai.APIError, anthropic.APIError), match="does not fit"):
+            await ask(client, {"strict": True})

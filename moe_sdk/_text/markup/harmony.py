@@ -72,6 +72,12 @@ class HarmonyParser:
         call = checked_call(self._recipient, object_from_json(closed.whole), "", wanted.tools)
         return call.name, settled(call.arguments, in_string=closed.in_string)
 
+    def call_so_far(self, wanted: Wanted) -> str | None:
+        tool = wanted.tools.get(self._recipient) if self._kind is _Kind.CALL else None
+        if tool is None or not tool.is_strict:
+            return None
+        return f"{CHANNEL}commentary to=functions.{tool.name}{MESSAGE}{self._buffer}"
+
     def _begin_body(self, header: str) -> None:
         recipients, channels = _RECIPIENT.findall(header), _CHANNEL.findall(header)
         if recipients:

@@ -50,6 +50,11 @@ class Wanted:
     def is_constrained(self) -> bool:
         return self.must_call or self.answer is not None
 
+    @property
+    def has_strict_calls(self) -> bool:
+        """Whether it is free, but for calls that must follow their schemas."""
+        return not self.is_constrained and any(tool.is_strict for tool in self.tools.values())
+
 
 def partial_match(text: str, strings: Sequence[str]) -> int:
     """Where an end of `text` starts that more text could complete to one of `strings`."""
@@ -72,6 +77,10 @@ class Parser(Protocol):
 
     def open_call(self, wanted: Wanted) -> tuple[str, str] | None:
         """The name of a call that is sure to come, and what is settled of its arguments' JSON."""
+
+    def call_so_far(self, wanted: Wanted) -> str | None:
+        """The call that is being written, spelled as a forced one. Outside a call it is None, or
+        empty if the next token may show that one has begun."""
 
     def feed(self, text: str, wanted: Wanted, out: Parsed) -> None: ...
 

@@ -109,6 +109,15 @@ class TagParser:
                 return call.name, settled(call.arguments, in_string=closed.in_string)
         return None
 
+    def call_so_far(self, wanted: Wanted) -> str | None:
+        if self.form is None or (self._state is _State.PROSE and not self._buffer):
+            return None
+        is_open = self._state is _State.CALL or (
+            self._state is _State.DOUBTED_CALL
+            and isinstance(self.form.find_end(self._buffer, self._scan), Scan)
+        )
+        return self.form.starts[0] + self._buffer if is_open else ""
+
     def _expected_form(self, wanted: Wanted) -> CallForm | None:
         """None where no call can begin. A grammar allows a call only in place of the answer."""
         ruled_out = wanted.is_constrained and (self.is_reasoning or self.prose.has_words)

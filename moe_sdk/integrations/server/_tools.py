@@ -79,12 +79,14 @@ class Tools:
         check_length("tools", len(self._functions) + 1, _MOST_TOOLS)
         if (description := given.get("description", str)) is not None:
             function["description"] = description
+        if given.get("strict", bool):
+            function["strict"] = True
         self._functions[name] = {
             "type": "function",
             "function": function | {"parameters": parameters},
         }
         self._origins[name] = origin
-        given.allow("type", "strict", "output_schema", "cache_control")
+        given.allow("type", "output_schema", "cache_control")
         given.finish()
 
     def add_function(self, given: Fields, schema_key: str, namespace: str | None = None) -> None:
