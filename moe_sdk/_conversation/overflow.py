@@ -66,8 +66,15 @@ def choose_cut(
         characters = sum(len(each.get("content") or "") + 1 for each in kept)
         return math.inf if characters > _MOST_CHARACTERS_A_TOKEN * room else count(kept)
 
-    if size(cut) <= room or not (cuts := _later_cuts(messages, cut)):
+    def first_within(tokens: float) -> int:
+        return bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda at: size(at) <= tokens)
+
+    if (whole := size(cut)) <= room or not (cuts := _later_cuts(messages, cut)):
         return cut
     least = size(cuts[-1])
-    goal = least + _KEPT_SHARE * (room - least) if least < room else 0
-    return cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda at: size(at) <= goal)]
+    far = first_within(least + _KEPT_SHARE * (room - least) if least < room else 0)
+    if cut or whole - least <= room:
+        return cuts[far]
+    # The chat came whole, as a client's does with each request. The roundest of the cuts that will
+    # do is the one that its last request got too, for many turns on end.
+    return cuts[max(range(first_within(room), far + 1), key=lambda at: (at + 1) & -(at + 1))]

@@ -185,3 +185,18 @@ async def test_raw_text_and_early_files_move_to_another_vocabulary(model, tmp_pa
         assert restored.tokens == list(b"the thing!")
         restored = await other.restore(early / "chat.safetensors", strict=False)
         assert restored.messages == (await own.restore(early / "chat.safetensors")).messages
+
+
+async def test_a_long_chat_that_is_sent_whole_each_turn_keeps_its_cut_for_many():
+    chat, evaluated = [], []
+    async with scripted(["ok"] * 60, context_length=2048) as model:
+        for turn in range(120):
+            chat.append({"role": "user", "content": f"Question {turn}"})
+            if turn >= 60:
+                session = model.session(overflow="drop_oldest", reasoning=False)
+                session.set_messages(chat)
+                usage = (await session.generate()).usage
+                evaluated.append(usage.prompt_tokens - usage.cached_tokens)
+                session.close()
+            chat.append({"role": "assistant", "content": "ok"})
+    assert 1 < sum(count > 200 for count in evaluated) <= 6
