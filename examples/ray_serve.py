@@ -8,6 +8,7 @@ http://127.0.0.1:8000/v1.
 
 import os
 import sys
+from unittest import mock
 
 from ray import serve
 
@@ -23,4 +24,7 @@ if __name__ == "__main__":
         load_options={"threads": 1, "memory": "4GiB"},
         api_key=os.environ.get("MOE_SDK_API_KEY"),
     )
-    serve.run(app, blocking=True)
+    # Ray's dashboard process asks clouds' metadata addresses where it runs, and no setting stops
+    # that. A cluster that starts here does without it.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        serve.run(app, blocking=True)

@@ -4,6 +4,7 @@ import dataclasses
 import runpy
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -35,9 +36,14 @@ pytestmark = [pytest.mark.integrations, pytest.mark.anyio, pytest.mark.timeout(3
 @pytest.fixture(scope="module")
 def url(agent_folder):
     run = serve.run
+
+    def run_without_dashboard(app, blocking):
+        assert isinstance(ray._private.node.Node.start_api_server, mock.Mock)
+        run(app)
+
     with local_cluster(cpus=2) as url, pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["ray_serve.py", str(agent_folder)])
-        patch.setattr(serve, "run", lambda app, blocking: run(app))
+        patch.setattr(serve, "run", run_without_dashboard)
         patch.delenv("MOE_SDK_API_KEY", raising=False)
         runpy.run_path(str(CHECKOUT / "examples/ray_serve.py"), run_name="__main__")
         yield url

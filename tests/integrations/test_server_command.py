@@ -23,8 +23,10 @@ pytestmark = pytest.mark.integrations
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def serve(folder, **environment):
-    return started(*COMMAND, "serve", "-m", folder, "--port", 0, "--threads", 1, **environment)
+def serve(folder, *more, **environment):
+    return started(
+        *COMMAND, "serve", "-m", folder, "--port", 0, "--threads", 1, *more, **environment
+    )
 
 
 def test_it_takes_its_key_from_the_environment_and_ends_quietly_in_mid_reply(agent_folder):
@@ -49,14 +51,18 @@ def test_it_takes_its_key_from_the_environment_and_ends_quietly_in_mid_reply(age
         assert [line.split()[2] for line in process.stdout] == ["503", "499"]
 
 
-def test_without_a_key_it_refuses_pages_of_other_hosts(agent_folder):
-    with serve(agent_folder) as (_, http):
+def test_without_a_key_it_refuses_pages_of_hosts_that_it_was_not_given(agent_folder):
+    allowed = "http://chat.invalid"
+    with serve(agent_folder, "--allow-origin", allowed) as (_, http):
+        asked = {"origin": allowed, "access-control-request-method": "POST"}
+        preflight = http.options("/v1/responses", headers=asked)
+        assert preflight.headers["access-control-allow-origin"] == allowed
         body = {"input": "Hello", "max_output_tokens": 1}
         statuses = [
             http.post("/v1/responses", json=body, headers={"origin": origin}).status_code
-            for origin in ("http://localhost:3000", "http://page.invalid", "null")
+            for origin in (allowed, "http://localhost:3000", "http://page.invalid", "null")
         ]
-    assert statuses == [200, 403, 403]
+    assert statuses == [200, 200, 403, 403]
 
 
 def test_a_busy_port_is_reported_before_the_load():
