@@ -79,9 +79,13 @@ class Model(validate.Sealed):
     def __repr__(self) -> str:
         plan = self.plan
         facts = ["/".join(plan.formats[:2]), f"context of {plan.context_length}", plan.backend]
-        facts += ["closed"] * (not self._loaded.native.is_open)
+        facts += ["closed"] * self.closed
         source = os.fspath(self._loaded.source)
         return f"<moe_sdk.Model {source!r}: {plan.family}, {', '.join(facts)}>"
+
+    @property
+    def closed(self) -> bool:
+        return not self._loaded.native.is_open
 
     @property
     def experts(self) -> Experts:

@@ -169,6 +169,11 @@ class Tokenizer(Sealed):
         text = b"".join(map(self._spelling, checked)).decode(errors="replace")
         return text.removeprefix(" ") if self._strips_first_space else text
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a reply's text, which may be part of a character. A control token
+        adds nothing."""
+        return self._visible_bytes(validate.integer("token", token, 0, self._vocabulary_size - 1))
+
     def _aliased(self, pattern: re.Pattern[str], text: str) -> str:
         return pattern.sub(lambda hit: self._aliases[hit[0]], text)
 

@@ -203,6 +203,9 @@ class Tokenizer(_Mirror[tokenizer.Tokenizer]):
     def decode(self, ids: Iterable[int]) -> str:
         return self._async.decode(ids)
 
+    def token_bytes(self, token: int) -> bytes:
+        return self._async.token_bytes(token)
+
 
 class Experts(_Mirror[experts.Experts]):
     prefetch = _blocking(experts.Experts.prefetch)
@@ -234,6 +237,10 @@ class Model(_Mirror[model.Model]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._async.closed
 
     @property
     def plan(self) -> Plan:

@@ -46,7 +46,7 @@ def _logprobs(
     """Entries for `token`, and for the earlier tokens without text whose bytes its text holds."""
 
     def entry(token_id: int, logprob: float | None) -> Json:
-        spelling = tokenizer._spelling(token_id)
+        spelling = tokenizer.token_bytes(token_id) or tokenizer.decode([token_id]).encode()
         return {
             "token": spelling.decode(errors="replace"),
             "bytes": list(spelling),
@@ -58,7 +58,7 @@ def _logprobs(
     for each in (token, *reversed(silent)):
         if missing_bytes <= 0:
             break
-        if spelled := len(tokenizer._visible_bytes(each.id)):
+        if spelled := len(tokenizer.token_bytes(each.id)):
             best = [entry(*pair) for pair in each.top_logprobs]
             entries.append(entry(each.id, each.logprob) | {"top_logprobs": best})
             missing_bytes -= spelled
@@ -213,7 +213,7 @@ class LocalBackend:
         return model
 
     async def context_length(self) -> int:
-        if not (model := self._loaded())._loaded.native.is_open:
+        if (model := self._loaded()).closed:
             raise ApiError(503, "the model was closed", "model_unavailable")
         return model.plan.context_length
 
