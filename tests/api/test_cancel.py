@@ -89,6 +89,7 @@ async def cancel_a_thousand_times(model, cancel):
         assert session.stats().evaluated_tokens == len(prompt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cancel", [by_scope, by_task_group])
 async def test_a_thousand_cancels_by_scope_lose_nothing(model, cancel):
     await cancel_a_thousand_times(model, cancel)

@@ -44,6 +44,7 @@ async def hold_the_gil_in_a_thread():
     await anyio.to_thread.run_sync(ctypes.PyDLL(None).usleep, 100_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stall", [compute, block, hold_the_gil_in_a_thread])
 async def test_the_ticker_notices_a_stall(stall):
     assert await longest_stall(stall, own=True) > LONGEST_STALL_SECONDS

@@ -36,6 +36,7 @@ def pieces_of(reply):
     return [[each.arguments for each in deltas if each.index == index] for index in indices]
 
 
+@pytest.mark.slow
 @each_markup
 def test_pieces_join_to_the_arguments_or_else_to_no_object(markup, tmp_path):
     assets, outcomes = calls.assets_of(markup, tmp_path / "model"), set()

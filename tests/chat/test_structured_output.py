@@ -241,7 +241,7 @@ async def test_with_tools_a_reply_is_calls_or_else_the_format(chat_model, markup
     sampling = Sampling(logit_bias={tiny.END: 3, token: 5 * (markup != "harmony")})
     replies = [
         await seeded(chat_model, seed, tools=[NOW], reasoning=False).generate(
-            response_format="[ab]", sampling=sampling
+            response_format="[ab]", sampling=sampling, max_tokens=400
         )
         for seed in range(24)
     ]

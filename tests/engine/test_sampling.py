@@ -77,6 +77,7 @@ async def test_the_expected_distribution_is_that_of_transformers(model, settings
     np.testing.assert_allclose(probabilities(logits, settings), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 @each_filter
 async def test_draws_follow_the_distribution(model, settings):
     counts = np.zeros(TOKENS)

@@ -43,6 +43,7 @@ async def outputs(model):
     return (await model.logits(IDS)).tobytes(), await continuation(model, IDS[:3], 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("io", ["auto", "direct", "buffered", "mmap"])
 @pytest.mark.parametrize("cache_policy", ["frequency", "arc"])
 async def test_no_cache_size_policy_or_io_mode_changes_a_bit(source, cache_policy, io):

@@ -24,6 +24,7 @@ from tests.support.sessions import logits_of
 each_format = pytest.mark.parametrize("kind", blocks.FORMATS.values(), ids=blocks.FORMATS)
 
 
+@pytest.mark.slow
 @each_format
 @settings(max_examples=10)
 @given(
@@ -41,6 +42,7 @@ def test_products_match_the_dequantized_matrix(kind, length, tokens, seed, tmp_p
     anyio.run(check_product, path, weights, inputs[:tokens], kind.block_weights)
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.anyio
 @pytest.mark.parametrize("isa", instruction_sets())

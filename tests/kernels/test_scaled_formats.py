@@ -32,6 +32,7 @@ def test_every_code_means_the_same_to_ml_dtypes_and_pytorch(name):
     np.testing.assert_array_equal(codes.view(dtype).astype(np.float32), theirs)
 
 
+@pytest.mark.slow
 @each_scheme
 @settings(max_examples=10)
 @given(
