@@ -80,7 +80,8 @@ set(integer_kernels ${codebook_kernels}
   kernels/formats/k_quants.cpp
   kernels/formats/plain.cpp
   kernels/formats/scaled.cpp
-  kernels/formats/tables.cpp)
+  kernels/formats/tables.cpp
+  kernels/q8_attention.cpp)
 set(all_kernels ${integer_kernels}
   kernels/attention.cpp
   kernels/float_matmul.cpp

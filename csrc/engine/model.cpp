@@ -22,7 +22,7 @@ ModelFiles files_of(const moe_model_options& options) {
 const kernels::KvFormat& kv_format_of(const Engine& engine, const moe_model_options& options) {
   const char* name = options.kv_dtype != nullptr ? options.kv_dtype : "";
   const kernels::KvFormat* format = kernels::find_kv_format(engine.kernels(), name);
-  require(format != nullptr, "kv_dtype must be f16, bf16 or f32");
+  require(format != nullptr, "kv_dtype must be f16, bf16, f32 or q8");
   return *format;
 }
 

@@ -58,10 +58,7 @@ void weigh_scores(const AttentionSpan& span, int length) {
   for (int q = 0; q < span.query_count; ++q) {
     float* scores = span.scores + q * kSpanTokens;
     float* totals = span.partials + q * partial_floats(span.head_size) + padded(span.head_size);
-    const Visible visible = span.visible[q];
-    for (int i = 0; i < visible.first; ++i) scores[i] = -kInfinity;
-    for (int i = visible.end; i < padded(length); ++i) scores[i] = -kInfinity;
-    totals[0] = visible.first < visible.end ? row_maximum(scores, length) : 0;
+    totals[0] = hide_scores(span.visible[q], length, scores) ? row_maximum(scores, length) : 0;
     totals[1] = exponentials(scores, length, totals[0], 1, scores);
   }
 }
@@ -95,13 +92,9 @@ void mix_page(const AttentionSpan& span, int first_query, int page, Rows values,
 
 template <class Kv>
 void attend(const AttentionSpan& span) {
-  int first_page = kSpanTokens / kPageTokens;
-  int length = 0;
-  for (int q = 0; q < span.query_count; ++q) {
-    first_page = smaller(first_page, span.visible[q].first / kPageTokens);
-    length = larger(length, span.visible[q].end);
-  }
-  const int pages = padded(length) / kPageTokens;
+  const SeenPages seen = seen_pages(span);
+  const int first_page = seen.first;
+  const int pages = seen.end;
   const auto keys = [&](int page) { return span.pages[page] + span.head_offset; };
   const auto values = [&](int page) { return keys(page) + span.head_size * kRowBytes<Kv>; };
 
@@ -114,7 +107,7 @@ void attend(const AttentionSpan& span) {
     });
   }
 
-  weigh_scores(span, length);
+  weigh_scores(span, pages * kPageTokens);
 
   const uint8_t* next_span = keys(smaller(pages, span.page_count - 1));
   for (int page = first_page; page < pages; ++page) {
@@ -130,15 +123,31 @@ void widen(const uint8_t* row, int width, float* values) {
   for (int i = 0; i < width; i += kLanes) store(values + i, Kv::read(row + i * Kv::kBytes));
 }
 
+// Keys are [dimension][position], and values [dimension / 32][position][dimension % 32]: both are
+// rows of 32, which one loop multiplies.
+template <class Kv>
+HeadLayout head_layout(int head_size) {
+  return {{{head_size, Kv::kBytes}, {padded(head_size) / kRowWidth, kRowBytes<Kv>}}};
+}
+
 template <class Kv>
 constexpr KvFormat kv_format(const char* name) {
-  return {name,       Kv::kBytes, store_kv<Kv>,   attend<Kv>,
-          narrow<Kv>, widen<Kv>,  score_list<Kv>, attend_list<Kv>};
+  return {
+      .name = name,
+      .group_bytes = kRowBytes<Kv>,
+      .head_layout = head_layout<Kv>,
+      .store = store_kv<Kv>,
+      .attend = attend<Kv>,
+      .narrow = narrow<Kv>,
+      .widen = widen<Kv>,
+      .score_list = score_list<Kv>,
+      .attend_list = attend_list<Kv>,
+  };
 }
 
 }  // namespace
 
-std::span<const KvFormat> kv_formats() {
+std::span<const KvFormat> float_caches() {
   static constexpr KvFormat kFormats[] = {
       kv_format<KvFloat16>("f16"),
       kv_format<KvBfloat16>("bf16"),

@@ -41,6 +41,28 @@ struct KvBfloat16 {
 template <class Kv>
 inline constexpr int kRowBytes = kRowWidth* Kv::kBytes;
 
+// The pages of a span from the first to the last that any query sees.
+struct SeenPages {
+  int first;
+  int end;
+};
+
+inline SeenPages seen_pages(const AttentionSpan& span) {
+  SeenPages seen{kSpanTokens / kPageTokens, 0};
+  for (int q = 0; q < span.query_count; ++q) {
+    seen.first = smaller(seen.first, span.visible[q].first / kPageTokens);
+    seen.end = larger(seen.end, padded(span.visible[q].end) / kPageTokens);
+  }
+  return seen;
+}
+
+// Makes the scores that a query cannot see -infinity. Returns whether it sees any.
+inline bool hide_scores(Visible visible, int length, float* scores) {
+  for (int i = 0; i < visible.first; ++i) scores[i] = -kInfinity;
+  for (int i = visible.end; i < length; ++i) scores[i] = -kInfinity;
+  return visible.first < visible.end;
+}
+
 // For each query, 32 sums of rows times factors.
 template <int Queries>
 struct RowSums {

@@ -8,6 +8,7 @@ namespace moe::kernels {
 
 #define MOE_DECLARE_TABLE(isa)              \
   namespace isa {                           \
+  extern const KvFormat kQ8Cache;           \
   extern const Kernels kTable;              \
   std::span<const Format> float_formats();  \
   std::span<const Format> plain_formats();  \
@@ -28,7 +29,9 @@ namespace {
 
 // An extension of a set compiles only the formats that gain by it, and shares all else.
 [[maybe_unused]] Kernels extended(Kernels base, const char* isa,
-                                  std::span<const FormatFamily> families) {
+                                  std::span<const FormatFamily> families,
+                                  const KvFormat& q8_cache) {
+  base.q8_cache = &q8_cache;
   base.isa = isa;
   base.format_families = families;
   return base;
@@ -50,7 +53,7 @@ Tables detect() {
   static constexpr FormatFamily kWithVbmi[] = {avx512::float_formats, avx512::plain_formats,
                                                avx512::table_formats, avx512::k_formats,
                                                avx512vbmi::i_formats, avx512::scaled_formats};
-  static const Kernels vbmi = extended(avx512::kTable, "avx512vbmi", kWithVbmi);
+  static const Kernels vbmi = extended(avx512::kTable, "avx512vbmi", kWithVbmi, avx512::kQ8Cache);
   tables.add(vbmi, MOE_EMULATES_avx512vbmi ? cpu.avx2 : cpu.avx512_vbmi);
 #endif
 #ifdef MOE_HAS_avx512
@@ -60,7 +63,7 @@ Tables detect() {
   static constexpr FormatFamily kWithVnni[] = {avx2::float_formats,    avxvnni::plain_formats,
                                                avxvnni::table_formats, avxvnni::k_formats,
                                                avxvnni::i_formats,     avxvnni::scaled_formats};
-  static const Kernels vnni = extended(avx2::kTable, "avxvnni", kWithVnni);
+  static const Kernels vnni = extended(avx2::kTable, "avxvnni", kWithVnni, avxvnni::kQ8Cache);
   tables.add(vnni, MOE_EMULATES_avxvnni ? cpu.avx2 : cpu.avx_vnni);
 #endif
 #ifdef MOE_HAS_avx2
@@ -100,10 +103,10 @@ const Format* find_format(const Kernels& kernels, std::string_view name, bool sc
 }
 
 const KvFormat* find_kv_format(const Kernels& kernels, std::string_view name) {
-  for (const KvFormat& format : kernels.kv_formats()) {
+  for (const KvFormat& format : kernels.float_caches()) {
     if (format.name == name) return &format;
   }
-  return nullptr;
+  return kernels.q8_cache->name == name ? kernels.q8_cache : nullptr;
 }
 
 }  // namespace moe::kernels

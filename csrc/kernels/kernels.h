@@ -88,7 +88,7 @@ struct Visible {
 
 // The queries that share a KV head, against one span of its positions.
 struct AttentionSpan {
-  const float* const* queries;  // already scaled
+  const float* const* queries;  // already scaled and encoded
   const Visible* visible;       // for each query; pages that none sees are not touched
   int query_count;
   int head_size;
@@ -120,11 +120,30 @@ struct RowList {
   float* scratch;
 };
 
-// Within a page a head holds keys as [dimension][position], then values as
-// [dimension / 32][position][dimension % 32]: both are rows of 32, which one loop multiplies.
+// `runs` runs, each with a slot for every position of a page. The bytes of `interleaved` slots in a
+// row take turns.
+struct HeadPart {
+  int runs = 0;
+  int slot_bytes = 0;
+  int interleaved = 1;
+};
+
+// What a KV head holds within a page, in order.
+struct HeadLayout {
+  HeadPart parts[3];
+
+  size_t bytes() const {
+    size_t total = 0;
+    for (const HeadPart& part : parts) total += size_t{kPageTokens} * part.runs * part.slot_bytes;
+    return total;
+  }
+};
+
 struct KvFormat {
   const char* name;
-  int element_bytes;
+  int group_bytes;         // of kRowGroup values of a row
+  int head_size_step = 1;  // a head's size is a multiple of this
+  HeadLayout (*head_layout)(int head_size);
   void (*store)(const float* key, const float* value, int head_size, int slot, uint8_t* head);
   void (*attend)(const AttentionSpan& span);
   // The other layout: plain rows.
@@ -132,11 +151,15 @@ struct KvFormat {
   void (*widen)(const uint8_t* row, int width, float* values);  // whole row groups
   void (*score_list)(const RowList& list);
   void (*attend_list)(const RowList& list, int value_offset, int value_size, float* partials);
-};
+  // Unless they are null, each query goes through the first before it is scored, and each padded
+  // output through the second once its spans are merged. Both work in place.
+  void (*encode_query)(float* query, int size) = nullptr;
+  void (*decode_output)(float* output, int size) = nullptr;
 
-constexpr size_t kv_head_elements(int head_size) {
-  return static_cast<size_t>(head_size + padded(head_size)) * kPageTokens;
-}
+  size_t row_bytes(int width) const {
+    return static_cast<size_t>(padded(width) / kRowGroup) * group_bytes;
+  }
+};
 
 // out = g * sigmoid(sharpness * g) * (u + up_offset), for g = min(gate, limit) and u = up within
 // the limit on both sides.
@@ -184,7 +207,8 @@ using FormatFamily = std::span<const Format> (*)();
 struct Kernels {
   const char* isa;
   std::span<const FormatFamily> format_families;
-  std::span<const KvFormat> (*kv_formats)();
+  std::span<const KvFormat> (*float_caches)();
+  const KvFormat* q8_cache;
   void (*merge_partial)(float* total, const float* partial, int head_size);
   void (*quantize)(const float* values, int width, QuantizedBlock* blocks);
   // The padding of `values` must be zero. `weight` may be null.

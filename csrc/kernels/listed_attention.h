@@ -47,14 +47,20 @@ MOE_KERNEL void score_some(const RowList& list, int first, const float* columns,
   });
 }
 
+// Copies the queries to the scratch, so that each lane has one.
+inline void to_columns(const RowList& list, int words) {
+  for (int i = 0; i < words; ++i) {
+    for (int q = 0; q < kListQueries; ++q) {
+      store(list.scratch + i * kListQueries + q,
+            q < list.query_count ? load<uint32_t>(list.queries[q] + i) : 0);
+    }
+  }
+}
+
 template <class Kv>
 void score_list(const RowList& list) {
   float* columns = list.scratch;
-  for (int i = 0; i < list.key_size; ++i) {
-    for (int q = 0; q < kListQueries; ++q) {
-      columns[i * kListQueries + q] = q < list.query_count ? list.queries[q][i] : 0;
-    }
-  }
+  to_columns(list, list.key_size);
   in_even_runs<kRowsAtOnce>(list.row_count, [&](int first, auto count) {
     score_some<Kv, count>(list, first, columns, columns + kListQueries * kLargestHead);
   });

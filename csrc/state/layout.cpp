@@ -61,8 +61,15 @@ void StateLayout::for_filled_bytes(bool window, int page, int length,
       body(offset, offset + slots.runs * filled);
       continue;
     }
+    const size_t group_bytes = slots.interleaved * slots.slot_bytes;
+    const size_t whole = filled / group_bytes * group_bytes;
+    const size_t begun_slots = (filled - whole) / slots.slot_bytes;
     for (size_t run = 0; run < slots.runs; ++run) {
-      body(offset + run * slots.run_bytes() + skipped, offset + run * slots.run_bytes() + filled);
+      const size_t start = offset + run * slots.run_bytes();
+      body(start + skipped, start + whole);
+      for (size_t at = 0; begun_slots > 0 && at < group_bytes; at += slots.interleaved) {
+        body(start + whole + at, start + whole + at + begun_slots);
+      }
     }
   }
 }

@@ -23,7 +23,8 @@ struct Slots {
   size_t runs;
   size_t slot_bytes;
   int ratio = 1;
-  int origin = 0;  // where the first group starts
+  int origin = 0;       // where the first group starts
+  int interleaved = 1;  // the bytes of this many slots in a row take turns
 
   size_t run_bytes() const { return ((kernels::kPageTokens - 1) / ratio + 1) * slot_bytes; }
 };

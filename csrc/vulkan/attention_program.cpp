@@ -27,15 +27,20 @@ bool ends_in_time(const PagedCache::Shape& shape, const Batch& batch, moe_device
   return operations <= (kind == MOE_DEVICE_DISCRETE ? 1e12 : 1e11);
 }
 
-Word kv_type_of(std::string_view name) {
-  return name == "f32" ? kKvFloat32 : name == "f16" ? kKvFloat16 : kKvBfloat16;
+// The shaders read no other type, so attention with any other stays on the CPU.
+std::optional<Word> kv_type_of(std::string_view name) {
+  if (name == "f32") return kKvFloat32;
+  if (name == "f16") return kKvFloat16;
+  if (name == "bf16") return kKvBfloat16;
+  return std::nullopt;
 }
 
 }  // namespace
 
 bool AttentionProgram::can_run(const Attention& attention, const Limits& limits) {
   const auto spec = attention.spec();
-  return spec && spec->cache.shape().head_size <= static_cast<int>(kLargestHead) &&
+  return spec && kv_type_of(spec->cache.format().name) &&
+         spec->cache.shape().head_size <= static_cast<int>(kLargestHead) &&
          most_tasks(spec->cache.shape(), limits.step_tokens) <= UINT16_MAX;
 }
 
@@ -43,8 +48,9 @@ AttentionProgram::AttentionProgram(Requirements& requirements, Sublayer& sublaye
                                    const Attention& attention, KvMirror& mirror, int sizes)
     : spec_(attention.spec().value()),
       shape_(spec_.cache.shape()),
-      kv_type_(kv_type_of(spec_.cache.format().name)),
-      head_elements_(kernels::kv_head_elements(shape_.head_size)),
+      kv_type_(kv_type_of(spec_.cache.format().name).value()),
+      head_elements_(static_cast<size_t>(shape_.head_size + kernels::padded(shape_.head_size)) *
+                     kernels::kPageTokens),
       most_rows_(requirements.limits.step_tokens),
       sizes_(sizes),
       mirror_(mirror),

@@ -9,7 +9,7 @@ from moe_sdk.ir import Adapter
 
 Source: TypeAlias = str | os.PathLike[str]
 Backend = Literal["cpu", "vulkan", "auto"]
-KvDtype = Literal["f16", "bf16", "f32"]
+KvDtype = Literal["f16", "bf16", "f32", "q8"]
 ExpertMode = Literal["auto", "eager", "on_demand"]
 CachePolicy = Literal["frequency", "arc"]
 IoMode = Literal["auto", "direct", "buffered", "mmap"]

@@ -128,7 +128,7 @@ async def test_a_weight_that_is_not_finite_is_an_error_for_its_session_alone(spa
         ({"backend": "auto", "device_memory": "much"}, ValueError),
         ({"devices": [0]}, ValueError),
         ({"isa": "mmx"}, moe_sdk.BackendError),
-        ({"kv_dtype": "q8"}, ValueError),
+        ({"kv_dtype": "q4"}, ValueError),
         ({"context_length": 10**6}, ValueError),
         ({"adapter": "llama"}, TypeError),
     ],

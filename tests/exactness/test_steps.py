@@ -46,7 +46,7 @@ def source(request, folder, tmp_path_factory):
     return tiny.save_gguf(reference, tmp_path_factory.mktemp("mixed") / "model.gguf", MIXED)
 
 
-@pytest.mark.parametrize("kv_dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("kv_dtype", ["f16", "bf16", "f32", "q8"])
 async def test_the_thread_count_changes_nothing(source, kv_dtype):
     one = await logits_of(source, IDS, threads=1, kv_dtype=kv_dtype)
     for threads in (2, 7, 32):

@@ -121,7 +121,7 @@ Floats row_kernels(const Kernels& table, int width, float size, Random& random) 
 Floats attention(const Kernels& table, const char* dtype, int head_size, Random& random) {
   const kernels::KvFormat& kv = *find_kv_format(table, dtype);
   constexpr int kPages = kSpanTokens / kPageTokens;
-  const size_t page_bytes = kernels::kv_head_elements(head_size) * kv.element_bytes;
+  const size_t page_bytes = kv.head_layout(head_size).bytes();
   const platform::Memory memory(kPages * page_bytes);
   uint8_t* pages[kPages];
   for (int page = 0; page < kPages; ++page) pages[page] = memory.data() + page * page_bytes;
@@ -134,11 +134,12 @@ Floats attention(const Kernels& table, const char* dtype, int head_size, Random&
 
   Floats results;
   for (const int count : {1, 2, 3, 7, 17}) {
-    const Floats values = normal_values(count * head_size, 0.3F, random);
+    Floats values = normal_values(count * head_size, 0.3F, random);
     std::vector<const float*> queries;
     std::vector<kernels::Visible> visible;
     for (int query = 0; query < count; ++query) {
       queries.push_back(&values[query * head_size]);
+      if (kv.encode_query != nullptr) kv.encode_query(&values[query * head_size], head_size);
       const int end = 1 + static_cast<int>(random() % kSpanTokens);
       visible.push_back({query % 2 * static_cast<int>(random() % end), end});
     }
@@ -157,14 +158,17 @@ Floats listed_attention(const Kernels& table, const char* dtype, Random& random)
   constexpr int kKeySize = 96;
   constexpr int kValueSize = 64;
   const kernels::KvFormat& kv = *find_kv_format(table, dtype);
-  std::vector<uint8_t> cache(kSpanTokens * kKeySize * kv.element_bytes);
+  std::vector<uint8_t> cache(kSpanTokens * kv.row_bytes(kKeySize));
   kv.narrow(normal_values(kSpanTokens * kKeySize, 1, random).data(), kSpanTokens * kKeySize,
             cache.data());
-  const Floats values = normal_values(kernels::kListQueries * kKeySize, 0.3F, random);
+  Floats values = normal_values(kernels::kListQueries * kKeySize, 0.3F, random);
   const float* queries[kernels::kListQueries];
-  for (int q = 0; q < kernels::kListQueries; ++q) queries[q] = &values[q * kKeySize];
+  for (int q = 0; q < kernels::kListQueries; ++q) {
+    queries[q] = &values[q * kKeySize];
+    if (kv.encode_query != nullptr) kv.encode_query(&values[q * kKeySize], kKeySize);
+  }
   const uint8_t* rows[kSpanTokens];
-  for (auto& row : rows) row = &cache[random() % kSpanTokens * kKeySize * kv.element_bytes];
+  for (auto& row : rows) row = &cache[random() % kSpanTokens * kv.row_bytes(kKeySize)];
 
   Floats results;
   Floats scores(kSpanTokens * kernels::kListQueries);
@@ -286,8 +290,8 @@ void test_kernels() {
       });
     }
   }
-  for (const char* dtype : {"f16", "bf16", "f32"}) {
-    for (const int head_size : {6, 64, 80}) {
+  for (const char* dtype : {"f16", "bf16", "f32", "q8"}) {
+    for (const int head_size : {dtype == std::string("q8") ? 4 : 6, 64, 80}) {
       compare(std::string("attention in ") + dtype, [&](const Kernels& table, Random random) {
         return attention(table, dtype, head_size, random);
       });

@@ -11,10 +11,10 @@ Plan::Plan(uint32_t seed, std::span<const Edit> edits)
       streams_(stream_kind_ == kOne ? choose_.number(1) : choose_.one_of({2, 3})),
       hidden_(seed % 9 == 0 ? choose_.number(40) : choose_.one_of({32, 64})),
       vocabulary_(choose_.one_of({64, 75})) {
-  constexpr const char* kTypes[] = {"f16", "bf16", "f32"};
+  constexpr const char* kTypes[] = {"f16", "bf16", "f32", "q8"};
   options.files = keep(weight_file());
   options.file_count = choose_.count(1, 1);
-  options.kv_dtype = choose_.next() == nullptr ? kTypes[choose_.below(3)] : nullptr;
+  options.kv_dtype = choose_.next() == nullptr ? kTypes[choose_.below(4)] : nullptr;
   options.network = {
       tensors_.matrix(vocabulary_, hidden_), choose_.real(1.5F),  streams_, input(true),
       tensors_.matrix(vocabulary_, hidden_), choose_.real(0.25F), {}};

@@ -8,6 +8,12 @@ namespace moe::kernels::MOE_ISA {
 inline constexpr int kSignedBias = 0;
 inline U32 for_dot(U32 signed_codes) { return signed_codes; }
 
+inline constexpr bool kDotsAreUnsigned = true;
+inline I32 add_dots(I32 sums, U32 codes, I32 inputs) {
+  const __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(inputs));
+  return sums + as<I32>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
 // vpmaddubsw gives 16-bit sums. Narrow codes can stay in 16 bits for several steps before they
 // could overflow, which saves most of the widening multiplies.
 template <int MaxCode, int Steps>

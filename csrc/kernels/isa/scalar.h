@@ -79,6 +79,14 @@ inline U32 gather(const uint32_t* table, const void* words, int part) {
 inline constexpr int kSignedBias = 0;
 inline U32 for_dot(U32 signed_codes) { return signed_codes; }
 
+// Adds the products of each lane's four codes and its four signed inputs. Each pair of products
+// must fit in 16 bits. The codes are signed too, unless kDotsAreUnsigned.
+inline constexpr bool kDotsAreUnsigned = false;
+inline I32 add_dots(I32 sums, U32 codes, I32 inputs) {
+  for (int i = 0; i < 4; ++i) sums[0] += as<I8>(codes)[i] * as<I8>(inputs)[i];
+  return sums;
+}
+
 // An exact sum of products for each lane. Step `Step` of `Steps` multiplies the four codes of
 // every lane, none above MaxCode, by activations 4 * Step to 4 * Step + 3.
 template <int MaxCode, int Steps>

@@ -66,6 +66,11 @@ inline U32 gather(const uint32_t* table, const void* words, int part) {
 inline constexpr int kSignedBias = 0;
 inline U32 for_dot(U32 signed_codes) { return signed_codes; }
 
+inline constexpr bool kDotsAreUnsigned = false;
+inline I32 add_dots(I32 sums, U32 codes, I32 inputs) {
+  return as<I32, SveI32>(svdot_s32(as<SveI32>(sums), as<SveI8>(codes), as<SveI8>(inputs)));
+}
+
 template <int MaxCode, int Steps>
 struct Dot {
   I32 total;

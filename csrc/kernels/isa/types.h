@@ -19,7 +19,7 @@ using I8 = int8_t __attribute__((vector_size(4 * MOE_LANES)));
 inline constexpr int kSignedCodes = -1;
 
 template <class To, class From>
-inline To as(From from) {
+constexpr To as(From from) {
   return __builtin_bit_cast(To, from);
 }
 

@@ -6,6 +6,7 @@
 namespace moe::kernels::MOE_ISA {
 
 // The instruction wants unsigned weights.
+inline constexpr bool kDotsAreUnsigned = true;
 inline constexpr int kSignedBias = 128;
 inline U32 for_dot(U32 signed_codes) { return signed_codes ^ 0x80808080; }
 

@@ -123,6 +123,7 @@ void Indexer::mix(const Compute& compute, const Batch& batch) const {
     return;
   }
   compute.pool.for_rows(rows, [&](int row) { prepare_queries(compute, row); });
+  encode_queries(compute, kv_, rows, queries_, {heads_, keys_.size(), keys_.size()});
 
   // With few tokens, threads share out each one's candidates.
   const int parts = std::max(1, compute.pool.size() / rows);

@@ -13,7 +13,7 @@ ListedAttention::ListedAttention(const Parts& parts, const Shape& shape, const V
       shape_(shape),
       group_size_(shape.heads / shape.kv_heads),
       tasks_per_group_((group_size_ - 1) / kListQueries + 1),
-      softmax_(shape.value_size, kListQueries, sinks) {
+      softmax_(kv_, shape.value_size, kListQueries, sinks) {
   whole_groups(shape.key_size, "the size of a cached key");
 }
 
@@ -32,7 +32,9 @@ ListedAttention::Task ListedAttention::task_of(int index) const {
 
 void ListedAttention::attend(const Compute& compute, int rows, const Rows& queries,
                              const Lists& lists, const Rows& outputs) const {
-  const int head_values = std::max(shape_.key_size, shape_.value_offset + shape_.value_size);
+  const size_t head_bytes =
+      kv_.row_bytes(std::max(shape_.key_size, shape_.value_offset + shape_.value_size));
+  encode_queries(compute, kv_, rows, queries, {shape_.heads, shape_.key_size, shape_.query_stride});
   const auto extent = [&](int index) {
     const Task task = task_of(index);
     return SpanSoftmax::Extent{0, (lists.length(task.row) - 1) / kSpanTokens + 1, task.queries};
@@ -46,8 +48,7 @@ void ListedAttention::attend(const Compute& compute, int rows, const Rows& queri
     const uint8_t* cached[kSpanTokens];
     const int count = std::min(kSpanTokens, lists.length(task.row) - span * kSpanTokens);
     for (int i = 0; i < count; ++i) {
-      cached[i] = lists.at(task.row, span * kSpanTokens + i) +
-                  task.kv_head * head_values * kv_.element_bytes;
+      cached[i] = lists.at(task.row, span * kSpanTokens + i) + task.kv_head * head_bytes;
     }
     float* scores = scratch_ + thread * kListThreadFloats;
     kv_.attend_list(

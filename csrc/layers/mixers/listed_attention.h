@@ -26,7 +26,7 @@ class ListedAttention {
   ListedAttention(const Parts& parts, const Shape& shape, const Vector* sinks);
 
   void take_scratch(Arena& arena);
-  // A head's output may take the place of its query.
+  // The queries are of no use afterwards, and a head's output may take the place of its query.
   void attend(const Compute& compute, int rows, const Rows& queries, const Lists& lists,
               const Rows& outputs) const;
 

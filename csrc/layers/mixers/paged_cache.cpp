@@ -11,16 +11,22 @@ using kernels::kSpanTokens;
 // Enough to reuse each page of the cache many times, and few enough that the scores stay in L1.
 constexpr int kTaskQueries = 24;
 
-// A head's keys have a run for each dimension, and its values one for each group of dimensions.
 size_t take_heads(const Parts& parts, const PagedCache::Shape& shape) {
-  const size_t element_bytes = parts.kv.element_bytes;
-  const Slots keys{static_cast<size_t>(shape.head_size), element_bytes};
-  const Slots values{static_cast<size_t>(kernels::padded(shape.head_size) / kernels::kRowGroup),
-                     kernels::kRowGroup * element_bytes};
+  if (shape.head_size % parts.kv.head_size_step != 0) {
+    throw Error(MOE_UNSUPPORTED, "kv_dtype=\"" + std::string(parts.kv.name) +
+                                     "\" needs heads whose size is a multiple of " +
+                                     std::to_string(parts.kv.head_size_step) + ", not " +
+                                     std::to_string(shape.head_size));
+  }
+  const kernels::HeadLayout layout = parts.kv.head_layout(shape.head_size);
   size_t first = SIZE_MAX;
   for (int head = 0; head < shape.kv_heads; ++head) {
-    first = std::min(first, parts.state.take_slots(keys, shape.window));
-    parts.state.take_slots(values, shape.window);
+    for (const kernels::HeadPart& part : layout.parts) {
+      const Slots slots{.runs = static_cast<size_t>(part.runs),
+                        .slot_bytes = static_cast<size_t>(part.slot_bytes),
+                        .interleaved = part.interleaved};
+      if (part.runs > 0) first = std::min(first, parts.state.take_slots(slots, shape.window));
+    }
   }
   return first;
 }
@@ -33,10 +39,10 @@ PagedCache::PagedCache(const Parts& parts, const Shape& shape, const Vector* sin
       shape_(shape),
       origin_(parts.origin),
       group_size_(shape.heads / shape.kv_heads),
-      head_bytes_(kernels::kv_head_elements(shape.head_size) * kv_.element_bytes),
+      head_bytes_(kv_.head_layout(shape.head_size).bytes()),
       page_offset_(take_heads(parts, shape)),
       sinks_(sinks),
-      softmax_(shape.head_size, kTaskQueries, sinks) {}
+      softmax_(kv_, shape.head_size, kTaskQueries, sinks) {}
 
 void PagedCache::take_scratch(Arena& arena) {
   const size_t tokens = limits_.step_tokens;
@@ -106,6 +112,8 @@ void PagedCache::attend_span(const Task& task, int span, const Rows& queries, in
 
 void PagedCache::attend(const Compute& compute, const Batch& batch, const Rows& queries,
                         const Rows& outputs) const {
+  encode_queries(compute, kv_, batch.rows(), queries,
+                 {shape_.heads, shape_.head_size, shape_.query_stride});
   const auto extent = [&](int index) {
     const Task& task = tasks_[index];
     return SpanSoftmax::Extent{query_of(task, 0).visible.first / kSpanTokens,

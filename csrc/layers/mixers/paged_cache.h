@@ -30,6 +30,7 @@ class PagedCache {
 
   void take_scratch(Arena& arena);
   void store(const Place& place, const float* keys, const float* values) const;
+  // The queries are of no use afterwards.
   void attend(const Compute& compute, const Batch& batch, const Rows& queries,
               const Rows& outputs) const;
 

@@ -5,8 +5,20 @@
 
 namespace moe {
 
-SpanSoftmax::SpanSoftmax(int value_size, int task_queries, const Vector* sinks)
-    : value_size_(value_size),
+void encode_queries(const Compute& compute, const kernels::KvFormat& kv, int rows,
+                    const Rows& queries, const QueryHeads& heads) {
+  if (kv.encode_query == nullptr) return;
+  compute.pool.for_rows(rows, [&](int row) {
+    for (int head = 0; head < heads.count; ++head) {
+      kv.encode_query(queries[row] + head * heads.stride, heads.size);
+    }
+  });
+}
+
+SpanSoftmax::SpanSoftmax(const kernels::KvFormat& kv, int value_size, int task_queries,
+                         const Vector* sinks)
+    : kv_(kv),
+      value_size_(value_size),
       sinks_(sinks),
       query_floats_(kernels::partial_floats(value_size)),
       task_floats_(task_queries * query_floats_) {}
@@ -26,7 +38,8 @@ void SpanSoftmax::start(const Work& work, int task, int query, float* total) con
   total[width + 1] = sinks_ != nullptr ? 1 : 0;
 }
 
-void SpanSoftmax::finish(const Work& work, int task, int query, const float* total) const {
+void SpanSoftmax::finish(const Work& work, int task, int query, float* total) const {
+  if (kv_.decode_output != nullptr) kv_.decode_output(total, kernels::padded(value_size_));
   const float inverse = 1 / total[kernels::padded(value_size_) + 1];
   std::transform(total, total + value_size_, work.head(task, query).output,
                  [inverse](float value) { return value * inverse; });

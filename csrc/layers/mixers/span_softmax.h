@@ -9,6 +9,17 @@
 
 namespace moe {
 
+// Where a row has its queries.
+struct QueryHeads {
+  int count;
+  int size;
+  int stride;
+};
+
+// Puts queries, in place, in the form in which the cache's kernels score them.
+void encode_queries(const Compute& compute, const kernels::KvFormat& kv, int rows,
+                    const Rows& queries, const QueryHeads& heads);
+
 class SpanSoftmax {
  public:
   using Extent = SpanSplit::Extent;
@@ -24,18 +35,19 @@ class SpanSoftmax {
   };
 
   // `sinks`, if there are any, give each head one more score that carries no value.
-  SpanSoftmax(int value_size, int task_queries, const Vector* sinks);
+  SpanSoftmax(const kernels::KvFormat& kv, int value_size, int task_queries, const Vector* sinks);
 
   void take_scratch(Arena& arena, const Limits& limits);
   void run(const Compute& compute, const Work& work) const;
 
  private:
   void start(const Work& work, int task, int query, float* total) const;
-  void finish(const Work& work, int task, int query, const float* total) const;
+  void finish(const Work& work, int task, int query, float* total) const;
   void run_whole(const Compute& compute, const Work& work, int task, int thread) const;
   void merge_round(const Compute& compute, const Work& work, const SpanSplit& split,
                    int round) const;
 
+  const kernels::KvFormat& kv_;
   int value_size_;
   const Vector* sinks_;
   size_t query_floats_;

@@ -10,7 +10,7 @@ class RowCache {
   // With a `window`, only the rows of that many last positions are kept.
   RowCache(const Parts& parts, int width, int ratio = 1, int window = 0)
       : kv_(parts.kv),
-        row_bytes_(width * kv_.element_bytes),
+        row_bytes_(kv_.row_bytes(width)),
         ratio_(ratio),
         origin_(ratio > 1 ? parts.origin : 0),
         windowed_(window > 0),
@@ -25,7 +25,7 @@ class RowCache {
 
   void store(const Sequence& sequence, int index, const float* values, int width,
              int first_column = 0) const {
-    kv_.narrow(values, width, row(sequence, index) + first_column * kv_.element_bytes);
+    kv_.narrow(values, width, row(sequence, index) + kv_.row_bytes(first_column));
   }
 
  private:

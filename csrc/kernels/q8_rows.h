@@ -1,0 +1,140 @@
+// Attention over a list of rows of the q8 cache. Each lane holds one query, as for floats.
+//
+// A row is blocks of 32 codes, each followed by its scale, so any run of blocks can be a key or a
+// value. Weights therefore get new codes for each block of the values.
+#pragma once
+
+#include "kernels/listed_attention.h"
+#include "kernels/q8_codes.h"
+
+namespace moe::kernels::MOE_ISA::q8 {
+
+inline constexpr int kBlockBytes = kBlock + sizeof(Scale);
+
+inline void narrow(const float* values, int width, uint8_t* row) {
+  for (int first = 0; first < width; first += kBlock, row += kBlockBytes) {
+    float block[kBlock] = {};
+    std::memcpy(block, values + first, sizeof(float) * smaller(kBlock, width - first));
+    store(row + kBlock, quantize(block, kBlock, kKeyBias, row));
+  }
+}
+
+inline void widen(const uint8_t* row, int width, float* values) {
+  for (int first = 0; first < width; first += kBlock, row += kBlockBytes) {
+    const float scale = scale_at(row + kBlock);
+    for (int i = 0; i < kBlock; ++i) {
+      values[first + i] = static_cast<float>(row[i] - kKeyBias) * scale;
+    }
+  }
+  turn(values, padded(width));
+}
+
+template <int Rows>
+MOE_KERNEL void score_rows(const RowList& list, int first, const float* columns) {
+  const auto column = [&](int word, int v) {
+    return load<I32>(columns + word * kListQueries + v * kLanes);
+  };
+  const uint8_t* rows[Rows];
+  unroll<Rows>([&](int r) { rows[r] = list.rows[first + r]; });
+  F32 totals[Rows][kQueryVectors] = {};
+  for (int block = 0; block < list.key_size / kBlock; ++block) {
+    const int at = block * kBlockBytes;
+    for (int r = 0; r < Rows && first + Rows + r < list.row_count; ++r) {
+      __builtin_prefetch(list.rows[first + Rows + r] + at);
+    }
+    I32 sums[Rows][kQueryVectors];
+    const auto each_sum = [&](auto body) {
+      unroll<Rows>([&](int r) { unroll<kQueryVectors>([&](int v) { body(r, v); }); });
+    };
+    const auto add_digits = [&](int digit) {
+      for (int step = 0; step < kBlockSteps; ++step) {
+        each_sum([&](int r, int v) {
+          sums[r][v] =
+              add_dots(sums[r][v], for_dots(load<uint32_t>(rows[r] + at + 4 * step) + U32{}),
+                       column(query_block(block) + digits_at(step, digit), v));
+        });
+      }
+    };
+    each_sum([&](int r, int v) { sums[r][v] = first_sums(column(query_block(block), v)); });
+    add_digits(0);
+    each_sum([&](int r, int v) { sums[r][v] = shifted(sums[r][v]); });
+    add_digits(1);
+    each_sum([&](int r, int v) {
+      const F32 scale = splat(scale_at(rows[r] + at + kBlock));
+      totals[r][v] = fma(to_float(sums[r][v]), scale, totals[r][v]);
+    });
+  }
+  unroll<Rows>([&](int r) {
+    float* scores = list.scores + (first + r) * kListQueries;
+    unroll<kQueryVectors>(
+        [&](int v) { store(scores + v * kLanes, totals[r][v] * as<F32>(column(0, v))); });
+  });
+}
+
+inline void score_list(const RowList& list) {
+  to_columns(list, query_words(list.key_size));
+  in_even_runs<kRowsAtOnce>(
+      list.row_count, [&](int first, auto count) { score_rows<count>(list, first, list.scratch); });
+}
+
+// Writes what mix_tile reads, for one block of 32 rows.
+MOE_KERNEL inline void encode_weights(const float* weights, const uint8_t* const* rows, int at,
+                                      int queries, float* words) {
+  for (int first = 0; first < queries; first += kLanes) {
+    F32 scaled[kPageTokens];
+    I32 largest[4];
+    for (I32& each : largest) each = splat(kLeastWeightBits);
+    unroll<kPageTokens>([&](int r) {
+      scaled[r] = load<F32>(weights + r * kListQueries + first) * scale_at(rows[r] + at + kBlock);
+      largest[r % 4] = larger_bits(largest[r % 4], scaled[r]);
+    });
+    unroll<3>([&](int i) { largest[3] = larger_bits(largest[3], as<F32>(largest[i])); });
+    const F32 inverse = kLargestWeightCode / as<F32>(largest[3]);
+    for (int step = 0; step < kBlockSteps; ++step) {
+      U32 codes{};
+      unroll<4>([&](int i) { codes |= weight_codes(scaled[4 * step + i], inverse) << 8 * i; });
+      store(words + step * kListQueries + first, codes);
+    }
+    store(words + kBlockSteps * kListQueries + first,
+          as<F32>(largest[3]) * (1 / kLargestWeightCode));
+  }
+}
+
+MOE_KERNEL inline void gather_tile(const uint8_t* const* rows, int at, uint8_t* tile) {
+  for (int step = 0; step < kBlockSteps; ++step) {
+    for (int first = 0; first < kBlock; first += kLanes) {
+      U32 codes{};
+      unroll<4>([&](int i) { codes |= load_u8(rows[4 * step + i] + at + first) << 8 * i; });
+      store(tile + 4 * (step * kBlock + first), codes ^ 0x80808080);
+    }
+  }
+}
+
+inline void attend_list(const RowList& list, int value_offset, int value_size, float* partials) {
+  const int stride = partial_floats(value_size);
+  score_list(list);
+  weigh_list(list, value_size, partials);
+  for (int q = 0; q < list.query_count; ++q) {
+    std::memset(partials + q * stride, 0, sizeof(float) * value_size);
+  }
+  // The last tile is filled up with its last row, at no weight.
+  std::memset(list.scores + list.row_count * kListQueries, 0,
+              sizeof(float) * (padded(list.row_count) - list.row_count) * kListQueries);
+  for (int row = 0; row < list.row_count; row += kPageTokens) {
+    const uint8_t* rows[kPageTokens];
+    for (int r = 0; r < kPageTokens; ++r) rows[r] = list.rows[smaller(row + r, list.row_count - 1)];
+    for (int dimension = 0; dimension < value_size; dimension += kBlock) {
+      const int at = (value_offset + dimension) / kBlock * kBlockBytes;
+      alignas(kCacheLine) float words[(kBlockSteps + 1) * kListQueries];
+      alignas(kCacheLine) uint8_t tile[kTileBytes];
+      encode_weights(list.scores + row * kListQueries, rows, at, list.query_count, words);
+      gather_tile(rows, at, tile);
+      in_even_runs<kAttentionQueries>(list.query_count, [&](int first, auto count) {
+        mix_tile<count, 1, kListQueries>(tile, nullptr, words + first,
+                                         partials + first * stride + dimension, stride);
+      });
+    }
+  }
+}
+
+}  // namespace moe::kernels::MOE_ISA::q8
