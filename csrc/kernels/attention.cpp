@@ -156,17 +156,35 @@ std::span<const KvFormat> float_caches() {
   return kFormats;
 }
 
-MOE_KERNEL void merge_partial(float* total, const float* partial, int head_size) {
+MOE_KERNEL void merge_partials(float* totals, const float* partials, int count, int head_size) {
   const int width = padded(head_size);
-  if (partial[width + 1] == 0) return;  // its query sees nothing of that span
-  const float largest = total[width] > partial[width] ? total[width] : partial[width];
-  const F32 kept = exp(splat(total[width] - largest));
-  const F32 added = exp(splat(partial[width] - largest));
-  for (int i = 0; i < width; i += kLanes) {
-    store(total + i, fma(load<F32>(partial + i), added, load<F32>(total + i) * kept));
+  const int stride = partial_floats(head_size);
+  // Each lane works out the factors of one query.
+  for (int first = 0; first < count; first += kLanes) {
+    const int queries = smaller(kLanes, count - first);
+    float gaps[kLanes] = {};
+    for (int q = 0; q < queries; ++q) {
+      gaps[q] = -__builtin_fabsf(totals[(first + q) * stride + width] -
+                                 partials[(first + q) * stride + width]);
+    }
+    float factors[kLanes];
+    store(factors, exp(load<F32>(gaps)));
+    for (int q = 0; q < queries; ++q) {
+      float* total = totals + (first + q) * stride;
+      const float* partial = partials + (first + q) * stride;
+      if (partial[width + 1] == 0) continue;  // its query sees nothing of that span
+      // By index, since a branch on this would often be mispredicted.
+      const int keeps_largest = total[width] > partial[width];
+      const float choices[] = {factors[q], 1, partial[width], total[width]};
+      const float kept = choices[keeps_largest];
+      const float added = choices[1 - keeps_largest];
+      for (int i = 0; i < width; i += kLanes) {
+        store(total + i, fma(load<F32>(partial + i), splat(added), load<F32>(total + i) * kept));
+      }
+      total[width] = choices[2 + keeps_largest];
+      total[width + 1] = total[width + 1] * kept + partial[width + 1] * added;
+    }
   }
-  total[width] = largest;
-  total[width + 1] = total[width + 1] * kept[0] + partial[width + 1] * added[0];
 }
 
 }  // namespace moe::kernels::MOE_ISA

@@ -209,7 +209,7 @@ struct Kernels {
   std::span<const FormatFamily> format_families;
   std::span<const KvFormat> (*float_caches)();
   const KvFormat* q8_cache;
-  void (*merge_partial)(float* total, const float* partial, int head_size);
+  void (*merge_partials)(float* totals, const float* partials, int count, int head_size);
   void (*quantize)(const float* values, int width, QuantizedBlock* blocks);
   // The padding of `values` must be zero. `weight` may be null.
   void (*rms_norm)(const float* values, const float* weight, int width, float epsilon, float* out);

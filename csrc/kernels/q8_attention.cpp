@@ -14,6 +14,7 @@ namespace q8 {
 namespace {
 
 constexpr int kScaleRowBytes = kPageTokens * sizeof(Scale);
+constexpr int kSpanPages = kSpanTokens / kPageTokens;
 constexpr int kStepBytes = 4 * kPageTokens;
 
 struct Offsets {
@@ -63,6 +64,11 @@ MOE_KERNEL void score_page(const uint8_t* head, const uint8_t* upcoming, int hea
   const Offsets at(head_size);
   Prefetcher ahead(upcoming);
   if (upcoming != nullptr) ahead.advance<kScaleRowBytes>();
+  F32 totals[Queries][kBlockVectors];
+  const auto each_sum = [&](auto body) {
+    unroll<kBlockVectors>([&](int v) { unroll<Queries>([&](int q) { body(q, v); }); });
+  };
+  each_sum([&](int q, int v) { totals[q][v] = F32{}; });
   for (int block = 0; block < at.blocks; ++block) {
     const uint8_t* keys = head + at.keys + block * kTileBytes;
     const int steps = smaller(kBlockSteps, head_size / 4 - block * kBlockSteps);
@@ -70,9 +76,6 @@ MOE_KERNEL void score_page(const uint8_t* head, const uint8_t* upcoming, int hea
       return splat(load<int32_t>(queries[q] + query_block(block) + index));
     };
     I32 sums[Queries][kBlockVectors];
-    const auto each_sum = [&](auto body) {
-      unroll<kBlockVectors>([&](int v) { unroll<Queries>([&](int q) { body(q, v); }); });
-    };
     const auto add_digits = [&](int digit) {
       for (int step = 0; step < steps; ++step) {
         if (upcoming != nullptr) ahead.advance<kStepBytes / 2>();
@@ -91,62 +94,93 @@ MOE_KERNEL void score_page(const uint8_t* head, const uint8_t* upcoming, int hea
     unroll<kBlockVectors>([&](int v) {
       scales[v] = scales_at(head + block * kScaleRowBytes + v * kLanes * sizeof(Scale));
     });
-    each_sum([&](int q, int v) {
-      float* total = scores + q * kSpanTokens + v * kLanes;
-      store(total, fma(to_float(sums[q][v]), scales[v], block == 0 ? F32{} : load<F32>(total)));
-    });
+    each_sum(
+        [&](int q, int v) { totals[q][v] = fma(to_float(sums[q][v]), scales[v], totals[q][v]); });
+  }
+  each_sum([&](int q, int v) { store(scores + q * kSpanTokens + v * kLanes, totals[q][v]); });
+}
+
+// 2 to the power of `x * factor`, within 0.0001 of it, which is far less than a weight's code is
+// rounded by.
+F32 rough_power_of_two(F32 x, F32 factor) {
+  const F32 rounded = fma(x, factor, splat(kRounder));
+  const F32 rest = fma(x, factor, kRounder - rounded);
+  constexpr float kTerms[] = {0.242611122F, 0.693260985F, 0.999928074F};
+  F32 series = splat(0.0551716691F);
+  unroll<3>([&](auto term) { series = fma(series, rest, splat(kTerms[term])); });
+  return as<F32>(as<U32>(series) + (as<U32>(rounded) << 23));
+}
+
+// The largest of each run of `Length`. This takes fewer shuffles than one run after another.
+template <int Length>
+void largest_of_runs(const int32_t* values, float* largest) {
+  if constexpr (Length == 1) {
+    std::memcpy(largest, values, kSpanPages * sizeof(float));
+  } else {
+    int32_t halved[kSpanPages * Length / 2];
+    for (int i = 0; i < kSpanPages * Length / 2; ++i) {
+      halved[i] = larger(values[2 * i], values[2 * i + 1]);
+    }
+    largest_of_runs<Length / 2>(halved, largest);
   }
 }
 
-// For x <= 0, within 0.0001 of exp(x), which is far less than a weight's code is rounded by.
-// Gives zero where a product with a scale could be subnormal.
-F32 rough_exp(F32 x) {
-  const F32 rounded = fma(x, splat(1.44269504F), splat(kRounder));
-  const F32 rest = fma(rounded - kRounder, splat(-0.693147181F), x);
-  constexpr float kTerms[] = {0.504963264F, 1.00016419F, 0.999928074F};
-  F32 series = splat(0.165668423F);
-  unroll<3>([&](auto term) { series = fma(series, rest, splat(kTerms[term])); });
-  return x < -50.0F ? F32{} : series * as<F32>((as<U32>(rounded) + 127) << 23);
-}
-
-// Replaces each page of one query's scores with what mix_tile reads.
+// Replaces each page of one query's scores, which lack the query's scale, with what mix_tile reads.
 MOE_KERNEL void weigh_scores(const AttentionSpan& span, int q, SeenPages seen,
                              const F32* value_scales) {
+  constexpr float kLog2E = 1.44269504F;
+  // A smaller weight is zero, since its product with a scale could be subnormal.
+  constexpr float kLeastExponent = -50;
   float* scores = span.scores + q * kSpanTokens;
-  const int length = seen.end * kPageTokens;
-  const bool sees_any = hide_scores(span.visible[q], length, scores);
+  const auto at = [&](int page, int v) { return scores + page * kPageTokens + v * kLanes; };
+  const bool sees_any = hide_scores(span.visible[q], seen.end * kPageTokens, scores);
   Reduction most(-kInfinity);
-  most.over(length, [&](F32 so_far, int i) { return maximum(so_far, load<F32>(scores + i)); });
+  for (int page = seen.first; page < seen.end; ++page) {
+    unroll<Reduction::kVectors>([&](int v) {
+      const F32 pair =
+          maximum(load<F32>(at(page, v)), load<F32>(at(page, v + Reduction::kVectors)));
+      most.parts[v] = maximum(most.parts[v], pair);
+    });
+  }
   const float shift = sees_any ? most.max() : 0;
   const float query_scale = span.queries[q][0];
+  const F32 factor = splat(query_scale * kLog2E);
+  const float least = kLeastExponent / query_scale;
 
   Reduction total(0);
-  float largest[kSpanTokens / kPageTokens];
-  for (int page = seen.first; page < seen.end; ++page) {
+  int32_t lane_largest[kSpanPages * kLanes];
+  for (int page = 0; page < kSpanPages; ++page) {
     I32 page_largest = splat(kLeastWeightBits);
-    unroll<kBlockVectors>([&](int v) {
-      float* at = scores + page * kPageTokens + v * kLanes;
-      const F32 weights = rough_exp((load<F32>(at) - shift) * query_scale);
-      total.parts[v % Reduction::kVectors] += weights;
-      // A slot that the query cannot see may hold any scale.
-      const F32 scaled = weights == 0 ? F32{} : weights * value_scales[page * kBlockVectors + v];
-      store(at, scaled);
-      page_largest = larger_bits(page_largest, scaled);
-    });
-    largest[page] = as<float>(max_lanes(page_largest));
+    if (seen.first <= page && page < seen.end) {
+      unroll<kBlockVectors>([&](int v) {
+        const F32 below = load<F32>(at(page, v)) - shift;
+        const F32 weights = below < least ? F32{} : rough_power_of_two(below, factor);
+        total.parts[v % Reduction::kVectors] += weights;
+        // A slot that the query cannot see may hold any scale.
+        const F32 scaled = below < least ? F32{} : weights * value_scales[page * kBlockVectors + v];
+        store(at(page, v), scaled);
+        page_largest = larger_bits(page_largest, scaled);
+      });
+    }
+    store(lane_largest + page * kLanes, page_largest);
   }
   float* totals = span.partials + q * partial_floats(span.head_size) + padded(span.head_size);
   totals[0] = shift * query_scale;
   totals[1] = total.sum();
 
+  float largest[kSpanPages];
+  float inverses[kSpanPages];
+  largest_of_runs<kLanes>(lane_largest, largest);
+  for (int page = 0; page < kSpanPages; ++page) {
+    inverses[page] = kLargestWeightCode / largest[page];
+    largest[page] *= 1 / kLargestWeightCode;
+  }
   for (int page = seen.first; page < seen.end; ++page) {
-    float* words = scores + page * kPageTokens;
-    const F32 inverse = splat(kLargestWeightCode / largest[page]);
     unroll<kBlockVectors>([&](int v) {
-      const U32 codes = weight_codes(load<F32>(words + v * kLanes), inverse);
-      store_i8(reinterpret_cast<uint8_t*>(words) + v * kLanes, as<I32>(codes));
+      const U32 codes = weight_codes(load<F32>(at(page, v)), splat(inverses[page]));
+      store_i8(reinterpret_cast<uint8_t*>(at(page, 0)) + v * kLanes, as<I32>(codes));
     });
-    words[kBlockSteps] = largest[page] * (1 / kLargestWeightCode);
+    at(page, 0)[kBlockSteps] = largest[page];
   }
 }
 

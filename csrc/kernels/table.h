@@ -14,7 +14,7 @@ std::span<const Format> scaled_formats();
 std::span<const Format> float_formats();
 std::span<const KvFormat> float_caches();
 extern const KvFormat kQ8Cache;
-void merge_partial(float* total, const float* partial, int head_size);
+void merge_partials(float* totals, const float* partials, int count, int head_size);
 void quantize(const float* values, int width, QuantizedBlock* blocks);
 void rms_norm(const float* values, const float* weight, int width, float epsilon, float* out);
 void add_scaled(float* total, const float* values, float scale, int width);

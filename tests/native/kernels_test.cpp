@@ -148,7 +148,8 @@ Floats attention(const Kernels& table, const char* dtype, int head_size, Random&
     Floats partials(count * stride);
     kv.attend({queries.data(), visible.data(), count, head_size, pages, kPages, 0, scores.data(),
                partials.data()});
-    if (count > 1) table.merge_partial(partials.data(), &partials[stride], head_size);
+    if (count > 1)
+      table.merge_partials(partials.data(), &partials[count / 2 * stride], count / 2, head_size);
     results.insert(results.end(), partials.begin(), partials.end());
   }
   return results;

@@ -52,9 +52,7 @@ void SpanSoftmax::run_whole(const Compute& compute, const Work& work, int task, 
   for (int q = 0; q < extent.queries; ++q) start(work, task, q, totals + q * query_floats_);
   for (int span = extent.first_span; span < extent.end_span; ++span) {
     work.attend(task, span, thread, partials);
-    for (size_t at = 0; at < extent.queries * query_floats_; at += query_floats_) {
-      compute.kernels.merge_partial(totals + at, partials + at, value_size_);
-    }
+    compute.kernels.merge_partials(totals, partials, extent.queries, value_size_);
   }
   for (int q = 0; q < extent.queries; ++q) finish(work, task, q, totals + q * query_floats_);
 }
@@ -74,7 +72,7 @@ void SpanSoftmax::merge_round(const Compute& compute, const Work& work, const Sp
     for (int64_t number = std::max(owner.first, split.first(round)); number < end; ++number) {
       if (number == owner.first) start(work, owner.task, query, total);
       const float* partials = slots_ + (number - split.first(round)) * task_floats_;
-      compute.kernels.merge_partial(total, partials + query * query_floats_, value_size_);
+      compute.kernels.merge_partials(total, partials + query * query_floats_, 1, value_size_);
       if (number + 1 == owner.end()) finish(work, owner.task, query, total);
     }
   });
