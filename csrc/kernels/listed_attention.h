@@ -49,11 +49,12 @@ MOE_KERNEL void score_some(const RowList& list, int first, const float* columns,
 
 // Copies the queries to the scratch, so that each lane has one.
 inline void to_columns(const RowList& list, int words) {
-  for (int i = 0; i < words; ++i) {
-    for (int q = 0; q < kListQueries; ++q) {
-      store(list.scratch + i * kListQueries + q,
-            q < list.query_count ? load<uint32_t>(list.queries[q] + i) : 0);
-    }
+  float* columns = list.scratch;
+  if (list.query_count < kListQueries)
+    std::memset(columns, 0, sizeof(float) * words * kListQueries);
+  for (int q = 0; q < list.query_count; ++q) {
+    const float* query = list.queries[q];
+    for (int i = 0; i < words; ++i) columns[i * kListQueries + q] = query[i];
   }
 }
 

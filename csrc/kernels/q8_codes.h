@@ -28,9 +28,6 @@ using Scale = uint16_t;
 inline constexpr int kScaleShift = 15;
 inline constexpr Scale kNanScale = 0xFF80;
 
-inline float scale_at(const uint8_t* address) {
-  return as<float>(uint32_t{load<Scale>(address)} << kScaleShift);
-}
 inline F32 scales_at(const uint8_t* address) { return as<F32>(load_u16(address) << kScaleShift); }
 
 // The matrix is its own inverse.

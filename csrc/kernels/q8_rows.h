@@ -11,6 +11,12 @@ namespace moe::kernels::MOE_ISA::q8 {
 
 inline constexpr int kBlockBytes = kBlock + sizeof(Scale);
 
+// The scale of a block in every lane. A load of four bytes can broadcast by itself.
+inline F32 block_scale(const uint8_t* block) {
+  const U32 words = load<uint32_t>(block + kBlockBytes - 4) + U32{};
+  return as<F32>(words >> 16 << kScaleShift);
+}
+
 inline void narrow(const float* values, int width, uint8_t* row) {
   for (int first = 0; first < width; first += kBlock, row += kBlockBytes) {
     float block[kBlock] = {};
@@ -21,7 +27,7 @@ inline void narrow(const float* values, int width, uint8_t* row) {
 
 inline void widen(const uint8_t* row, int width, float* values) {
   for (int first = 0; first < width; first += kBlock, row += kBlockBytes) {
-    const float scale = scale_at(row + kBlock);
+    const float scale = block_scale(row)[0];
     for (int i = 0; i < kBlock; ++i) {
       values[first + i] = static_cast<float>(row[i] - kKeyBias) * scale;
     }
@@ -34,47 +40,47 @@ MOE_KERNEL void score_rows(const RowList& list, int first, const float* columns)
   const auto column = [&](int word, int v) {
     return load<I32>(columns + word * kListQueries + v * kLanes);
   };
+  const auto each_sum = [&](auto body) {
+    unroll<Rows>([&](int r) { unroll<kQueryVectors>([&](int v) { body(r, v); }); });
+  };
   const uint8_t* rows[Rows];
   unroll<Rows>([&](int r) { rows[r] = list.rows[first + r]; });
-  F32 totals[Rows][kQueryVectors] = {};
-  for (int block = 0; block < list.key_size / kBlock; ++block) {
-    const int at = block * kBlockBytes;
-    for (int r = 0; r < Rows && first + Rows + r < list.row_count; ++r) {
-      __builtin_prefetch(list.rows[first + Rows + r] + at);
-    }
-    I32 sums[Rows][kQueryVectors];
-    const auto each_sum = [&](auto body) {
-      unroll<Rows>([&](int r) { unroll<kQueryVectors>([&](int v) { body(r, v); }); });
-    };
-    const auto add_digits = [&](int digit) {
-      for (int step = 0; step < kBlockSteps; ++step) {
-        each_sum([&](int r, int v) {
-          sums[r][v] =
-              add_dots(sums[r][v], for_dots(load<uint32_t>(rows[r] + at + 4 * step) + U32{}),
-                       column(query_block(block) + digits_at(step, digit), v));
-        });
-      }
-    };
-    each_sum([&](int r, int v) { sums[r][v] = first_sums(column(query_block(block), v)); });
-    add_digits(0);
-    each_sum([&](int r, int v) { sums[r][v] = shifted(sums[r][v]); });
-    add_digits(1);
+  const int bytes = list.key_size / kBlock * kBlockBytes;
+  for (int r = first + Rows; r < smaller(first + 2 * Rows, list.row_count); ++r) {
+    for (int at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(list.rows[r] + at);
+  }
+  F32 totals[Rows][kQueryVectors];
+  each_sum([&](int r, int v) { totals[r][v] = F32{}; });
+  for (int at = 0, word = query_block(0); at < bytes; at += kBlockBytes, word += kQueryBlockWords) {
+    I32 high[Rows][kQueryVectors];
+    I32 low[Rows][kQueryVectors];
     each_sum([&](int r, int v) {
-      const F32 scale = splat(scale_at(rows[r] + at + kBlock));
-      totals[r][v] = fma(to_float(sums[r][v]), scale, totals[r][v]);
+      high[r][v] = first_sums(column(word, v));
+      low[r][v] = I32{};
+    });
+    for (int step = 0; step < kBlockSteps; ++step) {
+      each_sum([&](int r, int v) {
+        const U32 codes = for_dots(load<uint32_t>(rows[r] + at + 4 * step) + U32{});
+        high[r][v] = add_dots(high[r][v], codes, column(word + digits_at(step, 0), v));
+        low[r][v] = add_dots(low[r][v], codes, column(word + digits_at(step, 1), v));
+      });
+    }
+    each_sum([&](int r, int v) {
+      const F32 sums = to_float(shifted(high[r][v]) + low[r][v]);
+      totals[r][v] = fma(sums, block_scale(rows[r] + at), totals[r][v]);
     });
   }
-  unroll<Rows>([&](int r) {
-    float* scores = list.scores + (first + r) * kListQueries;
-    unroll<kQueryVectors>(
-        [&](int v) { store(scores + v * kLanes, totals[r][v] * as<F32>(column(0, v))); });
+  each_sum([&](int r, int v) {
+    store(list.scores + (first + r) * kListQueries + v * kLanes,
+          totals[r][v] * as<F32>(column(0, v)));
   });
 }
 
 inline void score_list(const RowList& list) {
+  constexpr int kRows = kQueryVectors == 1 ? 8 : 2;  // whose sums fit in the registers
   to_columns(list, query_words(list.key_size));
-  in_even_runs<kRowsAtOnce>(
-      list.row_count, [&](int first, auto count) { score_rows<count>(list, first, list.scratch); });
+  in_even_runs<kRows>(list.row_count,
+                      [&](int first, auto count) { score_rows<count>(list, first, list.scratch); });
 }
 
 // Writes what mix_tile reads, for one block of 32 rows.
@@ -85,7 +91,7 @@ MOE_KERNEL inline void encode_weights(const float* weights, const uint8_t* const
     I32 largest[4];
     for (I32& each : largest) each = splat(kLeastWeightBits);
     unroll<kPageTokens>([&](int r) {
-      scaled[r] = load<F32>(weights + r * kListQueries + first) * scale_at(rows[r] + at + kBlock);
+      scaled[r] = load<F32>(weights + r * kListQueries + first) * block_scale(rows[r] + at);
       largest[r % 4] = larger_bits(largest[r % 4], scaled[r]);
     });
     unroll<3>([&](int i) { largest[3] = larger_bits(largest[3], as<F32>(largest[i])); });
