@@ -22,6 +22,7 @@ ORDER = [
     "_generation _saved",
     "_conversation",
     "_loader",
+    "_prefix_cache",
     "_scheduler _guidance",
     "_native _text",
     "_planner _sidecar",

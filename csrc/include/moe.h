@@ -139,6 +139,9 @@ typedef struct {
   uint64_t page_bytes;          /* what a sequence needs for each `page_tokens` of its length */
   uint64_t sequence_bytes;      /* and besides, whatever its length */
   uint64_t step_page_bytes;     /* and for each `page_tokens` of a step, while that runs */
+  uint64_t bare_page_bytes;     /* without its share of the checkpoints */
+  uint64_t snapshot_bytes;      /* of carried state */
+  int32_t window_tokens;        /* the longest window */
   int32_t page_tokens;
   int32_t checkpoint_tokens; /* 0 if a sequence can go on from any length */
   int32_t expert_count;
@@ -258,7 +261,8 @@ void moe_sequence_release(moe_sequence* sequence);
 
 moe_status moe_image_take(moe_sequence* sequence, int32_t length, uint64_t ticket,
                           moe_image** image, moe_message* error);
-/* Gives the sequence tokens and memory. It must not run until all bytes have been written. */
+/* Gives the sequence tokens and memory. It must not run until all bytes have been written. It keeps
+ * the whole pages that it has of those tokens, and the image lacks them. */
 moe_status moe_image_give(moe_sequence* sequence, const int32_t* tokens, int32_t token_count,
                           const int32_t* outline, int32_t outline_count, uint64_t ticket,
                           moe_image** image, moe_message* error);

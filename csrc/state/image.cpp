@@ -33,12 +33,12 @@ Image::Image(const Sequence& source, int length) : sequence_(source.pools_), wri
 
 Image::Image(Sequence& target, std::span<const int32_t> tokens, std::span<const int32_t> outline)
     : sequence_(target.pools_), writable_(true), outline_(outline.begin(), outline.end()) {
-  take_memory(tokens);
+  take_memory(target, tokens);
   target.share(sequence_, sequence_.length_);
   list_pieces();
 }
 
-void Image::take_memory(std::span<const int32_t> tokens) {
+void Image::take_memory(const Sequence& target, std::span<const int32_t> tokens) {
   constexpr const char* kUnsound = "the outline of the state is unsound";
   StatePools& pools = *sequence_.pools_;
   require(outline_.size() >= kOutlineHead, kUnsound);
@@ -62,8 +62,12 @@ void Image::take_memory(std::span<const int32_t> tokens) {
   for (const int at : rest.first(count)) sequence_.snapshots_.push_back({at, pools.carried.take()});
   sequence_.window_pages_.resize(windowed);
   for (const int page : rest.subspan(count)) sequence_.window_pages_.own(page);
+  const auto held = target.tokens().first(std::min(target.length(), length));
+  const auto common = std::mismatch(held.begin(), held.end(), tokens.begin()).first - held.begin();
+  kept_pages_ = std::min(paged, static_cast<int>(common / kernels::kPageTokens));
+  sequence_.pages_.share(target.pages_, kept_pages_);
   sequence_.pages_.resize(paged);
-  for (int page = 0; page < paged; ++page) sequence_.pages_.own(page);
+  for (int page = kept_pages_; page < paged; ++page) sequence_.pages_.own(page);
   sequence_.length_ = length;
   require(sequence_.is_checkpoint(length), kUnsound);
 }
@@ -76,8 +80,8 @@ void Image::list_pieces() {
         {piece, bytes(), bytes() + pool.page_bytes(), page, &pool == &pools.window_pages});
   };
   for (const bool window : {false, true}) {
-    int page = 0;
-    for (uint8_t* piece : sequence_.pages(window)) {
+    int page = window ? 0 : kept_pages_;
+    for (uint8_t* piece : sequence_.pages(window).subspan(page)) {
       add(piece, window ? pools.window_pages : pools.pages, page++);
     }
   }

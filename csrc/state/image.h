@@ -13,7 +13,8 @@ class Image {
  public:
   // Of the state of `source`, up to its last checkpoint within `length`.
   Image(const Sequence& source, int length);
-  // Gives `target` the tokens and the memory of an image with this outline, to be written.
+  // Gives `target` the tokens and the memory of an image with this outline, to be written. The
+  // whole pages that it has of these tokens stay, and are not among the bytes.
   Image(Sequence& target, std::span<const int32_t> tokens, std::span<const int32_t> outline);
   ~Image() { --sequence_.pools_->open_images; }
   Image(const Image&) = delete;
@@ -34,13 +35,14 @@ class Image {
     bool window;
   };
 
-  void take_memory(std::span<const int32_t> tokens);
+  void take_memory(const Sequence& target, std::span<const int32_t> tokens);
   void list_pieces();
   template <class Body>
   void for_pieces(uint64_t offset, size_t bytes, const Body& body) const;
 
   Sequence sequence_;
   bool writable_;
+  int kept_pages_ = 0;
   // The length, the landmarks, a count of snapshots and their lengths, the window pages' numbers.
   std::vector<int32_t> outline_;
   std::vector<Piece> pieces_;

@@ -79,6 +79,9 @@ void StateLayout::measure(moe_footprint& footprint) const {
   const size_t pages_apart = checkpoint_tokens() / kPageTokens;
   footprint.page_tokens = kPageTokens;
   footprint.page_bytes = page_bytes_ + (checkpoint_bytes + pages_apart - 1) / pages_apart;
+  footprint.bare_page_bytes = page_bytes_;
+  footprint.snapshot_bytes = carried_bytes_;
+  footprint.window_tokens = window_;
   footprint.step_page_bytes = window_page_bytes_;
   if (!needs_checkpoints()) return;
   footprint.checkpoint_tokens = checkpoint_tokens();

@@ -162,4 +162,6 @@ class Model(validate.Sealed):
         if (engine := self._loaded.native.engine).is_open:
             engine.check_open()
         self._loaded.close()
+        if self._close_runtime is None and engine.is_open:
+            await self._loaded.memory.finish_writes()
         await (self._close_runtime or engine.flush)()

@@ -26,6 +26,7 @@ from moe_sdk._native.engine import Engine, default_threads
 from moe_sdk._planner.plan import Plan
 from moe_sdk._scheduler.memory import Memory
 from moe_sdk._types.load_options import (
+    PREFIX_CACHE_SIZE,
     Backend,
     CachePolicy,
     ExpertMode,
@@ -67,8 +68,8 @@ class Runtime(validate.Sealed):
     `devices` lists Vulkan devices by index, and `device_memory` bounds the cache of Experts on
     them; 0 turns it off. With "vulkan", entering raises BackendError if no device can be used.
 
-    Leaving it does not wait for readers, which get ClosedError. An exception from the body comes
-    out as itself, not in a group.
+    Leaving it waits for prefix caches to be written, but not for readers, which get ClosedError.
+    An exception from the body comes out as itself, not in a group.
     """
 
     def __init__(
@@ -131,6 +132,7 @@ class Runtime(validate.Sealed):
                 self._started.set()
                 await self._stopping.wait()
                 self._close_models()
+                await self._memory.finish_writes()
                 await engine.flush()
                 await self._devices.close(engine)
                 self._tasks.cancel_scope.cancel()
@@ -195,6 +197,8 @@ class Runtime(validate.Sealed):
         *,
         context_length: int | None = None,
         kv_dtype: KvDtype = "f16",
+        prefix_cache: Source | None = None,
+        prefix_cache_size: int | str = PREFIX_CACHE_SIZE,
         experts: ExpertMode = "auto",
         expert_cache: int | str | None = None,
         cache_policy: CachePolicy = "frequency",
@@ -214,6 +218,7 @@ class Runtime(validate.Sealed):
         is the source of a DFlash checkpoint, or "auto" for the model's own head if it has one.
         `adapter` replaces the one that the checkpoint's architecture selects. With
         `structured_output`, grammar tables are planned for and built now, and not at first use.
+        `prefix_cache` is a folder for the state that memory gives up, where later prompts find it.
 
         Cancelled, the load stops and gives its memory back.
         """
@@ -221,6 +226,8 @@ class Runtime(validate.Sealed):
             source=source,
             context_length=context_length,
             kv_dtype=kv_dtype,
+            prefix_cache=prefix_cache,
+            prefix_cache_size=prefix_cache_size,
             experts=experts,
             expert_cache=expert_cache,
             cache_policy=cache_policy,
@@ -295,6 +302,8 @@ def load(
     isa: str | None = None,
     context_length: int | None = None,
     kv_dtype: KvDtype = "f16",
+    prefix_cache: Source | None = None,
+    prefix_cache_size: int | str = PREFIX_CACHE_SIZE,
     experts: ExpertMode = "auto",
     expert_cache: int | str | None = None,
     cache_policy: CachePolicy = "frequency",
@@ -316,6 +325,8 @@ def load(
         source,
         context_length=context_length,
         kv_dtype=kv_dtype,
+        prefix_cache=prefix_cache,
+        prefix_cache_size=prefix_cache_size,
         experts=experts,
         expert_cache=expert_cache,
         cache_policy=cache_policy,
@@ -340,6 +351,8 @@ async def inspect(
     isa: str | None = None,
     context_length: int | None = None,
     kv_dtype: KvDtype = "f16",
+    prefix_cache: Source | None = None,
+    prefix_cache_size: int | str = PREFIX_CACHE_SIZE,
     experts: ExpertMode = "auto",
     expert_cache: int | str | None = None,
     cache_policy: CachePolicy = "frequency",
@@ -357,6 +370,8 @@ async def inspect(
         source=source,
         context_length=context_length,
         kv_dtype=kv_dtype,
+        prefix_cache=prefix_cache,
+        prefix_cache_size=prefix_cache_size,
         experts=experts,
         expert_cache=expert_cache,
         cache_policy=cache_policy,

@@ -1,4 +1,4 @@
-"""The few primitives that anyio lacks: a reusable signal, timers, and two ways to run work."""
+"""The few primitives that anyio lacks: a reusable signal, timers, and ways to run work."""
 
 import contextlib
 import math
@@ -12,6 +12,9 @@ from typing import TypeVar
 
 import anyio
 import anyio.abc
+import anyio.to_thread
+
+from moe_sdk._base.errors import ClosedError
 
 _Result = TypeVar("_Result")
 
@@ -76,6 +79,20 @@ async def task_group() -> AsyncIterator[anyio.abc.TaskGroup]:
             raise
         first = group.exceptions[0]
         raise first from first.__cause__
+
+
+async def off_loop(work: Callable[[Callable[[], None]], _Result]) -> _Result:
+    """Runs `work` on a thread. It gets a function that raises once this call has been cancelled."""
+    over = threading.Event()
+
+    def check() -> None:
+        if over.is_set():
+            raise ClosedError("the call was cancelled")
+
+    try:
+        return await anyio.to_thread.run_sync(work, check, abandon_on_cancel=True)
+    finally:
+        over.set()
 
 
 async def in_daemon_thread(work: Callable[[], _Result]) -> _Result:

@@ -44,13 +44,13 @@ async def _time_runs(
 ) -> dict[str, Any]:
     """Prefill is timed up to the reply's first token, and decode includes sampling and delivery.
 
-    Each prompt is new random tokens, so that no state is reused.
+    Each prompt is new random tokens, so that only the state of those before it is reused.
     """
     prompt_tokens, new_tokens = (tokens, 1) if test == "prefill" else (1, tokens)
     vocabulary, runs, counts = range(model.plan.vocabulary_size), [], Counter[str]()
     for _ in range(work.repeats):
         session = model.session(sampling=moe_sdk.Sampling(seed=source.getrandbits(32)))
-        session.append(source.choices(vocabulary, k=work.depth))
+        session.append(random.Random(0).choices(vocabulary, k=work.depth))
         await session.prefill()
         session.append(source.choices(vocabulary, k=prompt_tokens))
         before, started = model.stats(), time.perf_counter()
@@ -72,7 +72,7 @@ async def measure(
 ) -> tuple[moe_sdk.Plan, Results]:
     """Loads the model and times it through the public API. One `seed` gives the same tokens."""
     length = options.context_length or work.depth + max(work.prefill, work.decode) + 2
-    options = dataclasses.replace(options, context_length=length)
+    options = dataclasses.replace(options, context_length=length, prefix_cache=None)
     warm_up = dataclasses.replace(work, depth=0, repeats=1)
     source, results = random.Random(seed), {}
     async with load_with_progress(options) as (model, _):

@@ -10,7 +10,14 @@ import typer
 import moe_sdk
 from moe_sdk._cli.text_input import argument_text
 from moe_sdk._text.messages import Effort
-from moe_sdk._types.load_options import Backend, CachePolicy, ExpertMode, IoMode, KvDtype
+from moe_sdk._types.load_options import (
+    PREFIX_CACHE_SIZE,
+    Backend,
+    CachePolicy,
+    ExpertMode,
+    IoMode,
+    KvDtype,
+)
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -71,6 +78,10 @@ class ModelOptions:
     isa: Annotated[str | None, _load("Force an instruction set. Default: the fastest.")] = None
     context_length: Annotated[int | None, _load("Default: as much as fits.")] = None
     kv_dtype: Annotated[KvDtype, _load("How keys and values are cached.")] = "f16"
+    prefix_cache: Annotated[
+        str | None, _load("A folder that keeps evaluated prompts, or none.", metavar="FOLDER")
+    ] = None
+    prefix_cache_size: Annotated[str, _load("The most that the folder takes.")] = PREFIX_CACHE_SIZE
     experts: Annotated[ExpertMode, _load("When Experts are read.")] = "auto"
     expert_cache: Annotated[str | None, _load("A size. Default: what the budget leaves.")] = None
     cache_policy: Annotated[CachePolicy, _load("Which Experts stay.")] = "frequency"
@@ -82,7 +93,8 @@ class ModelOptions:
         given = {key: value for key, value in vars(self).items() if key not in ("model", "config")}
         if self.devices is not None:
             given["devices"] = device_indices("--devices", self.devices)
-        return given | {name: None for name in ("sidecar", "draft_head") if given[name] == "none"}
+        optional = ("prefix_cache", "sidecar", "draft_head")
+        return given | {name: None for name in optional if given[name] == "none"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

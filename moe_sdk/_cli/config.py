@@ -91,6 +91,8 @@ CHECKS: Mapping[str, Callable[[str, Any], object]] = {
     "isa": _word,
     "context_length": partial(validate.integer, least=2),
     "kv_dtype": partial(validate.choice, options=get_args(load_options.KvDtype)),
+    "prefix_cache": _word,
+    "prefix_cache_size": _size,
     "experts": partial(validate.choice, options=get_args(load_options.ExpertMode)),
     "expert_cache": _size,
     "cache_policy": partial(validate.choice, options=get_args(load_options.CachePolicy)),
@@ -211,6 +213,8 @@ def _settings(path: Path, table: object, section: str | None = None) -> Settings
             found[name] = f"text:{path.parent / expanded(found[name][5:])}"
         elif found[name] not in _KEYWORDS:
             found[name] = _anchored(found[name], path.parent)
+    if found.get("prefix_cache", "none") != "none":
+        found["prefix_cache"] = str(path.parent / expanded(found["prefix_cache"]))
     return found
 
 

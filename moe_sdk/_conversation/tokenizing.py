@@ -52,7 +52,7 @@ async def _tokenize(
         raise ContextOverflowError(
             f"the prompt has {len(tokens)} tokens, and a context of {context_length} must hold "
             "it and at least one token of the reply; shorten it, or load the model with a "
-            "larger context_length or memory",
+            f"larger context_length or memory{model.q8_remedy(len(tokens) + 1)}",
             tokens=len(tokens),
             limit=context_length,
         )

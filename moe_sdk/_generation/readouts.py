@@ -59,7 +59,9 @@ def _batches(model: LoadedModel, texts: Sequence[TokenArray]) -> Iterator[range]
 def _overflow(model: LoadedModel, what: str, count: int) -> ContextOverflowError:
     limit = model.plan.context_length
     return ContextOverflowError(
-        f"{what} {count} tokens, and the context holds {limit}", tokens=count, limit=limit
+        f"{what} {count} tokens, and the context holds {limit}{model.q8_remedy(count)}",
+        tokens=count,
+        limit=limit,
     )
 
 

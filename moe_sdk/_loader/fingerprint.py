@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -71,3 +72,13 @@ def identify(checkpoint: Checkpoint, model: ModelIR, *choices: str) -> Identity:
     for setting in _settings(model):
         state.update(setting.encode() + b"\n")
     return Identity(weights=weights_digest(checkpoint), state=state.hexdigest())
+
+
+def stamped(identity: Identity, checkpoint: Checkpoint) -> str:
+    """For state that is used unasked. The files' times catch an edit that the samples miss."""
+    paths = sorted({tensor.file for tensor in checkpoint.tensors.values()})
+    times = []
+    for path in paths:
+        with files.opened(path) as (file, _):
+            times.append(os.fstat(file.fileno()).st_mtime_ns)
+    return f"{identity.weights} {identity.state} {times}"

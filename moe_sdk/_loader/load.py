@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio.abc
 import anyio.to_thread
@@ -20,8 +21,9 @@ from moe_sdk._base.errors import (
 )
 from moe_sdk._base.progress import ProgressCallback
 from moe_sdk._compiler import heads
+from moe_sdk._compiler.binding import Program
 from moe_sdk._guidance.grammars import Grammars, check_can_constrain, table_bytes
-from moe_sdk._loader.fingerprint import Identity, identify, weights_digest
+from moe_sdk._loader.fingerprint import Identity, identify, stamped, weights_digest
 from moe_sdk._loader.fit import make_fitter
 from moe_sdk._loader.resolve import Compiled, Places, compile_model, fetch_weights, locate
 from moe_sdk._loader.resources import LoadedModel
@@ -29,8 +31,11 @@ from moe_sdk._native.devices import Devices
 from moe_sdk._native.engine import Engine, instruction_sets
 from moe_sdk._native.model import NativeModel
 from moe_sdk._planner.devices import Offload
-from moe_sdk._planner.placement import Placement, PlacementOptions, format_size
+from moe_sdk._planner.placement import Placement, PlacementOptions, format_size, place
 from moe_sdk._planner.plan import Plan, Resources, make_plan
+from moe_sdk._prefix_cache.folder import Folder
+from moe_sdk._prefix_cache.prefixes import Prefixes
+from moe_sdk._prefix_cache.transfer import PrefixCache
 from moe_sdk._scheduler.admission import Admission
 from moe_sdk._scheduler.expert_prefetch import ExpertPrefetcher
 from moe_sdk._scheduler.memory import Memory
@@ -59,6 +64,8 @@ class _Planned:
     placement: Placement
     offload: Offload
     plan: Plan
+    context_length_with_q8: int
+    """What the budget would hold with that `kv_dtype`, if it does not hold all that is wanted."""
 
 
 async def _described(
@@ -78,14 +85,28 @@ async def _described(
 
 async def _free_bytes(engine: Engine, memory: Memory, fit: Callable[[int], Placement]) -> int:
     """What the budget has left. Unused state is evicted if the plan would be worse for it."""
+    await memory.finish_writes()
     await engine.flush()  # memory that is on its way back counts as free
     free_bytes = engine.free_bytes()
     now, best = fit(free_bytes), fit(free_bytes + memory.state_bytes())
     is_worse = (now.on_demand, now.context_length) != (best.on_demand, best.context_length)
     if is_worse or now.least_budget_bytes > free_bytes:
         memory.evict_unused()
+        await memory.finish_writes()
         await engine.flush()
     return engine.free_bytes()
+
+
+async def _context_length_with_q8(
+    engine: Engine, program: Program, wanted: PlacementOptions, budget_bytes: int
+) -> int:
+    try:
+        native = await NativeModel.describe(engine, program, "q8")
+    except UnsupportedModelError:
+        return 0
+    native.close()
+    placement = place(native.footprint, wanted, budget_bytes)
+    return placement.context_length if placement.least_budget_bytes <= budget_bytes else 0
 
 
 @asynccontextmanager
@@ -129,8 +150,19 @@ async def _planned(
             options,
             tokenizer_bytes=wanted.host_bytes,
         )
+        with_q8 = 0
+        is_whole = plan.fits and plan.context_length >= (
+            options.context_length or wanted.longest_context
+        )
+        if not is_whole and options.kv_dtype != "q8":
+            with_q8 = await _context_length_with_q8(engine, program, wanted, budget_bytes)
         yield _Planned(
-            compiled=compiled, native=native, placement=placement, offload=offload, plan=plan
+            compiled=compiled,
+            native=native,
+            placement=placement,
+            offload=offload,
+            plan=plan,
+            context_length_with_q8=with_q8,
         )
     except BaseException:
         native.close()
@@ -147,6 +179,8 @@ async def plan_model(host: Host, options: LoadOptions) -> Plan:
 def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:
     plan = planned.plan
     remedies = ["raise memory="]
+    if planned.context_length_with_q8:
+        remedies.append('pass kv_dtype="q8"')
     if options.experts == "eager" and plan.expert_bytes:
         remedies.append("let experts='auto' read Experts on demand")
     if options.expert_cache is not None:
@@ -203,6 +237,14 @@ async def _charge_tables(native: NativeModel, memory: Memory, size_bytes: int) -
         ) from None
 
 
+async def _prefix_folder(options: LoadOptions) -> Folder | None:
+    if options.prefix_cache is None:
+        return None
+    folder = Folder(Path(options.prefix_cache), int(options.prefix_cache_size))
+    await in_daemon_thread(folder.open)
+    return folder
+
+
 async def load_model(
     host: Host, options: LoadOptions, on_progress: ProgressCallback | None
 ) -> LoadedModel:
@@ -229,6 +271,7 @@ async def _load(
     host: Host, places: Places, options: LoadOptions, on_progress: ProgressCallback | None
 ) -> LoadedModel:
     engine, memory = host.engine, host.memory
+    folder = await _prefix_folder(options)
     described = await _described(engine, places, options)
     async with _planned(host, options, described) as planned:
         native, plan = planned.native, planned.plan
@@ -241,6 +284,10 @@ async def _load(
         )
         plan = dataclasses.replace(plan, io=io)
         identity = await in_daemon_thread(lambda: _identify(planned.compiled, plan))
+        disk = None
+        if folder is not None:
+            key = await in_daemon_thread(lambda: stamped(identity, planned.compiled.checkpoint))
+            disk = PrefixCache(Prefixes(folder, key, native.footprint), native, memory, host.tasks)
         charge = functools.partial(_charge_tables, native, memory)
         grammars = Grammars(planned.compiled.assets, None if options.structured_output else charge)
         if options.structured_output:
@@ -256,6 +303,7 @@ async def _load(
         native,
         step_tokens=plan.step_tokens,
         borrowable_bytes=borrowable_bytes if may_borrow and planned.placement.on_demand else 0,
+        disk=disk,
     )
     _log.info("loaded %s\n%s", planned.compiled.program.config_file, plan)
     return LoadedModel(
@@ -267,6 +315,7 @@ async def _load(
         grammars=grammars,
         identity=identity,
         plan=plan,
+        context_length_with_q8=planned.context_length_with_q8,
         why_no_head=planned.compiled.program.why_no_head,
         experts_by_layer=counts,
         source=options.source,

@@ -39,12 +39,18 @@ class LoadedModel:
     grammars: Grammars
     identity: Identity
     plan: Plan
+    context_length_with_q8: int
     why_no_head: str
     experts_by_layer: tuple[int, ...]
     """How many Experts each layer has."""
     hidden_size: int
     source: Source
     script: Script | None = None
+
+    def q8_remedy(self, context_length: int) -> str:
+        """Ends the message about a context that the budget has kept shorter than this."""
+        fits = context_length <= self.context_length_with_q8
+        return f'; with kv_dtype="q8" it would hold {self.context_length_with_q8}' * fits
 
     def close(self) -> None:
         if self.native.engine.is_inherited:

@@ -2,9 +2,9 @@
 
 import threading
 from array import array
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias
 
 from moe_sdk._base.errors import ClosedError
 from moe_sdk._base.validate import TokenArray
@@ -12,24 +12,107 @@ from moe_sdk._native.binding import call, ffi, lib
 from moe_sdk._native.engine import Ticket
 from moe_sdk._native.model import NativeModel
 from moe_sdk._native.protocol import Evaluated
+from moe_sdk._planner.placement import Footprint
+
+PART_BYTES = 2 << 20
+
+PieceKind: TypeAlias = Literal["page", "window", "snapshot"]
+
+
+def piece_bytes(kind: PieceKind, footprint: Footprint) -> int:
+    """0 if the model has no such state."""
+    if kind == "page":
+        return footprint.bare_page_bytes
+    return footprint.step_page_bytes if kind == "window" else footprint.snapshot_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    kind: PieceKind
+    end: int
+    """How many of the sequence's tokens it depends on."""
+    size_bytes: int
+    offset: int
+    """Within the image. It is negative for a page that the sequence had already."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Outline:
+    """Which pieces an image has. csrc/state/image.h gives its form as numbers."""
+
+    length: int
+    marks: tuple[int, ...]
+    snapshots: tuple[int, ...]
+    window_pages: tuple[int, ...]
+
+    @classmethod
+    def of(cls, numbers: TokenArray) -> Self:
+        length, _, *rest = numbers
+        marks, (count, *rest) = rest[: lib.MOE_MARKS], rest[lib.MOE_MARKS :]
+        return cls(
+            length=length,
+            marks=tuple(marks),
+            snapshots=tuple(rest[:count]),
+            window_pages=tuple(rest[count:]),
+        )
+
+    def numbers(self) -> TokenArray:
+        marks = (*self.marks, *[0] * (lib.MOE_MARKS - len(self.marks)))
+        counted = (len(self.snapshots), *self.snapshots)
+        return array("i", (self.length, 0, *marks, *counted, *self.window_pages))
+
+    def pieces(self, footprint: Footprint, image_bytes: int = 0) -> list[Piece]:
+        """In their order within an image of that size."""
+        size = footprint.page_tokens
+        pages = range(-(-self.length // size) if footprint.bare_page_bytes else 0)
+        ends: dict[PieceKind, list[int]] = {
+            "page": [min((page + 1) * size, self.length) for page in pages],
+            "window": [min((page + 1) * size, self.length) for page in self.window_pages],
+            "snapshot": list(self.snapshots),
+        }
+        offset = image_bytes - sum(len(ends[kind]) * piece_bytes(kind, footprint) for kind in ends)
+        pieces = []
+        for kind in ends:
+            for end in ends[kind]:
+                pieces.append(Piece(kind, end, piece_bytes(kind, footprint), offset))
+                offset += pieces[-1].size_bytes
+        return pieces
 
 
 class Image:
-    """Once it is closed, a thread that was abandoned with it gets ClosedError."""
+    """It must be entered. Once it is left, a thread that was abandoned with it gets ClosedError."""
 
-    def __init__(self, handle: Any) -> None:
-        self.report: Evaluated | None = None
-        """What the image's sequence holds."""
-        self._handle = handle
+    def __init__(self, model: NativeModel, function: Any, *arguments: Any) -> None:
+        model.check_open()
+        self._ticket = Ticket()
+        self._handle = model.engine.start(
+            self._ticket.on_event, function, *arguments, makes="image"
+        )
         self._lock = threading.Lock()
         self.outline = array("i")
         """Says what the bytes are."""
         self.size_bytes = 0
 
-    def describe(self) -> None:
+    async def __aenter__(self) -> Self:
+        try:
+            await self._ticket.wait()
+        except BaseException:
+            await self.__aexit__()
+            raise
         outline, size = ffi.new("int32_t **"), ffi.new("uint64_t *")
         count = lib.moe_image_describe(self._handle, outline, size)
         self.outline, self.size_bytes = array("i", ffi.unpack(outline[0], count)), size[0]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with self._lock:  # which waits for the copying of one piece at most
+            ffi.release(self._handle)
+            self._handle = None
+
+    @property
+    def report(self) -> Evaluated:
+        """What the image's sequence holds."""
+        return next(each for each in self._ticket.reports if isinstance(each, Evaluated))
 
     def _move(self, function: Callable[..., int], offset: int, piece: memoryview) -> None:
         with self._lock:
@@ -43,36 +126,25 @@ class Image:
     def write(self, offset: int, piece: memoryview) -> None:
         self._move(lib.moe_image_write, offset, piece)
 
-    def close(self) -> None:
-        with self._lock:  # which waits for the copying of one piece at most
-            ffi.release(self._handle)
-            self._handle = None
 
-
-@asynccontextmanager
-async def _opened(model: NativeModel, function: Any, *arguments: Any) -> AsyncIterator[Image]:
-    model.check_open()
-    ticket = Ticket()
-    image = Image(model.engine.start(ticket.on_event, function, *arguments, makes="image"))
-    try:
-        await ticket.wait()
-        image.describe()
-        image.report = next(each for each in ticket.reports if isinstance(each, Evaluated))
-        yield image
-    finally:
-        image.close()
-
-
-def for_reading(
-    model: NativeModel, sequence: object, length: int
-) -> AbstractAsyncContextManager[Image]:
-    """The sequence may go on, or be released, once this has been entered."""
-    return _opened(model, lib.moe_image_take, sequence, length)
+def for_reading(model: NativeModel, sequence: object, length: int) -> Image:
+    """The sequence may go on, or be released, at once."""
+    return Image(model, lib.moe_image_take, sequence, length)
 
 
 def for_writing(
     model: NativeModel, sequence: object, tokens: TokenArray, outline: TokenArray
-) -> AbstractAsyncContextManager[Image]:
-    """The sequence holds a prefix of the tokens once every byte has been written."""
+) -> Image:
+    """The sequence holds a prefix of the tokens once every byte has been written.
+
+    It keeps the whole pages that it has of those tokens, and the image lacks them.
+    """
     ids, shape = (ffi.from_buffer("int32_t[]", each[:]) for each in (tokens, outline))
-    return _opened(model, lib.moe_image_give, sequence, ids, len(ids), shape, len(shape))
+    return Image(model, lib.moe_image_give, sequence, ids, len(ids), shape, len(shape))
+
+
+def parts(size_bytes: int) -> Iterator[tuple[int, memoryview]]:
+    """Offsets within that many bytes, and one small buffer to carry the part at each."""
+    buffer = memoryview(bytearray(min(size_bytes, PART_BYTES)))
+    for offset in range(0, size_bytes, PART_BYTES):
+        yield offset, buffer[: size_bytes - offset]

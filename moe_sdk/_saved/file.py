@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +16,7 @@ from moe_sdk._checkpoints import files, safetensors, writing
 from moe_sdk._checkpoints.checkpoint import Tensor
 from moe_sdk._checkpoints.files import check_structure
 from moe_sdk._loader.fingerprint import Identity
-from moe_sdk._native.image import Image
+from moe_sdk._native.image import PART_BYTES, Image, parts
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +26,6 @@ VERSION = "1"
 # The tensors, in the order of the file. The I32 ones come first, so that all are aligned.
 _TYPES = {"tokens": "I32", "outline": "I32", "record": "U8", "state": "U8"}
 _SIGNED_KEYS = ("format", "version", "weights", "state_key", "state_sha256")
-_PIECE_BYTES = 2 << 20
 
 
 def _signature(metadata: Mapping[str, Any], small_tensors: list[bytes]) -> str:
@@ -34,12 +33,6 @@ def _signature(metadata: Mapping[str, Any], small_tensors: list[bytes]) -> str:
     for content in small_tensors:
         digest.update(hashlib.sha256(content).digest())
     return digest.hexdigest()
-
-
-def _pieces(size_bytes: int) -> Iterator[tuple[int, memoryview]]:
-    buffer = memoryview(bytearray(min(size_bytes, _PIECE_BYTES)))
-    for offset in range(0, size_bytes, _PIECE_BYTES):
-        yield offset, buffer[: size_bytes - offset]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -78,7 +71,7 @@ def write(path: Path, identity: Identity, contents: Contents, check: Callable[[]
         with writing.replacing(target, len(header()) + sum(sizes), check) as file:
             file.writelines([header(), *small])
             if image is not None:
-                for offset, piece in _pieces(image.size_bytes):
+                for offset, piece in parts(image.size_bytes):
                     image.read(offset, piece)
                     state.update(piece)
                     file.write(piece)
@@ -119,9 +112,9 @@ class Saved:
                 _log.info("%s: was replaced while it was read, so its state is rebuilt", self.path)
                 return False
             file.seek(self.state.offset)
-            for offset in range(0, self.state.size_bytes, _PIECE_BYTES):
+            for offset in range(0, self.state.size_bytes, PART_BYTES):
                 check()
-                content = file.read(min(_PIECE_BYTES, self.state.size_bytes - offset))
+                content = file.read(min(PART_BYTES, self.state.size_bytes - offset))
                 digest.update(content)
                 if image is not None:
                     image.write(offset, memoryview(content))

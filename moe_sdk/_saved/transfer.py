@@ -2,16 +2,14 @@
 
 import dataclasses
 import logging
-import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TypeVar
 
-import anyio.to_thread
 import orjson
 
-from moe_sdk._base.errors import ClosedError, ContextOverflowError, MemoryBudgetError
+from moe_sdk._base.concurrency import off_loop
+from moe_sdk._base.errors import ContextOverflowError, MemoryBudgetError
 from moe_sdk._loader.resources import LoadedModel
 from moe_sdk._native import image as images
 from moe_sdk._native.image import Image
@@ -23,22 +21,6 @@ from moe_sdk._scheduler.sequence import Sequence
 from moe_sdk._types.tokens import common_prefix_length
 
 _log = logging.getLogger(__name__)
-
-_Result = TypeVar("_Result")
-
-
-async def _off_loop(work: Callable[[Callable[[], None]], _Result]) -> _Result:
-    """`work` gets a function that raises once this call has been cancelled."""
-    over = threading.Event()
-
-    def check() -> None:
-        if over.is_set():
-            raise ClosedError("the call was cancelled")
-
-    try:
-        return await anyio.to_thread.run_sync(work, check, abandon_on_cancel=True)
-    finally:
-        over.set()
 
 
 async def save(model: LoadedModel, record: Record, slot: Slot, path: Path) -> None:
@@ -55,7 +37,7 @@ async def save(model: LoadedModel, record: Record, slot: Slot, path: Path) -> No
             contents = file.Contents(tokens=tokens, record=encode(record), image=image)
             file.write(path, model.identity, contents, check)
 
-        await _off_loop(write)
+        await off_loop(write)
 
 
 def _decoded(model: LoadedModel, saved: file.Saved, *, strict: bool) -> Record:
@@ -109,7 +91,7 @@ async def _memory_for(
 
 async def restore(model: LoadedModel, path: Path, slot: Slot, *, strict: bool) -> Record:
     """Gives the slot the file's state, if it can."""
-    saved, record = await _off_loop(lambda _: _read(model, path, strict=strict))
+    saved, record = await off_loop(lambda _: _read(model, path, strict=strict))
     cache = model.scheduler.cache
     cache.collect()
     # No other session may see it until it is whole, and known to be sound.
@@ -118,8 +100,8 @@ async def restore(model: LoadedModel, path: Path, slot: Slot, *, strict: bool) -
         try:
             async with AsyncExitStack() as stack:
                 image = await _memory_for(model, saved, sequence, stack)
-                whole = await _off_loop(lambda check: saved.read_state(image, check))
-            if whole and image is not None and image.report is not None:
+                whole = await off_loop(lambda check: saved.read_state(image, check))
+            if whole and image is not None:
                 cache.record(sequence, image.report, saved.tokens)
                 copy = cache.create(public=True, source=sequence, length=len(sequence.tokens))
                 copy.prompt_length = record.history.accepted_reply.first_position

@@ -56,6 +56,7 @@ class Memory:
         self._syncs_in_flight = 0
         self._synced = Signal()
         self._open_images = 0
+        self._writes = 0
 
     # Reserving.
 
@@ -141,7 +142,8 @@ class Memory:
         while (shortfall := size_bytes - self._unreserved_bytes()) > 0:
             if self._is_settled() and not self._evict(self._unused(idle_too=True), shortfall):
                 return
-            self.sync()
+            if not self._writes:  # each ends with one
+                self.sync()
             await self._synced.wait()
 
     # Blocked requests.
@@ -210,7 +212,7 @@ class Memory:
         count = 0
         for cache, sequence in victims:
             reserved_bytes = cache.reserved.total
-            cache.release(sequence)
+            cache.evict(sequence)
             count += 1
             length = max(len(sequence.tokens), sequence.paged_length)
             size_bytes -= cache.model.footprint.state_bytes(length)
@@ -251,7 +253,8 @@ class Memory:
         caches = self._open_caches()
         if not self._syncs_in_flight and any(cache.needs_compaction for cache in caches):
             self.sync()
-        return not (self._syncs_in_flight or any(cache.draining_count for cache in caches))
+        is_draining = self._writes or any(cache.draining_count for cache in caches)
+        return not (self._syncs_in_flight or is_draining)
 
     def sync(self, then: Callable[[], None] | None = None) -> None:
         """Has the core catch up with all calls so far. Nothing is evicted until it has."""
@@ -281,3 +284,17 @@ class Memory:
             self._open_images -= 1
             cache.needs_compaction = True
             self.sync()
+
+    def begin_write(self) -> None:
+        """For evicted state that keeps its memory until it is on disk. No more goes meanwhile."""
+        self._writes += 1
+
+    def end_write(self, cache: SequenceCache) -> None:
+        self._writes -= 1
+        cache.needs_compaction = True
+        self.sync()
+        self._synced.notify()  # a closed engine would not
+
+    async def finish_writes(self) -> None:
+        while self._writes:
+            await self._synced.wait()

@@ -13,7 +13,7 @@ from typing import Protocol, TypeAlias
 from moe_sdk._base.concurrency import Signal
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._native.protocol import Draw, DrawRules, Outputs, StateBytes
-from moe_sdk._scheduler.sequence import Sequence
+from moe_sdk._scheduler.sequence import FEW_TOKENS, Sequence
 
 # A reply that nobody has read for this long is idle, and its memory can go to others.
 IDLE_AFTER_SECONDS = 1.0
@@ -105,6 +105,8 @@ class Request:
     masks: list[bytearray] = field(default_factory=list)
     may_reuse: bool = True
     """False after a checkpoint was not where it should be, until the request has run."""
+    has_looked_up: bool = False
+    """The disk was asked for its tokens since it last lost its sequence."""
     keeps_marks: bool = True
     """False once memory is too short for checkpoints that only spare later work."""
     reserved: StateBytes = field(default_factory=StateBytes)
@@ -160,6 +162,11 @@ class Request:
         """The tokens up to the first that must run, with that one."""
         end = max(len(self.tokens) - self.fresh_tokens, self._evaluated_length) + 1
         return self.tokens[:end] if end < len(self.tokens) else self.tokens
+
+    @property
+    def may_look_up(self) -> bool:
+        is_worth_it = self.pending - self.fresh_tokens >= FEW_TOKENS and not self.has_looked_up
+        return is_worth_it and self.slot.shares_prefixes and self.may_reuse and not self.optional
 
     @property
     def next_drafts(self) -> tuple[int, ...]:

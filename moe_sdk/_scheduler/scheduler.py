@@ -5,7 +5,8 @@ A runnable request is admitted, queued, run in a step, and queued again until it
     waiting ─► admit ─► replies, short prompts ─► the quick step
                  │  └─► long prompts ───────────► the long step
                  ├─► follows a prompt with the same start    (followers.py)
-                 └─► is blocked until there is memory        (memory.py)
+                 ├─► is blocked until there is memory        (memory.py)
+                 └─► waits for the disk's longest prefix     (_prefix_cache)
 
 A model has one step of each lane in flight at most. The long one is a chunk as large as the plan
 allows, because from disk each chunk reads most of the model; it pauses between blocks for the
@@ -71,6 +72,7 @@ class Scheduler:
         self._short_prompts, self._long_prompts = FairQueue(), FairQueue()
         self._queue_of: dict[Request, FairQueue] = {}
         self._followers = Followers()
+        self._looking_up: set[Request] = set()
         self._draft_wait = DraftWait()
         self._mask_deadline: float | None = None
         memory.caches.add(cache)
@@ -134,7 +136,7 @@ class Scheduler:
             request.fail(type(error)(*error.args))
         for request in requests:
             self.set_limit(request, 0)
-        self.cache.release_all()
+        self.cache.evict_all()
 
     # Queueing.
 
@@ -161,6 +163,8 @@ class Scheduler:
         sequence = request.slot.sequence
         if not request.is_runnable or (sequence is not None and sequence.is_busy):
             self._withdraw(request)  # in the second case, until its predecessor leaves its step
+        elif request in self._looking_up:
+            return
         elif request.is_decoding:
             self._admit(request)
         elif request not in self._followers and not self._memory.is_blocked(request):
@@ -188,6 +192,7 @@ class Scheduler:
     def _admit(self, request: Request) -> None:
         """Gives a request its prefix and its memory, and queues it for a step."""
         request.started &= request.slot.sequence is not None
+        request.has_looked_up &= request.is_placed
         has_room = False
         try:
             if request.is_runnable and not self._memory.holds_back(request):
@@ -203,13 +208,29 @@ class Scheduler:
         except MoeError as error:
             request.fail(error)
         if has_room:
-            self._move(request, self._queue_for(request))
+            self._move(request, None if self._look_up(request) else self._queue_for(request))
             self._route_all(self._followers.lead(request))
         elif not request.is_runnable:
             self._withdraw(request)
         elif not self._memory.is_blocked(request):
             self._withdraw(request)
             self._memory.block(self.cache, request, self._retry)
+
+    def _look_up(self, request: Request) -> bool:
+        """Whether it is to wait for the disk. It has its memory by now, so what is found fits."""
+        if self.cache.disk is None or not request.may_look_up:
+            return False
+
+        def then() -> None:
+            self._looking_up.remove(request)
+            self._route(request)
+            if request in self._queue_of:  # at once, before what was found can be evicted
+                self._retry(request)
+
+        request.has_looked_up = True
+        self._looking_up.add(request)
+        self.cache.disk.look_up(self.cache, request, then)
+        return True
 
     def _retry(self, request: Request) -> None:
         self._admit(request)

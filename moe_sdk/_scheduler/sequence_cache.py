@@ -5,6 +5,8 @@ core counts the users of each page, so any sequence can be released without harm
 """
 
 from collections import deque
+from collections.abc import Callable
+from typing import Protocol
 
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._native.protocol import Evaluated, Event, Growth, Left, ModelRunner, StateBytes
@@ -18,9 +20,28 @@ MOST_CLOSED_SEQUENCES = 256
 _MOST_CLOSED_TOKENS = 1 << 21
 
 
+class DiskCache(Protocol):
+    def store(self, cache: "SequenceCache", sequence: Sequence) -> None:
+        """Begins to write the sequence's state. The sequence may be released at once."""
+
+    def look_up(self, cache: "SequenceCache", request: Request, then: Callable[[], None]) -> None:
+        """Adds a closed sequence with more of a placed request's tokens, if the disk has one.
+
+        It may spend the request's reservation on that. `then` is called later in any case.
+        """
+
+
 class SequenceCache:
-    def __init__(self, model: ModelRunner, *, step_tokens: int, borrowable_bytes: int) -> None:
+    def __init__(
+        self,
+        model: ModelRunner,
+        *,
+        step_tokens: int,
+        borrowable_bytes: int,
+        disk: DiskCache | None = None,
+    ) -> None:
         self.model = model
+        self.disk = disk
         self.step_tokens = step_tokens
         self.borrowable_bytes = borrowable_bytes
         """What the model's Expert cache would borrow of the budget if state left it free."""
@@ -103,14 +124,19 @@ class SequenceCache:
         if (sequence := slot.sequence) is None:
             return
         del self.open[sequence]
-        slot.sequence, self.closed[sequence] = None, None
+        slot.sequence = None
+        self.keep(sequence)
+
+    def keep(self, sequence: Sequence) -> None:
+        """For a sequence that no slot has."""
+        self.closed[sequence] = None
         if not (sequence.is_public and (sequence.tokens or sequence.is_busy)):
             self.release(sequence)
         tokens = 0
         for count, each in enumerate(reversed(list(self.closed))):
             tokens += len(each.tokens)
             if count >= MOST_CLOSED_SEQUENCES or tokens > _MOST_CLOSED_TOKENS:
-                self.release(each)
+                self.evict(each)
 
     def collect(self) -> None:
         """Closes the slots of sessions that were dropped."""
@@ -133,9 +159,15 @@ class SequenceCache:
         self.model.release(sequence.handle)
         sequence.handle, self.needs_compaction = None, True
 
-    def release_all(self) -> None:
+    def evict(self, sequence: Sequence) -> None:
+        """Releases a sequence that may be wanted again."""
+        if self.disk is not None:
+            self.disk.store(self, sequence)
+        self.release(sequence)
+
+    def evict_all(self) -> None:
         for sequence in [*self.closed, *self.open]:
-            self.release(sequence)
+            self.evict(sequence)
 
     def on_leave_step(self, sequence: Sequence) -> None:
         sequence.leave_step = None

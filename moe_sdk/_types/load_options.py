@@ -14,12 +14,16 @@ ExpertMode = Literal["auto", "eager", "on_demand"]
 CachePolicy = Literal["frequency", "arc"]
 IoMode = Literal["auto", "direct", "buffered", "mmap"]
 
+PREFIX_CACHE_SIZE = "20GiB"
+
 
 @dataclass(kw_only=True, slots=True)
 class LoadOptions:
     source: Source
     context_length: int | None
     kv_dtype: KvDtype
+    prefix_cache: Source | None
+    prefix_cache_size: int | str
     experts: ExpertMode
     expert_cache: int | str | None
     cache_policy: CachePolicy
@@ -35,6 +39,9 @@ class LoadOptions:
             validate.path_text("sidecar", self.sidecar)
         if self.draft_head is not None:
             validate.path_text("draft_head", self.draft_head)
+        if self.prefix_cache is not None:
+            self.prefix_cache = validate.path("prefix_cache", self.prefix_cache)
+        self.prefix_cache_size = validate.size("prefix_cache_size", self.prefix_cache_size)
         if self.context_length is not None:
             self.context_length = validate.integer("context_length", self.context_length, 2)
         validate.choice("kv_dtype", self.kv_dtype, get_args(KvDtype))

@@ -72,7 +72,9 @@ async def test_half_precision_weights_are_widened_exactly(dtype, oracle, tmp_pat
     assert relative_error(oracle.logits(narrow.astype(np.float32), IDS), logits) < ROUNDING
 
 
-@pytest.mark.parametrize(("kv_dtype", "precision"), [("f16", 2**-11), ("bf16", 2**-8)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "precision"), [("f16", 2**-11), ("bf16", 2**-8), ("q8", 2**-7)]
+)
 async def test_a_narrow_cache_costs_no_more_than_its_precision(
     kv_dtype, precision, oracle, tmp_path
 ):

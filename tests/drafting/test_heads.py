@@ -186,11 +186,12 @@ def with_head(request, tmp_path_factory):
     return folder, {"draft_head": folder / "head" if kind == "dflash" else "auto"}
 
 
+@pytest.mark.parametrize("kv_dtype", ["f16", "q8"])
 async def test_a_head_drafts_the_same_however_its_state_came_about(
-    with_head, tmp_path, monkeypatch
+    with_head, kv_dtype, tmp_path, monkeypatch
 ):
-    folder, options = with_head
-    async with moe_sdk.load(folder, **options) as model:
+    folder, options = with_head[0], with_head[1] | {"kv_dtype": kv_dtype}
+    async with moe_sdk.load(folder, prefix_cache=tmp_path, **options) as model:
         session, steps = raw_session(model, IDS[:150]), []
         drafter = HeadDrafter(model, min_confidence=0)
         tokens = await answer(session, drafter=drafter, draft_length=4, on_verify=steps.append)
@@ -207,6 +208,11 @@ async def test_a_head_drafts_the_same_however_its_state_came_about(
         since = Since(model)
         assert same_bits((await heads.draft_logits(model, restored.tokens, 4)).logits, warm.logits)
         assert since.steps == 1
+    async with moe_sdk.load(folder, prefix_cache=tmp_path, **options) as model:
+        again = raw_session(model, session.tokens)
+        await again.prefill()
+        assert again.stats().evaluated_tokens <= 32
+        assert same_bits((await heads.draft_logits(model, again.tokens, 4)).logits, warm.logits)
     use_chunks(monkeypatch, 37)
     async with cached(folder, 1, threads=3, **options) as model:
         assert same_bits((await heads.draft_logits(model, session.tokens, 4)).logits, warm.logits)

@@ -26,7 +26,9 @@ from moe_sdk._compiler.adapters import describe
 from moe_sdk._compiler.binding import bind
 from moe_sdk._sidecar.reader import open_sidecar
 from tests.fuzz import layouts, writing
-from tests.support import calls, chats
+from tests.support import calls, chats, families
+from tests.support.sessions import raw_session
+from tests.support.turns import answer, bits
 
 TESTS = Path(__file__).parents[1]
 SECONDS = 30
@@ -268,6 +270,47 @@ def session(scratch):
 
 
 @contextlib.contextmanager
+def prefix_cache(scratch):
+    """No error is allowed here: whatever became of the files, the reply is the same."""
+    families.save_official("deepseek_v4", scratch / "model")  # it has every kind of piece
+    ids, folder = families.text_ids(300), scratch / "moe-sdk-prefixes"
+
+    async def reply(model):
+        session = raw_session(model, ids)
+        tokens = await answer(session, count=2)
+        session.close()
+        model._loaded.memory.evict_unused()
+        await model._loaded.memory.finish_writes()
+        return bits(tokens), session.stats().evaluated_tokens
+
+    def check(choices):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        found = dict(sound)
+        while choices.one_in(2) and found:
+            content = found.pop(name := choices.of(sorted(found)))
+            other = choices.of(list(sound.values()))
+            damaged = choices.damaged(content)
+            found[choices.of([name] * 3 + ["partial", "size", "1-x", "²-"])] = choices.of(
+                [damaged, damaged, other, content[:-1], content + b"0", bytes(len(content)), b""]
+            )
+        for name, content in found.items():
+            (folder / name).write_bytes(content)
+        tokens, evaluated = portal.call(reply, model)
+        assert tokens == expected
+        return evaluated == 1
+
+    loading = moe_sdk.load(scratch / "model", threads=1, memory="128MiB", prefix_cache=scratch)
+    with (
+        anyio.from_thread.start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(loading) as model,
+    ):
+        expected, _ = portal.call(reply, model)
+        sound = {file.name: file.read_bytes() for file in folder.iterdir()}
+        yield check
+
+
+@contextlib.contextmanager
 def markup(scratch):
     """A damaged reply reads the same however it is split, and a valid call has its types."""
     assets = {name: calls.assets_of(name, scratch / name) for name in chats.MARKUPS}
@@ -289,5 +332,5 @@ def markup(scratch):
     yield check
 
 
-_ALL = (gguf, safetensors, config, sidecar, session, markup)
+_ALL = (gguf, safetensors, config, sidecar, session, prefix_cache, markup)
 TARGETS = {target.__name__: target for target in _ALL}

@@ -16,7 +16,7 @@ from tests.fuzz.targets import TARGETS
 from tests.support import blocks
 
 RUNS = {"gguf": 300, "safetensors": 200, "config": 25, "sidecar": 100, "session": 40}
-RUNS["markup"] = 100
+RUNS |= {"markup": 100, "prefix_cache": 20}
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(5, marks=pytest.mark.slow)])

@@ -1,7 +1,6 @@
 """Nothing fails while one session fits."""
 
 import functools
-from contextlib import asynccontextmanager
 
 import anyio
 import pytest
@@ -9,25 +8,12 @@ import pytest
 import moe_sdk
 from tests.support import tiny
 from tests.support.caches import Since
+from tests.support.pressure import CONTEXT, room_for
 from tests.support.sessions import raw_session, settled, together
 from tests.support.turns import answer, assert_as_if_cold, digits
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
-
-CONTEXT = 400
-
-
-@asynccontextmanager
-async def room_for(source, sessions, **options):
-    """A model whose budget holds that many sessions of the whole context."""
-    options = {"context_length": CONTEXT, "experts": "eager"} | options
-    plan = await moe_sdk.inspect(source, **options)
-    each = plan.state_bytes_per_session + CONTEXT * plan.state_bytes_per_token
-    memory = plan.least_budget_bytes + int((sessions - 1) * each)
-    async with moe_sdk.load(source, memory=memory, **options) as model:
-        yield model
-        assert model.stats().resident_bytes <= memory
 
 
 async def fill(model, count):

@@ -121,6 +121,14 @@ async def test_split_over_two_devices(family, monkeypatch):
         assert reply == logits[:, : tiny.END + 1].argmax(-1).tolist()
 
 
+async def test_attention_over_a_q8_cache_is_left_to_the_cpu(tmp_path):
+    source, ids = tiny.save(tiny.llama(), tmp_path), tiny.random_ids(300)
+    async with on_device(source, kv_dtype="q8") as model:
+        logits = await model.logits(ids)
+        assert model.stats().device_submissions > 0
+    assert relative_error(await logits_of(source, ids, kv_dtype="f32"), logits) < 4 * 2**-7
+
+
 @pytest.mark.parametrize(("kv_dtype", "tolerance"), [("f16", 2e-3), ("bf16", 2e-2)])
 async def test_a_narrow_cache_rounds_as_the_cpus_does(tmp_path, kv_dtype, tolerance):
     """A key that the two sides round apart differs by one unit of the cache's last place."""

@@ -1,0 +1,1 @@
+"""State that memory no longer holds, kept on disk for later prompts."""
