@@ -36,6 +36,10 @@ class Case:
     prefill: int
     decode: int
     threads: int
+    kv_dtype: str = "f16"
+    flash_attention: str = "0,1"
+    repack: str = "0,1"
+    repeats: int = 1
 
 
 def run(*command: object) -> str:
@@ -73,8 +77,8 @@ def bytes_per_token(plan: dict[str, Any], case: Case) -> float:
 
 def time_ours(case: Case, isa: str | None) -> dict[str, Any]:
     report: dict[str, Any] = output_of(
-        *(sys.executable, "-m", "moe_sdk", "bench", "--json", "--repeats", 1, "--model", case.file),
-        *("--config", "/dev/null"),
+        *(sys.executable, "-m", "moe_sdk", "bench", "--json", "--model", case.file),
+        *("--config", "/dev/null", "--kv-dtype", case.kv_dtype, "--repeats", case.repeats),
         *("--prefill", case.prefill, "--decode", case.decode, "--depth", case.depth),
         *("--threads", case.threads, *(("--isa", isa) if isa else ())),
     )
@@ -84,14 +88,16 @@ def time_ours(case: Case, isa: str | None) -> dict[str, Any]:
 def time_peer(case: Case) -> dict[tuple[str, str], float]:
     """Tokens per second, by test and setting."""
     rates = {}
-    for repack in (0, 1):
+    for repack in case.repack.split(","):
         for row in output_of(
-            *(PEER / "bin/llama-bench", "-o", "json", "-r", 1, "-m", case.file),
+            *(PEER / "bin/llama-bench", "-o", "json", "-r", case.repeats, "-m", case.file),
             *("-p", case.prefill, "-n", case.decode, "-d", case.depth, "-t", case.threads),
-            *("--repack", repack, "-fa", "0,1"),
+            *("--repack", repack, "-fa", case.flash_attention),
         ):
             test = "prefill" if row["n_prompt"] else "decode"
-            rates[test, f"repack {repack}, fa {int(row['flash_attn'])}"] = row["avg_ts"]
+            rates[test, f"repack {repack}, fa {int(row['flash_attn'])}"] = statistics.median(
+                row["samples_ts"]
+            )
     return rates
 
 
@@ -139,9 +145,17 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", help="FORMAT, random:FORMAT or a .gguf; @DEPTH decodes")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--prefill", type=int, default=512)
+    parser.add_argument("--prefill", type=int, help="by default 512, and at a depth 0")
     parser.add_argument("--decode", type=int, default=128)
     parser.add_argument("--isa")
+    parser.add_argument(
+        "--kv-dtype", default="f16", help="moe-sdk's; llama.cpp is fastest with f16"
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=1, help="timings for each filling of a depth"
+    )
+    parser.add_argument("--flash-attention", default="0,1", help="llama.cpp's settings to try")
+    parser.add_argument("--repack", default="0,1", help="the same")
     parser.add_argument("--output", type=Path, help="also write every run here, as JSON")
     options = parser.parse_args()
 
@@ -151,9 +165,19 @@ def main() -> None:
     print(f"{'case':<36}test      moe-sdk  llama.cpp  ratio  its best setting  share of memory")
     for label in options.cases:
         name, _, depth = label.partition("@")
-        prefill = 0 if depth else options.prefill
+        prefill = (0 if depth else 512) if options.prefill is None else options.prefill
         with model_file(name) as file:
-            case = Case(file, int(depth or 0), prefill, options.decode, options.threads)
+            case = Case(
+                file,
+                int(depth or 0),
+                prefill,
+                options.decode,
+                options.threads,
+                options.kv_dtype,
+                options.flash_attention,
+                options.repack,
+                options.repeats,
+            )
             for result in compare(case, options.rounds, options.isa):
                 results.append({"case": Path(label).name, **result})
                 print(line_of(results[-1]), flush=True)

@@ -42,6 +42,9 @@ class _Footprint:
     page_bytes: int
     sequence_bytes: int
     step_page_bytes: int
+    bare_page_bytes: int
+    snapshot_bytes: int
+    window_tokens: int
     page_tokens: int
     checkpoint_tokens: int
     expert_count: int

@@ -37,7 +37,7 @@ class SessionBusyError(MoeError):
 
 
 class SnapshotError(MoeError):
-    """A saved session is damaged, or belongs to another model."""
+    """A saved session is damaged or another model's, or a prefix cache cannot be written."""
 
 
 class NumericError(MoeError):

@@ -50,7 +50,7 @@ async def _time_runs(
     vocabulary, runs, counts = range(model.plan.vocabulary_size), [], Counter[str]()
     for _ in range(work.repeats):
         session = model.session(sampling=moe_sdk.Sampling(seed=source.getrandbits(32)))
-        session.append(random.Random(0).choices(vocabulary, k=work.depth))
+        session.append(random.Random("depth").choices(vocabulary, k=work.depth))
         await session.prefill()
         session.append(source.choices(vocabulary, k=prompt_tokens))
         before, started = model.stats(), time.perf_counter()

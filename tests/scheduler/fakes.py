@@ -175,9 +175,6 @@ class FakeEngine:
 class FakeModel:
     is_open = True
     footprint = Footprint(
-        bare_page_bytes=0,
-        snapshot_bytes=0,
-        window_tokens=0,
         **{each.name: 0 for each in dataclasses.fields(Footprint)}
         | {"page_bytes": 1, "page_tokens": PAGE},
     )

@@ -200,15 +200,15 @@ async def test_any_damage_is_refused_and_leaves_no_state(saved, path, folder):
 async def test_a_well_signed_file_with_an_unsound_outline_is_rebuilt(any_model, path, monkeypatch):
     session = cold(raw_session(any_model, tiny.random_ids(200)))
     await session.prefill()
-    expected, describe = bits(await answer(session.fork())), Image.describe
+    expected, enter = bits(await answer(session.fork())), Image.__aenter__
     for index, value in ((0, 201), (0, 0), (0, -1), (5, 99), (5, -1), (-1, 2**31 - 1), (0, 100)):
 
-        def falsify(image, index=index, value=value):
-            describe(image)
-            image.outline[index] = value
+        async def falsify(image, index=index, value=value):
+            (await enter(image)).outline[index] = value
+            return image
 
         with monkeypatch.context() as patch:
-            patch.setattr(Image, "describe", falsify)
+            patch.setattr(Image, "__aenter__", falsify)
             await session.save(path)
         restored = await any_model.restore(path)
         assert bits(await answer(restored)) == expected
@@ -244,14 +244,14 @@ async def test_saving_again_keeps_the_files_mode_and_link(model, saved, path, mo
 
 async def test_a_cancelled_save_leaves_the_earlier_file(saved, path, monkeypatch):
     before, reading, go_on = path.read_bytes(), threading.Event(), threading.Event()
-    pieces = file._pieces
+    pieces = file.parts
 
     def slowly(size):
         reading.set()
         go_on.wait(30)
         return pieces(size)
 
-    monkeypatch.setattr(file, "_pieces", slowly)
+    monkeypatch.setattr(file, "parts", slowly)
     await answer(saved)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(saved.save, path)
