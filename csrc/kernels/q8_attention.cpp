@@ -219,15 +219,15 @@ void attend(const AttentionSpan& span) {
 
   for (int page = seen.first; page < seen.end; ++page) {
     const uint8_t* next = upcoming(page, true);
-    for (int block = 0; block < at.blocks; ++block) {
-      in_even_runs<kAttentionQueries>(span.query_count, [&](int first, auto queries) {
+    in_even_runs<kAttentionQueries>(span.query_count, [&](int first, auto queries) {
+      for (int block = 0; block < at.blocks; ++block) {
         mix_tile<queries, kSpanTokens, 1>(
             head(page) + at.values + block * kTileBytes,
             first == 0 && next != nullptr ? next + block * kTileBytes : nullptr,
             span.scores + first * kSpanTokens + page * kPageTokens,
             span.partials + first * stride + block * kBlock, stride);
-      });
-    }
+      }
+    });
   }
 }
 

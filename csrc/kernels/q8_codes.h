@@ -56,11 +56,6 @@ inline int32_t largest_size(const float* values, int count) {
   return largest;
 }
 
-template <class Value>
-inline Value rounded(Value value) {
-  return (value + kRounder) - kRounder;
-}
-
 // Tries the 16 smallest scales at which every code fits, which takes a quarter off the squared
 // error of the smallest alone.
 inline Scale best_scale(const float* values, int count, float largest) {
@@ -72,17 +67,22 @@ inline Scale best_scale(const float* values, int count, float largest) {
     U32 tried;
     for (int lane = 0; lane < kLanes; ++lane) tried[lane] = (least + first + lane) << kScaleShift;
     const F32 inverse = 1 / as<F32>(tried);
-    F32 sum{};
-    for (int i = 0; i < count; ++i) {
-      const F32 error = rounded(values[i] * inverse) - values[i] * inverse;
-      sum += error * error;
+    F32 sums[4] = {};
+    for (int i = 0; i < count; i += 4) {
+      unroll<4>([&](int part) {
+        const F32 codes = values[i + part] * inverse;
+        const F32 error = (codes + kRounder) - kRounder - codes;
+        sums[part] += error * error;
+      });
     }
+    const F32 sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
     const F32 step = as<F32>(tried) * unit;
     store(errors + first, sum * step * step);
   }
-  int best = 0;
-  for (int i = 1; i < kTried; ++i) best = errors[i] < errors[best] ? i : best;
-  return static_cast<Scale>(least + best);
+  // Each error's last bits say which scale it belongs to.
+  int32_t best = INT32_MAX;
+  for (int i = 0; i < kTried; ++i) best = smaller(best, (as<int32_t>(errors[i]) & -kTried) | i);
+  return static_cast<Scale>(least + best % kTried);
 }
 
 // Turns the values and writes their codes, plus `bias`. What is not finite gives a scale of NaN.
@@ -152,7 +152,8 @@ inline I32 shifted(I32 sums) { return as<I32>(as<U32>(sums) << kDigitBits); }
 inline constexpr float kLargestWeightCode = (1 << kDigitBits) - 1;
 inline constexpr int32_t kLeastWeightBits = as<int32_t>(0x1p-100F);
 inline I32 larger_bits(I32 largest, F32 weights) {
-  return as<I32>(weights) > largest ? as<I32>(weights) : largest;
+  const auto bits = as<I32>(weights);
+  return bits > largest ? bits : largest;
 }
 inline U32 weight_codes(F32 weights, F32 inverse) {
   return as<U32>(fma(weights, inverse, splat(kRounder))) & 0x7F;

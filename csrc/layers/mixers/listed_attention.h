@@ -51,6 +51,7 @@ class ListedAttention {
 
 // For each thread: a list's scores, and then its kernel's scratch.
 inline constexpr size_t kListScoreFloats = kernels::kSpanTokens * kernels::kListQueries;
-inline constexpr size_t kListThreadFloats = kListScoreFloats + kernels::kListScratchFloats;
+inline constexpr size_t kListThreadFloats =
+    kListScoreFloats + kernels::kListScratchFloats + kFloatsBetweenThreads;
 
 }  // namespace moe

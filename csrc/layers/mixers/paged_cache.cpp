@@ -10,6 +10,7 @@ using kernels::kSpanTokens;
 
 // Enough to reuse each page of the cache many times, and few enough that the scores stay in L1.
 constexpr int kTaskQueries = 24;
+constexpr size_t kThreadFloats = size_t{kTaskQueries} * kSpanTokens + kFloatsBetweenThreads;
 
 size_t take_heads(const Parts& parts, const PagedCache::Shape& shape) {
   if (shape.head_size % parts.kv.head_size_step != 0) {
@@ -47,7 +48,7 @@ PagedCache::PagedCache(const Parts& parts, const Shape& shape, const Vector* sin
 void PagedCache::take_scratch(Arena& arena) {
   const size_t tokens = limits_.step_tokens;
   tasks_ = arena.take<Task>(tokens * shape_.kv_heads * (group_size_ / kTaskQueries + 1));
-  scores_ = arena.take<float>(limits_.threads * kTaskQueries * kSpanTokens);
+  scores_ = arena.take<float>(limits_.threads * kThreadFloats);
   softmax_.take_scratch(arena, limits_);
 }
 
@@ -105,7 +106,7 @@ void PagedCache::attend_span(const Task& task, int span, const Rows& queries, in
       .pages = pages.data(),
       .page_count = static_cast<int>(pages.size()),
       .head_offset = page_offset_ + task.kv_head * head_bytes_,
-      .scores = scores_ + thread * kTaskQueries * kSpanTokens,
+      .scores = scores_ + thread * kThreadFloats,
       .partials = partials,
   });
 }

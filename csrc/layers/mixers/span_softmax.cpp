@@ -25,7 +25,7 @@ SpanSoftmax::SpanSoftmax(const kernels::KvFormat& kv, int value_size, int task_q
 
 void SpanSoftmax::take_scratch(Arena& arena, const Limits& limits) {
   const size_t threads = limits.threads;
-  thread_partials_ = arena.take<float>(2 * threads * task_floats_);
+  thread_partials_ = arena.take<float>(threads * (2 * task_floats_ + kFloatsBetweenThreads));
   long_totals_ = arena.take<float>(SpanSplit::kTasksPerThread * threads * task_floats_);
   slots_ = arena.take<float>(SpanSplit::kSlotsPerThread * threads * task_floats_);
   long_tasks_ = arena.take<SpanSplit::LongTask>(SpanSplit::kTasksPerThread * threads);
@@ -47,7 +47,7 @@ void SpanSoftmax::finish(const Work& work, int task, int query, float* total) co
 
 void SpanSoftmax::run_whole(const Compute& compute, const Work& work, int task, int thread) const {
   const Extent extent = work.extent(task);
-  float* totals = thread_partials_ + 2 * thread * task_floats_;
+  float* totals = thread_partials_ + thread * (2 * task_floats_ + kFloatsBetweenThreads);
   float* partials = totals + task_floats_;
   for (int q = 0; q < extent.queries; ++q) start(work, task, q, totals + q * query_floats_);
   for (int span = extent.first_span; span < extent.end_span; ++span) {

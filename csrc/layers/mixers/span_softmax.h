@@ -9,6 +9,9 @@
 
 namespace moe {
 
+// A core prefetches past the end of what it reads, and would keep taking lines from its neighbour.
+inline constexpr size_t kFloatsBetweenThreads = 1024;
+
 // Where a row has its queries.
 struct QueryHeads {
   int count;
