@@ -57,13 +57,11 @@ void store_kv(const float* key, const float* value, int head_size, int slot, uin
   }
 }
 
-// `upcoming`, unless it is null, is fetched for as long as these keys and their scales are.
 template <int Queries>
-MOE_KERNEL void score_page(const uint8_t* head, const uint8_t* upcoming, int head_size,
+MOE_KERNEL void score_page(const uint8_t* head, bool fetches_values, int head_size,
                            const float* const* queries, float* scores) {
   const Offsets at(head_size);
-  Prefetcher ahead(upcoming);
-  if (upcoming != nullptr) ahead.advance<kScaleRowBytes>();
+  Prefetcher ahead(head + at.values);
   F32 totals[Queries][kBlockVectors];
   const auto each_sum = [&](auto body) {
     unroll<kBlockVectors>([&](int v) { unroll<Queries>([&](int q) { body(q, v); }); });
@@ -78,14 +76,13 @@ MOE_KERNEL void score_page(const uint8_t* head, const uint8_t* upcoming, int hea
     I32 sums[Queries][kBlockVectors];
     const auto add_digits = [&](int digit) {
       for (int step = 0; step < steps; ++step) {
-        if (upcoming != nullptr) ahead.advance<kStepBytes / 2>();
+        if (fetches_values) ahead.advance<kStepBytes / 2>();
         each_sum([&](int q, int v) {
           const U32 codes = for_dots(load<U32>(keys + step * kStepBytes + 4 * v * kLanes));
           sums[q][v] = add_dots(sums[q][v], codes, word(q, digits_at(step, digit)));
         });
       }
     };
-    if (upcoming != nullptr) ahead.advance<kScaleRowBytes>();
     each_sum([&](int q, int v) { sums[q][v] = first_sums(word(q, 0)); });
     add_digits(0);
     each_sum([&](int q, int v) { sums[q][v] = shifted(sums[q][v]); });
@@ -125,7 +122,7 @@ void largest_of_runs(const int32_t* values, float* largest) {
   }
 }
 
-// Replaces each page of one query's scores, which lack the query's scale, with what mix_tile reads.
+// Replaces each page of one query's scores, which lack the query's scale, with what add_tile reads.
 MOE_KERNEL void weigh_scores(const AttentionSpan& span, int q, SeenPages seen,
                              const F32* value_scales) {
   constexpr float kLog2E = 1.44269504F;
@@ -184,49 +181,51 @@ MOE_KERNEL void weigh_scores(const AttentionSpan& span, int q, SeenPages seen,
   }
 }
 
+// One block of some queries' outputs. The first queries fetch the next span's keys meanwhile.
+template <int Queries>
+MOE_KERNEL void mix_block(const AttentionSpan& span, SeenPages seen, int first_query, int block) {
+  const Offsets at(span.head_size);
+  const int stride = partial_floats(span.head_size);
+  float* out = span.partials + first_query * stride + block * kBlock;
+  RowSums<Queries> outputs(out, stride, false);
+  for (int page = seen.first; page < seen.end; ++page) {
+    const uint8_t* upcoming = nullptr;
+    if (first_query == 0 && page + kSpanPages < span.page_count) {
+      const uint8_t* next = span.pages[page + kSpanPages] + span.head_offset;
+      __builtin_prefetch(next + block * kScaleRowBytes);
+      upcoming = next + at.keys + block * kTileBytes;
+    }
+    add_tile<kSpanTokens, 1>(span.pages[page] + span.head_offset + at.values + block * kTileBytes,
+                             upcoming, span.scores + first_query * kSpanTokens + page * kPageTokens,
+                             outputs);
+  }
+  outputs.write(out, stride);
+}
+
 void attend(const AttentionSpan& span) {
   const Offsets at(span.head_size);
   const SeenPages seen = seen_pages(span);
-  const int count = seen.end - seen.first;
   const auto head = [&](int page) { return span.pages[page] + span.head_offset; };
-  // The keys of each page are read, then their values, and then the next span's keys.
-  const int lead = smaller(count, (kPrefetchBytes + at.values - 1) / at.values);
-  const auto upcoming = [&](int page, bool values) -> const uint8_t* {
-    page += lead;
-    if (!values && page >= seen.end) return head(page - count) + at.values;
-    return page < span.page_count ? head(page) + (values && page < seen.end ? at.values : 0)
-                                  : nullptr;
-  };
+  for (int page = seen.first; page < seen.end; ++page) {
+    __builtin_prefetch(head(page) + at.value_scales);
+    in_even_runs<kQueries>(span.query_count, [&](int first, auto queries) {
+      score_page<queries>(head(page), first == 0, span.head_size, span.queries + first,
+                          span.scores + first * kSpanTokens + page * kPageTokens);
+    });
+  }
 
   F32 value_scales[kSpanTokens / kLanes];
   for (int page = seen.first; page < seen.end; ++page) {
-    in_even_runs<kAttentionQueries>(span.query_count, [&](int first, auto queries) {
-      score_page<queries>(head(page), first == 0 ? upcoming(page, false) : nullptr, span.head_size,
-                          span.queries + first,
-                          span.scores + first * kSpanTokens + page * kPageTokens);
-    });
     for (int v = 0; v < kBlockVectors; ++v) {
       value_scales[page * kBlockVectors + v] =
           scales_at(head(page) + at.value_scales + v * kLanes * sizeof(Scale));
     }
   }
+  for (int q = 0; q < span.query_count; ++q) weigh_scores(span, q, seen, value_scales);
 
-  const int stride = partial_floats(span.head_size);
-  for (int q = 0; q < span.query_count; ++q) {
-    weigh_scores(span, q, seen, value_scales);
-    std::memset(span.partials + q * stride, 0, sizeof(float) * padded(span.head_size));
-  }
-
-  for (int page = seen.first; page < seen.end; ++page) {
-    const uint8_t* next = upcoming(page, true);
-    in_even_runs<kAttentionQueries>(span.query_count, [&](int first, auto queries) {
-      for (int block = 0; block < at.blocks; ++block) {
-        mix_tile<queries, kSpanTokens, 1>(
-            head(page) + at.values + block * kTileBytes,
-            first == 0 && next != nullptr ? next + block * kTileBytes : nullptr,
-            span.scores + first * kSpanTokens + page * kPageTokens,
-            span.partials + first * stride + block * kBlock, stride);
-      }
+  for (int block = 0; block < at.blocks; ++block) {
+    in_even_runs<kQueries>(span.query_count, [&](int first, auto queries) {
+      mix_block<queries>(span, seen, first, block);
     });
   }
 }

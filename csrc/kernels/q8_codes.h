@@ -8,7 +8,7 @@
 // `add_dots` is exact on every CPU. A query has two such digits, and a softmax weight has one.
 #pragma once
 
-#include "kernels/simd.h"
+#include "kernels/cache_types.h"
 
 namespace moe::kernels::MOE_ISA::q8 {
 
@@ -159,11 +159,14 @@ inline U32 weight_codes(F32 weights, F32 inverse) {
   return as<U32>(fma(weights, inverse, splat(kRounder))) & 0x7F;
 }
 
+// How many queries' sums the registers hold, as integers and as floats.
+inline constexpr int kQueries = kLanes == 16 ? 6 : kAttentionQueries;
+
 // Adds a tile of values, [position / 4][dimension][position % 4], to 32 outputs of some queries.
 // A query's weights are a word of codes for each step, and then their scale.
-template <int Queries, int QueryStride, int StepStride>
-MOE_KERNEL void mix_tile(const uint8_t* tile, const uint8_t* upcoming, const float* weights,
-                         float* out, int out_stride) {
+template <int QueryStride, int StepStride, int Queries>
+inline void add_tile(const uint8_t* tile, const uint8_t* upcoming, const float* weights,
+                     RowSums<Queries>& outputs) {
   I32 sums[Queries][kBlockVectors] = {};
   Prefetcher ahead(upcoming);
   for (int step = 0; step < kBlockSteps; ++step) {
@@ -178,10 +181,8 @@ MOE_KERNEL void mix_tile(const uint8_t* tile, const uint8_t* upcoming, const flo
   }
   unroll<Queries>([&](int q) {
     const F32 scale = splat(weights[q * QueryStride + kBlockSteps * StepStride]);
-    unroll<kBlockVectors>([&](int v) {
-      float* at = out + q * out_stride + v * kLanes;
-      store(at, fma(to_float(sums[q][v]), scale, load<F32>(at)));
-    });
+    unroll<kBlockVectors>(
+        [&](int v) { outputs.sums[q][v] = fma(to_float(sums[q][v]), scale, outputs.sums[q][v]); });
   });
 }
 

@@ -83,7 +83,7 @@ inline void score_list(const RowList& list) {
                       [&](int first, auto count) { score_rows<count>(list, first, list.scratch); });
 }
 
-// Writes what mix_tile reads, for one block of 32 rows.
+// Writes what add_tile reads, for one block of 32 rows.
 MOE_KERNEL inline void encode_weights(const float* weights, const uint8_t* const* rows, int at,
                                       int queries, float* words) {
   for (int first = 0; first < queries; first += kLanes) {
@@ -116,13 +116,18 @@ MOE_KERNEL inline void gather_tile(const uint8_t* const* rows, int at, uint8_t* 
   }
 }
 
+template <int Queries>
+MOE_KERNEL void mix_tile(const uint8_t* tile, const float* weights, float* out, int out_stride,
+                         bool resume) {
+  RowSums<Queries> outputs(out, out_stride, resume);
+  add_tile<1, kListQueries>(tile, nullptr, weights, outputs);
+  outputs.write(out, out_stride);
+}
+
 inline void attend_list(const RowList& list, int value_offset, int value_size, float* partials) {
   const int stride = partial_floats(value_size);
   score_list(list);
   weigh_list(list, value_size, partials);
-  for (int q = 0; q < list.query_count; ++q) {
-    std::memset(partials + q * stride, 0, sizeof(float) * value_size);
-  }
   // The last tile is filled up with its last row, at no weight.
   std::memset(list.scores + list.row_count * kListQueries, 0,
               sizeof(float) * (padded(list.row_count) - list.row_count) * kListQueries);
@@ -135,9 +140,9 @@ inline void attend_list(const RowList& list, int value_offset, int value_size, f
       alignas(kCacheLine) uint8_t tile[kTileBytes];
       encode_weights(list.scores + row * kListQueries, rows, at, list.query_count, words);
       gather_tile(rows, at, tile);
-      in_even_runs<kAttentionQueries>(list.query_count, [&](int first, auto count) {
-        mix_tile<count, 1, kListQueries>(tile, nullptr, words + first,
-                                         partials + first * stride + dimension, stride);
+      in_even_runs<kQueries>(list.query_count, [&](int first, auto count) {
+        mix_tile<count>(tile, words + first,
+                                         partials + first * stride + dimension, stride, row > 0);
       });
     }
   }
