@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kScaleRowBytes = kPageTokens * sizeof(Scale);
 constexpr int kSpanPages = kSpanTokens / kPageTokens;
+constexpr int kWeighedQueries = kLanes == 16 ? 4 : 2;
 constexpr int kStepBytes = 4 * kPageTokens;
 
 struct Offsets {
@@ -97,15 +98,20 @@ MOE_KERNEL void score_page(const uint8_t* head, bool fetches_values, int head_si
   each_sum([&](int q, int v) { store(scores + q * kSpanTokens + v * kLanes, totals[q][v]); });
 }
 
-// 2 to the power of `x * factor`, within 0.0001 of it, which is far less than a weight's code is
-// rounded by.
-F32 rough_power_of_two(F32 x, F32 factor) {
-  const F32 rounded = fma(x, factor, splat(kRounder));
-  const F32 rest = fma(x, factor, kRounder - rounded);
+// Replaces each x with 2 to the power of `x * factor`, within 0.0001 of it, which is far less than
+// a weight's code is rounded by.
+template <int Count>
+void rough_powers_of_two(F32 (&x)[Count], const F32 (&factors)[Count]) {
   constexpr float kTerms[] = {0.242611122F, 0.693260985F, 0.999928074F};
-  F32 series = splat(0.0551716691F);
-  unroll<3>([&](auto term) { series = fma(series, rest, splat(kTerms[term])); });
-  return as<F32>(as<U32>(series) + (as<U32>(rounded) << 23));
+  F32 rounded[Count];
+  F32 series[Count];
+  unroll<Count>([&](int i) { rounded[i] = fma(x[i], factors[i], splat(kRounder)); });
+  unroll<Count>([&](int i) { x[i] = fma(x[i], factors[i], kRounder - rounded[i]); });
+  unroll<Count>([&](int i) { series[i] = splat(0.0551716691F); });
+  unroll<3>([&](auto term) {
+    unroll<Count>([&](int i) { series[i] = fma(series[i], x[i], splat(kTerms[term])); });
+  });
+  unroll<Count>([&](int i) { x[i] = as<F32>(as<U32>(series[i]) + (as<U32>(rounded[i]) << 23)); });
 }
 
 // The largest of each run of `Length`. This takes fewer shuffles than one run after another.
@@ -122,62 +128,91 @@ void largest_of_runs(const int32_t* values, float* largest) {
   }
 }
 
-// Replaces each page of one query's scores, which lack the query's scale, with what add_tile reads.
-MOE_KERNEL void weigh_scores(const AttentionSpan& span, int q, SeenPages seen,
+// Replaces each page of some queries' scores, which lack their scales, with what add_tile reads.
+// One query alone is a chain of steps that wait for each other, so several go side by side.
+template <int Queries>
+MOE_KERNEL void weigh_scores(const AttentionSpan& span, int first_query, SeenPages seen,
                              const F32* value_scales) {
   constexpr float kLog2E = 1.44269504F;
   // A smaller weight is zero, since its product with a scale could be subnormal.
   constexpr float kLeastExponent = -50;
-  float* scores = span.scores + q * kSpanTokens;
-  const auto at = [&](int page, int v) { return scores + page * kPageTokens + v * kLanes; };
-  const bool sees_any = hide_scores(span.visible[q], seen.end * kPageTokens, scores);
-  Reduction most(-kInfinity);
+  constexpr int kParts = Reduction::kVectors;
+  float* scores = span.scores + first_query * kSpanTokens;
+  const auto at = [&](int q, int page, int v) {
+    return scores + q * kSpanTokens + page * kPageTokens + v * kLanes;
+  };
+
+  bool sees_any[Queries];
+  Reduction most[Queries];
+  for (int q = 0; q < Queries; ++q) {
+    sees_any[q] = hide_scores(span.visible[first_query + q], seen.end * kPageTokens, at(q, 0, 0));
+  }
+  unroll<Queries>([&](int q) { most[q] = Reduction(-kInfinity); });
   for (int page = seen.first; page < seen.end; ++page) {
-    unroll<Reduction::kVectors>([&](int v) {
-      const F32 pair =
-          maximum(load<F32>(at(page, v)), load<F32>(at(page, v + Reduction::kVectors)));
-      most.parts[v] = maximum(most.parts[v], pair);
+    unroll<Queries * kParts>([&](int i) {
+      const int q = i / kParts;
+      const int v = i % kParts;
+      const F32 pair = maximum(load<F32>(at(q, page, v)), load<F32>(at(q, page, v + kParts)));
+      most[q].parts[v] = maximum(most[q].parts[v], pair);
     });
   }
-  const float shift = sees_any ? most.max() : 0;
-  const float query_scale = span.queries[q][0];
-  const F32 factor = splat(query_scale * kLog2E);
-  const float least = kLeastExponent / query_scale;
+  float shifts[Queries];
+  float least[Queries];
+  F32 factors[Queries];
+  unroll<Queries>([&](int q) {
+    const float scale = span.queries[first_query + q][0];
+    shifts[q] = sees_any[q] ? most[q].max() : 0;
+    least[q] = kLeastExponent / scale;
+    factors[q] = splat(scale * kLog2E);
+  });
 
-  Reduction total(0);
-  int32_t lane_largest[kSpanPages * kLanes];
+  Reduction sums[Queries];
+  int32_t lane_largest[Queries][kSpanPages * kLanes];
   for (int page = 0; page < kSpanPages; ++page) {
-    I32 page_largest = splat(kLeastWeightBits);
+    I32 page_largest[Queries];
+    unroll<Queries>([&](int q) { page_largest[q] = splat(kLeastWeightBits); });
     if (seen.first <= page && page < seen.end) {
       unroll<kBlockVectors>([&](int v) {
-        const F32 below = load<F32>(at(page, v)) - shift;
-        const F32 weights = below < least ? F32{} : rough_power_of_two(below, factor);
-        total.parts[v % Reduction::kVectors] += weights;
-        // A slot that the query cannot see may hold any scale.
-        const F32 scaled = below < least ? F32{} : weights * value_scales[page * kBlockVectors + v];
-        store(at(page, v), scaled);
-        page_largest = larger_bits(page_largest, scaled);
+        F32 below[Queries];
+        F32 weights[Queries];
+        unroll<Queries>(
+            [&](int q) { weights[q] = below[q] = load<F32>(at(q, page, v)) - shifts[q]; });
+        rough_powers_of_two(weights, factors);
+        const F32 scales = value_scales[page * kBlockVectors + v];
+        unroll<Queries>([&](int q) {
+          const F32 weight = below[q] < least[q] ? F32{} : weights[q];
+          sums[q].parts[v % kParts] += weight;
+          // A slot that the query cannot see may hold any scale.
+          const F32 scaled = below[q] < least[q] ? F32{} : weight * scales;
+          store(at(q, page, v), scaled);
+          page_largest[q] = larger_bits(page_largest[q], scaled);
+        });
       });
     }
-    store(lane_largest + page * kLanes, page_largest);
+    unroll<Queries>([&](int q) { store(lane_largest[q] + page * kLanes, page_largest[q]); });
   }
-  float* totals = span.partials + q * partial_floats(span.head_size) + padded(span.head_size);
-  totals[0] = shift * query_scale;
-  totals[1] = total.sum();
 
-  float largest[kSpanPages];
-  float inverses[kSpanPages];
-  largest_of_runs<kLanes>(lane_largest, largest);
-  for (int page = 0; page < kSpanPages; ++page) {
-    inverses[page] = kLargestWeightCode / largest[page];
-    largest[page] *= 1 / kLargestWeightCode;
-  }
+  float largest[Queries][kSpanPages];
+  float inverses[Queries][kSpanPages];
+  unroll<Queries>([&](int q) {
+    float* totals =
+        span.partials + (first_query + q) * partial_floats(span.head_size) + padded(span.head_size);
+    totals[0] = shifts[q] * span.queries[first_query + q][0];
+    totals[1] = sums[q].sum();
+    largest_of_runs<kLanes>(lane_largest[q], largest[q]);
+    for (int page = 0; page < kSpanPages; ++page) {
+      inverses[q][page] = kLargestWeightCode / largest[q][page];
+      largest[q][page] *= 1 / kLargestWeightCode;
+    }
+  });
   for (int page = seen.first; page < seen.end; ++page) {
-    unroll<kBlockVectors>([&](int v) {
-      const U32 codes = weight_codes(load<F32>(at(page, v)), splat(inverses[page]));
-      store_i8(reinterpret_cast<uint8_t*>(at(page, 0)) + v * kLanes, as<I32>(codes));
+    unroll<Queries>([&](int q) {
+      unroll<kBlockVectors>([&](int v) {
+        const U32 codes = weight_codes(load<F32>(at(q, page, v)), splat(inverses[q][page]));
+        store_i8(reinterpret_cast<uint8_t*>(at(q, page, 0)) + v * kLanes, as<I32>(codes));
+      });
+      at(q, page, 0)[kBlockSteps] = largest[q][page];
     });
-    at(page, 0)[kBlockSteps] = largest[page];
   }
 }
 
@@ -221,7 +256,9 @@ void attend(const AttentionSpan& span) {
           scales_at(head(page) + at.value_scales + v * kLanes * sizeof(Scale));
     }
   }
-  for (int q = 0; q < span.query_count; ++q) weigh_scores(span, q, seen, value_scales);
+  in_even_runs<kWeighedQueries>(span.query_count, [&](int first, auto queries) {
+    weigh_scores<queries>(span, first, seen, value_scales);
+  });
 
   for (int block = 0; block < at.blocks; ++block) {
     in_even_runs<kQueries>(span.query_count, [&](int first, auto queries) {

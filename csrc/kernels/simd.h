@@ -118,7 +118,7 @@ struct Reduction {
   static constexpr int kVectors = kWidth / kLanes;
   F32 parts[kVectors];
 
-  explicit Reduction(float start) {
+  explicit Reduction(float start = 0) {
     for (F32& part : parts) part = splat(start);
   }
 

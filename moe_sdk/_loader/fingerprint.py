@@ -74,11 +74,10 @@ def identify(checkpoint: Checkpoint, model: ModelIR, *choices: str) -> Identity:
     return Identity(weights=weights_digest(checkpoint), state=state.hexdigest())
 
 
-def stamped(identity: Identity, checkpoint: Checkpoint) -> str:
-    """For state that is used unasked. The files' times catch an edit that the samples miss."""
-    paths = sorted({tensor.file for tensor in checkpoint.tensors.values()})
+def file_times(checkpoint: Checkpoint) -> list[int]:
+    """For state that is used unasked. They catch an edit that the digest's samples miss."""
     times = []
-    for path in paths:
+    for path in sorted({tensor.file for tensor in checkpoint.tensors.values()}):
         with files.opened(path) as (file, _):
             times.append(os.fstat(file.fileno()).st_mtime_ns)
-    return f"{identity.weights} {identity.state} {times}"
+    return times

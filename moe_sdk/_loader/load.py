@@ -23,7 +23,7 @@ from moe_sdk._base.progress import ProgressCallback
 from moe_sdk._compiler import heads
 from moe_sdk._compiler.binding import Program
 from moe_sdk._guidance.grammars import Grammars, check_can_constrain, table_bytes
-from moe_sdk._loader.fingerprint import Identity, identify, stamped, weights_digest
+from moe_sdk._loader.fingerprint import Identity, file_times, identify, weights_digest
 from moe_sdk._loader.fit import make_fitter
 from moe_sdk._loader.resolve import Compiled, Places, compile_model, fetch_weights, locate
 from moe_sdk._loader.resources import LoadedModel
@@ -276,6 +276,9 @@ async def _load(
     async with _planned(host, options, described) as planned:
         native, plan = planned.native, planned.plan
         _check_can_run(host, planned, options)
+        # Before the weights are read, in case their files are replaced meanwhile.
+        checkpoint = planned.compiled.checkpoint
+        times = await in_daemon_thread(lambda: file_times(checkpoint)) if folder else []
         if planned.compiled.sidecar is not None:
             await planned.compiled.sidecar.verify(on_progress)
         may_borrow = options.expert_cache is None
@@ -286,7 +289,7 @@ async def _load(
         identity = await in_daemon_thread(lambda: _identify(planned.compiled, plan))
         disk = None
         if folder is not None:
-            key = await in_daemon_thread(lambda: stamped(identity, planned.compiled.checkpoint))
+            key = f"{identity.weights} {identity.state} {times}"
             disk = PrefixCache(Prefixes(folder, key, native.footprint), native, memory, host.tasks)
         charge = functools.partial(_charge_tables, native, memory)
         grammars = Grammars(planned.compiled.assets, None if options.structured_output else charge)

@@ -3,7 +3,7 @@
 import threading
 from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from moe_sdk._base.errors import ClosedError
@@ -60,6 +60,11 @@ class Outline:
         marks = (*self.marks, *[0] * (lib.MOE_MARKS - len(self.marks)))
         counted = (len(self.snapshots), *self.snapshots)
         return array("i", (self.length, 0, *marks, *counted, *self.window_pages))
+
+    def with_one_checkpoint(self, footprint: Footprint) -> Self:
+        first = (self.length - footprint.window_tokens) // footprint.page_tokens
+        pages = tuple(page for page in self.window_pages if page >= first)
+        return replace(self, snapshots=self.snapshots[-1:], window_pages=pages)
 
     def pieces(self, footprint: Footprint, image_bytes: int = 0) -> list[Piece]:
         """In their order within an image of that size."""

@@ -1,15 +1,16 @@
 """The files of a prefix cache. Everything here blocks: call it off the loop.
 
-A file is one piece of state and then a SHA-256 of its name and those bytes. A name always means the
+A file is one piece of state and then a CRC-32 of its name and those bytes. A name always means the
 same state, so there is no index to keep in step, and readers need no lock. Writers take one, which
 lets them count the folder's size. Nothing is flushed: what a power cut spoils fails its checksum.
 """
 
-import hashlib
+import errno
 import os
 import stat
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ import filelock
 from moe_sdk._base.errors import SnapshotError
 from moe_sdk._native.image import parts
 
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = 4
 _DISK_BLOCK_BYTES = 4096
 # Making room looks at every file, so it frees enough for the next several writes.
 _SHARE_KEPT = 0.9
@@ -47,6 +48,7 @@ class Folder:
         self._limit_bytes = limit_bytes
         self._lock_file, self._size_file = self.path / "lock", self.path / "size"
         self._partial_file = self.path / "partial"
+        self._seconds_for_the_lock: float = _SECONDS_FOR_THE_LOCK
 
     def open(self) -> None:
         """Also brings the folder within its size, unless another process is writing."""
@@ -54,9 +56,10 @@ class Folder:
             with suppress(filelock.Timeout), self._locked(0):
                 self._record_size(self._trim(self._limit_bytes, keeping=()))
         except OSError as error:
-            raise SnapshotError(
-                f"{self.path.parent}: cannot hold a prefix cache: {error.strerror}"
-            ) from error
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk can still be read
+                raise SnapshotError(
+                    f"{self.path.parent}: cannot hold a prefix cache: {error.strerror}"
+                ) from error
 
     @contextmanager
     def _locked(self, seconds: float) -> Iterator[None]:
@@ -67,6 +70,7 @@ class Folder:
                 raise PermissionError(None, f"{self.path.name} in it is a link, or another user's")
             self.path.chmod(0o700)
         with filelock.FileLock(self._lock_file, timeout=seconds, mode=0o600):
+            self._seconds_for_the_lock = _SECONDS_FOR_THE_LOCK
             yield
 
     def holds(self, name: str, size_bytes: int) -> bool:
@@ -78,14 +82,18 @@ class Folder:
 
     def read(self, name: str, size_bytes: int, take: Callable[[int, memoryview], None]) -> bool:
         """False if the piece has gone, or is damaged, and what was taken is then of no use."""
-        digest = hashlib.sha256(name.encode())
-        with suppress(OSError), (self.path / name).open("rb") as file:
-            for offset, part in parts(size_bytes):
-                file.readinto(part)
-                digest.update(part)
-                take(offset, part)
-            if file.read(_CHECKSUM_BYTES + 1) == digest.digest():
-                return True
+        checksum = zlib.crc32(name.encode())
+        try:
+            with open(self.path / name, "rb", opener=_private) as file:
+                for offset, part in parts(size_bytes):
+                    file.readinto(part)
+                    checksum = zlib.crc32(part, checksum)
+                    take(offset, part)
+                if file.read(_CHECKSUM_BYTES + 1) == checksum.to_bytes(_CHECKSUM_BYTES):
+                    return True
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the file
+                return False
         with suppress(OSError):
             (self.path / name).unlink()
         return False
@@ -104,7 +112,9 @@ class Folder:
             if (room_bytes := room_bytes - _disk_bytes(size_bytes + _CHECKSUM_BYTES)) < 0:
                 break
             kept[name] = size_bytes
-        with self._locked(_SECONDS_FOR_THE_LOCK):
+        # After one wait in vain there is no other, since the lock's holder may be suspended.
+        seconds, self._seconds_for_the_lock = self._seconds_for_the_lock, 0
+        with self._locked(seconds):
             new = {name: size for name, size in kept.items() if not self.holds(name, size)}
             new_bytes = sum(_disk_bytes(size + _CHECKSUM_BYTES) for size in new.values())
             if (used_bytes := self._recorded_size()) + new_bytes > self._limit_bytes:
@@ -122,14 +132,14 @@ class Folder:
     def _write_piece(
         self, name: str, size_bytes: int, fill: Callable[[str, int, memoryview], None]
     ) -> None:
-        digest = hashlib.sha256(name.encode())
+        checksum = zlib.crc32(name.encode())
         self._partial_file.unlink(missing_ok=True)
         with open(self._partial_file, "xb", opener=_private) as file:
             for offset, part in parts(size_bytes):
                 fill(name, offset, part)
-                digest.update(part)
+                checksum = zlib.crc32(part, checksum)
                 file.write(part)
-            file.write(digest.digest())
+            file.write(checksum.to_bytes(_CHECKSUM_BYTES))
         self._partial_file.replace(self.path / name)
 
     def _recorded_size(self) -> int:

@@ -10,7 +10,8 @@ import anyio
 import anyio.abc
 
 from moe_sdk._base.concurrency import Signal, off_loop
-from moe_sdk._base.errors import MoeError
+from moe_sdk._base.errors import MemoryBudgetError, MoeError
+from moe_sdk._base.loops import running_loop
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._native import image as images
 from moe_sdk._native.image import Image, Outline
@@ -41,7 +42,9 @@ class PrefixCache:
         self._turn_to_write = anyio.Lock()
 
     def store(self, cache: SequenceCache, sequence: Sequence) -> None:
-        if not (sequence.is_public and len(sequence.tokens) >= FEW_TOKENS and self._model.is_open):
+        is_worth_it = sequence.is_public and len(sequence.tokens) >= FEW_TOKENS
+        # A session can be closed while its loop is not running, and then no task can start.
+        if not (is_worth_it and self._model.is_open and running_loop()):
             return
         image = images.for_reading(self._model, sequence.handle, len(sequence.tokens))
         self._writing[image] = sequence.tokens[:]
@@ -81,10 +84,15 @@ class PrefixCache:
         try:
             await self._wait_for(self._writing, tokens, least)
             outline = await off_loop(lambda _: self._prefixes.find(tokens, known, least, mark))
-            if await self._wait_for(self._reading, tokens, least):
-                request.has_looked_up = False  # memory has more for it by now
+            if await self._wait_for(self._reading, tokens, least) or request.position < known:
+                request.has_looked_up = False  # memory has more for it by now, or less
             elif outline is not None and request.is_placed:
-                await self._restore(cache, request, tokens[: outline.length], outline)
+                tokens = tokens[: outline.length]
+                try:
+                    await self._restore(cache, request, tokens, outline)
+                except MemoryBudgetError:  # a reservation does not cover earlier checkpoints
+                    fewer = outline.with_one_checkpoint(self._model.footprint)
+                    await self._restore(cache, request, tokens, fewer)
         except (MoeError, ValueError) as error:
             _log.info("%s: state was not restored: %s", self._prefixes.folder.path, error)
         then()
@@ -92,15 +100,16 @@ class PrefixCache:
     async def _restore(
         self, cache: SequenceCache, request: Request, tokens: TokenArray, outline: Outline
     ) -> None:
-        """Leaves a closed sequence, which shares the pages that the request has already.
+        """Gives the request a sequence that shares the pages that it has already.
 
         It goes on if the request is paused, so that a cancel loses nothing.
         """
-        known = Match.of(request.sequence, tokens).usable
+        source = request.slot.sequence
+        known = Match.of(source, tokens).usable
         pieces = outline.pieces(self._model.footprint)
         size_bytes = sum(p.size_bytes for p in pieces if p.kind != "page" or p.end > known)
         # No other session may see it until it is whole, and known to be sound.
-        sequence = cache.create(public=False, source=request.sequence, length=known)
+        sequence = cache.create(public=False, source=source, length=known)
         self._reading[sequence] = tokens
         with self._memory.open_image(cache):
             try:
@@ -113,6 +122,12 @@ class PrefixCache:
                     self._model.check_open()
                     cache.record(sequence, image.report, tokens)
                     cache.keep(cache.create(public=True, source=sequence, length=len(tokens)))
+                    # At once, since a closed sequence is the first to be evicted.
+                    own = request.slot.sequence
+                    if request.is_runnable and not (own and own.is_busy):
+                        cache.place(request)
+                    else:
+                        request.has_looked_up = False
                 else:
                     _log.warning("%s: had damaged or missing state", self._prefixes.folder.path)
             finally:

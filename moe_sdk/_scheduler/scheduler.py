@@ -217,15 +217,14 @@ class Scheduler:
             self._memory.block(self.cache, request, self._retry)
 
     def _look_up(self, request: Request) -> bool:
-        """Whether it is to wait for the disk. It has its memory by now, so what is found fits."""
+        """Whether it is to wait for the disk. It has its memory by now, for what is found."""
         if self.cache.disk is None or not request.may_look_up:
             return False
 
         def then() -> None:
             self._looking_up.remove(request)
             self._route(request)
-            if request in self._queue_of:  # at once, before what was found can be evicted
-                self._retry(request)
+            self.run()
 
         request.has_looked_up = True
         self._looking_up.add(request)

@@ -28,6 +28,8 @@ class Sequence:
     """Other sessions may reuse its prefixes."""
     checkpoint_tokens: int
     """Each multiple of this is a checkpoint. With 0, every length is one."""
+    regular_from: int = 0
+    """Multiples below this may not be, since restored state can lack some."""
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     tokens: TokenArray = field(default_factory=lambda: array("i"))
     leave_step: Callable[[], None] | None = None
@@ -51,12 +53,14 @@ class Sequence:
         if length >= self.checkpoints.all_from:
             return length
         regular = length - length % self.checkpoint_tokens
+        regular *= regular >= self.regular_from
         return max([regular, *(other for other in self.checkpoints.others if other <= length)])
 
     def cut_back(self, checkpoint: int) -> None:
         others = tuple(other for other in self.checkpoints.others if other <= checkpoint)
         self.checkpoints = Checkpoints(min(self.checkpoints.all_from, checkpoint), others)
         self.shared_length = self.paged_length = checkpoint
+        self.regular_from = min(self.regular_from, checkpoint)
         del self.tokens[checkpoint:]
 
 

@@ -25,7 +25,7 @@ class DiskCache(Protocol):
         """Begins to write the sequence's state. The sequence may be released at once."""
 
     def look_up(self, cache: "SequenceCache", request: Request, then: Callable[[], None]) -> None:
-        """Adds a closed sequence with more of a placed request's tokens, if the disk has one.
+        """Gives a placed request a sequence with more of its tokens, if the disk has one.
 
         It may spend the request's reservation on that. `then` is called later in any case.
         """
@@ -75,15 +75,20 @@ class SequenceCache:
             return sequence
 
         def on_event(event: Event) -> None:
+            if not isinstance(event, Evaluated):
+                return
             # A source that was running may have lost the checkpoint meanwhile.
-            is_current = not sequence.is_busy
-            if is_current and isinstance(event, Evaluated) and event.length <= len(sequence.tokens):
+            if not sequence.is_busy and event.length <= len(sequence.tokens):
                 self.record(sequence, event, sequence.tokens)
+            # A restored one may never have had it, and must not be asked for it again.
+            every = source.checkpoint_tokens
+            if event.length < length and every and not length % every:
+                source.regular_from = max(source.regular_from, length + 1)
 
         self.model.share(sequence.handle, source.handle, length, on_event)
         source.shared_length = max(source.shared_length, length)
         sequence.tokens, sequence.checkpoints = source.tokens[:length], source.checkpoints
-        sequence.prompt_length = source.prompt_length
+        sequence.prompt_length, sequence.regular_from = source.prompt_length, source.regular_from
         sequence.preamble_length = source.preamble_length
         sequence.cut_back(length)
         self._reindex(sequence)

@@ -10,10 +10,13 @@ import sys
 import threading
 
 import anyio
+import filelock
 import pytest
 
 import moe_sdk
+from moe_sdk._native import image as images
 from moe_sdk._native.image import Image
+from moe_sdk._prefix_cache import folder as folders
 from moe_sdk._prefix_cache.folder import Folder
 from tests.support import tiny
 from tests.support.commands import COMMAND, cli
@@ -224,6 +227,53 @@ async def test_a_slow_disk_holds_up_no_other_reply_and_a_cancel_loses_nothing(
         await assert_as_if_cold(model, session, await answer(session))
         assert session.stats().evaluated_tokens < PAGE
     assert len(names) == len(set(names))
+
+
+async def test_a_suspended_writer_is_waited_for_only_once(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_SECONDS_FOR_THE_LOCK", 0.01)
+    await costs(folder, tmp_path, IDS)
+    waits, lock = [], filelock.FileLock
+    monkeypatch.setattr(
+        filelock, "FileLock", lambda *a, **k: waits.append(k["timeout"]) or lock(*a, **k)
+    )
+    with lock(tmp_path / "moe-sdk-prefixes/lock"):
+        assert await costs(folder, tmp_path, IDS, IDS[::-1]) == [len(IDS) % PAGE, len(IDS)]
+    assert waits == [0, 0.01, 0]
+
+
+@pytest.mark.parametrize(("mode", "number"), [("rb", errno.EMFILE), ("wb", errno.ENOSPC)])
+async def test_a_machine_that_is_short_of_something_loses_no_file(
+    folder, tmp_path, monkeypatch, mode, number
+):
+    def refuse(path, how, **more):
+        if how == mode:
+            raise OSError(number, os.strerror(number))
+        return open(path, how, **more)  # noqa: PTH123
+
+    await costs(folder, tmp_path, IDS)
+    before = pieces(tmp_path)
+    monkeypatch.setattr(folders, "open", refuse, raising=False)
+    async with moe_sdk.load(folder, prefix_cache=tmp_path) as model:
+        assert (await cost(model, IDS) == len(IDS)) == (mode == "rb")
+        assert pieces(tmp_path) == before
+
+
+async def test_without_room_for_every_checkpoint_the_last_is_restored(
+    source, tmp_path, monkeypatch
+):
+    long, give, refused = tiny.random_ids(2300), images.for_writing, []
+    await costs(source, tmp_path, long)
+
+    def give_at_second_try(*arguments):
+        if not refused:
+            refused.append(True)
+            raise moe_sdk.MemoryBudgetError("no room")
+        return give(*arguments)
+
+    monkeypatch.setattr(images, "for_writing", give_at_second_try)
+    whole, shorter = await costs(source, tmp_path, long, [*long[:2100], 299])
+    assert whole <= PAGE
+    assert shorter <= 2100 % 2048 + 1 + 512  # a chunk runs before the disk is asked again
 
 
 KILLED = """
