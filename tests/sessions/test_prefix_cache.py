@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import random
 import shutil
 import stat
 import subprocess
@@ -21,8 +22,15 @@ from moe_sdk._prefix_cache.folder import Folder
 from tests.support import tiny
 from tests.support.commands import COMMAND, cli
 from tests.support.pressure import room_for
-from tests.support.sessions import cold, raw_session, settled, together
-from tests.support.turns import DIGITS, Work, answer, assert_as_if_cold, digits
+from tests.support.sessions import SEEDED, cold, raw_session, settled, together
+from tests.support.turns import (
+    DIGITS,
+    Work,
+    answer,
+    assert_as_if_cold,
+    assert_cold_run_gives,
+    digits,
+)
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
@@ -113,6 +121,29 @@ async def test_evicted_sessions_are_not_evaluated_again(source, tmp_path, room):
         assert max(each.stats().evaluated_tokens for each in sessions) <= 300 + 2 * PAGE
         for session, tokens in zip(sessions, replies, strict=True):
             await assert_as_if_cold(model, session, tokens)
+
+
+@pytest.mark.slow
+async def test_cancels_evictions_and_lost_files_at_once_change_no_reply(source, tmp_path):
+    rng, replies = random.Random(0), []
+    starts = [tiny.random_ids(1100, seed) for seed in range(3)]
+
+    async def user():
+        for _ in range(6):
+            prompt = rng.choice(starts)[: rng.randrange(1, 1100)] + IDS[: rng.randrange(40)]
+            session = raw_session(model, prompt)
+            session.priority = rng.randrange(2)
+            for _ in range(rng.randrange(4)):
+                with anyio.move_on_after(rng.random() / 250):
+                    await session.prefill()
+            replies.append((prompt, SEEDED, await answer(session, count=4)))
+            if stored := pieces(tmp_path):
+                rng.choice(stored).unlink(missing_ok=True)
+
+    async with room_for(source, 1.3, prefix_cache=tmp_path, context_length=1200) as model:
+        await together(*[user] * 5)
+        for each in replies[::4]:
+            await assert_cold_run_gives(model, *each)
 
 
 async def test_it_keeps_to_its_size_and_the_longest_unused_go(folder, tmp_path):
