@@ -141,8 +141,8 @@ inline void attend_list(const RowList& list, int value_offset, int value_size, f
       encode_weights(list.scores + row * kListQueries, rows, at, list.query_count, words);
       gather_tile(rows, at, tile);
       in_even_runs<kQueries>(list.query_count, [&](int first, auto count) {
-        mix_tile<count>(tile, words + first,
-                                         partials + first * stride + dimension, stride, row > 0);
+        mix_tile<count>(tile, words + first, partials + first * stride + dimension, stride,
+                        row > 0);
       });
     }
   }
