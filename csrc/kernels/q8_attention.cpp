@@ -128,92 +128,114 @@ void largest_of_runs(const int32_t* values, float* largest) {
   }
 }
 
-// Replaces each page of some queries' scores, which lack their scales, with what add_tile reads.
-// One query alone is a chain of steps that wait for each other, so several go side by side.
+// Some queries' scores, which lack their queries' scales. One query alone is a chain of steps that
+// wait for each other, so several go side by side.
+template <int Queries>
+struct Scores {
+  static constexpr int kParts = Reduction::kVectors;
+  using LaneLargest = int32_t[Queries][kSpanPages * kLanes];
+
+  float* values;
+  SeenPages seen;
+
+  float* at(int q, int page, int v) const {
+    return values + q * kSpanTokens + page * kPageTokens + v * kLanes;
+  }
+
+  void find_largest(const Visible* visible, float* largest) const {
+    bool sees_any[Queries];
+    for (int q = 0; q < Queries; ++q) {
+      sees_any[q] = hide_scores(visible[q], seen.end * kPageTokens, at(q, 0, 0));
+    }
+    Reduction most[Queries];
+    unroll<Queries>([&](int q) { most[q] = Reduction(-kInfinity); });
+    for (int page = seen.first; page < seen.end; ++page) {
+      unroll<Queries * kParts>([&](int i) {
+        const int q = i / kParts;
+        const int v = i % kParts;
+        const F32 pair = maximum(load<F32>(at(q, page, v)), load<F32>(at(q, page, v + kParts)));
+        most[q].parts[v] = maximum(most[q].parts[v], pair);
+      });
+    }
+    unroll<Queries>([&](int q) { largest[q] = sees_any[q] ? most[q].max() : 0; });
+  }
+
+  // Makes each score a weight times its value's scale, and adds the weights up.
+  void weigh(const float* const* queries, const float* shifts, const F32* value_scales,
+             Reduction* sums, LaneLargest& largest) const {
+    constexpr float kLog2E = 1.44269504F;
+    // A smaller weight is zero, since its product with a scale could be subnormal.
+    constexpr float kLeastExponent = -50;
+    float least[Queries];
+    F32 factors[Queries];
+    unroll<Queries>([&](int q) {
+      least[q] = kLeastExponent / queries[q][0];
+      factors[q] = splat(queries[q][0] * kLog2E);
+    });
+    for (int page = 0; page < kSpanPages; ++page) {
+      I32 page_largest[Queries];
+      unroll<Queries>([&](int q) { page_largest[q] = splat(kLeastWeightBits); });
+      if (seen.first <= page && page < seen.end) {
+        unroll<kBlockVectors>([&](int v) {
+          F32 below[Queries];
+          F32 weights[Queries];
+          unroll<Queries>(
+              [&](int q) { weights[q] = below[q] = load<F32>(at(q, page, v)) - shifts[q]; });
+          rough_powers_of_two(weights, factors);
+          const F32 scales = value_scales[page * kBlockVectors + v];
+          unroll<Queries>([&](int q) {
+            const F32 weight = below[q] < least[q] ? F32{} : weights[q];
+            sums[q].parts[v % kParts] += weight;
+            // A slot that the query cannot see may hold any scale.
+            const F32 scaled = below[q] < least[q] ? F32{} : weight * scales;
+            store(at(q, page, v), scaled);
+            page_largest[q] = larger_bits(page_largest[q], scaled);
+          });
+        });
+      }
+      unroll<Queries>([&](int q) { store(largest[q] + page * kLanes, page_largest[q]); });
+    }
+  }
+
+  // Replaces each page of weights with what add_tile reads.
+  void encode(const LaneLargest& lane_largest) const {
+    float scales[Queries][kSpanPages];
+    float inverses[Queries][kSpanPages];
+    unroll<Queries>([&](int q) {
+      largest_of_runs<kLanes>(lane_largest[q], scales[q]);
+      for (int page = 0; page < kSpanPages; ++page) {
+        inverses[q][page] = kLargestWeightCode / scales[q][page];
+        scales[q][page] *= 1 / kLargestWeightCode;
+      }
+    });
+    for (int page = seen.first; page < seen.end; ++page) {
+      unroll<Queries>([&](int q) {
+        unroll<kBlockVectors>([&](int v) {
+          const U32 codes = weight_codes(load<F32>(at(q, page, v)), splat(inverses[q][page]));
+          store_i8(reinterpret_cast<uint8_t*>(at(q, page, 0)) + v * kLanes, as<I32>(codes));
+        });
+        at(q, page, 0)[kBlockSteps] = scales[q][page];
+      });
+    }
+  }
+};
+
 template <int Queries>
 MOE_KERNEL void weigh_scores(const AttentionSpan& span, int first_query, SeenPages seen,
                              const F32* value_scales) {
-  constexpr float kLog2E = 1.44269504F;
-  // A smaller weight is zero, since its product with a scale could be subnormal.
-  constexpr float kLeastExponent = -50;
-  constexpr int kParts = Reduction::kVectors;
-  float* scores = span.scores + first_query * kSpanTokens;
-  const auto at = [&](int q, int page, int v) {
-    return scores + q * kSpanTokens + page * kPageTokens + v * kLanes;
-  };
-
-  bool sees_any[Queries];
-  Reduction most[Queries];
-  for (int q = 0; q < Queries; ++q) {
-    sees_any[q] = hide_scores(span.visible[first_query + q], seen.end * kPageTokens, at(q, 0, 0));
-  }
-  unroll<Queries>([&](int q) { most[q] = Reduction(-kInfinity); });
-  for (int page = seen.first; page < seen.end; ++page) {
-    unroll<Queries * kParts>([&](int i) {
-      const int q = i / kParts;
-      const int v = i % kParts;
-      const F32 pair = maximum(load<F32>(at(q, page, v)), load<F32>(at(q, page, v + kParts)));
-      most[q].parts[v] = maximum(most[q].parts[v], pair);
-    });
-  }
+  const Scores<Queries> scores{span.scores + first_query * kSpanTokens, seen};
   float shifts[Queries];
-  float least[Queries];
-  F32 factors[Queries];
-  unroll<Queries>([&](int q) {
-    const float scale = span.queries[first_query + q][0];
-    shifts[q] = sees_any[q] ? most[q].max() : 0;
-    least[q] = kLeastExponent / scale;
-    factors[q] = splat(scale * kLog2E);
-  });
-
   Reduction sums[Queries];
-  int32_t lane_largest[Queries][kSpanPages * kLanes];
-  for (int page = 0; page < kSpanPages; ++page) {
-    I32 page_largest[Queries];
-    unroll<Queries>([&](int q) { page_largest[q] = splat(kLeastWeightBits); });
-    if (seen.first <= page && page < seen.end) {
-      unroll<kBlockVectors>([&](int v) {
-        F32 below[Queries];
-        F32 weights[Queries];
-        unroll<Queries>(
-            [&](int q) { weights[q] = below[q] = load<F32>(at(q, page, v)) - shifts[q]; });
-        rough_powers_of_two(weights, factors);
-        const F32 scales = value_scales[page * kBlockVectors + v];
-        unroll<Queries>([&](int q) {
-          const F32 weight = below[q] < least[q] ? F32{} : weights[q];
-          sums[q].parts[v % kParts] += weight;
-          // A slot that the query cannot see may hold any scale.
-          const F32 scaled = below[q] < least[q] ? F32{} : weight * scales;
-          store(at(q, page, v), scaled);
-          page_largest[q] = larger_bits(page_largest[q], scaled);
-        });
-      });
-    }
-    unroll<Queries>([&](int q) { store(lane_largest[q] + page * kLanes, page_largest[q]); });
-  }
-
-  float largest[Queries][kSpanPages];
-  float inverses[Queries][kSpanPages];
+  typename Scores<Queries>::LaneLargest lane_largest;
+  scores.find_largest(span.visible + first_query, shifts);
+  scores.weigh(span.queries + first_query, shifts, value_scales, sums, lane_largest);
   unroll<Queries>([&](int q) {
     float* totals =
         span.partials + (first_query + q) * partial_floats(span.head_size) + padded(span.head_size);
     totals[0] = shifts[q] * span.queries[first_query + q][0];
     totals[1] = sums[q].sum();
-    largest_of_runs<kLanes>(lane_largest[q], largest[q]);
-    for (int page = 0; page < kSpanPages; ++page) {
-      inverses[q][page] = kLargestWeightCode / largest[q][page];
-      largest[q][page] *= 1 / kLargestWeightCode;
-    }
   });
-  for (int page = seen.first; page < seen.end; ++page) {
-    unroll<Queries>([&](int q) {
-      unroll<kBlockVectors>([&](int v) {
-        const U32 codes = weight_codes(load<F32>(at(q, page, v)), splat(inverses[q][page]));
-        store_i8(reinterpret_cast<uint8_t*>(at(q, page, 0)) + v * kLanes, as<I32>(codes));
-      });
-      at(q, page, 0)[kBlockSteps] = largest[q][page];
-    });
-  }
+  scores.encode(lane_largest);
 }
 
 // One block of some queries' outputs. The first queries fetch the next span's keys meanwhile.

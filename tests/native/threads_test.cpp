@@ -115,7 +115,8 @@ void test_all_threads_work_on_a_long_session() {
   std::vector<int> sessions(63, 1);
   sessions.push_back(64);
   const std::vector<int> tasks = spans_of_tasks(sessions, 4);
-  SpanSoftmax softmax(kernels::kRowGroup, 1, nullptr);
+  SpanSoftmax softmax(*find_kv_format(*kernels::available()[0], "f32"), kernels::kRowGroup, 1,
+                      nullptr);
   const platform::Memory memory(size_t{1} << 20);
   Arena arena(memory.data());
   softmax.take_scratch(arena, {kernels::kRowGroup, 1, kManyThreads});
