@@ -57,7 +57,8 @@ class Generator:
         self._closed = False
 
     def __del__(self) -> None:
-        self._scheduler.cache.dropped.append(self.slot)
+        if hasattr(self, "_scheduler"):  # Ctrl-C can come before __init__ has set it
+            self._scheduler.cache.dropped.append(self.slot)
 
     # The session's lifetime, and who may use it.
 
