@@ -16,7 +16,7 @@ import pytest
 
 import moe_sdk
 from moe_sdk._native import image as images
-from moe_sdk._native.image import Image
+from moe_sdk._native.image import PART_BYTES, Image
 from moe_sdk._prefix_cache import folder as folders
 from moe_sdk._prefix_cache.folder import Folder
 from tests.support import tiny
@@ -220,6 +220,30 @@ async def test_a_full_disk_keeps_what_was_written(folder, tmp_path, monkeypatch,
     assert "No space left" in caplog.text
     assert not (tmp_path / "moe-sdk-prefixes/partial").exists()
     assert await costs(folder, tmp_path, IDS) == [len(IDS) - 10 * PAGE]
+
+
+def test_pieces_of_any_size_come_back_even_if_direct_writes_are_refused(tmp_path, monkeypatch):
+    sizes = [1, 4092, 4093, 4096, PART_BYTES - 1, PART_BYTES, 2 * PART_BYTES + 64]
+    content, private = random.Random(0).randbytes(sizes[-1]), folders._private
+
+    def fill(_, offset, part):
+        part[:] = content[offset : offset + len(part)]
+
+    def take(offset, part):
+        assert part == content[offset : offset + len(part)]
+
+    def without_direct(path, flags):
+        if flags & getattr(os, "O_DIRECT", 0):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return private(path, flags)
+
+    for opener in (private, without_direct):
+        monkeypatch.setattr(folders, "_private", opener)
+        store = Folder(tmp_path / opener.__name__, 1 << 30)
+        store.write({f"{size}-a": size for size in sizes}, fill)
+        for size in sizes:
+            assert store.holds(f"{size}-a", size)
+            assert store.read(f"{size}-a", size, take)
 
 
 async def test_a_folder_that_is_deleted_in_use_comes_back(folder, tmp_path):
