@@ -26,6 +26,14 @@ def piece_bytes(kind: PieceKind, footprint: Footprint) -> int:
     return footprint.step_page_bytes if kind == "window" else footprint.snapshot_bytes
 
 
+def window_pages_at(length: int, footprint: Footprint) -> range:
+    """The window pages that a checkpoint at that length needs."""
+    if not footprint.window_tokens:
+        return range(0)
+    first = max(length - footprint.window_tokens, 0)
+    return range(first // footprint.page_tokens, -(-length // footprint.page_tokens))
+
+
 @dataclass(frozen=True, slots=True)
 class Piece:
     kind: PieceKind
@@ -62,8 +70,7 @@ class Outline:
         return array("i", (self.length, 0, *marks, *counted, *self.window_pages))
 
     def with_one_checkpoint(self, footprint: Footprint) -> Self:
-        first = (self.length - footprint.window_tokens) // footprint.page_tokens
-        pages = tuple(page for page in self.window_pages if page >= first)
+        pages = tuple(window_pages_at(self.length, footprint))
         return replace(self, snapshots=self.snapshots[-1:], window_pages=pages)
 
     def pieces(self, footprint: Footprint, image_bytes: int = 0) -> list[Piece]:

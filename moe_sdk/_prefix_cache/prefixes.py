@@ -8,7 +8,7 @@ stored under each checkpoint that falls within it, for the prompts that part fro
 import hashlib
 
 from moe_sdk._base.validate import TokenArray
-from moe_sdk._native.image import Image, Outline, Piece, PieceKind, piece_bytes
+from moe_sdk._native.image import Image, Outline, Piece, PieceKind, piece_bytes, window_pages_at
 from moe_sdk._planner.placement import Footprint
 from moe_sdk._prefix_cache.folder import Folder
 
@@ -57,14 +57,9 @@ class Prefixes:
             size_bytes = piece_bytes(kind, footprint)
             return not size_bytes or self.folder.holds(names.of(kind, end), size_bytes)
 
-        def window(length: int) -> range:
-            if not footprint.window_tokens:
-                return range(0)
-            first = max(length - footprint.window_tokens, 0)
-            return range(first // page_tokens, -(-length // page_tokens))
-
         def is_checkpoint(length: int, whole_length: int) -> bool:
-            ends = (min((page + 1) * page_tokens, whole_length) for page in window(length)[::-1])
+            pages = reversed(window_pages_at(length, footprint))
+            ends = (min((page + 1) * page_tokens, whole_length) for page in pages)
             return holds("snapshot", length) and all(holds("window", end) for end in ends)
 
         paged = known - known % page_tokens
@@ -80,11 +75,12 @@ class Prefixes:
         step = footprint.checkpoint_tokens or length
         earlier = {at for at in (mark, *range(step, length, step)) if 0 < at < length}
         checkpoints = [*sorted(at for at in earlier if is_checkpoint(at, length)), length]
+        windows = {page for at in checkpoints for page in window_pages_at(at, footprint)}
         return Outline(
             length=length,
             marks=(mark,),
             snapshots=tuple(checkpoints) if footprint.snapshot_bytes else (),
-            window_pages=tuple(sorted({page for at in checkpoints for page in window(at)})),
+            window_pages=tuple(sorted(windows)),
         )
 
     def read(self, tokens: TokenArray, image: Image) -> bool:
