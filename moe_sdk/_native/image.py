@@ -69,6 +69,17 @@ class Outline:
         counted = (len(self.snapshots), *self.snapshots)
         return array("i", (self.length, 0, *marks, *counted, *self.window_pages))
 
+    def regular_from(self, footprint: Footprint) -> int:
+        """The length from which it has every one of the model's regular checkpoints."""
+        windows = set(self.window_pages)
+
+        def lacks(length: int) -> bool:
+            has_snapshot = not footprint.snapshot_bytes or length in self.snapshots
+            return not (has_snapshot and windows.issuperset(window_pages_at(length, footprint)))
+
+        step = footprint.checkpoint_tokens or self.length + 1
+        return max(filter(lacks, range(step, self.length + 1, step)), default=-1) + 1
+
     def with_one_checkpoint(self, footprint: Footprint) -> Self:
         pages = tuple(window_pages_at(self.length, footprint))
         return replace(self, snapshots=self.snapshots[-1:], window_pages=pages)

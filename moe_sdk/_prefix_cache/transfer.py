@@ -121,6 +121,7 @@ class PrefixCache:
                 if is_whole:
                     self._model.check_open()
                     cache.record(sequence, image.report, tokens)
+                    sequence.regular_from = outline.regular_from(self._model.footprint)
                     cache.keep(cache.create(public=True, source=sequence, length=len(tokens)))
                     # At once, since a closed sequence is the first to be evicted.
                     own = request.slot.sequence

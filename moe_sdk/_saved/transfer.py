@@ -103,6 +103,8 @@ async def restore(model: LoadedModel, path: Path, slot: Slot, *, strict: bool) -
                 whole = await off_loop(lambda check: saved.read_state(image, check))
             if whole and image is not None:
                 cache.record(sequence, image.report, saved.tokens)
+                outline = images.Outline.of(saved.outline)
+                sequence.regular_from = outline.regular_from(model.native.footprint)
                 copy = cache.create(public=True, source=sequence, length=len(sequence.tokens))
                 copy.prompt_length = record.history.accepted_reply.first_position
                 cache.assign(slot, copy)

@@ -75,15 +75,10 @@ class SequenceCache:
             return sequence
 
         def on_event(event: Event) -> None:
-            if not isinstance(event, Evaluated):
-                return
             # A source that was running may have lost the checkpoint meanwhile.
-            if not sequence.is_busy and event.length <= len(sequence.tokens):
+            is_idle = not sequence.is_busy
+            if is_idle and isinstance(event, Evaluated) and event.length <= len(sequence.tokens):
                 self.record(sequence, event, sequence.tokens)
-            # A restored one may never have had it, and must not be asked for it again.
-            every = source.checkpoint_tokens
-            if event.length < length and every and not length % every:
-                source.regular_from = max(source.regular_from, length + 1)
 
         self.model.share(sequence.handle, source.handle, length, on_event)
         source.shared_length = max(source.shared_length, length)

@@ -328,7 +328,7 @@ async def test_without_room_for_every_checkpoint_the_last_is_restored(
     monkeypatch.setattr(images, "for_writing", give_at_second_try)
     whole, shorter = await costs(source, tmp_path, long, [*long[:2100], 299])
     assert whole <= PAGE
-    assert shorter <= 2100 % 2048 + 1 + 512  # a chunk runs before the disk is asked again
+    assert shorter <= 2100 % 2048 + 1
 
 
 KILLED = """
