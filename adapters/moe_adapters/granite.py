@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from moe_adapters._chatml import JSON_CALLS
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import mixture
 from moe_adapters._source import Source
 from moe_adapters.llama import llama_rope
+from moe_adapters.markups import JSON_CALLS
 from moe_sdk import ir
 
 _CALLS = (ir.JsonCalls(start="<|tool_call|>", other_starts=("<tool_call>",)), JSON_CALLS)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Literal
 
-from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward
 from moe_adapters._rope import read_rope
+from moe_adapters.markups import CHATML
 from moe_sdk import ir
 
 # A GGUF has room for one end token, while these models end turns in several ways.

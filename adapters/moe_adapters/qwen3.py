@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward, mixture, with_routing
 from moe_adapters._rope import read_rope
 from moe_adapters._source import Source, listed
+from moe_adapters.markups import CHATML
 from moe_sdk import ir
 
 

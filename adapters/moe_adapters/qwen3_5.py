@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Literal
 
-from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder, plain_layer
 from moe_adapters._experts import feed_forward, mixture
 from moe_adapters._rope import read_rope
 from moe_adapters._source import Source, listed
+from moe_adapters.markups import CHATML
 from moe_sdk import ir
 
 # The vision tower, and the head that drafts tokens.

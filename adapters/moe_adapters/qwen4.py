@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Literal
 
 from moe_adapters import qwen3_5
-from moe_adapters._chatml import CHATML
 from moe_adapters._decoder import Decoder
 from moe_adapters._source import Source, listed, rows_of
+from moe_adapters.markups import CHATML
 from moe_sdk import ir
 
 _ATTENTION_TYPES = ("full_attention", "indexed_attention", "qwen_sparse_attention")
