@@ -251,7 +251,7 @@ async def make_guide(
             elif start is not None:
                 calls = StrictCalls(markup, Reader.of(assets, opening), wanted, start)
             if answer is not None:
-                gap_left = None if opening is Opening.OPEN else b""
+                gap_left = None if opening is Opening.OPEN else markup.lead
                 crossroads = Crossroads(assets, markup, answer.mask(), gap_left)
         guide = Guide(assets, matcher, cap, constraints.banned, crossroads, calls)
         for first in range(0, len(tokens), _TOKENS_AT_ONCE):

@@ -21,7 +21,7 @@ from moe_sdk._text.template import ChatTemplate, TemplateSource
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk._text.tokenizer_spec import checked_spec, tokens_around, with_listed_tokens
 from moe_sdk._types.sampling import DEFAULT_SAMPLING, Sampling
-from moe_sdk.ir import ModelIR
+from moe_sdk.ir import ChatFormat, ModelIR
 
 _log = logging.getLogger(__name__)
 
@@ -115,6 +115,7 @@ class _Found:
     """What a folder or a GGUF says about text, in one form and not yet checked."""
 
     place: Path
+    chat: ChatFormat
     tokenizer: Tokenizer | None
     templates: dict[str, TemplateSource]
     """By name, such as "default" and "tool_use"."""
@@ -147,8 +148,15 @@ def _listed(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def _tokenizer(file: Path, spec: dict[str, Any], model: ModelIR) -> Tokenizer:
-    chat, spec = model.chat, checked_spec(file, spec)
+def _variant(chat: ChatFormat, templates: Mapping[str, TemplateSource]) -> ChatFormat:
+    for text, variant in chat.variants:
+        if any(text in template.text for template in templates.values()):
+            return _variant(variant, templates)
+    return chat
+
+
+def _tokenizer(file: Path, spec: dict[str, Any], model: ModelIR, chat: ChatFormat) -> Tokenizer:
+    spec = checked_spec(file, spec)
     return Tokenizer(file, spec, model.vocabulary_size, chat.control_tokens, tags_of(chat))
 
 
@@ -190,13 +198,14 @@ def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
         if key.endswith("_token")
     }
     named_tokens = {key: value for key, value in spellings.items() if isinstance(value, str)}
+    templates = _folder_templates(folder, settings)
+    chat = _variant(model.chat, templates)
     if spec is not None:
-        tokenizer = _tokenizer(file, with_listed_tokens(file, spec, settings), model)
+        tokenizer = _tokenizer(file, with_listed_tokens(file, spec, settings), model, chat)
         start_ids, end_ids = tokens_around(file, spec)
         for ids, key in ((start_ids, "bos_token"), (end_ids, "eos_token")):
             if not ids and settings.get(f"add_{key}") and key in named_tokens:
                 ids.append(tokenizer._id_of(named_tokens[key]))
-    templates = _folder_templates(folder, settings)
 
     generation_file = folder.path / "generation_config.json"
     generation = _optional(folder, generation_file.name)
@@ -208,6 +217,7 @@ def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
     sources = (generation, checkpoint.settings, inner if isinstance(inner, dict) else {})
     return _Found(
         place=folder.path,
+        chat=chat,
         tokenizer=tokenizer,
         templates=templates,
         named_tokens=named_tokens,
@@ -221,26 +231,29 @@ def _from_folder(checkpoint: Checkpoint, model: ModelIR) -> _Found:
 
 def _from_gguf(checkpoint: Checkpoint, model: ModelIR) -> _Found:
     file, metadata = checkpoint.config_file, checkpoint.settings
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = {
+        name: TemplateSource(file, metadata[key])
+        for name, key in keys.items()
+        if isinstance(metadata.get(key), str)
+    }
+    chat = _variant(model.chat, templates)
     check_gguf_tokens(file, metadata)
-    spec = tokenizer_spec(file, metadata, model.chat.gguf_pre_tokenizer)
-    tokenizer = None if spec is None else _tokenizer(file, spec, model)
+    spec = tokenizer_spec(file, metadata, chat.gguf_pre_tokenizer)
+    tokenizer = None if spec is None else _tokenizer(file, spec, model, chat)
     tokens = metadata["tokenizer.ggml.tokens"] if spec else []
     named = {name: metadata.get(f"tokenizer.ggml.{key}_token_id") for name, key in _GGUF_TOKENS}
     ends = ("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")
     stop_ids = [token for end in ends for token in _listed(metadata.get(f"tokenizer.ggml.{end}"))]
     # A GGUF often names one end token, where the folder that it was made from has several.
     stop_ids += map(tokenizer._markup_ids.get, _ENDS_OF_TURNS) if tokenizer else ()
-    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     values = {name: metadata.get(f"general.sampling.{key}") for name, key in _GGUF_SAMPLING.items()}
     _warn_of_unused(file, metadata, _UNUSED_IN_GGUF)
     return _Found(
         place=file,
+        chat=chat,
         tokenizer=tokenizer,
-        templates={
-            name: TemplateSource(file, metadata[key])
-            for name, key in keys.items()
-            if isinstance(metadata.get(key), str)
-        },
+        templates=templates,
         named_tokens={
             f"{name}_token": tokens[token]
             for name, token in named.items()
@@ -269,13 +282,13 @@ def read_assets(checkpoint: Checkpoint, model: ModelIR) -> TextAssets:
     found = (_from_gguf if checkpoint.format == "gguf" else _from_folder)(checkpoint, model)
     tokenizer, template, markup = found.tokenizer, None, None
     if tokenizer is not None:
-        spellings = [*model.chat.stop_tokens, found.named_tokens.get("eos_token")]
+        spellings = [*found.chat.stop_tokens, found.named_tokens.get("eos_token")]
         found.stop_ids += [tokenizer._id_of(spelling) for spelling in spellings if spelling]
         plain = found.templates.get("default", found.templates.get("tool_use"))
         for_tools = found.templates.get("tool_use", plain)
-        if plain is not None or model.chat.renderer is not None:
-            markup = choose_markup(model.chat, tokenizer, for_tools.text if for_tools else None)
-            template = ChatTemplate(plain, for_tools, model.chat, markup, found.named_tokens)
+        if plain is not None or found.chat.renderer is not None:
+            markup = choose_markup(found.chat, tokenizer, for_tools.text if for_tools else None)
+            template = ChatTemplate(plain, for_tools, found.chat, markup, found.named_tokens)
     pooling: Pooling | MoeError
     try:
         pooling = read_pooling(checkpoint)

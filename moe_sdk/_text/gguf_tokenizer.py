@@ -5,13 +5,13 @@ a model worse, so an unknown name is refused.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_sdk._base import limits
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._text.tokenizer import SPACE_MARK
+from moe_sdk.ir import PreTokenizer
 
 
 def byte_level(*, split_words: bool) -> dict[str, Any]:
@@ -23,22 +23,13 @@ def byte_level(*, split_words: bool) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True, slots=True)
-class PreTokenizer:
-    patterns: tuple[str, ...] = ()
-    """Each pattern splits the pieces that the one before it has left."""
-    gpt2_words: bool = False
-    """Whether GPT-2's own pattern follows `patterns`."""
-    composes: bool = False
-    """Whether text is first normalised to NFC."""
-    whole_words_skip_merges: bool = False
-
-    def steps(self) -> list[dict[str, Any]]:
-        splits = [
-            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
-            for each in self.patterns
-        ]
-        return [*splits, byte_level(split_words=self.gpt2_words)]
+def splitting(rules: PreTokenizer) -> dict[str, Any]:
+    splits = [
+        {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
+        for each in rules.patterns
+    ]
+    last = byte_level(split_words=rules.gpt2_words)
+    return {"type": "Sequence", "pretokenizers": [*splits, last]}
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -52,10 +43,19 @@ def _words(letters: str, digits: str) -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}|{signs}|{_SPACES}"
 
 
-_CASED_WORDS = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
+def _cased_words(digits: str, *, suffix: str = "", unless: str = "", tail: str = r"\r\n/") -> str:
+    """Words that end where a capital follows a small letter. `unless` rules letters out."""
+    upper, lower = (f"(?:(?!{unless}){each})" if unless else each for each in (_UPPER, _LOWER))
+    return (
+        rf"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
+        rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{tail}]*|{_SPACES}"
+    )
+
+
+_TRIPLES, _HAN = r"\p{N}{1,3}", r"\p{Han}"
+_CL100K = _words(r"\p{L}", _TRIPLES)
+_O200K = _cased_words(_TRIPLES, suffix=f"{_CONTRACTION}?")
+_KIMI = f"{_HAN}+|" + _cased_words(_TRIPLES, suffix=f"{_CONTRACTION}?", unless=_HAN, tail=r"\r\n")
 # The original pattern spells out every letter that has case, except these.
 _UNLISTED_LETTERS = (
     "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\uab6f"
@@ -78,22 +78,34 @@ _DIGIT_TRIPLES_AND_CJK = (
 
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(gpt2_words=True),
-    **dict.fromkeys(("olmo", "mpt"), PreTokenizer(gpt2_words=True, composes=True)),
-    **dict.fromkeys(("refact", "smollm", "starcoder"), PreTokenizer((r"\p{N}",), gpt2_words=True)),
-    "llama-bpe": PreTokenizer((_words(r"\p{L}", r"\p{N}{1,3}"),), whole_words_skip_merges=True),
-    "qwen2": PreTokenizer((_words(r"\p{L}", r"\p{N}"),), composes=True),
-    "qwen35": PreTokenizer((_words(r"\p{L}\p{M}", r"\p{N}"),)),
-    "gpt-4o": PreTokenizer((_CASED_WORDS,), whole_words_skip_merges=True),
-    "deepseek-llm": PreTokenizer(_CASED_LETTERS_AND_CJK),
-    **dict.fromkeys(("deepseek-v3", "joyai-llm"), PreTokenizer(_DIGIT_TRIPLES_AND_CJK)),
+    "olmo": PreTokenizer(gpt2_words=True, composes=True),
+    "refact": PreTokenizer(patterns=(r"\p{N}",), gpt2_words=True),
+    "dbrx": PreTokenizer(patterns=(_CL100K,)),
+    "llama-bpe": PreTokenizer(patterns=(_CL100K,), whole_words_skip_merges=True),
+    "glm4": PreTokenizer(patterns=(_CL100K,), whole_words_skip_merges=True),
+    "qwen2": PreTokenizer(patterns=(_words(r"\p{L}", r"\p{N}"),), composes=True),
+    "qwen35": PreTokenizer(patterns=(_words(r"\p{L}\p{M}", r"\p{N}"),)),
+    "gpt-4o": PreTokenizer(patterns=(_O200K,), whole_words_skip_merges=True),
+    "minimax-m2": PreTokenizer(patterns=(_O200K,), composes=True),
+    "tekken": PreTokenizer(patterns=(_cased_words(r"\p{N}"),), whole_words_skip_merges=True),
+    "kimi-k2": PreTokenizer(patterns=(_KIMI,), whole_words_skip_merges=True),
+    "deepseek-llm": PreTokenizer(patterns=_CASED_LETTERS_AND_CJK),
+    "deepseek-v3": PreTokenizer(patterns=_DIGIT_TRIPLES_AND_CJK),
 }
 # Other names that the converter gives to the same rules.
 _ALIASES = {
     "gpt-2": ("phi-2", "gigachat", "a.x-4.0", "mellum"),
-    "llama-bpe": ("llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"),
+    "olmo": ("mpt",),
+    "refact": ("smollm", "starcoder"),
+    "llama-bpe": ("llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"),
+    "glm4": ("glm5",),
     "qwen2": ("deepseek-r1-qwen", "kormo"),
     "gpt-4o": ("llama4",),
+    # llama.cpp cuts these as Llama 3 does, but the vocabulary is Tekken, and was trained as such.
+    "tekken": ("pixtral",),
+    "deepseek-v3": ("joyai-llm",),
 }
+_WITH_BOS = ("llama-bpe", *_ALIASES["llama-bpe"], "tekken", *_ALIASES["tekken"])
 PRE_TOKENIZERS |= {alias: PRE_TOKENIZERS[name] for name in _ALIASES for alias in _ALIASES[name]}
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
@@ -131,15 +143,15 @@ class _Vocabulary:
 
 
 def _byte_pairs(file: Path, vocabulary: _Vocabulary, pre: object) -> dict[str, Any]:
-    if not isinstance(pre, str) or pre not in PRE_TOKENIZERS:
+    rules = PRE_TOKENIZERS.get(pre) if isinstance(pre, str) else pre
+    if not isinstance(rules, PreTokenizer):
         raise UnsupportedModelError(
             f"{file}: the pre-tokenizer {pre!r:.80} is not supported; the known ones are "
-            f"{', '.join(PRE_TOKENIZERS)}"
+            f"{', '.join(PRE_TOKENIZERS)}, and an adapter can state another"
         )
-    rules = PRE_TOKENIZERS[pre]
     return {
         "normalizer": {"type": "NFC"} if rules.composes else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": rules.steps()},
+        "pre_tokenizer": splitting(rules),
         "decoder": byte_level(split_words=True),
         "model": {
             "merges": vocabulary.list_of("merges", str),
@@ -148,16 +160,19 @@ def _byte_pairs(file: Path, vocabulary: _Vocabulary, pre: object) -> dict[str, A
     }
 
 
-def _sentence_pieces(vocabulary: _Vocabulary, *, prefix_space: bool) -> dict[str, Any]:
+def _merges_by_score(vocabulary: _Vocabulary) -> list[list[str]]:
     """SentencePiece joins whichever neighbours make the best piece, so every cut is a merge."""
     scores = vocabulary.list_of("scores", float, len(vocabulary.tokens))
-    merges = [
+    return [
         [token[:cut], token[cut:]]
         for token in sorted(vocabulary.ids, key=lambda token: -scores[vocabulary.ids[token]])
         if vocabulary.kinds[vocabulary.ids[token]] == _NORMAL
         for cut in range(1, len(token))
         if token[:cut] in vocabulary.ids and token[cut:] in vocabulary.ids
     ]
+
+
+def _sentence_pieces(merges: list[Any], *, prefix_space: bool) -> dict[str, Any]:
     normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
     decoders: list[dict[str, Any]] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
     if prefix_space:
@@ -180,26 +195,28 @@ def check_gguf_tokens(file: Path, metadata: Mapping[str, Any]) -> None:
 
 
 def adds_bos(metadata: Mapping[str, Any]) -> bool:
-    """Older files do not say. These two kinds of tokenizer then do."""
+    """Older files do not say. These kinds of tokenizer then do."""
     pre, kind = metadata.get("tokenizer.ggml.pre"), metadata.get("tokenizer.ggml.model")
-    default = kind == "llama" or pre in ("llama-bpe", *_ALIASES["llama-bpe"])
+    default = kind in ("llama", "gemma4") or pre in _WITH_BOS
     return bool(metadata.get("tokenizer.ggml.add_bos_token", default))
 
 
 def tokenizer_spec(
-    file: Path, metadata: Mapping[str, Any], pre_tokenizer: str | None
+    file: Path, metadata: Mapping[str, Any], pre_tokenizer: str | PreTokenizer | None
 ) -> dict[str, Any] | None:
     kind = metadata.get("tokenizer.ggml.model", "none")
     if kind in ("none", "no_vocab"):
         return None
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise UnsupportedModelError(f"{file}: the tokenizer model {kind!r:.80} is not supported")
     vocabulary = _Vocabulary(file, metadata)
     if kind == "gpt2":
         spec = _byte_pairs(file, vocabulary, pre_tokenizer or metadata.get("tokenizer.ggml.pre"))
     else:
-        prefix_space = bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
-        spec = _sentence_pieces(vocabulary, prefix_space=prefix_space)
+        is_scored = kind == "llama"
+        merges = _merges_by_score(vocabulary) if is_scored else vocabulary.list_of("merges", str)
+        prefix_space = bool(metadata.get("tokenizer.ggml.add_space_prefix", is_scored))
+        spec = _sentence_pieces(merges, prefix_space=prefix_space)
     spec["model"] |= {"type": "BPE", "vocab": vocabulary.ids}
     absent = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor"))
     return {"version": "1.0", "added_tokens": vocabulary.added_tokens()} | absent | spec

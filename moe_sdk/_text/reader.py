@@ -40,7 +40,7 @@ class Reader:
 
     @property
     def is_reasoning(self) -> bool:
-        return self.parser is not None and self.parser.is_reasoning
+        return self.parser is not None and self.parser.is_reasoning and not self.parser.is_in_label
 
     def copy(self) -> Self:
         return replace(self, parser=copy.copy(self.parser))

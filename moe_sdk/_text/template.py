@@ -56,6 +56,7 @@ class ChatTemplate:
         is_rendered = chat.renderer is not None and not (plain and plain.text)
         self.sources = (None, None) if is_rendered else (plain, for_tools)
         self._renderer = chat.renderer
+        self._prepare = chat.prepare
         self._efforts = chat.efforts
         self._markup = markup
         self._tokenizer = markup.tokenizer
@@ -85,7 +86,7 @@ class ChatTemplate:
         source = self.sources[bool(settings.tools)]
         wording = source.text if source else ""
         prepared = [self._prepared(message, wording) for message in messages]
-        if "tool_call_id" not in wording:
+        if self._prepare is not None or "tool_call_id" not in wording:
             prepared = with_results_in_order(prepared)
         tools = [self._shielded(tool.schema()) for tool in settings.tools]
         prepared, tools = self._markup.adapt(prepared, tools)
@@ -135,9 +136,10 @@ class ChatTemplate:
                 return cast(Renderer, self._renderer)(
                     messages=messages, tools=tools, thinking=thinking, effort=effort
                 )
+            prepare = self._prepare
             variables = {
                 **self._named_tokens,
-                "messages": messages,
+                "messages": list(prepare(messages, tools, source.text)) if prepare else messages,
                 "add_generation_prompt": True,
                 "tools": tools or None,
                 "documents": None,

@@ -124,6 +124,7 @@ class Tokenizer(Sealed):
         self._control_pattern = _any_of(control_ids)
         self._marker_pattern = _any_of(marker_ids.keys() - control_ids.keys())
         self._markup_pattern = _any_of(self._markup_ids)
+        self._almost_controls = tuple(each[:-1] for each in control_ids if each[2:])
         self._shield = f"\ue002{key}\ue003"
 
         renamed = [
@@ -224,7 +225,9 @@ class Tokenizer(Sealed):
     def _shielded(self, text: str, *, markers: bool = True) -> str:
         """Breaks up control strings, so that `_encode_markup` takes them for plain text."""
         pattern = self._markup_pattern if markers else self._control_pattern
-        return pattern.sub(lambda hit: self._shield.join(hit[0]), text)
+        # What follows could complete one: MiniMax's end token begins as its start token ends.
+        end = self._shield * text.endswith(self._almost_controls)
+        return pattern.sub(lambda hit: self._shield.join(hit[0]), text) + end
 
     def _encode_markup(self, text: str) -> TokenArray:
         aliased = self._aliased(self._markup_pattern, text)

@@ -1,7 +1,15 @@
 """The contract between the SDK and the adapters that describe model families to it."""
 
 from moe_sdk.ir._adapter import Adapter, Config, HeadAdapter
-from moe_sdk.ir._chat import ChatFormat, JsonCalls, Renderer, TaggedCalls, Thinking
+from moe_sdk.ir._chat import (
+    ChatFormat,
+    JsonCalls,
+    NamedCalls,
+    PreTokenizer,
+    Renderer,
+    TaggedCalls,
+    Thinking,
+)
 from moe_sdk.ir._feed_forwards import Activation, FeedForward, Mixture
 from moe_sdk.ir._mixers import (
     Attention,
@@ -43,8 +51,10 @@ __all__ = [
     "Mixture",
     "ModelIR",
     "MtpHead",
+    "NamedCalls",
     "NgramEmbedding",
     "Norm",
+    "PreTokenizer",
     "Renderer",
     "Rope",
     "SinkhornStreams",

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import moe_sdk
 from moe_sdk._checkpoints.files import read_object
-from moe_sdk._text.gguf_tokenizer import PRE_TOKENIZERS, tokenizer_spec
+from moe_sdk._text.gguf_tokenizer import PRE_TOKENIZERS, splitting, tokenizer_spec
 from moe_sdk._text.reader import VisibleText
 from moe_sdk._text.tokenizer import Tokenizer
 from tests.support import reference, tiny
@@ -160,7 +160,7 @@ def test_an_unknown_pre_tokenizer_is_refused_and_not_guessed(tmp_path):
     ],
 )
 def test_a_pre_tokenizer_cuts_words_where_its_model_does(name, pieces):
-    spec = {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name].steps()}
+    spec = splitting(PRE_TOKENIZERS[name])
     model = {"type": "BPE", "vocab": {}, "merges": []}
     library = tokenizers.Tokenizer.from_str(json.dumps({"pre_tokenizer": spec, "model": model}))
     text = "".join(pieces)

@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 import moe_sdk
-from moe_sdk._text.gguf_tokenizer import PRE_TOKENIZERS, byte_level
+from moe_sdk._text.gguf_tokenizer import PRE_TOKENIZERS, byte_level, splitting
 from moe_sdk._text.tokenizer import Tokenizer
 from tests.support import tiny
 
@@ -65,7 +65,7 @@ async def check_against_the_library(spec):
 
 @pytest.mark.parametrize("rules", sorted(set(PRE_TOKENIZERS.values()), key=repr))
 async def test_words_are_cut_where_the_library_cuts_them(rules):
-    steps = {"type": "Sequence", "pretokenizers": rules.steps()}
+    steps = splitting(rules)
     cutter = tokenizers.Tokenizer.from_str(json.dumps(spec_of(BYTES, pre_tokenizer=steps)))
     words = [word for text in TEXTS for word, _ in cutter.pre_tokenizer.pre_tokenize_str(text)]
     # Each word is one token, so a cut anywhere else gives other ids.

@@ -5,6 +5,7 @@ A call is valid only if its arguments have the types that its tool's schema name
 allows a well-formed call in every spelling that the parser reads.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +13,7 @@ from typing import Protocol
 from moe_sdk._base.json_values import Json
 from moe_sdk._text.markup.lark import Lark
 from moe_sdk._text.markup.protocol import Call, Wanted
+from moe_sdk._text.markup.spellings import escaped
 from moe_sdk._text.partial_json import Closed
 from moe_sdk._text.schemas import Fitter, Schemas
 from moe_sdk._text.tools import Tool
@@ -34,8 +36,13 @@ class CallForm(Protocol):
 
     starts: tuple[str, ...]
     end: str
+    tags: tuple[str, ...]
+    """All of its markup, with the usual start tag first."""
     heads: tuple[str, ...]
-    """The ways in which a call can begin after its start tag, with whitespace removed."""
+    """The ways in which a call can begin after its start tag, with whitespace removed. There are
+    none if it begins with its tool's name."""
+    name_end: str
+    """A regular expression for what shows that a tool's name is whole."""
     needs_end_if_untagged: bool
     """Whether only its end tag tells a call without a start tag from an answer."""
     takes_one_call: bool
@@ -64,6 +71,20 @@ class CallForm(Protocol):
         """The text of these calls, for a template that leaves calls out."""
 
     def grammar(self, lark: Lark, wanted: Wanted) -> str: ...
+
+
+def compact(text: str) -> str:
+    return "".join(text.split())
+
+
+def spaced(tag: str) -> str:
+    """A grammar's regular expression for a tag whose newlines are optional whitespace."""
+    return GAP.join(map(escaped, tag.split("\n")))
+
+
+def spaced_pattern(tag: str) -> str:
+    """The same for `re`."""
+    return r"\s*+".join(map(re.escape, tag.split("\n")))
 
 
 def fitter_for(tool: Tool | None) -> Fitter:

@@ -45,6 +45,7 @@ class _Kind(enum.Enum):
 
 @dataclass(slots=True)
 class HarmonyParser:
+    is_in_label = False
     _kind: _Kind = _Kind.HEADER
     _buffer: str = ""
     _recipient: str = ""
@@ -160,6 +161,7 @@ class HarmonyMarkup:
     call_token: int | None = None
     reasoning_start: int | None = None
     gap: bytes | None = None
+    lead = b""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer

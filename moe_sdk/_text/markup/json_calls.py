@@ -30,10 +30,12 @@ def _call(item: object, raw: str, tools: Mapping[str, Tool]) -> Call:
 
 class JsonForm:
     heads: tuple[str, ...] = ('{"', '[{"', "{'", "[{'")
+    name_end = '"'
 
     def __init__(self, calls: JsonCalls) -> None:
         self.starts: tuple[str, ...] = (calls.start, *calls.other_starts)
         self.end = calls.end or ""
+        self.tags: tuple[str, ...] = (calls.start, self.end)
         self.takes_one_call = self._is_bare = calls.bare
         self.needs_end_if_untagged = not calls.bare
         end = f"|{re.escape(self.end)}" if self.end else ""

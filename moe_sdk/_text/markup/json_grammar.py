@@ -16,7 +16,7 @@ import orjson
 from moe_sdk._base.json_values import Json, whole
 from moe_sdk._text.markup import spellings
 from moe_sdk._text.markup.lark import MOST_TRACKED, AnyOrder, Lark, either
-from moe_sdk._text.markup.spellings import Strings, any_of
+from moe_sdk._text.markup.spellings import RawStrings, Strings, any_of, escaped
 from moe_sdk._text.schemas import Schemas, items_of, mapped, properties_of, required_of, without
 
 _log = logging.getLogger(__name__)
@@ -48,6 +48,10 @@ _IN_REGEX = re.compile(r"\\.|[/\n\r]", re.DOTALL)
 _RESPELLED = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", r"\Z": r"\z"}
 # In JSON schemas and most programs, these two classes mean ASCII digits and not all of Unicode's.
 _RESPELLED |= {r"\d": "[0-9]", r"\D": "[^0-9]"}
+
+_BARE_KEY = r"[^\s:,{}\[\]\x22<]+"
+# A raw string is one terminal, which takes memory for each character that it counts.
+_MOST_COUNTED = 512
 
 
 class Dialect(enum.Enum):
@@ -113,15 +117,19 @@ def _is_sound(schema: Json, key: str, kind: type | tuple[type, ...]) -> bool:
 class JsonGrammar:
     """The rules for one schema. Its methods raise ValueError for a schema that cannot be met."""
 
-    def __init__(self, lark: Lark, root: Json, dialect: Dialect) -> None:
+    def __init__(self, lark: Lark, root: Json, dialect: Dialect, quote: str | None = None) -> None:
+        """With `quote`, keys may be bare, and strings stand unescaped between two of it."""
         self._lark = lark
         self._dialect = dialect
         self._is_answer = dialect is Dialect.ANSWER
         self.schemas = Schemas(mapped(root, _for_answer if self._is_answer else _for_call))
         self._rules: dict[bytes, str] = {}
         self._strings = [Strings(has_raw_controls=not self._is_answer)]
-        if dialect is Dialect.PYTHON:
-            self._strings = [Strings(quote, True, True) for quote in "\"'"]
+        self._quote = quote and escaped(quote)
+        if self._quote:
+            self._strings = [RawStrings(self._quote)]
+        elif dialect is Dialect.PYTHON:
+            self._strings = [Strings(each, True, True) for each in "\"'"]
         self._check_references()
 
     def _check_references(self) -> None:
@@ -201,8 +209,18 @@ class JsonGrammar:
         self._lark.note_pattern(rule, str(schema.get("pattern")))
         return rule
 
+    def _without_library(self, option: Json) -> Json:
+        """Leaves out what only llguidance's compiler enforces, since that writes JSON's strings."""
+        keys = [*_RARE, "format"]
+        keys += ["enum"] * (option["type"] in ("array", "object"))
+        keys += ["additionalProperties"] * ("patternProperties" in option)
+        keys += ["pattern"] * (self._strings[0].matching(option.get("pattern", "")) is None)
+        keys += (key for key in ("minLength", "maxLength") if option.get(key, 0) > _MOST_COUNTED)
+        return without(option, *keys)
+
     def option(self, option: Json) -> str:
         """The expression for one of a schema's alternatives."""
+        option = self._without_library(option) if self._quote else option
         kind = option["type"]
         is_rare = any(key in option for key in _RARE)
         if kind in ("array", "object"):
@@ -221,23 +239,34 @@ class JsonGrammar:
         words = [*map(json.dumps, values), *map(repr, values * (self._dialect is Dialect.PYTHON))]
         return f"/{any_of(words)}/"
 
-    def names(self, names: list[str]) -> str:
-        """A terminal for these strings."""
-        spelled = (each.exactly(name) for name in names for each in self._strings)
+    def _exactly(self, texts: list[str], strings: list[Strings]) -> str:
+        spelled = (each.exactly(text) for text in texts for each in strings)
         return self._lark.terminal(f"/{any_of(spelled)}/")
 
-    def _string_terminal(self, option: Json) -> str | None:
+    def names(self, names: list[str]) -> str:
+        """A terminal for these keys."""
+        quoted = self._exactly(names, self._strings)
+        bare = [name for name in names if re.fullmatch(f"{_BARE_KEY}(?: {_BARE_KEY})*", name)]
+        if not (self._quote and bare):
+            return quoted
+        return self._lark.terminal(f"{quoted} | {self._exactly(bare, [RawStrings('')])}")
+
+    def _string_terminal(self, option: Json, *, is_bare: bool = False) -> str | None:
         least, most = option.get("minLength", 0), option.get("maxLength")
         if "format" in option or (most is not None and least > most):
             return None
-        parts = [self.names(option["enum"])] if "enum" in option else []
+        strings: list[Strings] = [RawStrings("")] if is_bare else self._strings
+        parts = [self._exactly(option["enum"], strings)] if "enum" in option else []
         if "pattern" in option:
-            found = [each.matching(option["pattern"]) for each in self._strings]
+            found = [each.matching(option["pattern"]) for each in strings]
             if None in found:
                 return None
             parts.append(f"/{any_of(map(str, found))}/")
         if least or most is not None or not parts:
-            parts.append(f"/{any_of(each.of_length(least, most) for each in self._strings)}/")
+            parts.append(f"/{any_of(each.of_length(least, most) for each in strings)}/")
+        if quote := self._quote:
+            self._lark.counted += max(least, most or 0)
+            parts.append(f"/{_BARE_KEY}/" if is_bare else f"~/{quote}(?s:.*){quote}(?s:.+)/")
         terminal = self._lark.terminal(" & ".join(parts))
         self._lark.note_pattern(terminal, option.get("pattern", ""))
         return terminal
@@ -251,6 +280,7 @@ class JsonGrammar:
             run = run if self._strings[0].matching(pattern) else None
         if (
             run is None
+            or self._quote
             or option.keys() & {"enum", "format"}
             or (run[2] is not None and run[1] > run[2])
         ):
@@ -311,7 +341,9 @@ class JsonGrammar:
     def _other_key(self, option: Json, taken: list[str]) -> str | None:
         allowed = self.schemas.alternatives(option.get("propertyNames", True))
         strings = [each for each in allowed if each["type"] == "string"]
+        strings = list(map(self._without_library, strings)) if self._quote else strings
         terminals = [self._string_terminal(each) for each in strings]
+        terminals += (self._string_terminal(each, is_bare=True) for each in strings if self._quote)
         if None in terminals:
             return either(map(self._string, strings))
         keys = either(map(str, terminals)) + (f" & ~{self.names(taken)}" if taken else "")

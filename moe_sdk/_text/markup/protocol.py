@@ -70,6 +70,10 @@ class Parser(Protocol):
     def is_reasoning(self) -> bool: ...
 
     @property
+    def is_in_label(self) -> bool:
+        """Whether reasoning has been opened, and the rest of its markup is still to come."""
+
+    @property
     def is_in_call(self) -> bool: ...
 
     def keeps_controls(self, wanted: Wanted) -> bool:
@@ -108,6 +112,8 @@ class Markup(Protocol):
     reasoning_start: int | None
     gap: bytes | None
     """What stands between the reasoning and an answer or a call. None if a header tells which."""
+    lead: bytes
+    """What begins a reply whose prompt has not opened its reasoning."""
     reopening: int | None
     """The token that would begin reasoning again after `closing`."""
 

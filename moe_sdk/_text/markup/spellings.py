@@ -82,6 +82,11 @@ def _surrogate_pairs(low: int, high: int) -> Iterator[str]:
         yield rf"\\u{lead}\\u{_numerals(0xDC00 + first, 0xDC00 + last, 4)}"
 
 
+def _classes(ranges: Ranges) -> list[str]:
+    """A class of these characters, if there are any."""
+    return ["[" + "".join(f"\\x{{{a:x}}}-\\x{{{b:x}}}" for a, b in ranges) + "]"] * bool(ranges)
+
+
 def _only(character: str) -> Ranges:
     return ((ord(character), ord(character)),)
 
@@ -114,10 +119,7 @@ class Strings:
         quote, backslash = ord(self.quote), ord("\\")
         first = 0 if self.has_raw_controls else ord(" ")
         raw = (first, quote - 1), (quote + 1, backslash - 1), (backslash + 1, 0xD7FF)
-        plain = _within(ranges, (*raw, (0xE000, sys.maxunicode)))
-        options = ["[" + "".join(f"\\x{{{a:x}}}-\\x{{{b:x}}}" for a, b in plain) + "]"] * bool(
-            plain
-        )
+        options = _classes(_within(ranges, (*raw, (0xE000, sys.maxunicode))))
         short = _SHORT_ESCAPES | ({"'": "'"} if self.has_python_escapes else {})
         for character, letter in short.items():
             options += [rf"\\{escaped(letter)}"] * bool(_within(ranges, _only(character)))
@@ -163,6 +165,13 @@ class Strings:
             return None
         before, after = ("" if each else self._character(_ANY) + "*" for each in (is_start, is_end))
         return self._quoted(before + "".join(spelled) + after)
+
+
+class RawStrings(Strings):
+    """Strings without escapes. `quote` is a regular expression, which they may still hold."""
+
+    def _character(self, ranges: Ranges) -> str:
+        return any_of(_classes(_within(ranges, ((0, 0xD7FF), (0xE000, sys.maxunicode)))))
 
 
 def _scaled(digit: int, exponent: int) -> float:

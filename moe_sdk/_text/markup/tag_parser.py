@@ -12,7 +12,7 @@ import enum
 import re
 from dataclasses import dataclass, field, replace
 
-from moe_sdk._text.markup.calls import CallForm, Scan
+from moe_sdk._text.markup.calls import CallForm, Scan, compact
 from moe_sdk._text.markup.prose import BLANK_LINE, Place, Prose
 from moe_sdk._text.markup.protocol import Call, Parsed, Wanted, partial_match
 from moe_sdk._text.partial_json import settled
@@ -34,10 +34,10 @@ class _State(enum.Enum):
 
 def _begins(text: str, heads: tuple[str, ...]) -> bool | None:
     """Whether `text` begins with one of `heads`, or None if that depends on what follows."""
-    compact = "".join(text[:_LONGEST_HEAD].split())
-    if compact.startswith(heads):
+    start = compact(text[:_LONGEST_HEAD])
+    if start.startswith(heads):
         return True
-    may_go_on = len(text) < _LONGEST_HEAD and any(head.startswith(compact) for head in heads)
+    may_go_on = len(text) < _LONGEST_HEAD and any(head.startswith(start) for head in heads)
     return None if may_go_on else False
 
 
@@ -82,6 +82,12 @@ class TagParser:
     _planned: tuple[Call, ...] = ()
     _has_thought_on: bool = False
     _has_called: bool = False
+    _label: str | None = None
+    """After the start of reasoning, the text so far, while it may be the label."""
+
+    @property
+    def is_in_label(self) -> bool:
+        return self._label is not None
 
     @property
     def is_in_call(self) -> bool:
@@ -100,12 +106,12 @@ class TagParser:
         return isinstance(self.form.find_end(self._buffer, self._scan), Scan)
 
     def open_call(self, wanted: Wanted) -> tuple[str, str] | None:
-        if self.form is None or not self.is_in_call:
+        if (form := self.form) is None or not self.is_in_call:
             return None
-        closed = self.form.closed(body := self._buffer.lstrip())
-        for call in self.form.read(closed.whole, wanted.tools)[:1]:
+        closed = form.closed(body := self._buffer.lstrip())
+        for call in form.read(closed.whole, wanted.tools)[:1]:
             # The string that is still open may be the name.
-            if call.name in wanted.tools and re.search(f'{re.escape(call.name)}[">]', body):
+            if call.name in wanted.tools and re.search(re.escape(call.name) + form.name_end, body):
                 return call.name, settled(call.arguments, in_string=closed.in_string)
         return None
 
@@ -164,7 +170,8 @@ class TagParser:
         """Whether the buffer, which begins with `tag` or without one, may be a call."""
         rest = self._buffer[len(tag) :]
         if tag:
-            return (self.prose.last == "\n" and rest.startswith("\n")) or _begins(rest, form.heads)
+            heads = form.heads or form.untagged_heads(wanted.tools)
+            return (self.prose.last == "\n" and rest.startswith("\n")) or _begins(rest, heads)
         if form.untagged_start(wanted) == "{" and not self.prose.starts_line:
             return False
         return _begins(rest, form.untagged_heads(wanted.tools))
@@ -241,6 +248,10 @@ class TagParser:
                 goes_on = self._read_call(self.form, wanted, out, is_last=is_last)
 
     def feed(self, text: str, wanted: Wanted, out: Parsed) -> None:
+        if self._label is not None and self.thinking is not None:
+            text, label = self._label + text, self.thinking.label
+            self._label = text if label.startswith(text) and text != label else None
+            text = text.removeprefix(label) if self._label is None else ""
         self._buffer += text
         self._read(wanted, out, is_last=False)
 
@@ -264,8 +275,11 @@ class TagParser:
             self.is_reasoning, self.may_reason, self.prose = True, False, Prose.trimmed()
         elif self._is_mention(wanted):
             self.feed(spelling, wanted, out)
+            return
+        self._label = "" if thinking.label and spelling == thinking.start else None
 
     def mark(self, spelling: str, wanted: Wanted, out: Parsed) -> None:
+        self._label = None
         is_start = self.form is not None and spelling == self.form.starts[0]
         is_data = self._state is not _State.PROSE and self._is_in_value()
         if self.thinking is not None and spelling in (self.thinking.start, self.thinking.end):

@@ -7,7 +7,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from moe_sdk._base.json_values import Json, from_json_or_python
-from moe_sdk._text.markup.calls import GAP, Scan, checked_call, fitter_for
+from moe_sdk._text.markup.calls import (
+    GAP,
+    Scan,
+    checked_call,
+    compact,
+    fitter_for,
+    spaced,
+    spaced_pattern,
+)
 from moe_sdk._text.markup.json_grammar import Dialect, JsonGrammar
 from moe_sdk._text.markup.lark import AnyOrder, Lark, either
 from moe_sdk._text.markup.protocol import Call, Wanted, partial_match
@@ -20,10 +28,11 @@ from moe_sdk.ir import TaggedCalls
 # A shorter bare value may yet be a word such as null.
 _SHORTEST_STREAMED_VALUE = 8
 _NAME = r'[^<>"\n]*'
+_BARE_NAME = r"([\w.:/-]+)"
 
 
 def _opening_pattern(tag: str) -> str:
-    return re.escape(tag.strip()).replace(re.escape("{name}"), f"({_NAME})")
+    return spaced_pattern(tag.strip()).replace(re.escape("{name}"), f"({_NAME})")
 
 
 class TaggedForm:
@@ -35,34 +44,35 @@ class TaggedForm:
         self.starts: tuple[str, ...] = (calls.start,)
         self.end = calls.end
         self._head = calls.function[0].partition("{")[0]
-        self.heads: tuple[str, ...] = ("".join(self._head.split()),)
+        self.heads: tuple[str, ...] = (compact(self._head),) if self._head else ()
+        self.tags: tuple[str, ...] = (calls.start, calls.end, *calls.function, *calls.parameter)
+        self.name_end = re.escape(calls.function[0].partition("}")[2][:1]) or r"[\s<]"
+        # What may follow the function's name, or a value.
+        following = (calls.parameter[0].partition("{")[0], calls.function[1], calls.end)
+        self._following = tuple(filter(None, following))
 
-        function = _opening_pattern(calls.function[0])
+        function = _opening_pattern(calls.function[0]) if self._head else _BARE_NAME
         tags = filter(None, (calls.parameter[0], calls.json_parameter))
         parameter = "|".join(map(_opening_pattern, tags))
-        value_end, function_end, end = (
-            re.escape(tag.strip()) for tag in (calls.parameter[1], calls.function[1], calls.end)
-        )
-        opening = re.escape(calls.parameter[0].partition("{")[0])
+        value_end = re.escape(calls.parameter[1].strip())
+        opening, *closings = map(re.escape, self._following)
         self._function = re.compile(rf"{function}\s*")
         self._parameter = re.compile(parameter)
         self._unclosed = re.compile(rf"\n{opening}")
-        self._value_end = re.compile(rf"{value_end}\s*(?={opening}|{function_end}|\Z)")
-        self._closings = re.compile(f"{function_end}|{end}")
+        self._value_end = re.compile(rf"{value_end}\s*(?={'|'.join([opening, *closings[:-1]])}|\Z)")
+        self._closings = re.compile("|".join(closings))
 
     def is_in(self, template: str) -> bool:
         # A template may put a tag together from its tokens.
-        words = re.findall(r"\w+=?", self._head + self.starts[0])
+        words = re.findall(r"\w+=?", (self._head or self._following[0]) + self.starts[0])
         return all(word in template for word in words)
 
     def untagged_start(self, wanted: Wanted) -> str:
         return self._head if wanted.answer is None else ""
 
     def untagged_heads(self, tools: Mapping[str, Tool]) -> tuple[str, ...]:
-        calls = self._calls
-        following = (calls.parameter[0].partition("{")[0], calls.function[1], calls.end)
-        heads = (calls.function[0].format(name=name) + tag for name in tools for tag in following)
-        return tuple("".join(head.split()) for head in heads)
+        heads = (self._calls.function[0].format(name=name) for name in tools)
+        return tuple(compact(head + tag) for head in heads for tag in self._following)
 
     def find_end(self, body: str, scan: Scan) -> int | Scan:
         """A closing tag counts only where a value has ended. A missing one is forgiven."""
@@ -70,10 +80,11 @@ class TaggedForm:
         for hit in self._closings.finditer(body, scan.position):
             before = body[: hit.start()].strip()
             is_whole = before.endswith(value_end) or self._function.fullmatch(before)
+            is_closed = bool(function_end) and before.endswith(function_end)
             if hit[0] == function_end:
                 if is_whole:
                     return hit.end()
-            elif is_whole or before.endswith(function_end) or not self._function.match(before):
+            elif is_whole or is_closed or not self._function.match(before):
                 return hit.start()
         return Scan(max(0, len(body) - max(len(function_end), len(self.end))))
 
@@ -110,13 +121,11 @@ class TaggedForm:
         if not (openings := list(self._parameter.finditer(body))):
             head = self._function.match(body)
             return Closed(head[0] if head else "", "")
-        calls, first = self._calls, openings[-1].end()
-        value_end = calls.parameter[1].strip()
+        first, value_end = openings[-1].end(), self._calls.parameter[1].strip()
         end = partial_match(body, [value_end])
         if (closing := body.rfind(value_end, first)) >= 0:
             after = body[closing + len(value_end) :].lstrip()
-            tags = (calls.parameter[0].partition("{")[0], calls.function[1], calls.end)
-            if any(tag.startswith(after) or after.startswith(tag) for tag in tags):
+            if any(tag.startswith(after) or after.startswith(tag) for tag in self._following):
                 end = closing
         if end - first <= _SHORTEST_STREAMED_VALUE:
             return Closed(body[: openings[-1].start()].rstrip(), "")
@@ -137,9 +146,12 @@ class TaggedForm:
         call = lark.rule(either(map(functions.of, wanted.tools.values())))
         start, end = (f"/{escaped(tag)}/" for tag in (calls.start, calls.end))
         lead = lark.literal(calls.lead) if wanted.answer is not None else ""
-        more = f"(/{GAP}/ {call})*" * (not wanted.one_call)
-        opening = f"({start} /{GAP}/)" + "?" * bool(self.untagged_start(wanted))
-        block = lark.rule(f"{opening} {call} {more} /{GAP}/ {end}")
+        if calls.function[1]:
+            more = f"(/{GAP}/ {call})*" * (not wanted.one_call)
+            opening = f"({start} /{GAP}/)" + "?" * bool(self.untagged_start(wanted))
+            block = lark.rule(f"{opening} {call} {more} /{GAP}/ {end}")
+        else:  # the call's own rule takes the end tag
+            block = lark.rule(f"{lark.literal(calls.start)} /{GAP}/ {call}")
         return f"{lead} {block}" + f" (/{GAP}/ {block})*" * (not wanted.one_call)
 
 
@@ -155,11 +167,11 @@ class _Functions:
         opening, closing = calls.parameter
         self._next = escaped(opening.partition("{")[0])
         self._value_end = escaped(closing.strip())
-        self._function_end = escaped(calls.function[1])
+        self._function_end = escaped(calls.function[1] or calls.end)
         end = escaped(calls.end)
         self._ends = [
             rf"{self._value_end}\s*{any_of([self._next, self._function_end, end])}",
-            rf"{self._function_end}\s*{end}",
+            *[rf"{self._function_end}\s*{end}"] * bool(calls.function[1]),
             rf"\n{self._next}",
         ]
         # With a required parameter still to come, the usual closing tag must lead to it.
@@ -175,11 +187,10 @@ class _Functions:
         """Each way to write a parameter from its name on, and whether a bare string follows."""
         calls, options = self._calls, grammar.schemas.alternatives(schema)
         as_text, as_json = (
-            name + tag.partition("}")[2].strip()
+            escaped(name) + spaced(tag.partition("}")[2].strip())
             for tag in (calls.parameter[0], calls.json_parameter or calls.parameter[0])
         )
         newline = r"\n?" if calls.parameter[0].endswith("\n") else ""
-        as_text, as_json = escaped(as_text), escaped(as_json)
         strings = [each for each in options if each["type"] == "string"]
         if any("enum" not in each for each in strings):
             yield f"/{as_text}/", True

@@ -13,7 +13,7 @@ from moe_sdk._text.messages import Message, one_call_a_message
 from moe_sdk._text.tokenizer import Tokenizer
 from moe_sdk.ir import Thinking
 
-# A prompt has only newlines after its last tag.
+# A prompt has only newlines, or a label, after its last tag.
 _TOKENS_TO_LAST_TAG = 3
 
 
@@ -40,11 +40,13 @@ class TagMarkup:
         self._think_tokens = [ids[thinking.start], ids[thinking.end]] if thinking else []
         self.reasoning_start = next(iter(self._think_tokens), None)
         self.gap: bytes | None = thinking.gap.encode() if thinking else b""
+        self.lead = thinking.lead.encode() if thinking else b""
+        label = tokenizer._encode_more(thinking.label) if thinking else ()
+        self._tokens_to_last_tag = max(_TOKENS_TO_LAST_TAG, 1 + len(label))
         self.closing = tuple(self._think_tokens[1:])
-        call_tokens = (
-            [ids[hit] for hit in pattern.findall(form.starts[0] + form.end)] if form else []
-        )
-        self.call_token = next(iter(call_tokens), None)
+        call_tokens = [ids[hit] for hit in pattern.findall("".join(form.tags))] if form else []
+        around = pattern.findall(form.starts[0] + form.end) if form else []
+        self.call_token = ids[around[0]] if around else None
         # Call tokens that are not control tokens are read as the text that they spell.
         marked = [*self._think_tokens, *tokenizer._control_set.intersection(call_tokens)]
         self.marks: Mapping[int, str] = {token: tokenizer._added[token] for token in marked}
@@ -63,21 +65,27 @@ class TagMarkup:
         return messages, tools
 
     def without_reasoning(self, prompt: str) -> str:
-        thinking = self._thinking
-        if thinking is None or not prompt.rstrip("\n").endswith(thinking.start):
+        thinking, opened = self._thinking, prompt.rstrip("\n")
+        if thinking is None or not opened.endswith(thinking.start + thinking.label.rstrip("\n")):
             return prompt
-        return prompt.rstrip("\n") + thinking.gap + thinking.end + thinking.gap
+        return (prompt if thinking.label else opened + thinking.gap) + thinking.end + thinking.gap
 
     def opening(self, prompt_end: Sequence[int]) -> Opening:
-        tags = [token for token in prompt_end[-_TOKENS_TO_LAST_TAG:] if token in self._think_tokens]
+        last = prompt_end[-self._tokens_to_last_tag :]
+        tags = [token for token in last if token in self._think_tokens]
         if not tags:
             return Opening.FREE
         return Opening.CLOSED if tags[-1] in self.closing else Opening.OPEN
 
     def priming(self, opening: Opening) -> list[int]:
-        if opening is Opening.CLOSED and self._thinking is not None:
-            return [*self._think_tokens, *self.tokenizer._encode_more(self._thinking.gap)]
-        return self._think_tokens[:1] if opening is Opening.OPEN else []
+        thinking, encode = self._thinking, self.tokenizer._encode_more
+        if thinking is None or opening is Opening.FREE:
+            return []
+        opened = [*encode(thinking.lead), *self._think_tokens[:1]]
+        if opening is Opening.OPEN:
+            return opened
+        # The reply's lead is still to come, and is the end of the gap.
+        return [*opened, *self.closing, *encode(thinking.gap.removesuffix(thinking.lead))]
 
     def reply_start(self, opening: Opening, reasoning: str, *, answers: bool) -> list[int]:
         thinking, encode = self._thinking, self.tokenizer._encode_more
@@ -85,12 +93,13 @@ class TagMarkup:
         if thinking is None or not (opens or opening is Opening.OPEN):
             return []
         edge = thinking.gap[:1]
-        tokens = [*self._think_tokens[:opens], *encode(edge * opens + reasoning + edge * answers)]
+        text = (thinking.label or edge) * opens + reasoning + edge * answers
+        tokens = [*encode(thinking.lead * opens), *self._think_tokens[:opens], *encode(text)]
         return [*tokens, *self.closing, *encode(thinking.gap)] if answers else tokens
 
     def parser(self, opening: Opening) -> TagParser:
         is_open = opening is Opening.OPEN
-        prose = Prose.trimmed() if is_open else Prose()
+        prose = Prose.trimmed() if is_open else Prose(len(self.lead))
         return TagParser(self._thinking, self._form, is_open, opening is Opening.FREE, prose)
 
     def grammar(self, lark: Lark, wanted: Wanted) -> str:
@@ -103,4 +112,5 @@ class TagMarkup:
             return either(ends)
         start, end = lark.token(thinking.start), lark.token(thinking.end)
         gap = "" if wanted.must_call else lark.literal(thinking.gap)
-        return f"({start} {lark.tokens_but(self.closing)} {end} {gap})? {either(ends)}"
+        lead = thinking.lead and lark.literal(thinking.lead) + "?" * wanted.must_call
+        return f"{lead} ({start} {lark.tokens_but(self.closing)} {end} {gap})? {either(ends)}"

@@ -97,6 +97,40 @@ class _Metering(NodeTransformer):
         return node
 
 
+class _Queues(NodeTransformer):
+    """Lets a namespace's list serve as a queue, as Kimi's templates need.
+
+    `{% set x = ns.list.append(y) %}` and `{% set x = ns.list.pop(0) %}` give the namespace a new
+    list. No value may change in place, since the meter remembers sizes.
+    """
+
+    def __init__(self, tree: nodes.Template) -> None:
+        self._namespaces = set()
+        for each in tree.find_all(nodes.Assign):
+            match each.target, each.node:
+                case nodes.Name(name=name), nodes.Call(node=nodes.Name(name="namespace")):
+                    self._namespaces.add(name)
+
+    def visit_Assign(self, node: nodes.Assign) -> list[nodes.Node]:  # noqa: N802 - Jinja's name
+        match node.node:
+            case nodes.Call(
+                node=nodes.Getattr(node=nodes.Getattr(node=nodes.Name(name=name)) as queue) as verb,
+                args=[argument],
+            ) if name in self._namespaces:
+                result: nodes.Expr
+                rest: nodes.Expr
+                if verb.attr == "append":
+                    result, rest = nodes.Const(None), nodes.Add(queue, nodes.List([argument]))
+                elif verb.attr == "pop" and argument == nodes.Const(0):
+                    result = nodes.Getitem(queue, argument, "load")
+                    rest = nodes.Getitem(queue, nodes.Slice(nodes.Const(1), None, None), "load")
+                else:
+                    return [node]
+                steps = (node.target, result), (nodes.NSRef(name, queue.attr), rest)
+                return [nodes.Assign(*step).set_lineno(node.lineno) for step in steps]
+        return [node]
+
+
 _meter: ContextVar[Meter] = ContextVar("meter")
 
 # These filters and tests take constant time and allocate nothing, so they are not metered.
@@ -300,6 +334,7 @@ def _parsed(environment: _Environment, file: Path, source: str) -> nodes.Templat
     for constant in tree.find_all(nodes.Const):
         if isinstance(constant.value, int):
             limits.TEMPLATE_INTEGER.check(file, constant.value.bit_length())
+    _Queues(tree).visit(tree)
     return tree
 
 
