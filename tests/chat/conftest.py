@@ -1,6 +1,5 @@
 import pytest
 
-import moe_sdk
 from tests.support import chats
 
 
@@ -19,5 +18,5 @@ def chat_folders(tmp_path_factory):
 @pytest.fixture
 async def chat_model(chat_folders, markup):
     """For tests with a parameter `markup`."""
-    async with moe_sdk.load(chat_folders(markup), threads=1) as loaded:
+    async with chats.load(chat_folders(markup), markup, threads=1) as loaded:
         yield loaded

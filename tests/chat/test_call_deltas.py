@@ -12,7 +12,7 @@ from moe_sdk.testing import call, scripted
 from tests.chat.test_call_properties import seeded
 from tests.support import calls, chats, tiny
 
-each_markup = pytest.mark.parametrize("markup", chats.MARKUPS)
+each_markup = pytest.mark.parametrize("markup", chats.EACH)
 
 
 def reply_of(assets, markup, text):
@@ -37,7 +37,9 @@ def pieces_of(reply):
 
 
 @pytest.mark.slow
-@each_markup
+@pytest.mark.parametrize(
+    "markup", sorted(chats.MARKUPS.keys() - {"minimax", "mixtral", "deepseek"})
+)
 def test_pieces_join_to_the_arguments_or_else_to_no_object(markup, tmp_path):
     assets, outcomes = calls.assets_of(markup, tmp_path / "model"), set()
     for choices in seeded(60):

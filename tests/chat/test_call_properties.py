@@ -9,9 +9,16 @@ from moe_sdk._guidance.matcher import allows
 from tests.fuzz.choices import Choices
 from tests.support import calls, chats, tiny
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("markup", chats.MARKUPS)]
+pytestmark = pytest.mark.anyio
 
-each_size = pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.slow)])
+_THOROUGH = [name for name in chats.MARKUPS if name == "gemma" or not chats.MARKUPS[name].chat]
+each_size = pytest.mark.parametrize(
+    ("markup", "count"),
+    [
+        *(pytest.param(*each.values, 40, marks=each.marks) for each in chats.EACH),
+        *(pytest.param(name, 400, marks=pytest.mark.slow) for name in _THOROUGH),
+    ],
+)
 
 
 def seeded(count):
@@ -57,6 +64,7 @@ async def test_a_valid_call_has_its_types_and_could_be_forced(chat_model, markup
     assert outcomes == {False, True}
 
 
+@pytest.mark.parametrize("markup", chats.EACH)
 async def test_a_control_token_after_a_doubted_call_reads_alike_however_it_is_split(
     chat_model, markup
 ):

@@ -112,7 +112,7 @@ async def test_no_template_loses_a_message(real_folder, markup):
     assert text.index("a.txt") < text.index("It is noon")
 
 
-@pytest.mark.parametrize("markup", chats.MARKUPS)
+@pytest.mark.parametrize("markup", chats.EACH)
 async def test_control_strings_stay_text(chat_model, markup):
     async def controls(text):
         described = {"name": "run", "description": text, "parameters": {"properties": {text: {}}}}
@@ -120,7 +120,7 @@ async def test_control_strings_stay_text(chat_model, markup):
         chat = [SYSTEM | {"content": text}, USER | {"content": text}]
         chat += [reply("", text, calls), result(1, text)]
         tokens = await prompt_of(chat_model, chat, tools=[described], reasoning=True)
-        assert chat_model.tokenizer.decode(tokens).count(text) >= 6
+        assert chat_model.tokenizer.decode(tokens).replace('\\"', '"').count(text) >= 6
         return Counter(token for token in tokens if token >= tiny.START)
 
     spellings = chats.MARKUPS[markup].special + chats.MARKUPS[markup].plain
@@ -152,7 +152,7 @@ async def text_of(model, messages, **keywords):
     return model.tokenizer.decode(await prompt_of(model, messages, **keywords))
 
 
-@pytest.mark.parametrize("markup", chats.MARKUPS)
+@pytest.mark.parametrize("markup", chats.EACH)
 async def test_the_order_of_results_changes_no_prompt(chat_model, markup):
     expected = await prompt_of(chat_model, TWO_CALLS, tools=[RUN, NOW])
     by_name = [{"role": "tool", "name": "now", "content": "b"}, result(1, "a")]

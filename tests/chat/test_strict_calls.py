@@ -22,6 +22,12 @@ OPENINGS = {
     "bare": '{"name": "move", "parameters"',
     "dsml": f"So.\n\n<{chats.DSML}tool_calls>\n",
     "harmony": "<|channel|>commentary to=functions.move<|message|>",
+    "gemma": "So.<|tool_call>",
+    "glm": "So.<tool_call>",
+    "minimax": "So.\n<minimax:tool_call>\n",
+    "fenced": chats.deepseek("tool calls begin"),
+    "kimi": "So.<|tool_calls_section_begin|>",
+    "mistral": "[TOOL_CALLS]",
 }
 
 
@@ -47,7 +53,7 @@ async def begun(model, markup, opening, given, seed):
     return session
 
 
-@pytest.mark.parametrize("markup", [*OPENINGS])
+@pytest.mark.parametrize("markup", [each for each in chats.EACH if each.values[0] in OPENINGS])
 async def test_a_call_that_the_model_chose_follows_its_schema(chat_model, markup):
     rest = {"logits_processor": None, "max_tokens": 500}
     for seed in range(2):

@@ -25,7 +25,7 @@ SLOW_DSML = pytest.param("dsml", marks=pytest.mark.slow)
 each_markup = pytest.mark.parametrize(
     "markup", ["json", "xml", "harmony", "granite", "bare", SLOW_DSML]
 )
-reasoning_markups = pytest.mark.parametrize("markup", ["json", "xml", "harmony", "dsml"])
+reasoning_markups = pytest.mark.parametrize("markup", ["json", "xml", "harmony", "dsml", "gemma"])
 both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 
 
@@ -176,7 +176,9 @@ async def test_guided_sessions_share_steps_with_all_others(agent_model):
     assert since.steps < 8 * 41 / 2
 
 
-@each_markup
+@pytest.mark.parametrize(
+    "markup", [*each_markup.args[1], "gemma", "glm", pytest.param("kimi", marks=pytest.mark.slow)]
+)
 async def test_a_forced_call_fits_its_schema(chat_model, markup):
     names = set()
     for seed, choice in enumerate(["required", "move", MOVE, "required", "required", "now"]):
@@ -211,7 +213,7 @@ ODD = tool(
 )
 
 
-@pytest.mark.parametrize("markup", ["json", "xml", SLOW_DSML])
+@pytest.mark.parametrize("markup", ["json", "xml", "gemma", SLOW_DSML])
 async def test_forced_calls_follow_references_and_unions(chat_model, markup):
     for seed, given in enumerate([Tree, ODD, ODD]):
         session = seeded(chat_model, seed, tools=[given], reasoning=False)
@@ -265,10 +267,10 @@ async def test_a_model_that_would_not_call_freely_answers_in_the_format(chat_mod
     assert again.stats().evaluated_tokens <= len(again.tokens)
 
 
-@pytest.mark.parametrize("markup", ["json", "granite", "harmony"])
+@pytest.mark.parametrize("markup", ["json", "granite", "harmony", "gemma"])
 async def test_calls_can_be_forbidden(chat_model, markup):
-    opener = {"json": "<tool_call>", "granite": "<|tool_call|>", "harmony": "<|constrain|>"}[markup]
-    (token,) = chats.script_tokens(markup, opener)
+    opener = {"json": "<tool_call>", "granite": "<|tool_call|>", "harmony": "<|constrain|>"}
+    (token,) = chats.script_tokens(markup, opener.get(markup, "<|tool_call>"))
     for choice, is_drawn in (("auto", True), ("none", False)):
         session = seeded(chat_model, 0, tools=[NOW], reasoning=False)
         sampling = Sampling(logit_bias={token: 50})
@@ -279,8 +281,10 @@ async def test_calls_can_be_forbidden(chat_model, markup):
 @reasoning_markups
 @pytest.mark.parametrize("most", [0, 9])
 async def test_reasoning_ends_at_its_cap(chat_model, markup, most):
-    opening = {"json": "<think>", "harmony": "<|channel|>analysis<|message|>"}.get(markup, "")
-    closing = "<|end|><|start|>assistant<|channel|>" if markup == "harmony" else "</think>"
+    opening = {"json": "<think>", "harmony": "<|channel|>analysis<|message|>"}
+    opening = (opening | {"gemma": "<|channel>thought\n"}).get(markup, "")
+    closing = {"harmony": "<|end|><|start|>assistant<|channel|>", "gemma": "<channel|>"}
+    closing = closing.get(markup, "</think>")
     session = seeded(chat_model, 0, reasoning=True)
     session.append(chats.script_tokens(markup, opening))
     await session.prefill()

@@ -38,6 +38,7 @@ TOOLS = checked_tools([ACT, NOW])
 _PIECES = ["a", "é", "😀", '"', "'", "\\", "/", "\n", " ", "\t", "\x7f", "\x01", "12", "None"]
 _PIECES += ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "<|im_start|>"]
 _PIECES += ["<|tool_call|>", "<|python_tag|>", "<|message|>", chats.DSML, "x</parameter>y", "```"]
+_PIECES += ["x</arg_value>y", "[TOOL_CALLS]", "<|tool_call>", "<|tool_call_end|>", "}", '<|"', "b:"]
 _WRONG = ["7", 7, 7.5, 7.0, "", "x", None, True, "true", [], [1], "['a']", {}, {"x": "1"}]
 
 
@@ -83,9 +84,55 @@ def _tagged(choices, arguments, text_form, json_form):
     return "".join(line(*each) + choices.of(["\n", "", "\n\n"]) for each in arguments.items())
 
 
+def _with_token_quotes(choices, value):
+    gap = choices.of(["", "", " "])
+    if isinstance(value, str):
+        return f'<|"|>{value}<|"|>'
+    if isinstance(value, list):
+        return "[" + f",{gap}".join(_with_token_quotes(choices, each) for each in value) + "]"
+    if not isinstance(value, dict):
+        return choices.of([json.dumps, repr])(value)
+    members = (
+        (key if key.isalnum() and not choices.one_in(4) else _with_token_quotes(choices, key))
+        + f":{gap}{_with_token_quotes(choices, each)}"
+        for key, each in value.items()
+    )
+    return "{" + f",{gap}".join(members) + "}"
+
+
+def _deepseek(call):
+    edges = ("calls begin", "call begin", "call end", "calls end", "sep")
+    opens, begins, ends, closes, separator = (chats.deepseek(f"tool {each}") for each in edges)
+    return f"{opens}~{begins}{call.replace('@', separator)}{ends}~{closes}"
+
+
+_KIMI = (
+    "<|tool_calls_section_begin|>~<|tool_call_begin|>functions.act#<|tool_call_argument_begin|>"
+    "~{}~<|tool_call_end|><|tool_calls_section_end|>"
+)
+# `~` stands for a gap.
+_AROUND_JSON = {
+    "fenced": [_deepseek("function@act\n```json\n{}\n```"), _deepseek("function@act```json{}```")],
+    "deepseek": [_deepseek("act@~{}")],
+    "kimi": [_KIMI.replace("#", each) for each in (":0", ":12", "")],
+    "mistral": ["[TOOL_CALLS]~act[ARGS]{}", "[TOOL_CALLS]act[CALL_ID]a1B2c3D4e[ARGS]~{}"],
+}
+
+
 def written(markup, choices, arguments):
     """A well-formed call of ACT."""
     gap = choices.of(["\n", "", " "])
+    if markup in _AROUND_JSON:
+        return choices.of(_AROUND_JSON[markup]).replace("~", gap).format(_json(choices, arguments))
+    if markup == "gemma":
+        return f"<|tool_call>call:act{_with_token_quotes(choices, arguments)}{gap}<tool_call|>"
+    if markup == "glm":
+        form = f"<arg_key>{{}}</arg_key>{gap}<arg_value>{{}}</arg_value>"
+        return f"<tool_call>act{gap}{_tagged(choices, arguments, form, form)}</tool_call>"
+    if markup == "minimax":
+        form = '<parameter name="{}">{}</parameter>'
+        inner = f'<invoke name="act">{gap}{_tagged(choices, arguments, form, form)}</invoke>'
+        return f"\n<minimax:tool_call>{gap}{inner}{gap}</minimax:tool_call>"
     if markup == "xml":
         form = choices.of(["<parameter={}>\n{}\n</parameter>"])
         inner = _tagged(choices, arguments, form, choices.of([form, form.replace("\n", "")]))
@@ -108,6 +155,8 @@ def written(markup, choices, arguments):
     body = _json(choices, choices.of([call, [call]]))
     if markup == "json":
         return f"<tool_call>{gap}{body}{gap}</tool_call>"
+    if markup == "mixtral":
+        return "[TOOL_CALLS]" + gap + body
     starts = ["<|python_tag|>"] if markup == "bare" else ["<|tool_call|>", "<tool_call>"]
     return choices.of(starts) + gap + body
 
@@ -126,7 +175,7 @@ def damaged_call(markup, choices):
 def assets_of(markup, folder):
     folder.mkdir()
     checkpoint = open_checkpoint(chats.save_chat_model(folder, markup))
-    return read_assets(checkpoint, describe(checkpoint, None))
+    return read_assets(checkpoint, describe(checkpoint, chats.adapter_of(markup)))
 
 
 def wanted(choice=None):

@@ -217,3 +217,14 @@ def test_no_real_template_meets_a_limit(peer_source):
             assert ours.render(chat | FUNCTIONS) == text, file.name
             compared += 1
     assert compared >= 150
+
+
+def test_a_namespaces_list_is_a_queue_that_changes_no_value_in_place(tmp_path):
+    source = (
+        "{% set ns = namespace(ids=given) %}{% for n in range(500) %}"
+        "{% set _ = ns.ids.append('functions.run:' ~ n) %}{% endfor %}"
+        "{% for n in range(3) %}{% set id = ns.ids.pop(0) %}{{ id }} {% endfor %}"
+        "{{ ns.ids | length }} {{ given }}"
+    )
+    text = sandbox.Template(tmp_path, source).render({"given": ["a"]})
+    assert text == "a functions.run:0 functions.run:1 498 ['a']"
