@@ -15,7 +15,6 @@ __all__ = [
     "GLM",
     "GRANITE",
     "HARMONY",
-    "JSON_CALLS",
     "LLAMA",
     "MINIMAX_M2",
     "MISTRAL",

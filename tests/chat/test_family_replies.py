@@ -75,6 +75,12 @@ REPLIES = {
     ],
     "mistral": [
         (
+            '[TOOL_CALLS]act[ARGS]{"text": "[TOOL_CALLS]"}[TOOL_CALLS]x[ARGS]{}',
+            "",
+            "",
+            [("act", {"text": "[TOOL_CALLS]"}), ("x", {})],
+        ),
+        (
             '[THINK]Hm.[/THINK][TOOL_CALLS]act[ARGS]{"text": "a"}[TOOL_CALLS]now[ARGS]{}',
             "Hm.",
             "",

@@ -95,11 +95,11 @@ class TagParser:
 
     def keeps_controls(self, wanted: Wanted) -> bool:
         is_held = wanted.is_constrained and not self.is_reasoning
-        return is_held or (
-            self._state in (_State.CALL, _State.DOUBTED_CALL) and self._is_in_value()
-        )
+        return is_held or self._is_in_value()
 
     def _is_in_value(self) -> bool:
+        if self._state not in (_State.CALL, _State.DOUBTED_CALL):
+            return False
         if self.form is None or not self.form.is_in_value(self._buffer, self._scan):
             return False
         # A doubted call may have ended since the last scan that was kept.
@@ -281,7 +281,7 @@ class TagParser:
     def mark(self, spelling: str, wanted: Wanted, out: Parsed) -> None:
         self._label = None
         is_start = self.form is not None and spelling == self.form.starts[0]
-        is_data = self._state is not _State.PROSE and self._is_in_value()
+        is_data = self._is_in_value()
         if self.thinking is not None and spelling in (self.thinking.start, self.thinking.end):
             self._mark_thinking(self.thinking, spelling, wanted, out)
         elif is_start and not is_data and self._expected_form(wanted):
