@@ -5,6 +5,7 @@ llama.cpp's own files; every other matrix changes.
 """
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import numpy as np
 from tests.support import blocks
 
 _DIFFERENT_ROWS = 4096
+_GAINS = re.compile("norm|scale")
 
 
 @functools.cache
@@ -50,6 +52,9 @@ def replace(template: Path, formats: Mapping[str, str], target: Path) -> None:
             kind = blocks.FORMATS[formats[tensor.name]]
             rows = random_rows(kind, tensor.shape.tolist()[::-1], rng)
             blocks.add_tensor(writer, tensor.name, kind, rows)
+        elif _GAINS.search(tensor.name) and not tensor.data.any():
+            # With zeros, as a hollow checkpoint has, every token would go to the same Experts.
+            writer.add_tensor(tensor.name, np.ones_like(tensor.data))
         else:
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     blocks.finish(writer)

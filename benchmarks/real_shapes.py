@@ -16,7 +16,7 @@ from typing import Any
 
 import gguf
 
-from benchmarks import hollow_checkpoint, random_model
+from benchmarks import hollow_checkpoint, random_model, real_sizes
 from benchmarks.versus_llama_cpp import PEER, run
 
 # The layers to keep, the quantizations, and the converter's options.
@@ -25,23 +25,31 @@ MODELS = {
     "Qwen3.6-35B-A3B": (4, ("Q4_K_M", "IQ3_XXS", "IQ2_XXS"), ("--no-mtp",)),
     "Qwen3.8-Flash-Next": (4, ("Q4_K_M", "IQ3_XXS", "IQ2_XXS"), ()),
     "DeepSeek-V2-Lite": (5, ("Q4_K_M",), ()),
+    "gemma-4-26B-A4B": (6, ("Q4_K_M",), ()),
+    "GLM-4.7-Flash": (6, ("Q4_K_M",), ()),
+    "Qwen3-Next-80B-A3B": (4, ("Q4_K_M",), ("--no-mtp",)),
+    "Nemotron-3-Nano-30B-A3B": (9, ("Q4_K_M",), ()),
 }
 # The converter needs a process that has not imported the `gguf` package.
 CONVERT = "import sys; from tests.support.converter import main; main(*sys.argv[1:], hollow=True)"
 
 
 def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint.Manifest]:
-    config, manifest = hollow_checkpoint.official(name)
+    config, manifest = (real_sizes if name in real_sizes.NAMES else hollow_checkpoint).official(
+        name
+    )
     text = config.get("text_config", config)
     vocabulary = text["vocab_size"] * layers // text["num_hidden_layers"] // 256 * 256
     text |= {"vocab_size": vocabulary, "num_hidden_layers": layers}
     text |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    if "q_lora_rank" in text:
+    if text.get("q_lora_rank", 0) is None:
         text["q_lora_rank"] = 0  # llama.cpp knows that from the number of layers, if it is 27
     if "ple_layer_ids" in text:
         text["ple_layer_ids"] = []  # one layer of the 48 has n-grams, in a table of 100 GB
     if "layer_types" in text:
         del text["layer_types"][layers:]
+    if "hybrid_override_pattern" in text:
+        text["hybrid_override_pattern"] = text["hybrid_override_pattern"][:layers]
     kept: hollow_checkpoint.Manifest = {}
     for tensor, (dtype, shape) in manifest.items():
         layer = re.search(r"\.layers\.(\d+)\.", tensor)
@@ -50,7 +58,7 @@ def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint
             and ".ple." not in tensor
             and int(layer[1] if layer else 0) < layers
         ):
-            by_token = "embed_tokens" in tensor or "lm_head" in tensor
+            by_token = re.search("embed_tokens|embeddings|lm_head", tensor)
             kept[tensor] = (dtype, [vocabulary, shape[1]] if by_token else shape)
     return config, kept
 

@@ -47,6 +47,7 @@ add_library(moe_core STATIC
   layers/mixers/indexer.cpp
   layers/mixers/latent_attention.cpp
   layers/mixers/listed_attention.cpp
+  layers/mixers/mamba2.cpp
   layers/mixers/paged_cache.cpp
   layers/mixers/span_softmax.cpp
   layers/network/network.cpp
@@ -57,6 +58,7 @@ add_library(moe_core STATIC
   layers/residual/connection.cpp
   layers/residual/gated_streams.cpp
   layers/residual/sinkhorn_streams.cpp
+  layers/residual/stage.cpp
   layers/residual/sublayer.cpp
   state/image.cpp
   state/layout.cpp

@@ -125,6 +125,8 @@ def peer_source(pytestconfig):
 
 
 FAMILIES = ["granite", *(pytest.param(name, marks=pytest.mark.slow) for name in families.SETTINGS)]
+FOR_EVERY_FAMILY = ("test_families.py", "test_q8_cache.py", "test_verification.py")
+FOR_EVERY_FAMILY += ("test_fork_and_rewind.py", "test_saving.py", "test_verifying.py")
 
 
 # A test with several of these markers belongs to the first, so that no two suites share a test.
@@ -140,6 +142,8 @@ def pytest_collection_modifyitems(config, items):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
         # The event loop has nothing to do with the family, so trio runs with one.
         if chosen.get("anyio_backend") == "trio" and chosen.get("source") in others:
+            return False
+        if chosen.get("source") in families.RECOMBINED and item.path.name not in FOR_EVERY_FAMILY:
             return False
         return asked not in SUITES or asked == next(filter(item.get_closest_marker, SUITES), asked)
 

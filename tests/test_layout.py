@@ -63,7 +63,10 @@ HOMES = {
     },
 }
 
-FAMILY = re.compile("deepseek|gpt.?oss|granite|(?<!o)llama(?!\\.cpp)|olmoe|qwen", re.IGNORECASE)
+FAMILY = re.compile(
+    r"deepseek|gemma(?!-embedding)|glm|gpt.?oss|granite|(?<!o)llama(?!\.cpp)|minimax|mixtral|nemotron|olmoe|qwen",
+    re.IGNORECASE,
+)
 # Strings that hold a family's name, and are not about the family.
 OTHER_NAMES = {
     "moe_sdk/_cli/common.py": ["ibm-granite/granite-3.1-1b-a400m-instruct"],  # the default source
@@ -71,6 +74,7 @@ OTHER_NAMES = {
     "moe_sdk/_text/gguf_tokenizer.py": [
         *("llama", "llama-bpe", "qwen2", "qwen35", "deepseek-llm", "deepseek-v3"),
         *("llama3", "llama-v3", "llama4", "deepseek-r1-qwen"),
+        *("gemma4", "glm4", "glm5", "minimax-m2"),
     ],
 }
 
@@ -175,6 +179,21 @@ def test_adapters_and_examples_use_only_public_names(folder):
             and ast.unparse(node.value) not in ("self", "cls")
         ]
     assert private == []
+
+
+def test_built_in_adapters_use_only_the_helpers_that_outsiders_have():
+    project = tomllib.loads(tree.text_of(Path("pyproject.toml")))["project"]
+    entries = [each for group in project["entry-points"].values() for each in group.values()]
+    toolkit = tree.exported(Path("adapters/moe_adapters/toolkit/__init__.py"))
+    public = {"moe_adapters.markups", *(f"moe_adapters.toolkit.{name}" for name in toolkit)}
+    used = {
+        name
+        for entry in entries
+        for name in tree.imported_names(
+            Path("adapters", *entry.partition(":")[0].split(".")).with_suffix(".py")
+        )
+    }
+    assert {name for name in used if name.startswith("moe_adapters")} == public
 
 
 def test_the_sdk_finds_adapters_only_through_entry_points():

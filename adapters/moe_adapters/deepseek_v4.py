@@ -5,12 +5,19 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from moe_adapters import _limits
-from moe_adapters._decoder import Decoder
-from moe_adapters._dsml import CHAT
-from moe_adapters._experts import feed_forward, mixture, with_routing
-from moe_adapters._rope import RopeSettings, from_folder, read_rope, rope_section
-from moe_adapters._source import Source, listed
+from moe_adapters import markups
+from moe_adapters.toolkit import (
+    Decoder,
+    RopeSettings,
+    Source,
+    feed_forward,
+    limits,
+    listed,
+    mixture,
+    read_rope,
+    rope_section,
+    with_routing,
+)
 from moe_sdk import ir
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -43,7 +50,7 @@ def _rope_settings(decoder: Decoder) -> tuple[RopeSettings, RopeSettings]:
     config, section = decoder.config, rope_section(decoder.config)
     if "main" in section and "compress" in section:  # as transformers saves them
         main, compress = (section.section(name) for name in ("main", "compress"))
-        return from_folder(config, main, 1e4), from_folder(config, compress, 1e4)
+        return read_rope(config, section=main), read_rope(config, section=compress)
     scaled = read_rope(config)
     return RopeSettings(theta=decoder.top.number("rope_theta", "rope.freq_base", 1e4)), replace(
         scaled,
@@ -75,7 +82,7 @@ def _compressor(source: Source, size: int, kind: str, rope: ir.Rope) -> ir.Compr
 
 
 def _indexer(source: Source, rope: ir.Rope) -> ir.Indexer:
-    size = source.count("index_head_dim", "attention.indexer.key_length", most=_limits.HEAD_SIZE)
+    size = source.count("index_head_dim", "attention.indexer.key_length", most=limits.HEAD_SIZE)
     keys = source.within("indexer.compressor.", "indexer_compressor_")
     return ir.Indexer(
         query=source.linear("indexer.wq_b", "indexer.attn_q_b"),
@@ -149,7 +156,7 @@ def _streams(source: Source, in_folder: str, in_gguf: str, norm: ir.Norm) -> ir.
             "hc_sinkhorn_iters",
             "hyper_connection.sinkhorn_iterations",
             20,
-            most=_limits.SINKHORN_ITERATIONS,
+            most=limits.SINKHORN_ITERATIONS,
         ),
         norm=norm,
     )
@@ -187,8 +194,8 @@ def _draft_head(decoder: Decoder, layer: Callable[[Source], ir.Layer]) -> ir.Dra
     stages = list(itertools.takewhile(lambda each: each.find("attn_norm", ""), numbered))
     if not stages:
         return None
-    if len(stages) > _limits.DRAFT_LAYERS:
-        raise decoder.config.damaged(f"is over the limit of {_limits.DRAFT_LAYERS} draft layers")
+    if len(stages) > limits.DRAFT_LAYERS:
+        raise decoder.config.damaged(f"is over the limit of {limits.DRAFT_LAYERS} draft layers")
     if "dspark_block_size" in decoder.config:
         return _dspark(decoder.config, stages, list(map(layer, stages)))
     return ir.MtpHead(
@@ -239,7 +246,7 @@ class DeepseekV4:
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
         return replace(
-            decoder.model("DeepSeek-V4", layers, chat=CHAT, skipped=_SKIPPED),
+            decoder.model("DeepSeek-V4", layers, chat=markups.DEEPSEEK_V4, skipped=_SKIPPED),
             streams=top.count("hc_mult", "hyper_connection.count"),
             head_input=_head_input(body),
             draft_head=_draft_head(decoder, functools.partial(layer, len(kinds))),

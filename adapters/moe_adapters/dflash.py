@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from moe_adapters._decoder import Decoder, plain_layer
-from moe_adapters._experts import feed_forward
-from moe_adapters._rope import read_rope
-from moe_adapters._source import listed
+from moe_adapters.toolkit import Decoder, feed_forward, listed, plain_layer
 from moe_sdk import ir
 
 
@@ -21,14 +18,14 @@ class DFlash:
         )
         causality = own if "is_causal" in own else config
         decoder = Decoder(config, prefix="", may_look_ahead=True)
-        rope = read_rope(config).rope(decoder.whole_rope_width(), "half")
+        rope = decoder.rope()
         kinds = decoder.layer_types("full_attention", "sliding_attention")
         slides = [kind == "sliding_attention" for kind in kinds] or [False] * decoder.layer_count
         layers = [
             plain_layer(
                 source,
                 replace(
-                    decoder.normed_attention(source, rope),
+                    decoder.attention(source, rope, normed=True),
                     window=config.count("sliding_window") if has_window else None,
                 ),
                 feed_forward(source.within("mlp."), config.count("intermediate_size")),

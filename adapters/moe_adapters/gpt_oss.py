@@ -2,19 +2,9 @@
 
 from dataclasses import replace
 
-from moe_adapters._decoder import Decoder, plain_layer
-from moe_adapters._experts import expert_counts, mixture, unstacked
-from moe_adapters._rope import read_rope
-from moe_adapters._source import Source
+from moe_adapters import markups
+from moe_adapters.toolkit import Decoder, Source, mixture, plain_layer, read_rope
 from moe_sdk import ir
-
-# Not <|end|>, which only closes one message of a reply.
-_CHAT = ir.ChatFormat(
-    stop_tokens=("<|return|>", "<|call|>", "<|endoftext|>"),
-    gguf_pre_tokenizer="gpt-4o",  # Ollama's files say "default"
-    efforts=("low", "medium", "high"),
-    harmony=True,
-)
 
 
 def _transposed(linear: ir.Linear) -> ir.Linear:
@@ -36,7 +26,6 @@ def _mixture(source: Source) -> ir.Mixture:
     is_ollamas = config.text("general.architecture", "") == "gptoss"
     if source.is_gguf and not (is_ollamas and source.find("", "ffn_gate_up_exps")):
         return mixture(source, width, activation)
-    count, top_k = expert_counts(source)
     both = source.linear("experts.gate_up_proj", "ffn_gate_up_exps")
     down = source.linear("experts.down_proj", "ffn_down_exps")
     stack = ir.FeedForward(
@@ -46,9 +35,7 @@ def _mixture(source: Source) -> ir.Mixture:
         width=width,
         activation=activation,
     )
-    return ir.Mixture(
-        router=source.linear("router", "ffn_gate_inp"), experts=unstacked(stack, count), top_k=top_k
-    )
+    return mixture(source, width, stack=stack)
 
 
 class GptOss:
@@ -59,7 +46,7 @@ class GptOss:
         settings = read_rope(config, theta=150000, gguf_kind="yarn")
         if decoder.is_gguf:
             settings = replace(settings, whole_pairs=False)  # GGUF has no key for `truncate`
-        rope = settings.rope(decoder.whole_rope_width(), "half")
+        rope = settings.rope(2 * len(decoder.rope().frequencies), "half")
         window = decoder.top.count("sliding_window", "attention.sliding_window", 128)
         alternating = [number % 2 == 0 for number in range(decoder.layer_count)]
         config.require("attention.sliding_window_pattern", 2, alternating)
@@ -75,4 +62,4 @@ class GptOss:
             return plain_layer(source, attention, _mixture(source.within("mlp.")))
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
-        return decoder.model("GPT-OSS", layers, chat=_CHAT)
+        return decoder.model("GPT-OSS", layers, chat=markups.HARMONY)

@@ -23,7 +23,7 @@ __all__ = [
 
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
-JSON_CALLS = ir.JsonCalls(start="<tool_call>", end="</tool_call>")
+_JSON_CALLS = ir.JsonCalls(start="<tool_call>", end="</tool_call>")
 _XML_CALLS = ir.TaggedCalls(
     start="<tool_call>",
     end="</tool_call>",
@@ -34,7 +34,7 @@ CHATML = ir.ChatFormat(
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
     control_tokens=_RESULT_TAGS,
     thinking=ir.Thinking(),
-    calls=(_XML_CALLS, JSON_CALLS),
+    calls=(_XML_CALLS, _JSON_CALLS),
 )
 """Every Qwen, and many fine-tunes of other families."""
 

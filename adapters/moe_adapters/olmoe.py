@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from moe_adapters._decoder import Decoder, plain_layer
-from moe_adapters._experts import mixture, with_routing
-from moe_adapters._rope import read_rope
-from moe_adapters._source import Source
+from moe_adapters.toolkit import Decoder, Source, mixture, plain_layer, with_routing
 from moe_sdk import ir
 
 
@@ -16,11 +13,11 @@ class Olmoe:
         config.require("clip_qkv")
         config.require("attention.clamp_kqv", 0)
         decoder = Decoder(config, epsilon=1e-5)
-        rope = read_rope(config).rope(decoder.whole_rope_width(), "half")
+        rope = decoder.rope()
         width = decoder.top.count("intermediate_size", "feed_forward_length")
 
         def layer(source: Source) -> ir.Layer:
-            attention = replace(decoder.normed_attention(source, rope), norms_span_heads=True)
+            attention = replace(decoder.attention(source, rope, normed=True), norms_span_heads=True)
             experts = mixture(source.within("mlp."), width)
             return plain_layer(source, attention, with_routing(experts, source, renormalise=False))
 

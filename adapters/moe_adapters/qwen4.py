@@ -1,17 +1,25 @@
-"""Qwen3.8-Flash-Next, for text: Qwen3.6 with gated streams, an indexer and an n-gram table."""
+"""Qwen3.8-Flash-Next and Qwen4, for text: Qwen3.6 with gated streams, an indexer and n-grams."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from moe_adapters import qwen3_5
-from moe_adapters._decoder import Decoder
-from moe_adapters._source import Source, listed, rows_of
-from moe_adapters.markups import CHATML
+from moe_adapters import markups
+from moe_adapters.toolkit import (
+    Decoder,
+    Source,
+    delta_net,
+    feed_forward,
+    gated_shared_mixture,
+    listed,
+    rows_of,
+)
 from moe_sdk import ir
 
 _ATTENTION_TYPES = ("full_attention", "indexed_attention", "qwen_sparse_attention")
+# The vision tower, and the head that drafts tokens.
+_SKIPPED = ("model.visual.*", "mtp.*")
 
 
 def _streams(source: Source, *, for_head: bool = False) -> ir.GatedStreams:
@@ -92,8 +100,24 @@ def _ngrams(layer: Source) -> ir.NgramEmbedding:
     )
 
 
+def _feed_forward(layer: Source) -> ir.FeedForward | ir.Mixture:
+    config = layer.config
+    if layer.key("num_experts", "expert_count") not in config:
+        width = layer.count("intermediate_size", "feed_forward_length")
+        return feed_forward(layer.within("mlp."), width)
+    return replace(gated_shared_mixture(layer), renormalise=config.flag("norm_topk_prob", True))
+
+
 class Qwen4Exp:
-    architectures = ("qwen4_exp", "qwen4_exp_text", "qwen4exp")
+    architectures = (
+        "qwen4_exp",
+        "qwen4_exp_text",
+        "qwen4exp",
+        "qwen4_moe",
+        "qwen4_moe_text",
+        "qwen4",
+        "qwen4_text",
+    )
 
     def __init__(self, *, mtp_stream_norm: Literal["joint", "own"] = "joint") -> None:
         """vLLM and SGLang normalise the MTP head's streams as one, and transformers one by one."""
@@ -101,8 +125,9 @@ class Qwen4Exp:
 
     def describe(self, config: ir.Config) -> ir.ModelIR:
         decoder = Decoder(config, norm_offset=1)
-        config, rope = decoder.config, qwen3_5.text_rope(decoder)
-        recurrent = qwen3_5.recurrent_layers(decoder, *_ATTENTION_TYPES)
+        config, rope = decoder.config, decoder.rope(share=0.25)
+        recurrent = decoder.recurrent_layers(*_ATTENTION_TYPES)
+        config.require("attn_output_gate", True)
         config.require("output_gate_type", "silu", "sigmoid")
         # A GGUF does not name the output gate, and the released model's is a sigmoid.
         sigmoid = decoder.is_gguf or config.text("output_gate_type", "silu") == "sigmoid"
@@ -113,8 +138,8 @@ class Qwen4Exp:
 
         def mixer(number: int, source: Source) -> ir.Mixer:
             if number < len(recurrent) and recurrent[number]:
-                return qwen3_5.delta_net(source, gate)
-            attention = decoder.normed_attention(source, rope, gated=True)
+                return delta_net(source, gate)
+            attention = decoder.attention(source, rope, normed=True, gated=True)
             return replace(attention, indexer=_indexer(source, number, rope))
 
         def layer(number: int, source: Source) -> ir.Layer:
@@ -123,9 +148,7 @@ class Qwen4Exp:
                 mixer_input=_streams(source.within("attn_hyper_connection.", "hc_attn_")),
                 mixer=mixer(number, source),
                 feed_forward_input=_streams(source.within("mlp_hyper_connection.", "hc_ffn_")),
-                feed_forward=replace(
-                    qwen3_5.shared_mixture(source), renormalise=config.flag("norm_topk_prob", True)
-                ),
+                feed_forward=_feed_forward(source),
             )
 
         head, mtp = None, decoder.mtp()
@@ -141,9 +164,10 @@ class Qwen4Exp:
             )
         layers = [layer(*each) for each in enumerate(decoder.layers())]
         last = decoder.body.within("hyper_connection_mixer.", "output_hc_")
-        chat = replace(CHATML, efforts=("low", "medium", "xhigh"))
+        family = "Qwen3.8" if "exp" in config.text("model_type", "qwen4_exp") else "Qwen4"
+        chat = replace(markups.CHATML, efforts=("low", "medium", "xhigh"))
         return replace(
-            decoder.model("Qwen3.8", layers, chat=chat, skipped=qwen3_5.SKIPPED),
+            decoder.model(family, layers, chat=chat, skipped=_SKIPPED),
             streams=decoder.top.count("hc_count", "hyper_connection.count"),
             head_input=_streams(last, for_head=True),
             draft_head=head,

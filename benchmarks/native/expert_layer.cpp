@@ -61,7 +61,7 @@ class Layer {
     input_ = Activations(arena, kMostTokens, kHidden);
     slots_ = Rows(arena, kMostTokens * kTopK, kHidden);
     products_.take_scratch(arena, {kHidden, kMostTokens * kTopK, compute.pool.size()}, kWidth,
-                           {.blocks = true});
+                           kHidden, {.blocks = true});
     for (int token = 0; token < kMostTokens; ++token) {
       const auto values = tests::normal_values(kHidden, 1 / std::sqrt(1.0F * kHidden), random_);
       std::copy(values.begin(), values.end(), input_.floats[token]);

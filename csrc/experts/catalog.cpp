@@ -22,8 +22,10 @@ ExpertLayer ExpertCatalog::add_layer(std::span<const moe_feed_forward> experts, 
     require(width >= 1 && width <= kLargestDimension, "an Expert's width is out of range");
     layer.width = std::max(layer.width, width);
     const bool alternating = !is_present(expert.up.weight);
-    layer.wants_quantized_input |=
-        add_linear(expert.gate, &FeedForward::gate, alternating ? 2 * width : width, hidden_size);
+    if (alternating || is_present(expert.gate.weight)) {
+      layer.wants_quantized_input |=
+          add_linear(expert.gate, &FeedForward::gate, alternating ? 2 * width : width, hidden_size);
+    }
     if (!alternating) {
       layer.wants_quantized_input |= add_linear(expert.up, &FeedForward::up, width, hidden_size);
     }

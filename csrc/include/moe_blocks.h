@@ -12,10 +12,10 @@
 
 /* The factors of a tensor that does not hold its own: a grid with one for each tile of weights. */
 typedef struct {
-  char format[8]; /* F32, F16, BF16 or E8M0; empty if there are none */
+  char format[8]; /* one of those in weights/scales.cpp; empty if there are none */
   int32_t file;
   int32_t tile_rows;
-  int32_t columns;   /* of the grid; with 1, a tile is as wide as the tensor */
+  int32_t columns;   /* of the grid; they share the tensor's equally */
   int32_t first_row; /* the tensor may be a run of the rows that the grid covers */
   uint64_t offset;
 } moe_scales;
@@ -30,6 +30,7 @@ typedef struct {
   uint64_t offset;
   uint64_t bytes;
   moe_scales scales;
+  moe_scales factor; /* one more for the whole tensor, which only NVFP4 has */
 } moe_tensor;
 
 /* Either a tensor of I32 or I64, or the values themselves. */
@@ -48,6 +49,7 @@ typedef struct {
   moe_tensor weight;
   float epsilon;
   float offset;
+  float scale;
 } moe_norm;
 
 typedef struct {
@@ -104,6 +106,7 @@ typedef struct {
   int32_t norms_span_heads;
   int32_t gated;
   const moe_indexer* indexer;
+  const float* value_epsilon;
 } moe_attention;
 
 typedef struct {
@@ -146,6 +149,7 @@ typedef struct {
   moe_tensor weight;
   int32_t taps;
   int32_t dilation;
+  moe_tensor bias;
 } moe_convolution;
 
 typedef struct {
@@ -167,12 +171,32 @@ typedef struct {
   int32_t heads_cycle;
 } moe_delta_net;
 
+typedef struct {
+  moe_linear input;
+  moe_convolution convolution;
+  moe_linear step;
+  moe_tensor step_bias;
+  moe_tensor decay;
+  moe_tensor skip;
+  moe_linear gate;
+  moe_norm norm;
+  moe_linear output;
+  int32_t heads;
+  int32_t head_size;
+  int32_t groups;
+  int32_t state_size;
+  float least_step;
+  float most_step;
+  int32_t decay_is_logarithm;
+} moe_mamba2;
+
 /* Feed-forwards */
 
 typedef struct {
   float limit;
   float sharpness;
   float up_offset;
+  char function[16];
 } moe_activation;
 
 typedef struct {
@@ -182,6 +206,18 @@ typedef struct {
   int32_t width;
   moe_activation activation;
 } moe_feed_forward;
+
+typedef struct {
+  int32_t count;
+  int32_t top_k;
+  int32_t scored_by;
+} moe_expert_groups;
+
+typedef struct {
+  moe_linear down;
+  moe_linear up;
+  int32_t size;
+} moe_expert_latent;
 
 typedef struct {
   moe_linear router;
@@ -195,6 +231,10 @@ typedef struct {
   const moe_integers* choices;
   const moe_feed_forward* shared;
   const moe_linear* shared_gate;
+  const moe_expert_groups* groups;
+  moe_tensor expert_scales;
+  const moe_norm* router_input;
+  const moe_expert_latent* latent;
 } moe_mixture;
 
 /* The residual streams */
@@ -234,7 +274,7 @@ typedef struct {
   moe_convolution convolution;
 } moe_ngram_embedding;
 
-/* In each of these two, one pointer is set. */
+/* In an input, a block and a stage, one pointer is set. */
 
 typedef struct {
   const moe_norm* norm;
@@ -247,17 +287,35 @@ typedef struct {
   const moe_latent_attention* latent_attention;
   const moe_compressed_attention* compressed_attention;
   const moe_delta_net* delta_net;
+  const moe_mamba2* mamba2;
   const moe_feed_forward* feed_forward;
   const moe_mixture* mixture;
 } moe_block;
 
 typedef struct {
-  moe_input mixer_input;
-  moe_block mixer;
-  moe_input feed_forward_input;
-  moe_block feed_forward;
-  float residual_scale;
-  const moe_ngram_embedding* ngrams;
+  moe_input input;
+  moe_block block;
+  const moe_norm* output_norm;
+  float scale;
+} moe_sublayer;
+
+typedef struct {
+  const moe_sublayer* sublayers;
+  int32_t sublayers_count;
+  const moe_norm* output_norm;
+} moe_parallel;
+
+typedef struct {
+  const moe_sublayer* sublayer;
+  const moe_parallel* parallel;
+  const moe_ngram_embedding* ngram_embedding;
+} moe_stage;
+
+/* A Sequential. A Layer is written out as one. */
+typedef struct {
+  const moe_stage* sublayers;
+  int32_t sublayers_count;
+  moe_tensor gain;
 } moe_layer;
 
 /* Draft heads */
@@ -314,6 +372,7 @@ typedef struct {
   moe_tensor head;
   float logit_scale;
   moe_draft_head draft_head;
+  float logit_cap; /* 0 for none */
 } moe_network;
 
 #endif

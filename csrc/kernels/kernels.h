@@ -49,6 +49,7 @@ struct Stored {
   int rows;
   int columns;
   const float* scales = nullptr;  // [row][run of scale_columns]
+  float factor = 1;               // of the whole tensor
 };
 
 // A run of a float matrix's columns, for up to kRowGroup rows, from a file that has it transposed.
@@ -161,12 +162,15 @@ struct KvFormat {
   }
 };
 
-// out = g * sigmoid(sharpness * g) * (u + up_offset), for g = min(gate, limit) and u = up within
-// the limit on both sides.
+// out = f(g) * (u + up_offset), for g = min(gate, limit) and u = up within the limit on both sides.
+// SiLU is g * sigmoid(sharpness * g). Without an up, out = f(g).
 struct Gating {
+  enum Function { kSilu, kGeluTanh, kRelu2 };
+
   float limit = __builtin_inff();
   float sharpness = 1;
   float up_offset = 0;
+  Function function = kSilu;
 
   bool operator==(const Gating&) const = default;
 };
@@ -183,6 +187,19 @@ struct DeltaStep {
   int key_size;
   float decay;
   float strength;
+};
+
+// One token, and kRowGroup channels: S = decays * S + key x value; output = query S. The state is
+// laid out as in DeltaStep.
+struct ScanStep {
+  const float* from;
+  float* to;
+  const float* query;
+  const float* key;
+  const float* value;
+  const float* decays;
+  float* output;
+  int key_size;
 };
 
 // For kRowGroup channels, a mean of values weighted by the softmax of scores: total / sum.
@@ -216,11 +233,13 @@ struct Kernels {
   void (*add_scaled)(float* total, const float* values, float scale, int width);
   void (*add_products)(float* total, const float* first, const float* second, int width);
   float (*dot)(const float* first, const float* second, int width);
-  void (*silu_gate)(const Gating& gating, const float* gate, const float* up, int width,
-                    float* out);
+  void (*activate)(const Gating& gating, const float* gate, const float* up, int width, float* out);
   // out = sigmoid(gate) * values, which is SiLU if they are the same.
   void (*sigmoid_gate)(const float* gate, const float* values, int width, float* out);
+  // values = cap * tanh(values / cap)
+  void (*soft_cap)(float* values, int width, float cap);
   void (*delta_rule)(const DeltaStep& step);
+  void (*scan)(const ScanStep& step);
   void (*add_to_mean)(SoftmaxMean& mean, const float* scores, const float* values);
   float (*maximum)(const float* values, int width);
   // out = exp((values - shift) * scale); returns the sum. The padding must be -infinity.

@@ -48,6 +48,44 @@ MOE_KERNEL void delta_rule(const DeltaStep& step) {
   unroll<kVectors>([&](int v) { store(step.output + v * kLanes, outputs[v]); });
 }
 
+MOE_KERNEL void scan(const ScanStep& step) {
+  const int rows = step.key_size;
+  const float* __restrict key = step.key;
+  const float* __restrict query = step.query;
+  const float* from = step.from;
+  float* to = step.to;
+
+  // At a pass's first token, the next call's state follows this one's, and is not in the caches.
+  const bool is_cold = from != to;
+  Prefetcher next_read(reinterpret_cast<const uint8_t*>(from + rows * kRowGroup));
+  Prefetcher next_written(reinterpret_cast<const uint8_t*>(to + rows * kRowGroup));
+
+  F32 decays[kVectors];
+  F32 values[kVectors];
+  unroll<kVectors>([&](int v) {
+    decays[v] = load<F32>(step.decays + v * kLanes);
+    values[v] = load<F32>(step.value + v * kLanes);
+  });
+  // Even and odd rows have a sum each, since one would wait for every addition.
+  F32 sums[2][kVectors] = {};
+  for (int first = 0; first < rows; first += 2) {
+    if (is_cold) {
+      next_read.advance<2 * kRowGroup * sizeof(float)>();
+      next_written.advance<2 * kRowGroup * sizeof(float)>();
+    }
+    unroll<2>([&](int odd) {
+      const int i = first + odd;
+      unroll<kVectors>([&](int v) {
+        const int at = i * kRowGroup + v * kLanes;
+        const F32 state = fma(load<F32>(from + at), decays[v], values[v] * key[i]);
+        store(to + at, state);
+        sums[odd][v] = fma(state, splat(query[i]), sums[odd][v]);
+      });
+    });
+  }
+  unroll<kVectors>([&](int v) { store(step.output + v * kLanes, sums[0][v] + sums[1][v]); });
+}
+
 MOE_KERNEL void add_to_mean(SoftmaxMean& mean, const float* scores, const float* values) {
   for (int i = 0; i < kRowGroup; i += kLanes) {
     const auto score = load<F32>(scores + i);

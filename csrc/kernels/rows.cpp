@@ -67,21 +67,46 @@ MOE_KERNEL void add_products(float* total, const float* first, const float* seco
   }
 }
 
-MOE_KERNEL void silu_gate(const Gating& gating, const float* gate, const float* up, int width,
-                          float* out) {
+MOE_KERNEL void activate(const Gating& gating, const float* gate, const float* up, int width,
+                         float* out) {
   const F32 limit = splat(gating.limit);
   const F32 sharpness = splat(-gating.sharpness);
   const F32 offset = splat(gating.up_offset);
+  const auto apply = [&](auto function) {
+    for (int i = 0; i < padded(width); i += kLanes) {
+      // A limit must not hide what is not finite: NaN passes every comparison by, and zero times
+      // infinity makes one.
+      auto value = load<F32>(gate + i);
+      value = function(value > limit ? limit + value * 0.0F : value);
+      if (up != nullptr) {
+        auto factor = load<F32>(up + i);
+        const F32 bound = limit + factor * 0.0F;
+        factor = factor > limit ? bound : factor;
+        value *= (factor < -limit ? -bound : factor) + offset;
+      }
+      store(out + i, value);
+    }
+  };
+  if (gating.function == Gating::kSilu) {
+    apply([&](F32 x) { return x / (1.0F + exp(x * sharpness)); });
+  } else if (gating.function == Gating::kGeluTanh) {
+    // (1 + tanh(y)) / 2 is sigmoid(2 y), and y is sqrt(2 / pi) (x + 0.044715 x^3).
+    constexpr float kSlope = -1.5957691216F;
+    apply([&](F32 x) {
+      return x / (1.0F + exp(x * fma(x * x, splat(0.044715F * kSlope), splat(kSlope))));
+    });
+  } else {
+    apply([&](F32 x) { return x * (x > 0.0F ? x : F32{}); });
+  }
+}
+
+MOE_KERNEL void soft_cap(float* values, int width, float cap) {
+  const F32 slope = splat(-2 / cap);
   for (int i = 0; i < padded(width); i += kLanes) {
-    // A limit must not hide what is not finite: NaN passes every comparison by, and zero times
-    // infinity makes one.
-    auto value = load<F32>(gate + i);
-    auto factor = load<F32>(up + i);
-    value = value > limit ? limit + value * 0.0F : value;
-    const F32 bound = limit + factor * 0.0F;
-    factor = factor > limit ? bound : factor;
-    factor = factor < -limit ? -bound : factor;
-    store(out + i, value / (1.0F + exp(value * sharpness)) * (factor + offset));
+    const auto value = load<F32>(values + i);
+    const F32 power = exp(maximum(value, -value) * slope);
+    const F32 size = (1.0F - power) / (1.0F + power) * cap;
+    store(values + i, (value < 0.0F ? -size : size) + value * 0.0F);  // infinity must still show
   }
 }
 

@@ -20,9 +20,11 @@ void rms_norm(const float* values, const float* weight, int width, float epsilon
 void add_scaled(float* total, const float* values, float scale, int width);
 void add_products(float* total, const float* first, const float* second, int width);
 float dot(const float* first, const float* second, int width);
-void silu_gate(const Gating& gating, const float* gate, const float* up, int width, float* out);
+void activate(const Gating& gating, const float* gate, const float* up, int width, float* out);
 void sigmoid_gate(const float* gate, const float* values, int width, float* out);
+void soft_cap(float* values, int width, float cap);
 void delta_rule(const DeltaStep& step);
+void scan(const ScanStep& step);
 void add_to_mean(SoftmaxMean& mean, const float* scores, const float* values);
 float row_maximum(const float* values, int width);
 float exponentials(const float* values, int width, float shift, float scale, float* out);

@@ -38,7 +38,10 @@ std::optional<SlotLayout> SlotLayout::of(const ExpertCatalog& catalog, const Exp
 }
 
 FeedForward SlotLayout::shapes() const {
-  return {{&gate.shape}, {up.shape.format != nullptr ? &up.shape : nullptr}, {&down.shape}};
+  const auto linear = [](const Part& part) {
+    return Linear{part.shape.format != nullptr ? &part.shape : nullptr};
+  };
+  return {linear(gate), linear(up), linear(down)};
 }
 
 ExpertTier::ExpertTier(const Experts& experts, std::span<const moe_expert_pool> pools,

@@ -21,7 +21,7 @@ MixtureProgram::MixtureProgram(Requirements& requirements, Mixture& mixture, con
     const size_t slots = static_cast<size_t>(most_rows_) * top_k_;
     const FeedForward shapes = slot->shapes();
     routed_.emplace(Routed{
-        *slot, weights.encoding_of(slot->gate.shape),
+        *slot, shapes.gate.weight != nullptr ? weights.encoding_of(slot->gate.shape) : Encoding{},
         shapes.up.weight != nullptr ? weights.encoding_of(slot->up.shape) : Encoding{},
         weights.encoding_of(slot->down.shape), layout_.staged_area(slots, sizeof(Tile)),
         layout_.staged_area(most_rows_, top_k_ * sizeof(Word)),

@@ -60,24 +60,25 @@ Hidden::Hidden(Layout& layout, size_t rows, const FeedForward& shapes,
                const kernels::Gating& gating)
     : gating_(gating),
       width_(shapes.width()),
+      gated_(shapes.gate.weight != nullptr),
       alternating_(shapes.up.weight == nullptr),
-      gates_(layout.area(rows, Layout::row_bytes(shapes.gate.weight->rows))),
+      gates_(gated_ ? layout.area(rows, Layout::row_bytes(shapes.gate.weight->rows)) : Area{}),
       ups_(layout.area(rows, Layout::row_bytes(width_))) {}
 
 void Hidden::activate(const Recorder& recorder, Address count, size_t most_rows) const {
   const GateArguments arguments{
       .count = count,
-      .gates = recorder.at(gates_),
+      .gates = gated_ ? recorder.at(gates_) : 0,
       .ups = alternating_ ? 0 : recorder.at(ups_),
       .outputs = recorder.at(activated()),
-      .input_stride = gates_.stride(),
+      .input_stride = (gated_ ? gates_ : ups_).stride(),
       .output_stride = activated().stride(),
       .width = static_cast<Word>(width_),
       .limit = gating_.limit,
       .sharpness = gating_.sharpness,
       .up_offset = gating_.up_offset,
   };
-  recorder.dispatch({Shader::kGate}, arguments,
+  recorder.dispatch({Shader::kGate, {static_cast<Word>(gating_.function)}}, arguments,
                     {parts_of(width_, kWideGroup), row_workgroups(most_rows)});
 }
 

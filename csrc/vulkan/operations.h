@@ -48,6 +48,7 @@ class Hidden {
  private:
   kernels::Gating gating_;
   int width_;
+  bool gated_;
   bool alternating_;
   Area gates_;
   Area ups_;

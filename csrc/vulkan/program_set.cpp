@@ -17,8 +17,10 @@ ProgramSet::ProgramSet(Network& network, const ExpertCatalog& catalog,
               std::max(share.pages, share.window_pages) <= MOE_MOST_DEVICE_PAGES,
           "a device's share has too many pages");
   for (int layer = share.first_layer; layer < share.first_layer + share.layers; ++layer) {
-    add_mixer(network.mixer(layer));
-    add_feed_forward(network.feed_forward(layer));
+    network.for_each_sublayer(layer, [&](Sublayer& sublayer) {
+      add_mixer(sublayer);
+      add_feed_forward(sublayer);
+    });
   }
   add_head(network);
 }
@@ -60,7 +62,7 @@ void ProgramSet::add_mixer(Sublayer& sublayer) {
 }
 
 void ProgramSet::add_feed_forward(Sublayer& sublayer) {
-  if (auto* mixture = dynamic_cast<Mixture*>(&sublayer.block())) return add_mixture(*mixture);
+  if (Mixture* mixture = sublayer.mixture()) return add_mixture(*mixture);
   const auto* block = dynamic_cast<const DenseFeedForward*>(&sublayer.block());
   const auto make = [&](Requirements& requirements) {
     return std::make_unique<FeedForwardProgram>(requirements, sublayer, *block, share_.dense);
@@ -77,7 +79,7 @@ const SlotLayout* ProgramSet::add_experts(Mixture& mixture) {
   if (share_.experts == 0) return nullptr;
   const ExpertLayer& layer = mixture.layer();
   const std::optional<SlotLayout> layout = SlotLayout::of(catalog_, layer);
-  if (!layout) {
+  if (!layout || mixture.has_latent()) {
     needs_.left_parts |= MOE_PART_EXPERTS;
     return nullptr;
   }

@@ -24,6 +24,7 @@ class ProgramSet {
   // Whether the shaders can read all formats of a part. `list` adds the part's weights to temporary
   // Requirements.
   bool can_read(moe_device_part part, FunctionRef<void(Requirements&)> list);
+  // Each of these two passes over a sublayer of any other kind.
   void add_mixer(Sublayer& sublayer);
   void add_feed_forward(Sublayer& sublayer);
   void add_mixture(Mixture& mixture);

@@ -52,8 +52,8 @@ struct Norm {
 };
 
 struct FeedForward {
-  Linear gate;
-  Linear up;  // without it, the rows of `gate` are gate and up in turn
+  Linear gate;  // without it, the activation takes `up` alone
+  Linear up;    // without it, the rows of `gate` are gate and up in turn
   Linear down;
 
   int width() const { return down.weight->columns; }

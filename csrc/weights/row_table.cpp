@@ -14,6 +14,7 @@ RowTable::RowTable(const TensorSource::Context& context, std::span<const moe_ten
     first_rows_.push_back(rows() + shard.rows);
     files_in_use_[shard.file] = true;
     files_in_use_[shard.scales.file] = true;
+    files_in_use_[shard.factor.file] = true;
   }
 }
 

@@ -26,6 +26,20 @@ float from_float16(uint32_t bits) {
 // It has no zero: 0 means 2^-127, a subnormal. 255 means NaN, and comes out infinite.
 float from_e8m0(uint32_t bits) { return std::bit_cast<float>(bits == 0 ? 1U << 22 : bits << 23); }
 
+float from_e4m3(uint32_t bits) {
+  if ((bits & 0x7F) == 0x7F) return NAN;
+  const uint32_t size = bits & 0x7F;
+  const float value = size < 8 ? static_cast<float>(size) * 0x1p-9F
+                               : std::bit_cast<float>((size + ((127 - 7) << 3)) << 20);
+  return (bits & 0x80) != 0 ? -value : value;
+}
+
+// For a divisor. One that is infinite must not pass for a factor of zero.
+float inverse_of_float32(uint32_t bits) {
+  const auto divisor = std::bit_cast<float>(bits);
+  return std::isfinite(divisor) ? 1 / divisor : NAN;
+}
+
 float from_float32(uint32_t bits) { return std::bit_cast<float>(bits); }
 float from_bfloat16(uint32_t bits) { return std::bit_cast<float>(bits << 16); }
 
@@ -41,23 +55,22 @@ constexpr Scales::Encoding encoding(const char* name) {
 }
 
 constexpr Scales::Encoding kEncodings[] = {
-    encoding<uint32_t, from_float32>("F32"),
-    encoding<uint16_t, from_bfloat16>("BF16"),
-    encoding<uint16_t, from_float16>("F16"),
-    encoding<uint8_t, from_e8m0>("E8M0"),
+    encoding<uint32_t, from_float32>("F32"), encoding<uint16_t, from_bfloat16>("BF16"),
+    encoding<uint16_t, from_float16>("F16"), encoding<uint8_t, from_e8m0>("E8M0"),
+    encoding<uint8_t, from_e4m3>("E4M3"),    encoding<uint32_t, inverse_of_float32>("1/F32"),
 };
 
 }  // namespace
 
-Scales::Scales(const moe_scales& grid, const Matrix& matrix)
+Scales::Scales(const moe_scales& grid, int per_row)
     : grid_(grid),
       encoding_(
           std::find_if(std::begin(kEncodings), std::end(kEncodings),
                        [&](const Encoding& one) { return one.name == text_of(grid.format); })),
-      per_row_(matrix.scales_per_row()) {
-  require(encoding_ != std::end(kEncodings), "scales must be F32, F16, BF16 or E8M0");
+      per_row_(per_row) {
+  require(encoding_ != std::end(kEncodings), "a tensor's scales have an unknown type");
   require(grid.tile_rows >= 1 && grid.first_row >= 0 && grid.offset <= INT64_MAX / 2 &&
-              (grid.columns == 1 || grid.columns == per_row_),
+              grid.columns >= 1 && per_row_ % grid.columns == 0,
           "a tensor's scales do not fit it");
 }
 
@@ -78,7 +91,11 @@ void Scales::widen(const uint8_t* stored, int first_row, int rows, float* scales
   for (int row = first_row; row < first_row + rows; ++row, scales += per_row_) {
     encoding_->widen(stored + (grid_row(row) - grid_row(first_row)) * row_bytes(), grid_.columns,
                      scales);
-    std::fill(scales + grid_.columns, scales + per_row_, scales[0]);
+    // From the end, so that none is overwritten before it is spread.
+    const int share = per_row_ / grid_.columns;
+    for (int tile = grid_.columns - 1; share > 1 && tile >= 0; --tile) {
+      std::fill_n(scales + tile * share, share, float{scales[tile]});
+    }
   }
 }
 

@@ -10,7 +10,7 @@ namespace moe {
 
 class Scales {
  public:
-  Scales(const moe_scales& grid, const Matrix& matrix);
+  Scales(const moe_scales& grid, int per_row);
 
   int file() const { return grid_.file; }
   // Where the scales of these rows of the matrix are stored.

@@ -13,7 +13,7 @@ constexpr int kVectorRun = 256;
 bool has_scales(const moe_tensor& tensor) { return tensor.scales.format[0] != 0; }
 
 const kernels::Format* format_of(const TensorSource::Context& context, const moe_tensor& tensor) {
-  for (const int file : {tensor.file, tensor.scales.file}) {
+  for (const int file : {tensor.file, tensor.scales.file, tensor.factor.file}) {
     require(file >= 0 && static_cast<size_t>(file) < context.files.size(),
             "a tensor names a file that the model does not have");
   }
@@ -58,7 +58,8 @@ TensorSource::TensorSource(const Context& context, const moe_tensor& tensor)
     throw tensor_fault(context.files, tensor, MOE_BAD_FILE,
                        "has a byte range that does not fit its shape");
   }
-  if (has_scales(tensor)) scales_.emplace(tensor.scales, stored_);
+  if (has_scales(tensor)) scales_.emplace(tensor.scales, stored_.scales_per_row());
+  if (tensor.factor.format[0] != 0) factor_.emplace(tensor.factor, 1);
 }
 
 TensorSource TensorSource::matrix(const Context& context, const moe_tensor& tensor, int rows,
@@ -122,11 +123,17 @@ void TensorSource::grow(Staging::Sizes& sizes, int rows) const {
   sizes.widened_bytes = std::max(sizes.widened_bytes, widened_bytes);
   sizes.group_bytes = std::max(sizes.group_bytes, group_bytes);
   if (scales_) sizes.scale_bytes = std::max(sizes.scale_bytes, scales_->most_bytes(rows));
+  if (factor_) sizes.scale_bytes = std::max(sizes.scale_bytes, factor_->most_bytes(1));
 }
 
 void TensorSource::each_group(const uint8_t* stored, int first_row, int rows, ModelFiles& files,
                               Staging& staging,
                               FunctionRef<void(const kernels::Stored&, int)> use) const {
+  float factor = 1;
+  if (factor_) {
+    factor_->widen(files[factor_->file()].fetch(factor_->range(0, 1), staging.scales), 0, 1,
+                   &factor);
+  }
   const ByteRange scale_range = scales_ ? scales_->range(first_row, rows) : ByteRange{};
   const uint8_t* stored_scales =
       scales_ ? files[scales_->file()].fetch(scale_range, staging.scales) : nullptr;
@@ -137,7 +144,9 @@ void TensorSource::each_group(const uint8_t* stored, int first_row, int rows, Mo
       const uint64_t skipped = scales_->range(row, count).offset - scale_range.offset;
       scales_->widen(stored_scales + skipped, row, count, staging.widened);
     }
-    use({stored + done * stored_.stored_row_bytes(), count, stored_.columns, staging.widened}, row);
+    use({stored + done * stored_.stored_row_bytes(), count, stored_.columns, staging.widened,
+         factor},
+        row);
   }
 }
 

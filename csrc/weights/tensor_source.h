@@ -67,6 +67,7 @@ class TensorSource {
   int file_;
   uint64_t offset_;
   std::optional<Scales> scales_;
+  std::optional<Scales> factor_;
 };
 
 // An error that names the tensor and its file.

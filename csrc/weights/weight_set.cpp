@@ -42,7 +42,7 @@ const Matrix* WeightSet::add_matrix(const moe_tensor& tensor, int rows, int colu
   const auto source = TensorSource::matrix(context_, tensor, rows, columns);
   const Matrix*& known =
       known_[{tensor.file, tensor.offset, tensor.scales.file, tensor.scales.offset,
-              source.shape().format, rows, columns, tensor.transposed}];
+              tensor.factor.offset, source.shape().format, rows, columns, tensor.transposed}];
   if (known == nullptr) known = &add_watched(source, tensor).matrix;
   return known;
 }
@@ -58,10 +58,10 @@ const Vector* WeightSet::add_any_vector(const moe_tensor& tensor, int length) {
 }
 
 Norm WeightSet::add_norm(const moe_norm& norm, int width) {
-  const auto add_offset = [offset = norm.offset](std::span<float> values) {
-    for (float& value : values) value += offset;
+  const auto finish = [offset = norm.offset, scale = norm.scale](std::span<float> values) {
+    for (float& value : values) value = (value + offset) * scale;
   };
-  return {add_vector(norm.weight, width, add_offset), norm.epsilon};
+  return {add_vector(norm.weight, width, finish), norm.epsilon};
 }
 
 Linear WeightSet::add_linear(const moe_linear& linear, int rows, int columns) {
@@ -71,6 +71,9 @@ Linear WeightSet::add_linear(const moe_linear& linear, int rows, int columns) {
 
 FeedForward WeightSet::add_feed_forward(const moe_feed_forward& block, int hidden_size) {
   const Linear down = add_linear(block.down, hidden_size, block.width);
+  if (!is_present(block.gate.weight)) {
+    return {{}, add_linear(block.up, block.width, hidden_size), down};
+  }
   if (!is_present(block.up.weight)) {
     return {add_linear(block.gate, 2 * block.width, hidden_size), {}, down};
   }

@@ -84,7 +84,8 @@ class WeightSet {
   std::exception_ptr* damage_ = nullptr;
   std::deque<Integers> integers_;
   std::deque<RowTable> row_tables_;
-  std::map<std::tuple<int, uint64_t, int, uint64_t, const void*, int, int, int>, const Matrix*>
+  std::map<std::tuple<int, uint64_t, int, uint64_t, uint64_t, const void*, int, int, int>,
+           const Matrix*>
       known_;
   uint64_t memory_bytes_ = 0;  // of the items
   uint64_t other_bytes_ = 0;

@@ -11,7 +11,7 @@ from moe_sdk._base.errors import ModelFileError
 from moe_sdk._checkpoints.files import ModelFolder, Span
 from moe_sdk._checkpoints.formats import StoredFormat
 
-_SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1}
+_SCALE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "E8M0": 1, "E4M3": 1, "1/F32": 4}
 
 
 # ScaleGrid and Tensor are neither frozen nor keyword-only. A checkpoint can have 70,000 of each,
@@ -25,9 +25,16 @@ class ScaleGrid:
     offset: int
     tile_rows: int
     columns: int
-    """The grid's columns. With 1, a tile is as wide as the matrix."""
+    """The grid's columns. They share the matrix's equally, but for FP8's last tile."""
     first_row: int
     """Where the matrix starts among the rows that the grid covers, if it is part of a fused one."""
+
+    def span(self, rows: int) -> Span:
+        """Where the scales of a matrix with that many rows are."""
+        row_bytes = self.columns * _SCALE_BYTES[self.format]
+        first = self.first_row // self.tile_rows
+        end = -(-(self.first_row + rows) // self.tile_rows)
+        return Span(self.file, self.offset + first * row_bytes, (end - first) * row_bytes)
 
 
 @dataclass(slots=True)
@@ -41,6 +48,8 @@ class Tensor:
     scales: ScaleGrid | None = None
     transposed: bool = False
     """Whether the matrix is stored as `[inputs, outputs]`."""
+    factor: ScaleGrid | None = None
+    """One more scale for the whole matrix, as a grid of one tile."""
     size_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -52,14 +61,10 @@ class Tensor:
         return Span(self.file, self.offset, self.size_bytes)
 
     @property
-    def scale_span(self) -> Span | None:
-        """Where the scales of a matrix's rows are, if they lie apart from it."""
-        if (grid := self.scales) is None:
-            return None
-        row_bytes = grid.columns * _SCALE_BYTES[grid.format]
-        first = grid.first_row // grid.tile_rows
-        end = -(-(grid.first_row + self.shape[0]) // grid.tile_rows)
-        return Span(grid.file, grid.offset + first * row_bytes, (end - first) * row_bytes)
+    def grids(self) -> dict[str, ScaleGrid]:
+        """The scales that lie apart from the matrix, by their field's name."""
+        grids = {"scales": self.scales, "factor": self.factor}
+        return {name: grid for name, grid in grids.items() if grid is not None}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -29,9 +29,14 @@ def _halves(*offsets: int) -> tuple[_Float, ...]:
     return tuple(_Float(offset, 2, 0x7C00) for offset in offsets)
 
 
+def _unsigned_e4m3(*offsets: int) -> tuple[_Float, ...]:
+    """The core takes a sign for damage too."""
+    return tuple(_Float(offset, 1, mask) for offset in offsets for mask in (0x7F, 0x80))
+
+
 _FLOATS: dict[str, tuple[_Float, ...]] = {
-    **dict.fromkeys(("INT8", "I32", "I64"), ()),
-    **dict.fromkeys(("F32", "Q8_K"), (_Float(0, 4, 0x7F80_0000),)),
+    **dict.fromkeys(("I32", "I64"), ()),
+    **dict.fromkeys(("F32", "1/F32", "Q8_K"), (_Float(0, 4, 0x7F80_0000),)),
     **dict.fromkeys(("E8M0", "MXFP4"), (_Float(0, 1, 0xFF),)),
     **dict.fromkeys(("F16", "Q2_0", "Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"), _halves(0)),
     **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), _halves(0)),
@@ -42,6 +47,8 @@ _FLOATS: dict[str, tuple[_Float, ...]] = {
     "IQ1_M": (_Float(48, 8, 0x7000_C000_0000_0000),),  # the top four bits of four words
     "BF16": (_Float(0, 2, 0x7F80),),
     "FP8": (_Float(0, 1, 0x7F),),
+    "E4M3": _unsigned_e4m3(0),
+    "NVFP4": _unsigned_e4m3(0, 1, 2, 3),
 }
 
 
@@ -62,11 +69,11 @@ def _blocks_are_finite(
 def is_finite(tensor: Tensor, on_read: Callable[[int], None]) -> bool:
     """Reads the whole tensor and its scales, and calls `on_read` with the size of each piece."""
     kind = tensor.format
-    has_scales_apart = (kind.name, kind.block_bytes) == ("MXFP4", 16)
-    floats = () if has_scales_apart else _FLOATS[kind.name]
+    floats = () if tensor.scales and kind.name != "FP8" else _FLOATS[kind.name]
     finite = _blocks_are_finite(tensor.span, kind.block_bytes, floats, on_read)
-    if tensor.scales and (span := tensor.scale_span):
-        floats = _FLOATS[tensor.scales.format]
+    for grid in tensor.grids.values():
+        floats = _FLOATS[grid.format]
+        span = grid.span(tensor.shape[0])
         finite &= _blocks_are_finite(span, floats[0].size_bytes, floats, on_read)
     return finite
 
@@ -90,13 +97,15 @@ def find_damage(program: Program, on_progress: Callable[[Progress], object]) -> 
         weight: {"layer": layer, "expert": number}
         for layer, mixture in program.mixtures().items()
         for number, expert in enumerate(mixture.experts)
-        for weight, _ in expert._shapes(program.model.hidden_size)
+        for weight, _ in expert._shapes(mixture._expert_size(program.model.hidden_size))
     }
     weights = [(tensor, experts.get(weight, {})) for weight, tensor in program.tensors.items()]
     weights += [(tensor, {}) for tensor in program.head_tensors.values()]
     weights.sort(key=lambda pair: (pair[0].file, pair[0].offset))
-    spans = (span for tensor, _ in weights for span in (tensor.span, tensor.scale_span) if span)
-    done, total = 0, sum(span.size for span in spans)
+    done, total = 0, 0
+    for tensor, _ in weights:
+        total += tensor.size_bytes
+        total += sum(grid.span(tensor.shape[0]).size for grid in tensor.grids.values())
 
     def on_read(size_bytes: int) -> None:
         nonlocal done

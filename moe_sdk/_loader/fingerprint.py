@@ -55,7 +55,7 @@ def _settings(value: object) -> Iterator[str]:
                 continue
             if isinstance(value, Mixture) and field.name == "experts":
                 item = item[0]
-            for part in item if field.name == "layers" else [item]:
+            for part in item if field.name in ("layers", "sublayers") else [item]:
                 yield from _settings(part)
     else:
         yield repr(value)

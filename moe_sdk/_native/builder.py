@@ -17,13 +17,14 @@ import anyio.lowlevel
 
 from moe_sdk import ir
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
+from moe_sdk._checkpoints.checkpoint import ScaleGrid
 from moe_sdk._compiler.binding import Program
 from moe_sdk._native.binding import call, create, ffi, lib
 from moe_sdk._native.engine import Engine
 
 _LONGEST_NAME = lib.MOE_NAME_BYTES - 1
 # These have a pointer for each class that can fill them.
-_CHOICES = ("moe_input", "moe_block", "moe_draft_head")
+_CHOICES = ("moe_input", "moe_block", "moe_stage", "moe_draft_head")
 
 
 @dataclass(slots=True)
@@ -35,6 +36,13 @@ class _Context:
 
 
 _Converter: TypeAlias = Callable[[_Context, Any], Any]
+
+
+def _grid(context: _Context, grid: ScaleGrid | None) -> tuple[Any, ...]:
+    if grid is None:
+        return ()
+    file = context.files[grid.file]
+    return grid.format.encode(), file, grid.tile_rows, grid.columns, grid.first_row, grid.offset
 
 
 def _tensor(context: _Context, weight: ir.Weight) -> tuple[Any, ...]:
@@ -49,13 +57,9 @@ def _tensor(context: _Context, weight: ir.Weight) -> tuple[Any, ...]:
         tensor.offset,
         tensor.size_bytes,
     )
-    if (grid := tensor.scales) is None:
+    if not (tensor.scales or tensor.factor):
         return fields
-    file = context.files[grid.file]
-    return (
-        *fields,
-        (grid.format.encode(), file, grid.tile_rows, grid.columns, grid.first_row, grid.offset),
-    )
+    return (*fields, _grid(context, tensor.scales), _grid(context, tensor.factor))
 
 
 def _array(context: _Context, item: Any, values: Iterable[Any]) -> Any:
@@ -109,6 +113,9 @@ def _converter(kind: Any) -> _Converter:
     if kind.cname in ("moe_tensor", "moe_integers"):
         return _tensor if kind.cname == "moe_tensor" else _integers
     kinds = {name: member.type for name, member in kind.fields}
+    if kind.cname == "moe_layer":
+        convert = _struct(kinds)
+        return lambda context, layer: convert(context, layer._in_full())
     return functools.partial(_choice, kinds) if kind.cname in _CHOICES else _struct(kinds)
 
 

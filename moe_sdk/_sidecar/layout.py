@@ -46,13 +46,13 @@ class Part:
         return self.packed.format != self.source.format
 
     def description(self) -> dict[str, Any]:
-        packed, grid = self.packed, self.packed.scales
+        packed = self.packed
         fields = {"format": packed.format.name, "shape": packed.shape, "offset": packed.offset}
         if packed.transposed:
             fields["transposed"] = True
-        if grid is not None:
+        for key, grid in packed.grids.items():
             names = ("format", "offset", "tile_rows", "columns", "first_row")
-            fields["scales"] = {name: getattr(grid, name) for name in names}
+            fields[key] = {name: getattr(grid, name) for name in names}
         return fields
 
 
@@ -95,12 +95,12 @@ def _pack(
         packed = _packed(source, encoding, size)
         parts.append(Part(role=role, weight=weight, source=source, packed=packed))
         size += packed.size_bytes
-    for index, part in enumerate(parts):
-        if (grid := part.source.scales) and (span := part.source.scale_span):
-            scale_spans.append(span)
+    for part in parts:
+        for key, grid in part.source.grids.items():
+            scale_spans.append(grid.span(part.source.shape[0]))
             moved = replace(grid, offset=size, first_row=grid.first_row % grid.tile_rows)
-            parts[index] = replace(part, packed=replace(part.packed, scales=moved))
-            size += span.size
+            setattr(part.packed, key, moved)
+            size += scale_spans[-1].size
     size += -size % ALIGNMENT
     return PackedExpert(name=name, offset=offset, size=size, parts=parts, scale_spans=scale_spans)
 

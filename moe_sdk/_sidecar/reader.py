@@ -73,11 +73,10 @@ def _attach(program: Program, layout: Layout, path: Path, data_offset: int) -> P
     for expert in layout.experts:
         start = data_offset + expert.offset
         for part in expert.parts:
-            packed, grid = part.packed, part.packed.scales
-            grid = grid and replace(grid, file=path, offset=start + grid.offset)
-            tensors[part.weight] = replace(
-                packed, file=path, offset=start + packed.offset, scales=grid
-            )
+            packed = replace(part.packed, file=path, offset=start + part.packed.offset)
+            for key, grid in packed.grids.items():
+                setattr(packed, key, replace(grid, file=path, offset=start + grid.offset))
+            tensors[part.weight] = packed
     return replace(program, files=[*program.files, path], tensors=tensors, sidecar=path)
 
 

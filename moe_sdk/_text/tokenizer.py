@@ -225,7 +225,7 @@ class Tokenizer(Sealed):
     def _shielded(self, text: str, *, markers: bool = True) -> str:
         """Breaks up control strings, so that `_encode_markup` takes them for plain text."""
         pattern = self._markup_pattern if markers else self._control_pattern
-        # What follows could complete one: MiniMax's end token begins as its start token ends.
+        # What follows could complete one: one token may begin as another ends.
         end = self._shield * text.endswith(self._almost_controls)
         return pattern.sub(lambda hit: self._shield.join(hit[0]), text) + end
 

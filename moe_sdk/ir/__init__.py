@@ -10,7 +10,7 @@ from moe_sdk.ir._chat import (
     TaggedCalls,
     Thinking,
 )
-from moe_sdk.ir._feed_forwards import Activation, FeedForward, Mixture
+from moe_sdk.ir._feed_forwards import Activation, ExpertGroups, ExpertLatent, FeedForward, Mixture
 from moe_sdk.ir._mixers import (
     Attention,
     Bottleneck,
@@ -19,8 +19,21 @@ from moe_sdk.ir._mixers import (
     DeltaNet,
     Indexer,
     LatentAttention,
+    Mamba2,
 )
-from moe_sdk.ir._model import BlockHead, DraftHead, Input, Layer, Markov, Mixer, ModelIR, MtpHead
+from moe_sdk.ir._model import (
+    BlockHead,
+    DraftHead,
+    Input,
+    Layer,
+    Markov,
+    Mixer,
+    ModelIR,
+    MtpHead,
+    Parallel,
+    Sequential,
+    Sublayer,
+)
 from moe_sdk.ir._streams import GatedStreams, NgramEmbedding, SinkhornStreams
 from moe_sdk.ir._weights import Convolution, Linear, Norm, Rope, Weight
 
@@ -37,6 +50,8 @@ __all__ = [
     "Convolution",
     "DeltaNet",
     "DraftHead",
+    "ExpertGroups",
+    "ExpertLatent",
     "FeedForward",
     "GatedStreams",
     "HeadAdapter",
@@ -46,6 +61,7 @@ __all__ = [
     "LatentAttention",
     "Layer",
     "Linear",
+    "Mamba2",
     "Markov",
     "Mixer",
     "Mixture",
@@ -54,10 +70,13 @@ __all__ = [
     "NamedCalls",
     "NgramEmbedding",
     "Norm",
+    "Parallel",
     "PreTokenizer",
     "Renderer",
     "Rope",
+    "Sequential",
     "SinkhornStreams",
+    "Sublayer",
     "TaggedCalls",
     "Thinking",
     "Weight",

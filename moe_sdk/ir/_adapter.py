@@ -1,7 +1,7 @@
 """What an adapter is, and the view of a checkpoint that it is given."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
@@ -9,6 +9,7 @@ from moe_sdk._base.json_values import whole
 from moe_sdk.ir._model import DraftHead, ModelIR
 
 _Item = TypeVar("_Item", int, float, bool, str)
+_INFINITY = {"__float__": "Infinity"}  # as transformers writes it
 
 
 class Config:
@@ -34,6 +35,10 @@ class Config:
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._values.get(key) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        """The keys that are set."""
+        return (key for key in self._values if key in self)
 
     def _get(self, key: str, default: object, kinds: tuple[type, ...], described: str) -> Any:
         value = self._values[key] if key in self else default
@@ -65,7 +70,8 @@ class Config:
     def items(self, key: str, kind: type[_Item]) -> list[_Item]:
         """A list, which is empty if the key is missing. A lone value counts as a list of one."""
         values = self._values[key] if key in self else []
-        values = list(map(whole, values if isinstance(values, list) else [values]))
+        values = values if isinstance(values, list) else [values]
+        values = [math.inf if each == _INFINITY else whole(each) for each in values]
         kinds = (int, float) if kind is float else (kind,)
         if not all(type(value) in kinds for value in values):
             raise self.damaged(f"{key!r} must be a list of {kind.__name__}, not {values!r:.80}")

@@ -1,5 +1,6 @@
 """The blocks through which a token sees earlier ones."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -98,6 +99,8 @@ class Attention:
     """If set, each head's query is followed by as many gates, whose sigmoids scale its output."""
     indexer: Indexer | None = None
     """With an indexer, a token sees only the chosen groups and its own unfinished group."""
+    value_epsilon: float | None = None
+    """If set, each head's value is RMS-normalised with this epsilon, and no weight."""
 
     def _shapes(self, hidden_size: int) -> Shapes:
         width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -208,9 +211,11 @@ class DeltaNet:
     step: Linear
     step_bias: Weight
     decay: Weight
-    strength: Linear
+    strength: Linear | None
+    """If None, `step` has for each key head the strengths of its value heads, then their steps."""
     norm: Norm
-    gate: Linear
+    gate: Linear | None
+    """If None, `query_key_value` has for each key head its q, k, values, and then their gates."""
     output: Linear
     key_heads: int
     value_heads: int
@@ -226,11 +231,54 @@ class DeltaNet:
     def _shapes(self, hidden_size: int) -> Shapes:
         width = self.value_heads * self.value_size
         channels = 2 * self.key_heads * self.key_size + width
-        yield from self.query_key_value._shapes(channels, hidden_size)
+        yield from self.query_key_value._shapes(channels + width * (not self.gate), hidden_size)
         yield from self.convolution._shapes(channels)
-        for linear in (self.step, self.strength):
-            yield from linear._shapes(self.value_heads, hidden_size)
+        yield from self.step._shapes(self.value_heads * (1 if self.strength else 2), hidden_size)
+        if self.strength is not None:
+            yield from self.strength._shapes(self.value_heads, hidden_size)
         yield from ((each, (self.value_heads,)) for each in (self.step_bias, self.decay))
         yield from self.norm._shapes(self.value_size)
+        if self.gate is not None:
+            yield from self.gate._shapes(width, hidden_size)
+        yield from self.output._shapes(hidden_size, width)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Mamba2:
+    """Each head carries a matrix S. For each token, with `t = softplus(step x + step_bias)`:
+
+        S = exp(decay * t) * S + t * outer(u, B)
+
+    Its output is `norm((S C + skip * u) * silu(gate x))`, where the norm takes each group of heads
+    alone. The convolution of `input x` gives each head's u, each group's B, and each group's C.
+    """
+
+    input: Linear
+    convolution: Convolution
+    step: Linear
+    step_bias: Weight
+    decay: Weight
+    skip: Weight
+    gate: Linear
+    norm: Norm
+    output: Linear
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+    least_step: float = 0.0
+    most_step: float = math.inf
+    """`t` is held within these two."""
+    decay_is_logarithm: bool = False
+    """Whether the checkpoint stores `log(-decay)`."""
+
+    def _shapes(self, hidden_size: int) -> Shapes:
+        width = self.heads * self.head_size
+        channels = width + 2 * self.groups * self.state_size
+        yield from self.input._shapes(channels, hidden_size)
+        yield from self.convolution._shapes(channels)
+        yield from self.step._shapes(self.heads, hidden_size)
+        yield from ((each, (self.heads,)) for each in (self.step_bias, self.decay, self.skip))
         yield from self.gate._shapes(width, hidden_size)
+        yield from self.norm._shapes(width)
         yield from self.output._shapes(hidden_size, width)

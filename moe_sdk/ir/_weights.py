@@ -21,7 +21,10 @@ class Weight:
     transposed: bool = field(default=False, kw_only=True)
     """Whether the matrix is stored as `[inputs, outputs]`. A quantized one is held as float32."""
     scales: str | None = field(default=None, kw_only=True)
-    """For a matrix in FP8, INT8 or MXFP4, the tensor whose values multiply its codes."""
+    """For a quantized matrix in safetensors, the tensor whose values multiply its codes."""
+    factor: str | None = field(default=None, kw_only=True)
+    divisor: str | None = field(default=None, kw_only=True)
+    """For a matrix in NVFP4, the tensor whose one value multiplies it, or else divides it."""
 
 
 Integers: TypeAlias = Weight | Sequence[int]
@@ -47,11 +50,12 @@ class Linear:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Norm:
-    """RMS normalisation, times `weight + offset`."""
+    """RMS normalisation, times `(weight + offset) * scale`."""
 
     weight: Weight
     epsilon: float
     offset: float = 0.0
+    scale: float = 1.0
 
     def _shapes(self, size: int) -> Shapes:
         yield self.weight, (size,)
@@ -62,7 +66,7 @@ class Rope:
     """Rotary position embedding of `2 * len(frequencies)` values of each head, from `start` on."""
 
     frequencies: Sequence[float]
-    """Radians per position, for each pair."""
+    """Radians per position, for each pair. A model without positions has none."""
     pairing: Literal["half", "adjacent"]
     """Whether value `i` pairs with `i + len(frequencies)`, or `2i` with `2i + 1`."""
     divisors: Weight | None = None
@@ -83,6 +87,8 @@ class Convolution:
     """`[channels, taps]`. The last tap is the current token's."""
     taps: int
     dilation: int = 1
+    bias: Weight | None = None
 
     def _shapes(self, channels: int) -> Shapes:
         yield self.weight, (channels, self.taps)
+        yield from shape_of(self.bias, channels)

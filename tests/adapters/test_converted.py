@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moe_sdk
-from tests.support import blocks, converter, families, heads, reference
+from tests.support import blocks, compressed, converter, families, heads, reference, tiny
 from tests.support.measures import (
     FLOAT_TOLERANCE,
     QUANTIZED_TOLERANCE,
@@ -41,13 +41,36 @@ def convert(peer_source, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("family", [name for name in families.SETTINGS if name != "deepseek_v4"])
-async def test_in_float32_it_agrees_with_transformers(family, tmp_path, convert):
-    made = families.save_official(family, tmp_path, fp4=False)
-    logits = await logits_of(
-        convert("f32", *["--no-mtp"] * (family == "qwen3_5_moe")), IDS, kv_dtype="f32"
-    )
-    assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
+def expected_of(made):
+    """The converter cuts Gemma's embedding to the tokens that the tokenizer has."""
+    end = tiny.END + 1 if made.config["model_type"] == "gemma4" else None
+    return reference.logits(made, IDS)[:, :end]
+
+
+# It converts DeepSeek-V4 only with FP4 Experts, and Qwen4 not at all.
+CONVERTED = [
+    name for name in families.SETTINGS if name not in ("deepseek_v4", "qwen4", "qwen4_moe")
+]
+GROUPS = {
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "topk_method": "group_limited_greedy",
+}
+VARIANTS = [
+    ("deepseek_v2", GROUPS),
+    ("nemotron_h", {"moe_latent_size": 64}),
+    ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    ("gemma4", {"enable_moe_block": False}),
+]
+
+
+@pytest.mark.parametrize(("family", "changes"), [*((name, {}) for name in CONVERTED), *VARIANTS])
+async def test_in_float32_it_agrees_with_transformers(family, changes, tmp_path, convert):
+    made = families.save_official(family, tmp_path, fp4=False, **changes)
+    file = convert("f32", *["--no-mtp"] * family.startswith(("qwen3_5", "qwen3_next")))
+    logits = await logits_of(file, IDS, kv_dtype="f32")
+    assert relative_error(expected_of(made), logits) < FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
@@ -55,6 +78,19 @@ async def test_fp4_experts_give_the_folders_bits(family, tmp_path, convert):
     families.save_official(family, tmp_path, fp8=False)
     expected = await logits_of(tmp_path, IDS)
     assert same_bits(await logits_of(convert("f32"), IDS), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("nemotron_h", {"n_routed_experts": 3, "n_group": 1, "topk_group": 1}),
+        ("gemma4", {"num_experts": 2}),
+    ],
+)
+async def test_nvfp4_agrees_with_its_factors(family, changes, tmp_path, convert):
+    made = compressed.save(family, tmp_path, "NVFP4A16", as_modelopt=True, **changes)
+    logits = await logits_of(convert("f32"), IDS)
+    assert typical_error(expected_of(made), logits) < QUANTIZED_TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v4", "qwen4_exp"])
@@ -169,3 +205,66 @@ async def test_ollamas_qwen_gives_the_same_bits(tmp_path, convert):
     tower = {name: (np.zeros(4, np.float32), None) for name in ("v.blk.0.a", "mm.0", "mtp.fc")}
     other = respelled(file, None, keys, {"dt.bias": "dt"}, lambda held: held | tower)
     assert same_bits(await logits_of(other, IDS), await logits_of(file, IDS))
+
+
+async def test_mixtrals_first_files_have_a_tensor_for_each_expert(tmp_path, convert):
+    def apart(tensors):
+        for name in [name for name in tensors if "_exps" in name]:
+            stack, kind = tensors.pop(name)
+            tensors |= {
+                name.replace("_exps", f".{n}"): (each, kind) for n, each in enumerate(stack)
+            }
+        return tensors
+
+    families.save_official("mixtral", tmp_path)
+    file = convert("f32")
+    assert same_bits(
+        await logits_of(respelled(file, tensors=apart), IDS), await logits_of(file, IDS)
+    )
+
+
+async def test_qwen3_nexts_first_files_keep_their_projections_grouped(tmp_path, convert):
+    def grouped(tensors):
+        for number in (0, 2):
+            del tensors[f"blk.{number}.attn_qkv.weight"], tensors[f"blk.{number}.attn_gate.weight"]
+            values = made.tensors[f"model.layers.{number}.linear_attn.in_proj_qkvz.weight"]
+            tensors[f"blk.{number}.ssm_in.weight"] = values, None
+        return tensors
+
+    made = families.save_official("qwen3_next", tmp_path)
+    file = convert("f32", "--no-mtp")
+    assert same_bits(
+        await logits_of(respelled(file, tensors=grouped), IDS), await logits_of(file, IDS)
+    )
+
+
+async def test_an_older_deepseek_v3_file_gets_the_released_groups(tmp_path, convert):
+    sizes = {"q_lora_rank": 1536, "n_routed_experts": 256, "n_group": 8, "topk_group": 4}
+    families.save_official(
+        "deepseek_v3",
+        tmp_path,
+        num_hidden_layers=2,
+        moe_intermediate_size=8,
+        num_experts_per_tok=8,
+        **sizes,
+    )
+    file = convert("f32")
+    older = respelled(
+        file, keys=dict.fromkeys(("@.expert_group_count", "@.expert_group_used_count"))
+    )
+    assert same_bits(await logits_of(older, IDS), await logits_of(file, IDS))
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "deepseek_v3"])
+async def test_a_draft_layer_numbered_after_the_last_is_passed_over(family, tmp_path, convert):
+    def add_draft_layer(tensors):
+        last = [name for name in tensors if ".layers.2." in name]
+        tensors |= {name.replace(".layers.2.", ".layers.3."): tensors[name] for name in last}
+        for name, shape in (("enorm", 128), ("hnorm", 128), ("eh_proj", (128, 256))):
+            tensors[f"model.layers.3.{name}.weight"] = np.ones(shape, np.float32)
+
+    made = families.save_official(family, tmp_path, num_nextn_predict_layers=1)
+    families.edit_tensors(tmp_path, add_draft_layer)
+    for source in (tmp_path, convert("f32")):
+        logits = await logits_of(source, IDS, kv_dtype="f32")
+        assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE

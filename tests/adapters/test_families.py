@@ -29,7 +29,9 @@ async def error_of(made, folder, measure=relative_error, ids=IDS, **options):
 
 
 def transpose_an_expert(made):
-    stack = next(each for name, each in made.named_parameters() if "experts.down_proj" in name)
+    stack = next(
+        each for name, each in made.named_parameters() if "down_proj" in name and each.ndim == 3
+    )
     stack[1] = stack[1].T.reshape(stack[1].shape).clone()
 
 
@@ -38,6 +40,8 @@ async def test_the_official_layout_agrees_unless_an_expert_is_transposed(family,
     # FP8 multiplies float32 activations, so it is held to the same tolerance.
     made = reference.load(families.save_official(family, tmp_path, fp4=False))
     assert await error_of(made, tmp_path) < FLOAT_TOLERANCE
+    if family in families.DENSE:
+        return
     transpose_an_expert(made)
     assert await error_of(made, tmp_path) > 100 * FLOAT_TOLERANCE
 
@@ -59,7 +63,7 @@ async def test_an_embedding_is_the_last_hidden_state(family, tmp_path):
     assert relative_error(expected, rows) < FLOAT_TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_exp"])
+@pytest.mark.parametrize("family", [*families.WITH_VISION, "gemma4"])
 async def test_a_text_only_fine_tune_agrees(family, tmp_path):
     made = reference.build(family, text_only=True)
     assert await error_of(made, reference.save(made, tmp_path)) < FLOAT_TOLERANCE
@@ -136,6 +140,53 @@ VARIANTS = {
     "a long window": ("deepseek_v4", {"sliding_window": 270}),
     "a long choice": ("qwen4_exp", {"indexer_budget": 280, "indexer_compress_ratio": 2}),
     "a SiLU gate": ("qwen4_exp", {"output_gate_type": "silu", "norm_topk_prob": False}),
+    "groups scored by their best": (
+        "deepseek_v2",
+        {
+            "n_routed_experts": 12,
+            "n_group": 4,
+            "topk_group": 2,
+            "topk_method": "group_limited_greedy",
+        },
+    ),
+    "groups that are not used": ("deepseek_v2", {"n_group": 2}),
+    "a latent rope paired by halves": ("deepseek_v3", {"rope_interleave": False}),
+    "GLM-4.5-Air's plain heads": (
+        "glm4_moe",
+        {"use_qk_norm": False, "n_group": 1, "topk_group": 1},
+    ),
+    "a window in Mixtral": ("mixtral", {"sliding_window": 33}),
+    "windows after a layer": (
+        "qwen3",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 33,
+            "max_window_layers": 1,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "a dense layer among delta nets": (
+        "qwen3_next",
+        {"mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
+    "Experts in a latent": ("nemotron_h", {"moe_latent_size": 40}),
+    "dense layers without gates": (
+        "nemotron_h",
+        {
+            "hybrid_override_pattern": "M-M*-",
+            "mlp_bias": True,
+            "use_bias": True,
+            "use_conv_bias": False,
+        },
+    ),
+    "limits on Mamba's step": ("nemotron_h", {"time_step_limit": [0.1, 0.3]}),
+    "no attention": ("nemotron_h", {"hybrid_override_pattern": "EMEMM"}),
+    "a dense hybrid with a rope": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
+    ),
+    "dense Gemma": ("gemma4", {"enable_moe_block": False, "final_logit_softcapping": None}),
+    "values of their own": ("gemma4", {"attention_k_eq_v": False, "global_head_dim": 512}),
     "two n-gram layers": (
         "qwen4_exp",
         {"ple_layer_ids": [1, 3], "ngram_size": 4, "ple_embed_dim": 180},

@@ -13,7 +13,14 @@ from tests.support.sessions import logits_of
 pytestmark = pytest.mark.anyio
 
 IDS = families.text_ids(140)
-OTHER_WORDS = {"silu": "gelu", "sigmoid": "silu", "yarn": "dynamic", "default": "dynamic"}
+PACKED_BYTES = {"format": "pack-quantized", "config_groups": {"a": {"weights": {"num_bits": 8}}}}
+OTHER_WORDS = {
+    "relu2": "relu",
+    "gelu_pytorch_tanh": "gelu",
+    "nope": "rope",
+    "proportional": "default",
+}
+OTHER_WORDS |= {"silu": "gelu", "sigmoid": "silu", "yarn": "dynamic", "default": "dynamic"}
 
 
 def changed(value):
@@ -40,7 +47,7 @@ def changed(value):
 async def test_each_setting_is_followed_or_refused(family, tmp_path):
     import transformers
 
-    original = reference.build(family, text_only=family in families.WITH_VISION)
+    original = reference.build(family, text_only="text_config" in families.settings_of(family))
     file = reference.save(original, tmp_path) / "config.json"
     usual, outcomes = reference.logits(original, IDS), {}
     for name, settings in changed(json.loads(file.read_text())):
@@ -64,7 +71,19 @@ async def test_each_setting_is_followed_or_refused(family, tmp_path):
     ("family", "setting", "cause"),
     [
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv = 8.0"),
-        ("deepseek_v2", {"n_group": 2, "topk_method": "group_limited_greedy"}, "topk_group"),
+        ("olmoe", {"n_group": 2, "topk_group": 1}, "topk_group"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method = 'greedy'"),
+        ("glm4_moe", {"use_qk_norm": False}, "k_norm.weight has no place"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type = 'per_head'"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act = 'gelu'"),
+        ("nemotron_h", {"hybrid_override_pattern": "MEM*G"}, "'G' of hybrid_override_pattern"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "'alibi'"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers = 1"),
+        ("gemma4", {"hidden_size_per_layer_input": 32}, "hidden_size_per_layer_input = 32"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"0": {"sliding_window": 8}}}, "'sliding_window' in per_"),
+        ("mixtral", {"quantization_config": PACKED_BYTES}, "num_bits = 8"),
         ("deepseek_v4", {"compress_ratios": [0, 4, 16]}, "compress_ratios = 16"),
         ("deepseek_v4", {"scoring_func": "tanh"}, "scoring_func = 'tanh'"),
         ("gpt_oss", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
@@ -73,10 +92,14 @@ async def test_each_setting_is_followed_or_refused(family, tmp_path):
     ],
 )
 async def test_a_refusal_names_the_setting(family, setting, cause, tmp_path):
-    families.save_official(family, tmp_path)
-    file = tmp_path / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | setting))
-    with pytest.raises(moe_sdk.UnsupportedModelError, match=f"config.json: .*{cause}"):
+    made = families.build(family)
+    made.config.get("text_config", made.config).update(setting)
+    if "quantization_config" in setting:
+        made.config |= setting
+    tiny.save(made, tmp_path)
+    with pytest.raises(
+        moe_sdk.UnsupportedModelError, match=f"(config.json|safetensors): .*{cause}"
+    ):
         await moe_sdk.inspect(tmp_path)
 
 

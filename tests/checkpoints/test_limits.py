@@ -10,7 +10,7 @@ import pytest
 
 import moe_sdk
 from benchmarks import hollow_checkpoint
-from moe_adapters import _limits as adapter_limits
+from moe_adapters.toolkit import limits as adapter_limits
 from moe_sdk._base import limits
 from moe_sdk._checkpoints.source import open_checkpoint
 from tests.fuzz import layouts, targets, writing

@@ -74,7 +74,9 @@ def test_every_tensor_of_each_family_is_read(source, tmp_path):
             with damage.spoiled(folder, name):
                 ((tensor, _, expert),) = found_in(program)
             assert tensor.startswith(name.removesuffix("_scales").removesuffix(".scale"))
-            assert (expert is not None) == (".experts." in name or "put_linear" in name)
+            assert (expert is not None) == (
+                ".experts." in name or "moe.input_linear" in name or "moe.output_linear" in name
+            )
 
 
 def test_a_tensor_of_many_pieces_is_read_to_its_end(gguf_file, monkeypatch):

@@ -1,4 +1,4 @@
-"""Windows, indexers and recurrent state give the same bits however they come to be computed."""
+"""Every family gives the same bits however they come to be computed."""
 
 import anyio
 import pytest
@@ -23,13 +23,15 @@ from tests.support.sidecars import pack
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 IDS = families.text_ids(560)
-STATEFUL = ["gpt_oss", "deepseek_v2", "deepseek_v4", "qwen3_5_moe", "qwen4_exp"]
 
 
-@pytest.fixture(scope="module", params=STATEFUL)
+@pytest.fixture(scope="module", params=[*families.SETTINGS, "latent Experts"])
 def source(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    families.save_official(request.param, folder)
+    if request.param == "latent Experts":
+        families.save_official("nemotron_h", folder, moe_latent_size=64)
+    else:
+        families.save_official(request.param, folder)
     return folder
 
 
@@ -51,6 +53,8 @@ async def test_the_instruction_set_changes_nothing(source, expected, isa):
 
 
 async def test_the_smallest_cache_and_a_sidecar_change_nothing(source, expected, tmp_path):
+    if not (await moe_sdk.inspect(source)).expert_bytes:
+        pytest.skip("a dense model")
     for sidecar in (None, pack(source, path=tmp_path / "sidecar.safetensors")):
         async with cached(source, 1, sidecar=sidecar) as model:
             assert same_bits(await model.logits(IDS, start=500), expected[500:])

@@ -1,4 +1,4 @@
-"""FP8, INT8 and MXFP4 in safetensors, against the types of `ml_dtypes` and PyTorch."""
+"""The formats of safetensors files, against the types of `ml_dtypes` and PyTorch."""
 
 import anyio
 import ml_dtypes
@@ -42,6 +42,7 @@ def test_every_code_means_the_same_to_ml_dtypes_and_pytorch(name):
 )
 def test_products_match_the_dequantized_matrix(scheme, columns, tokens, seed, tmp_path_factory):
     rng = np.random.default_rng(seed)
+    columns += -columns % 64 if scheme[0] in ("NVFP4", "INT4_F32") else 0
     sizes = [2.0**-127, 2.0**-24, 1e-3, 0.7, 65504]
     extreme_rows = (0x7E, 0xFE, 0x7F, 0x80, 0x77, 0x01)
     codes, scales, weights = random_matrix(scheme, (ROWS, columns), sizes, rng, extreme_rows)

@@ -20,7 +20,9 @@ def words_in_code(*names):
 
 def exports():
     """From the source, since the integrations cannot be imported without their extras."""
-    for path in sorted((pages.CHECKOUT / "moe_sdk").rglob("*.py")):
+    for path in sorted(
+        [*(pages.CHECKOUT / "moe_sdk").rglob("*.py"), *(pages.CHECKOUT / "adapters").rglob("*.py")]
+    ):
         parts = path.relative_to(pages.CHECKOUT).with_suffix("").parts
         parts = [part for part in parts if part != "__init__"]
         if not any(part.startswith("_") for part in parts):

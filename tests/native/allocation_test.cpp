@@ -33,10 +33,10 @@ moe_model* describe(moe_engine* engine, moe_message& error) {
   const auto tensor = [&](int rows) { return tensors.matrix(rows, kWidth); };
   const auto linear = [&](int rows) { return moe_linear{tensor(rows), {}}; };
   const char* file = weight_file();
-  const moe_norm norm{tensors.vector(kWidth), 1e-6F, 0};
+  const moe_norm norm{tensors.vector(kWidth), 1e-6F, 0, 1};
   const moe_input input{&norm, nullptr, nullptr};
   const moe_model_options options{
-      &file, 1, "f16", {tensor(kWidth), 1, 1, input, tensor(kWidth), 1, {}}};
+      &file, 1, "f16", {tensor(kWidth), 1, 1, input, tensor(kWidth), 1, {}, 0}};
   moe_model* model = nullptr;
   moe_model_create(engine, &options, &model, &error);
 
@@ -49,17 +49,21 @@ moe_model* describe(moe_engine* engine, moe_message& error) {
   attention.scale = 0.01F;
   attention.rope = {frequencies, 2, "half", {}, 1, 0};
   const std::vector<moe_feed_forward> experts(kExperts,
-                                              {square, square, square, kWidth, {9, 1, 0}});
-  const moe_mixture mixture{linear(kExperts), experts.data(), kExperts, 2, "softmax", 1, 1, {},
-                            nullptr,          experts.data(), nullptr};
+                                              {square, square, square, kWidth, {9, 1, 0, "silu"}});
+  const moe_mixture mixture{
+      linear(kExperts), experts.data(), kExperts, 2,       "softmax", 1,       1,      {},
+      nullptr,          experts.data(), nullptr,  nullptr, {},        nullptr, nullptr};
 
-  moe_layer layer{input, {}, input, {}, 1, nullptr};
-  layer.mixer.attention = &attention;
-  layer.feed_forward.mixture = &mixture;
+  moe_sublayer mixer{input, {}, nullptr, 1};
+  moe_sublayer feed_forward = mixer;
+  mixer.block.attention = &attention;
+  feed_forward.block.mixture = &mixture;
+  const moe_stage stages[] = {{&mixer, nullptr, nullptr}, {&feed_forward, nullptr, nullptr}};
+  const moe_layer layer{stages, 2, {}};
   moe_model_add_layer(model, &layer, &error);
   moe_model_add_layer(model, &layer, &error);
-  layer.feed_forward = {};
-  layer.feed_forward.feed_forward = experts.data();
+  feed_forward.block = {};
+  feed_forward.block.feed_forward = experts.data();
   moe_model_add_layer(model, &layer, &error);
   return model;
 }

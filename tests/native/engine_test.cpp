@@ -87,7 +87,8 @@ void check_streaming(const Plan& plan, const Story& story, uint32_t seed) {
   moe_statistics statistics{};
   moe_model_statistics(model.get(), &statistics);
   // Generated routers often repeat their choice, and the few Experts of one mixture may then fit.
-  check(statistics.expert_misses > 5 || plan.layers[0].feed_forward.mixture == nullptr,
+  // With an odd seed, the first layer is dense.
+  check(statistics.expert_misses > 5 || seed % 2 == 1,
         story.name + " reads Experts again and again");
   model.reset();
   check(host.free_bytes() == kMemoryBytes, story.name + " gives a cache's memory back");

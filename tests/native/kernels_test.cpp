@@ -98,12 +98,17 @@ Floats row_kernels(const Kernels& table, int width, float size, Random& random) 
   const Floats first = row(0);
   const Floats second = row(0);
   const Floats scores = row(-INFINITY);
-  Floats results(7 * first.size(), 1);
+  Floats results(10 * first.size(), 1);
   const auto part = [&](int index) { return &results[index * first.size()]; };
   table.rms_norm(first.data(), second.data(), width, 1e-6F, part(0));
   table.add_scaled(part(1), first.data(), 0.3F, width);
-  table.silu_gate({}, first.data(), second.data(), width, part(2));
-  table.silu_gate({7, 1.702F, 1}, first.data(), second.data(), width, part(4));
+  table.activate({}, first.data(), second.data(), width, part(2));
+  table.activate({7, 1.702F, 1}, first.data(), second.data(), width, part(4));
+  table.activate({7, 1, 0, kernels::Gating::kGeluTanh}, first.data(), second.data(), width,
+                 part(7));
+  table.activate({7, 1, 0, kernels::Gating::kRelu2}, first.data(), nullptr, width, part(8));
+  std::copy(first.begin(), first.end(), part(9));
+  table.soft_cap(part(9), width, 3);
   table.sigmoid_gate(first.data(), second.data(), width, part(5));
   table.add_products(part(6), first.data(), second.data(), width);
   const float largest = table.maximum(scores.data(), width);
@@ -192,6 +197,10 @@ Floats recurrences(const Kernels& table, Random& random) {
     const Floats in = normal_values(2 * kKeySize + kRowGroup, 0.2F, random);
     table.delta_rule({state.data(), state.data(), in.data(), &in[kKeySize], &in[2 * kKeySize],
                       output.data(), kKeySize, 0.9F, 0.6F});
+    table.add_to_mean(mean, in.data(), output.data());
+    const Floats decays = normal_values(kRowGroup, 0.5F, random);
+    table.scan({state.data(), state.data(), in.data(), &in[kKeySize], &in[2 * kKeySize],
+                decays.data(), output.data(), kKeySize});
     table.add_to_mean(mean, in.data(), output.data());
   }
   state.insert(state.end(), std::begin(mean.total), std::end(mean.total));

@@ -15,13 +15,19 @@ Plan::Plan(uint32_t seed, std::span<const Edit> edits)
   options.files = keep(weight_file());
   options.file_count = choose_.count(1, 1);
   options.kv_dtype = choose_.next() == nullptr ? kTypes[choose_.below(4)] : nullptr;
-  options.network = {
-      tensors_.matrix(vocabulary_, hidden_), choose_.real(1.5F),  streams_, input(true),
-      tensors_.matrix(vocabulary_, hidden_), choose_.real(0.25F), {}};
+  options.network = {tensors_.matrix(vocabulary_, hidden_),
+                     choose_.real(1.5F),
+                     streams_,
+                     input(true),
+                     tensors_.matrix(vocabulary_, hidden_),
+                     choose_.real(0.25F),
+                     {},
+                     choose_.real(seed % 2 == 0 ? 0 : 30)};
   for (int index = 0, count = choose_.count(2, 4); index < count; ++index) {
     const bool dense = index == 0 && seed % 2 == 1;
-    layers.push_back(layer((seed + index) % kDense, dense ? kDense : kMixture, Owner::kModel));
-    if (choose_.kind(seed % 3 == 2 && index == 1, 2) == 1) layers.back().ngrams = keep(ngrams());
+    const bool has_ngrams = choose_.kind(seed % 3 == 2 && index == 1, 2) == 1;
+    layers.push_back(
+        layer((seed + index) % kDense, dense ? kDense : kMixture, Owner::kModel, has_ngrams));
   }
   const int head = choose_.kind(seed / 3, 3);
   if (head == 1) options.network.draft_head.mtp_head = keep(mtp_head());
@@ -38,7 +44,7 @@ moe_linear Plan::linear(int rows, int columns) {
 }
 
 moe_norm Plan::norm(int width) {
-  return {tensors_.vector(width), choose_.real(1e-6F), choose_.real(0.5F)};
+  return {tensors_.vector(width), choose_.real(1e-6F), choose_.real(0.5F), choose_.real(0.9F)};
 }
 
 moe_rope Plan::rope(int pairs, int start) {
@@ -55,7 +61,8 @@ moe_rope Plan::rope(int pairs, int start) {
 
 moe_convolution Plan::convolution(int channels) {
   const int taps = choose_.one_of({2, 4});
-  return {tensors_.vector(times(channels, taps)), taps, choose_.one_of({1, 3})};
+  return {tensors_.vector(times(channels, taps)), taps, choose_.one_of({1, 3}),
+          any_vector(channels)};
 }
 
 moe_integers Plan::integers(int count, bool positive) {
@@ -68,23 +75,33 @@ moe_integers Plan::integers(int count, bool positive) {
   return {{}, values, count};
 }
 
-moe_activation Plan::activation() { return {choose_.real(7), choose_.real(1.7F), choose_.real(1)}; }
+moe_activation Plan::activation() {
+  moe_activation activation{choose_.real(7), choose_.real(1.7F), choose_.real(1), {}};
+  choose_.word(activation.function, {"silu", "gelu_tanh", "relu2"});
+  return activation;
+}
 
-moe_feed_forward Plan::feed_forward(int width, const moe_activation& activation) {
-  const bool alternating = choose_.random() % 4 == 0;
-  return {linear(times(width, alternating ? 2 : 1), hidden_),
-          alternating ? moe_linear{} : linear(width, hidden_), linear(hidden_, width), width,
-          activation};
+moe_feed_forward Plan::feed_forward(int width, int size, const moe_activation& activation) {
+  enum { kAlternating, kUngated };
+  const uint32_t form = choose_.random() % 5;
+  return {
+      form == kUngated ? moe_linear{} : linear(times(width, form == kAlternating ? 2 : 1), size),
+      form == kAlternating ? moe_linear{} : linear(width, size), linear(size, width), width,
+      activation};
 }
 
 moe_mixture Plan::mixture() {
-  const int experts = choose_.count(5, 40);
+  const int experts = choose_.count(6, 40);
   const int width = choose_.one_of({32, 48, 64});
   const int top_k = choose_.one_of({2, 3});
   const moe_activation common = activation();
+  const int latent_size = choose_.number(24);
+  const moe_expert_latent* latent = maybe(
+      moe_expert_latent{linear(latent_size, hidden_), linear(hidden_, latent_size), latent_size});
   moe_mixture mixture{
       linear(experts, hidden_),
-      list(experts, [&] { return feed_forward(width, common); }),
+      list(experts,
+           [&] { return feed_forward(width, latent != nullptr ? latent_size : hidden_, common); }),
       experts,
       top_k,
       {},
@@ -92,8 +109,12 @@ moe_mixture Plan::mixture() {
       choose_.real(1.25F),
       any_vector(experts),
       choose_.below(4) == 0 ? keep(integers(times(vocabulary_, top_k), false)) : nullptr,
-      maybe(feed_forward(choose_.number(32), common)),
-      maybe(linear(1, hidden_))};
+      maybe(feed_forward(choose_.number(32), hidden_, common)),
+      maybe(linear(1, hidden_)),
+      maybe(moe_expert_groups{choose_.number(3), choose_.number(2), choose_.one_of({1, 2})}),
+      any_vector(experts),
+      choose_.kind(stream_kind_ == kOne, 2) == 1 ? maybe(norm(hidden_)) : nullptr,
+      latent};
   choose_.word(mixture.scoring, {"softmax", "sigmoid", "sqrt_softplus"});
   return mixture;
 }
@@ -151,18 +172,34 @@ moe_block Plan::block(uint32_t usual_kind, Owner owner) {
   if (kind == kLatent) block.latent_attention = required(latent_attention());
   if (kind == kCompressed) block.compressed_attention = required(compressed_attention(owner));
   if (kind == kDeltaNet) block.delta_net = required(delta_net());
+  if (kind == kMamba) block.mamba2 = required(mamba2());
   if (kind == kMixture) block.mixture = required(mixture());
   if (kind == kDense) {
     const int width = choose_.one_of({40, 256});
-    block.feed_forward = required(feed_forward(width, activation()));
+    block.feed_forward = required(feed_forward(width, hidden_, activation()));
   }
   return block;
 }
 
-moe_layer Plan::layer(uint32_t mixer, uint32_t feed_forward, Owner owner) {
-  return {input(false),       block(mixer, owner),
-          input(false),       block(feed_forward, owner),
-          choose_.real(0.5F), nullptr};
+moe_sublayer Plan::sublayer(uint32_t kind, Owner owner) {
+  return {input(false), block(kind, owner), maybe(norm(hidden_)), choose_.real(0.5F)};
+}
+
+moe_layer Plan::layer(uint32_t mixer, uint32_t feed_forward, Owner owner, bool has_ngrams) {
+  const bool is_free = owner == Owner::kModel;
+  std::vector<moe_stage> stages;
+  if (has_ngrams) stages.push_back({nullptr, nullptr, keep(ngrams())});
+  stages.push_back({required(sublayer(mixer, owner)), nullptr, nullptr});
+  if (choose_.kind(is_free && stream_kind_ == kOne && mixer % 2 == 0, 2) == 1) {
+    const std::vector both{sublayer(kDense, owner), sublayer(feed_forward, owner)};
+    const moe_parallel parallel{keep(both)->data(), choose_.count(2, 2), maybe(norm(hidden_))};
+    stages.push_back({nullptr, required(parallel), nullptr});
+  } else {
+    stages.push_back({required(sublayer(feed_forward, owner)), nullptr, nullptr});
+  }
+  const auto count = static_cast<int>(stages.size());
+  return {keep(stages)->data(), choose_.count(count, count),
+          choose_.kind(is_free && mixer == kAttention, 2) == 1 ? tensors_.vector(1) : moe_tensor{}};
 }
 
 moe_mtp_head Plan::mtp_head() {

@@ -24,7 +24,16 @@ class Plan {
 
  private:
   enum Streams { kOne, kSinkhorn, kGated, kStreamKinds };
-  enum BlockKind { kAttention, kLatent, kCompressed, kDeltaNet, kDense, kMixture, kBlockKinds };
+  enum BlockKind {
+    kAttention,
+    kLatent,
+    kCompressed,
+    kDeltaNet,
+    kMamba,
+    kDense,
+    kMixture,
+    kBlockKinds
+  };
   // What a draft head's mixer may not have.
   enum class Owner { kModel, kMtpHead, kBlockHead };
 
@@ -63,14 +72,16 @@ class Plan {
   moe_latent_attention latent_attention();
   moe_compressed_attention compressed_attention(Owner owner);
   moe_delta_net delta_net();
+  moe_mamba2 mamba2();
 
   moe_activation activation();
-  moe_feed_forward feed_forward(int width, const moe_activation& activation);
+  moe_feed_forward feed_forward(int width, int size, const moe_activation& activation);
   moe_mixture mixture();
   moe_ngram_embedding ngrams();
   moe_input input(bool for_head);
   moe_block block(uint32_t usual_kind, Owner owner);
-  moe_layer layer(uint32_t mixer, uint32_t feed_forward, Owner owner);
+  moe_sublayer sublayer(uint32_t kind, Owner owner);
+  moe_layer layer(uint32_t mixer, uint32_t feed_forward, Owner owner, bool has_ngrams = false);
   moe_mtp_head mtp_head();
   moe_block_head block_head();
 

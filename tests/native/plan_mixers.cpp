@@ -56,7 +56,8 @@ moe_attention Plan::attention(Owner owner) {
           maybe(norm(times(size, spanning == 1 ? kv_heads : 1))),
           spanning,
           gated,
-          reach == kSparse ? keep(indexer(hidden_, 4)) : nullptr};
+          reach == kSparse ? keep(indexer(hidden_, 4)) : nullptr,
+          plain ? nullptr : maybe(choose_.real(1e-6F))};
 }
 
 moe_latent_attention Plan::latent_attention() {
@@ -118,14 +119,15 @@ moe_delta_net Plan::delta_net() {
   const int value_size = choose_.one_of({32, 64});
   const int values = times(value_heads, value_size);
   const int channels = plus(times(times(key_heads, key_size), 2), values);
-  moe_delta_net net{linear(channels, hidden_),
+  const int grouped = choose_.below(2);
+  moe_delta_net net{linear(plus(channels, times(values, grouped)), hidden_),
                     convolution(channels),
-                    linear(value_heads, hidden_),
+                    linear(times(value_heads, 1 + grouped), hidden_),
                     tensors_.vector(value_heads),
                     tensors_.negative_vector(value_heads),
-                    linear(value_heads, hidden_),
+                    grouped == 1 ? moe_linear{} : linear(value_heads, hidden_),
                     norm(value_size),
-                    linear(values, hidden_),
+                    grouped == 1 ? moe_linear{} : linear(values, hidden_),
                     linear(hidden_, values),
                     key_heads,
                     value_heads,
@@ -136,6 +138,31 @@ moe_delta_net Plan::delta_net() {
                     choose_.below(2)};
   choose_.word(net.gate_activation, {"silu", "sigmoid"});
   return net;
+}
+
+moe_mamba2 Plan::mamba2() {
+  const int groups = choose_.one_of({1, 2});
+  const int heads = choose_.number(times(groups, 4));
+  const int head_size = choose_.one_of({8, 24});
+  const int state_size = choose_.number(16);
+  const int width = times(heads, head_size);
+  const int channels = plus(width, times(times(groups, state_size), 2));
+  return {linear(channels, hidden_),
+          convolution(channels),
+          linear(heads, hidden_),
+          tensors_.vector(heads),
+          tensors_.negative_vector(heads),
+          tensors_.vector(heads),
+          linear(width, hidden_),
+          norm(width),
+          linear(hidden_, width),
+          heads,
+          head_size,
+          groups,
+          state_size,
+          choose_.real(0.01F),
+          choose_.real(5),
+          choose_.below(2)};
 }
 
 }  // namespace moe::tests

@@ -29,11 +29,11 @@ class BlockPool {
     std::vector<uint8_t> block(block_bytes_);
     std::vector<uint8_t> group(format.group_bytes(format.block_weights));
     std::vector<float> values(block_weights_);
-    const float scale = 1;
+    const std::vector<float> scales(format.block_weights, 1);
     for (size_t tries = 0; bytes_.size() < kBlocks * block_bytes_; ++tries) {
       require(tries < 2000 * kBlocks, "a decoder gives no weights of a usual size");
       for (uint8_t& byte : block) byte = static_cast<uint8_t>(random());
-      format.interleave({block.data(), 1, format.block_weights, &scale}, group.data());
+      format.interleave({block.data(), 1, format.block_weights, scales.data()}, group.data());
       format.read_row(group.data(), format.block_weights, 0, values.data());
       double power = 0;
       for (const double value : values) power += value * value / format.block_weights;

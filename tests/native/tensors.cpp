@@ -16,9 +16,9 @@ struct Kind {
   bool scaled;
 };
 // One for each way of laying weights out; kernels_test.cpp has every format.
-constexpr Kind kKinds[] = {{"F32", false},  {"F16", false},  {"BF16", false},
-                           {"Q8_0", false}, {"Q4_0", false}, {"Q4_K", false},
-                           {"INT8", true},  {"MXFP4", true}, {"FP8", true}};
+constexpr Kind kKinds[] = {{"F32", false},  {"F16", false},  {"BF16", false}, {"Q8_0", false},
+                           {"Q4_0", false}, {"Q4_K", false}, {"INT8", true},  {"MXFP4", true},
+                           {"FP8", true},   {"NVFP4", true}};
 constexpr int kFloatKinds = 3;
 enum Region { kScales = std::size(kKinds), kNegatives, kZerosAndOnes, kPositives };
 
@@ -58,7 +58,7 @@ struct TemporaryFile {
 };
 
 moe_tensor tensor_in(size_t region, const char* format, int rows, int columns, uint64_t bytes) {
-  moe_tensor tensor{"generated", {}, 0, rows, columns, 0, region * kRegionBytes, bytes, {}};
+  moe_tensor tensor{"generated", {}, 0, rows, columns, 0, region * kRegionBytes, bytes, {}, {}};
   Choices::set_text(tensor.format, format);
   return tensor;
 }
@@ -74,6 +74,8 @@ moe_tensor weights(size_t kind, int rows, int columns, uint32_t shift) {
   if (kKinds[kind].scaled) {
     const int per_row = Matrix{&format, 1, std::max(columns, 1), 0}.scales_per_row();
     tensor.scales = {"F32", 0, shift % 2 == 0 ? 1 : 16, per_row, 3, kScales * kRegionBytes};
+    if (format.block_weights == 64)
+      tensor.factor = {"F32", 0, 1 << 30, 1, 0, kNegatives * kRegionBytes};
   }
   return tensor;
 }
@@ -120,7 +122,7 @@ moe_tensor Tensors::positive_integers(int count) {
 moe_tensor Tensors::edited(moe_tensor tensor) {
   const Edit* edit = choices_.next();
   if (edit == nullptr) return tensor;
-  moe_scales& scales = tensor.scales;
+  moe_scales& scales = edit->field / 16 % 4 == 3 ? tensor.factor : tensor.scales;
   int32_t* const small[] = {&tensor.file, &tensor.rows,      &tensor.columns, &tensor.transposed,
                             &scales.file, &scales.tile_rows, &scales.columns, &scales.first_row};
   uint64_t* const large[] = {&tensor.offset, &tensor.bytes, &scales.offset};

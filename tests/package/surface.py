@@ -194,8 +194,15 @@ def public_modules(name):
             yield from public_modules(f"{name}.{module.name}")
 
 
+def describe_markups():
+    """By name alone, since a family's markup may be corrected."""
+    return importlib.import_module("moe_adapters.markups").__all__
+
+
 SECTIONS = {
     **{name: partial(describe_module, name) for name in public_modules("moe_sdk")},
+    "moe_adapters.toolkit": partial(describe_module, "moe_adapters.toolkit"),
+    "moe_adapters.markups": describe_markups,
     "commands": describe_commands,
     "entry points": describe_entry_points,
     "routes": describe_routes,

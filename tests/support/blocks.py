@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import gguf
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,7 +27,7 @@ def _known(name: str, *factors: int) -> Format:
 
 
 _ALL = [
-    *(_known(name) for name in ("F32", "F16", "BF16", "MXFP4", "Q8_K", "IQ1_M")),
+    *(_known(name) for name in ("F32", "F16", "BF16", "MXFP4", "NVFP4", "Q8_K", "IQ1_M")),
     *(_known(name, 0) for name in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ1_S")),
     *(_known(name, 0) for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")),
     *(_known(name, 0, 2) for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")),
@@ -48,6 +49,8 @@ def dequantize(kind: Format, data: Array) -> Array:
         values = blocks[:, :4].view(np.float32) * blocks[:, 4:260].view(np.int8)
     else:
         values = gguf.quants.dequantize(data, gguf.GGMLQuantizationType(kind.number))
+    if kind.name == "NVFP4":  # the package reads a scale that is NaN as zero, and drops a sign
+        values.reshape(-1, 64)[(blocks[:, :4] >= 0x7F).any(-1)] = np.nan
     return np.asarray(values, np.float32).reshape(*data.shape[:-1], -1)
 
 
@@ -63,6 +66,9 @@ def with_scales(kind: Format, codes: Array, scales: Array) -> Array:
         blocks = gguf.quants.quantize(values, gguf.GGMLQuantizationType(kind.number)).view(np.uint8)
     elif kind.name == "MXFP4":
         blocks[:, 0] = np.log2(np.maximum(np.abs(scales), 2.0**-127)).round() + 127
+    elif kind.name == "NVFP4":
+        sizes = np.minimum(np.abs(scales[:, None]) * [1, 0.6, 1.5, 0.8], 448)
+        blocks[:, :4] = sizes.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
     elif kind.name == "Q8_K":
         _put(blocks, 0, scales.astype(np.float32))
     elif kind.name == "IQ1_M":

@@ -21,6 +21,11 @@ def main(source: str, folder: str, file: str, *options: str, hollow: bool = Fals
 
     # It recognises a real tokenizer by its output, and the tests' tiny one is not on its list.
     base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    # These two insist on tokens or merges that only the real tokenizers have.
+    base.TextModel._set_vocab_glm = base.TextModel._set_vocab_gpt2
+    importlib.import_module(
+        "conversion.gemma"
+    ).Gemma4Model.set_vocab = base.TextModel._set_vocab_gpt2
     if hollow:
         write = base.gguf.LazyNumpyTensor.tofile
 

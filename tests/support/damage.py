@@ -64,7 +64,7 @@ def spoiled_blocks(kind, value):
     if kind.block_weights == 1:
         return [np.array([value], FLOATS[kind.name]).view(np.uint8)]
     sound = blocks.with_scales(kind, codes, np.array([0.01]))[0]
-    if kind.name == "MXFP4":
+    if kind.name in ("MXFP4", "NVFP4"):
         return [np.concatenate([[0xFF], sound[1:]]).astype(np.uint8)]
     if len(kind.factors) < 2:
         return [blocks.with_scales(kind, codes, np.array([value]))[0]]

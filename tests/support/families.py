@@ -137,7 +137,122 @@ SETTINGS = {
         "indexer_compress_ratio": 4,
     },
 }
-WITH_VISION = ("qwen3_5_moe", "qwen4_exp")
+_ONLY_IN_MIXTURES = ("num_experts", "moe_intermediate_size", "shared_expert_intermediate_size")
+_NOT_IN_DENSE_QWEN = re.compile("|".join([*_ONLY_IN_MIXTURES, ".*ngram.*", "ple_.*"]))
+
+
+def _dense(settings):
+    kept = {key: value for key, value in settings.items() if not _NOT_IN_DENSE_QWEN.fullmatch(key)}
+    return kept | {"intermediate_size": 160}
+
+
+_GROUPED = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 64,
+    "n_shared_experts": 1,
+}
+_DEEPSEEK_V3 = SETTINGS["deepseek_v2"] | _GROUPED | {"q_lora_rank": 64, "topk_method": "noaux_tc"}
+SETTINGS |= {
+    "qwen4_moe": SETTINGS["qwen4_exp"] | {"output_gate_type": None},
+    "qwen4": _dense(SETTINGS["qwen4_exp"]),
+    "qwen3_5": _dense(_QWEN),
+    "qwen3": _dense({"head_dim": 64, "rope_theta": 1e6}),
+    "qwen3_next": {key: value for key, value in _QWEN.items() if key != "rope_parameters"}
+    | {"partial_rotary_factor": 0.25, "rope_theta": 1e7, "intermediate_size": 160},
+    "mixtral": {"intermediate_size": 96, "num_local_experts": 5, "rope_theta": 1e6},
+    "deepseek_v3": _DEEPSEEK_V3 | {"scoring_func": "sigmoid"},
+    "glm4_moe_lite": _DEEPSEEK_V3
+    | {"n_group": 1, "topk_group": 1, "v_head_dim": 96, "rope_scaling": None, "rms_norm_eps": 1e-5},
+    "glm4_moe": _GROUPED
+    | {
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "intermediate_size": 160,
+        "head_dim": 64,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "partial_rotary_factor": 0.5,
+        "rope_theta": 1e6,
+    },
+    "minimax_m2": {
+        "head_dim": 64,
+        "rotary_dim": 32,
+        "rope_theta": 5e6,
+        "intermediate_size": 64,
+        "num_local_experts": 6,
+        "scoring_func": "sigmoid",
+        "use_qk_norm": True,
+    },
+    "nemotron_h": _GROUPED
+    | {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "MEM*E",
+        "head_dim": 32,
+        "layer_norm_epsilon": 1e-6,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 24,  # so that heads meet inside a strip, as those of 80 do
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "conv_kernel": 4,
+        "intermediate_size": 160,
+        "moe_shared_expert_intermediate_size": 128,
+        "mlp_hidden_act": "relu2",
+    },
+    "granitemoehybrid": {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 4,
+        "mamba_d_head": 64,
+        "mamba_expand": 2,
+        "mamba_n_groups": 1,
+        "mamba_d_state": 32,
+        "mamba_d_conv": 4,
+        "num_local_experts": 6,
+        "intermediate_size": 64,
+        "shared_intermediate_size": 96,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.15,
+        "logits_scaling": 0.5,
+    },
+    "gemma4": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 40,
+        "pad_token_id": 0,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+        "intermediate_size": 192,
+        "hidden_size_per_layer_input": 0,
+        "num_kv_shared_layers": 0,
+        "final_logit_softcapping": 3.0,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "proportional",
+                "partial_rotary_factor": 0.25,
+                "rope_theta": 1e6,
+            },
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+}
+# Their blocks all occur in other families, so they are spared the tests of scheduling.
+RECOMBINED = ("qwen4_moe", "mixtral", "deepseek_v3", "glm4_moe_lite", "glm4_moe", "minimax_m2")
+RECOMBINED += ("granitemoehybrid", "qwen3_next", "qwen3", "qwen3_5", "qwen4")
+DENSE = ("qwen3", "qwen3_5", "qwen4")
+WITH_VISION = ("qwen3_5_moe", "qwen3_5", "qwen4_exp", "qwen4_moe", "qwen4")
 _ARCHITECTURES = {
     "olmoe": "OlmoeForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
@@ -146,12 +261,27 @@ _ARCHITECTURES = {
     "deepseek_v4": "DeepseekV4ForCausalLM",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
     "qwen4_exp": "Qwen4ExpForConditionalGeneration",
+    "qwen4_moe": "Qwen4MoeForConditionalGeneration",
+    "qwen4": "Qwen4ForConditionalGeneration",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_next": "Qwen3NextForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "glm4_moe_lite": "Glm4MoeLiteForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+    "minimax_m2": "MiniMaxM2ForCausalLM",
+    "nemotron_h": "NemotronHForCausalLM",
+    "granitemoehybrid": "GraniteMoeHybridForCausalLM",
+    "gemma4": "Gemma4ForConditionalGeneration",
 }
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
 
 
 def settings_of(family, **changes):
     settings = copy.deepcopy(_SHARED | SETTINGS[family] | changes)
+    if family == "gemma4":
+        return {"text_config": settings, "tie_word_embeddings": True}
     if family not in WITH_VISION:
         return settings
     vision = _VISION | {"out_hidden_size": settings["hidden_size"], "num_position_embeddings": 4}
@@ -160,12 +290,23 @@ def settings_of(family, **changes):
 
 def unusual_spread(family, name, shape):
     """The mean and deviation of a tensor for which `tiny.usual_spread` would test too little."""
-    if name.endswith(("embed_tokens.weight", "embed.weight")):
+    if family == "gemma4":
+        if name.endswith(("scale", "layer_scalar")):
+            return 1, 0.3
+        # Its scores have no scale, and its embedding is also its head.
+        return (0.4, 0.1) if name.endswith(("q_norm.weight", "k_norm.weight")) else None
+    if name.endswith(("embed_tokens.weight", "embed.weight", "embeddings.weight")):
         return 0, 1  # or biases would outweigh the token, and every route be the same
-    if name.endswith(("correction_bias", "position_bias", "ffn.gate.bias", ".ape")):
+    if name.endswith(("position_bias", "ffn.gate.bias", ".ape")):
         return 0, 0.5
-    if family in WITH_VISION and re.search(r"(?<!linear_attn\.)norm(_\w+)?\.weight", name):
+    if name.endswith("correction_bias"):
+        return 0, 0.1  # more would outweigh sigmoid scores, and leave some Experts unused
+    if family in (*WITH_VISION, "qwen3_next") and re.search(
+        r"(?<!linear_attn\.)norm(_\w+)?\.weight", name
+    ):
         return 0, 0.3  # they are added to 1
+    if family in ("nemotron_h", "granitemoehybrid") and name.endswith(("A_log", "dt_bias")):
+        return -1.5, 1  # so that some heads remember far back
     if family == "gpt_oss" and name.endswith("gate_up_proj"):
         return 0, 3 * shape[-1] ** -0.5  # so that the limit bites
     return None

@@ -7,6 +7,7 @@ Nothing here comes from moe_sdk, and `reference.load` fails unless transformers 
 import itertools
 import math
 from types import SimpleNamespace
+from typing import Any
 
 
 def flatten(tree, prefix=""):
@@ -74,21 +75,111 @@ def _llama(c):
     return _decoder(c, lambda _: {"self_attn": _attention(c, bias=c.attention_bias), "mlp": mlp})
 
 
-def _granite(c):
+def _granite_mixture(c):
     experts, width = c.num_local_experts, c.intermediate_size
-    mixture = {
+    return {
         "router.layer": _linear(experts, c.hidden_size),
         "input_linear.weight": (experts, 2 * width, c.hidden_size),
         "output_linear.weight": (experts, c.hidden_size, width),
     }
+
+
+def _granite(c):
     attention = _attention(c, bias=c.attention_bias)
-    return _decoder(c, lambda _: {"self_attn": attention, "block_sparse_moe": mixture})
+    return _decoder(c, lambda _: {"self_attn": attention, "block_sparse_moe": _granite_mixture(c)})
+
+
+def _mamba(c, heads, head_size, groups, state_size, taps):
+    width = heads * head_size
+    channels = width + 2 * groups * state_size
+    return (
+        _norms(width, "norm")
+        | dict.fromkeys(("A_log", "D", "dt_bias"), (heads,))
+        | {
+            "in_proj": _linear(width + channels + heads, c.hidden_size),
+            "conv1d": {"weight": (channels, 1, taps), "bias": (channels,)},
+            "out_proj": _linear(c.hidden_size, width),
+        }
+    )
+
+
+def _granite_hybrid(c):
+    sizes = (c.mamba_n_heads, c.mamba_d_head, c.mamba_n_groups, c.mamba_d_state, c.mamba_d_conv)
+    mixers = {"mamba": {"mamba": _mamba(c, *sizes)}, "attention": {"self_attn": _attention(c)}}
+    rest = {"block_sparse_moe": _granite_mixture(c)} if c.num_local_experts else {}
+    rest["shared_mlp"] = {
+        "input_linear": _linear(2 * c.shared_intermediate_size, c.hidden_size),
+        "output_linear": _linear(c.hidden_size, c.shared_intermediate_size),
+    }
+    return _decoder(c, lambda number: mixers[c.layer_types[number]] | rest)
+
+
+def _biased_gate(c):
+    bias = {"e_score_correction_bias": (c.n_routed_experts,)}
+    return {"gate": _linear(c.n_routed_experts, c.hidden_size) | bias}
+
+
+def _nemotron(c):
+    size, latent = c.hidden_size, getattr(c, "moe_latent_size", None)
+
+    def mlp(width, size=size):
+        return {"up_proj": _linear(width, size), "down_proj": _linear(size, width)}
+
+    mixture = _biased_gate(c) | {
+        "experts": _each(c.n_routed_experts, mlp(c.moe_intermediate_size, latent or size)),
+        "shared_experts": mlp(c.moe_shared_expert_intermediate_size),
+    }
+    if latent:
+        mixture |= {
+            "fc1_latent_proj": _linear(latent, size),
+            "fc2_latent_proj": _linear(size, latent),
+        }
+    sizes = (c.mamba_num_heads, c.mamba_head_dim, c.n_groups, c.ssm_state_size, c.conv_kernel)
+    blocks = {
+        "M": _mamba(c, *sizes),
+        "*": _attention(c),
+        "E": mixture,
+        "-": mlp(c.intermediate_size),
+    }
+    layers = [_norms(size, "norm") | {"mixer": blocks[each]} for each in c.hybrid_override_pattern]
+    table = _linear(c.vocab_size, size)
+    body = {"embeddings": table, "layers": dict(enumerate(layers))} | _norms(size, "norm_f")
+    return {"backbone": body, "lm_head": table}
+
+
+def _gemma(c):
+    size, last = c.hidden_size, "post_feedforward_layernorm"
+    rest = _norms(size, "pre_feedforward_layernorm", last)
+    rest |= {"mlp": _mlp(c, c.intermediate_size), "layer_scalar": (1,)}
+    if c.enable_moe_block:
+        count, width = c.num_experts, c.moe_intermediate_size
+        rest |= _norms(size, "pre_feedforward_layernorm_2", f"{last}_1", f"{last}_2") | {
+            "router": {
+                "proj": _linear(count, size),
+                "scale": (size,),
+                "per_expert_scale": (count,),
+            },
+            "experts": {
+                "gate_up_proj": (count, 2 * width, size),
+                "down_proj": (count, size, width),
+            },
+        }
+    sizes = {"head_dim": c.global_head_dim, "num_key_value_heads": c.num_global_key_value_heads}
+    full = _normed_attention(SimpleNamespace(**vars(c) | sizes))
+    del full["v_proj"]
+    attention = {"sliding_attention": _normed_attention(c), "full_attention": full}
+    body = _body(c, lambda number: {"self_attn": attention[c.layer_types[number]]} | rest)
+    return {"model.language_model": {"embed_tokens": _linear(c.vocab_size, size)} | body}
+
+
+def _numbered_mixture(c):
+    experts = _each(c.num_local_experts, _mlp(c, c.intermediate_size, ("w1", "w3", "w2")))
+    return {"gate": _linear(c.num_local_experts, c.hidden_size), "experts": experts}
 
 
 def _mixtral(c):
-    experts = _each(c.num_local_experts, _mlp(c, c.intermediate_size, ("w1", "w3", "w2")))
-    mixture = {"gate": _linear(c.num_local_experts, c.hidden_size), "experts": experts}
-    return _decoder(c, lambda _: {"self_attn": _attention(c), "block_sparse_moe": mixture})
+    layer = {"self_attn": _attention(c), "block_sparse_moe": _numbered_mixture(c)}
+    return _decoder(c, lambda _: layer)
 
 
 def _olmoe(c):
@@ -101,6 +192,18 @@ def _olmoe(c):
 def _qwen3(c):
     mixture = _routed(c, c.num_experts, c.moe_intermediate_size)
     return _decoder(c, lambda _: {"self_attn": _normed_attention(c), "mlp": mixture})
+
+
+def _dense_qwen3(c):
+    mlp = _mlp(c, c.intermediate_size)
+    return _decoder(c, lambda _: {"self_attn": _normed_attention(c), "mlp": mlp})
+
+
+def _minimax(c):
+    queries, keys = (c.head_dim * n for n in (c.num_attention_heads, c.num_key_value_heads))
+    attention = _attention(c) | _norms(queries, "q_norm") | _norms(keys, "k_norm")
+    mixture = _numbered_mixture(c) | {"e_score_correction_bias": (c.num_local_experts,)}
+    return _decoder(c, lambda _: {"self_attn": attention, "block_sparse_moe": mixture})
 
 
 def _gpt_oss(c):
@@ -116,15 +219,10 @@ def _gpt_oss(c):
     return _decoder(c, lambda _: {"self_attn": attention, "mlp": mixture})
 
 
-def _deepseek_v2(c):
-    heads, width = c.num_attention_heads, c.moe_intermediate_size
-    attention = _norms(c.kv_lora_rank, "kv_a_layernorm") | {
-        "q_proj": _linear(heads * (c.qk_nope_head_dim + c.qk_rope_head_dim), c.hidden_size),
-        "kv_a_proj_with_mqa": _linear(c.kv_lora_rank + c.qk_rope_head_dim, c.hidden_size),
-        "kv_b_proj": _linear(heads * (c.qk_nope_head_dim + c.v_head_dim), c.kv_lora_rank),
-        "o_proj": _linear(c.hidden_size, heads * c.v_head_dim),
-    }
+def _dense_first(c, attention, *, biased):
+    width = c.moe_intermediate_size
     dense, mixture = _mlp(c, c.intermediate_size), _routed(c, c.n_routed_experts, width)
+    mixture |= _biased_gate(c) if biased else {}
     mixture["shared_experts"] = _mlp(c, c.n_shared_experts * width)
 
     def layer(number):
@@ -132,6 +230,38 @@ def _deepseek_v2(c):
         return {"self_attn": attention, "mlp": dense if is_dense else mixture}
 
     return _decoder(c, layer)
+
+
+def _latent_attention(c):
+    heads, rank = c.num_attention_heads, c.q_lora_rank
+    queries = heads * (c.qk_nope_head_dim + c.qk_rope_head_dim)
+    query = {"q_proj": _linear(queries, c.hidden_size)}
+    if rank:
+        query = {"q_a_proj": _linear(rank, c.hidden_size), "q_b_proj": _linear(queries, rank)}
+        query |= _norms(rank, "q_a_layernorm")
+    return (
+        _norms(c.kv_lora_rank, "kv_a_layernorm")
+        | query
+        | {
+            "kv_a_proj_with_mqa": _linear(c.kv_lora_rank + c.qk_rope_head_dim, c.hidden_size),
+            "kv_b_proj": _linear(heads * (c.qk_nope_head_dim + c.v_head_dim), c.kv_lora_rank),
+            "o_proj": _linear(c.hidden_size, heads * c.v_head_dim),
+        }
+    )
+
+
+def _deepseek_v2(c):
+    return _dense_first(c, _latent_attention(c), biased=False)
+
+
+def _deepseek_v3(c):
+    return _dense_first(c, _latent_attention(c), biased=True)
+
+
+def _glm(c):
+    attention = _attention(c, bias=c.attention_bias) | {"o_proj": _attention(c)["o_proj"]}
+    attention |= _norms(c.head_dim, "q_norm", "k_norm") if c.use_qk_norm else {}
+    return _dense_first(c, attention, biased=True)
 
 
 def _deepseek_v4(c):
@@ -178,15 +308,23 @@ def _deepseek_v4(c):
     return tables | {"layers": layers} | mixer("head", c.hc_mult, 1) | _norms(size, "norm")
 
 
-def _qwen_layer(c, number):
-    size, heads, width = c.hidden_size, c.linear_num_value_heads, c.moe_intermediate_size
-    mixture = {
+def _qwen_mlp(c):
+    if not hasattr(c, "num_experts"):
+        return _mlp(c, c.intermediate_size)
+    size, width = c.hidden_size, c.moe_intermediate_size
+    return {
         "gate": _linear(c.num_experts, size),
-        "experts.gate_up_proj": (c.num_experts, 2 * width, size),
-        "experts.down_proj": (c.num_experts, size, width),
+        "experts": {
+            "gate_up_proj": (c.num_experts, 2 * width, size),
+            "down_proj": (c.num_experts, size, width),
+        },
         "shared_expert": _mlp(c, c.shared_expert_intermediate_size),
         "shared_expert_gate": _linear(1, size),
     }
+
+
+def _qwen_layer(c, number):
+    size, heads, mixture = c.hidden_size, c.linear_num_value_heads, _qwen_mlp(c)
     if c.layer_types[number] != "linear_attention":
         return {"self_attn": _normed_attention(c, gated=True), "mlp": mixture}
     values = heads * c.linear_value_head_dim
@@ -202,6 +340,20 @@ def _qwen_layer(c, number):
         "out_proj": _linear(size, values),
     }
     return {"linear_attn": recurrence, "mlp": mixture}
+
+
+def _qwen3_next(c):
+    def layer(number):
+        parts = _qwen_layer(c, number)
+        parts["mlp"] |= _routed(c, c.num_experts, c.moe_intermediate_size)
+        for fused, names in (
+            {"qkvz": ("qkv", "z"), "ba": "ba"} if "linear_attn" in parts else {}
+        ).items():
+            rows = sum(parts["linear_attn"].pop(f"in_proj_{name}")["weight"][0] for name in names)
+            parts["linear_attn"][f"in_proj_{fused}"] = _linear(rows, c.hidden_size)
+        return parts
+
+    return _decoder(c, layer)
 
 
 def _with_vision(c, body):
@@ -258,7 +410,7 @@ def _qwen4(c):
         parts = _qwen_layer(c, number)
         if "self_attn" in parts:
             parts["self_attn"]["indexer"] = indexer
-        if number + 1 in c.ple_layer_ids:
+        if number + 1 in getattr(c, "ple_layer_ids", ()):
             parts["ple"] = _ngrams(c)
         return parts | dict.fromkeys(("attn_hyper_connection", "mlp_hyper_connection"), connection)
 
@@ -285,9 +437,21 @@ _LAYOUTS = {
     "deepseek_v4": _deepseek_v4,
     "qwen3_5_moe": _qwen3_5,
     "qwen4_exp": _qwen4,
+    "qwen4_moe": _qwen4,
+    "qwen4": _qwen4,
+    "qwen3": _dense_qwen3,
+    "qwen3_5": _qwen3_5,
+    "qwen3_next": _qwen3_next,
+    "deepseek_v3": _deepseek_v3,
+    "glm4_moe_lite": _deepseek_v3,
+    "glm4_moe": _glm,
+    "minimax_m2": _minimax,
+    "nemotron_h": _nemotron,
+    "granitemoehybrid": _granite_hybrid,
+    "gemma4": _gemma,
     "dflash": _dflash,
 }
 
 
-def shapes(family, settings):
+def shapes(family: str, settings: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return flatten(_LAYOUTS[family](SimpleNamespace(**settings)))

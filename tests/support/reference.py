@@ -14,7 +14,7 @@ def _kind(config):
     import transformers
 
     transformers.logging.disable_progress_bar()
-    has_vision = config.model_type in families.WITH_VISION
+    has_vision = "text_config" in config.sub_configs
     return (
         transformers.AutoModelForImageTextToText
         if has_vision
@@ -45,7 +45,7 @@ def logits(model, ids):
     import torch
 
     model = load(model) if isinstance(model, tiny.Model) else model
-    return model(torch.tensor([ids])).logits[0].float().numpy()
+    return model(torch.tensor([ids]), use_cache=False).logits[0].float().numpy()
 
 
 def hidden_states(model, ids):

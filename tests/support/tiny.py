@@ -20,6 +20,7 @@ DTYPES = {
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "I8": np.int8,
     "U8": np.uint8,
+    "I32": np.int32,
     "I64": np.int64,
 }
 VOCABULARY = 300

@@ -1,5 +1,7 @@
 """Replies whose every bit can be compared with a cold run's, and the work that they took."""
 
+import pytest
+
 from moe_sdk import Sampling
 from tests.support import tiny
 from tests.support.sessions import cold, raw_session
@@ -38,6 +40,8 @@ class Work:
     """Counts the tokens that went through the model's Experts, whatever the statistics claim."""
 
     def __init__(self, model):
+        if not model.plan.experts_per_token:
+            pytest.skip("tokens are counted by their Experts, which a dense model lacks")
         self._model = model
         self._before = self._total()
 

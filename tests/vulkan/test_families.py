@@ -18,7 +18,10 @@ pytestmark = [pytest.mark.anyio, pytest.mark.vulkan, pytest.mark.reference]
 IDS = families.text_ids(300)
 # A device never rounds activations, so only the CPU's part of these strays from transformers.
 QUANTIZED = ("gpt_oss", "deepseek_v4")
-OTHER_MIXERS = ("deepseek_v2", "deepseek_v4", "qwen4_exp")
+OTHER_MIXERS = ("deepseek_v2", "deepseek_v3", "deepseek_v4", "glm4_moe_lite", "gemma4")
+OTHER_MIXERS += ("qwen4_exp", "qwen4_moe", "qwen4", "nemotron_h", "granitemoehybrid")
+DENSE = ("llama", *families.DENSE)
+SUBLAYERS = {"nemotron_h": 1, "gemma4": 3}
 SMALL = {"granite": tiny.granite, "llama": tiny.llama}
 
 
@@ -53,7 +56,7 @@ async def test_with_every_expert_on_the_device(family, monkeypatch, driver):
         await family.check(model, all_on_device=True)
         stats, layers = model.stats(), model.plan.layers
         assert stats.expert_hits == stats.expert_misses == 0
-        assert (stats.device_hits > 0) == (family.name != "llama")
+        assert (stats.device_hits > 0) == (family.name not in DENSE)
         assert stats.device_expert_bytes == model.plan.devices[0].expert_cache_bytes
         assert (stats.device_attention_tokens == 0) == (family.name in OTHER_MIXERS)
 
@@ -69,7 +72,9 @@ async def test_with_every_expert_on_the_device(family, monkeypatch, driver):
             assert relative_error(family.logits[:length], logits) < FLOAT_TOLERANCE
             heads = -(-tokens // 32)
             steps = model.stats().steps - steps
-            assert driver.submissions - submissions == steps * (2 * layers + heads)
+            assert driver.submissions - submissions == steps * (
+                SUBLAYERS.get(family.name, 2) * layers + heads
+            )
             assert driver.recordings == recordings
 
 
@@ -82,7 +87,7 @@ async def test_with_the_cache_off(family):
 
 
 async def test_with_a_cache_that_thrashes(family, monkeypatch):
-    if family.name == "llama":
+    if family.name in DENSE:
         async with on_device(family.folder, device_memory="1MiB") as model:
             assert model.plan.devices[0].expert_cache_bytes == 0
         return
@@ -119,6 +124,15 @@ async def test_split_over_two_devices(family, monkeypatch):
         reply = await continuation(model, IDS[:20], 12, GREEDY)
         logits = await model.logits(IDS[:20] + reply[:-1], start=19)
         assert reply == logits[:, : tiny.END + 1].argmax(-1).tolist()
+
+
+async def test_experts_in_a_latent_stay_on_the_cpu_beside_the_shared_one(tmp_path):
+    made = families.save_official("nemotron_h", tmp_path, moe_latent_size=64)
+    async with on_device(tmp_path) as model:
+        assert (
+            relative_error(reference.logits(made, IDS), await model.logits(IDS)) < FLOAT_TOLERANCE
+        )
+        assert model.stats().device_hits == 0 < model.stats().expert_hits
 
 
 async def test_attention_over_a_q8_cache_is_left_to_the_cpu(tmp_path):

@@ -8,11 +8,11 @@ from tests.support import blocks, products, reference, tiny
 from tests.support.devices import on_device
 from tests.support.measures import FLOAT_TOLERANCE, relative_error
 from tests.support.products import ROWS, error_bound, normalised
-from tests.support.scaled import each_scheme, random_matrix
+from tests.support.scaled import SCHEMES, random_matrix
 
 pytestmark = [pytest.mark.anyio, pytest.mark.vulkan]
 
-ON_THE_CPU = ("IQ1_S", "IQ1_M")
+ON_THE_CPU = ("IQ1_S", "IQ1_M", "NVFP4", "INT4", "INT4_F32")
 each_format = pytest.mark.parametrize("name", [n for n in blocks.FORMATS if n not in ON_THE_CPU])
 
 
@@ -38,11 +38,11 @@ async def test_products_match_the_dequantized_matrix(name, tmp_path):
     await check_product(path, weights, inputs.astype(np.float32), kind.block_weights)
 
 
-@each_scheme
-async def test_scaled_products_match_the_dequantized_matrix(scheme, tmp_path):
+@pytest.mark.parametrize("name", [n for n in SCHEMES if SCHEMES[n][0] not in ON_THE_CPU])
+async def test_scaled_products_match_the_dequantized_matrix(name, tmp_path):
     rng, sizes = np.random.default_rng(0), [2.0**-24, 1e-3, 0.7, 65504]
     codes, scales, weights = random_matrix(
-        scheme, (ROWS, 608), sizes, rng, (0x7E, 0xFE, 0x80, 0x01)
+        SCHEMES[name], (ROWS, 608), sizes, rng, (0x7E, 0xFE, 0x80, 0x01)
     )
     inputs = rng.normal(size=(ROWS, 608)).astype(np.float32)
     source = products.write_scaled_product(tmp_path, inputs, codes, scales)

@@ -87,6 +87,23 @@ struct Q8_K {
   }
 };
 
+// Q4_0 with a scale in bfloat16 or in float32, which float16 cannot hold.
+template <int ScaleBytes>
+struct Int4 {
+  static constexpr char kName[] = {'I', 'N', 'T', '4', ScaleBytes == 2 ? '\0' : '_',
+                                   'F', '3', '2', 0};
+  static constexpr int kWeights = 32;
+  static constexpr Field kFields[] = {{ScaleBytes, ScaleBytes}, {16, 4}};
+  static constexpr Shape kShape = Q4_0::kShape;
+
+  static void decode(Block block, auto&& emit) {
+    Group<kShape> group{};
+    group.scale = as<F32>(ScaleBytes == 2 ? block.u16(0) << 16 : block.u32(0));
+    unroll<8>([&](int word) { group.codes[word] = nibbles(block, ScaleBytes, word); });
+    emit(0, group);
+  }
+};
+
 // The codes of a matrix that has one scale for each row.
 struct Int8 {
   static constexpr char kName[] = "INT8";

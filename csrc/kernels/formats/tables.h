@@ -27,6 +27,36 @@ struct Mxfp4 {
   }
 };
 
+// E2M1 values again, with a scale in unsigned E4M3 for each 16. One more factor, for the whole
+// tensor, is applied to the products.
+struct Nvfp4 {
+  static constexpr char kName[] = "NVFP4";
+  static constexpr int kWeights = 64;
+  static constexpr Field kFields[] = {{4, 4}, {32, 4}};  // scales, codes
+  static constexpr Shape kShape = {.weights = 16, .max_code = 28, .bias = 16};
+
+  // Read as if it were normal, a subnormal x comes out as (x + 2^-6) / 2, which is more than x.
+  // The result is halved, as the codes are doubled.
+  static F32 scale(U32 bits) {
+    const auto normal = as<F32>((bits << 20) + ((127 - 7 - 1) << 23));
+    const F32 subnormal = fma(normal, splat(2.0F), splat(-0x1p-7F));
+    return subnormal < normal ? subnormal : normal;
+  }
+
+  static void decode(Block block, auto&& emit) {
+    const U32 scales = block.u32(0);
+    unroll<4>([&](int index) {
+      Group<kShape> group{};
+      group.scale = scale(lane_bits<7>(scales, 8 * index));
+      unroll<4>([&](int word) {
+        const U32 stored = block.u32(4 + 8 * index + word % 2 * 4);
+        group.codes[word] = lookup(Mxfp4::kCodes, byte_bits<4>(stored, word / 2 * 4));
+      });
+      emit(index, group);
+    });
+  }
+};
+
 inline U32 iq4_codes(Block block, int offset, int word) {
   static constexpr int8_t kValues[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                          1,    13,   25,  38,  53,  69,  89,  113};

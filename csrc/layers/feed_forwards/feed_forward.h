@@ -8,7 +8,16 @@ namespace moe {
 
 inline kernels::Gating gating_of(const moe_feed_forward& description) {
   const moe_activation& activation = description.activation;
-  return {activation.limit, activation.sharpness, activation.up_offset};
+  kernels::Gating gating{activation.limit, activation.sharpness, activation.up_offset};
+  const std::string function = text_of(activation.function);
+  if (function == "gelu_tanh") {
+    gating.function = kernels::Gating::kGeluTanh;
+  } else if (function == "relu2") {
+    gating.function = kernels::Gating::kRelu2;
+  } else {
+    require(function == "silu", "an activation is silu, gelu_tanh or relu2");
+  }
+  return gating;
 }
 
 class DenseFeedForward final : public Block {
@@ -24,7 +33,7 @@ class DenseFeedForward final : public Block {
   void take_scratch(Arena& arena) override {
     HiddenForms forms;
     forms.add(moe::wants_quantized_input({weights_.down}));
-    products_.take_scratch(arena, limits_, weights_.width(), forms);
+    products_.take_scratch(arena, limits_, weights_.width(), limits_.hidden_size, forms);
   }
   bool wants_quantized_input() const override {
     return moe::wants_quantized_input({weights_.gate, weights_.up});

@@ -7,14 +7,15 @@ namespace moe {
 
 using kernels::kRowGroup;
 
-void GatedProducts::take_scratch(Arena& arena, const Limits& limits, int width, HiddenForms forms) {
+void GatedProducts::take_scratch(Arena& arena, const Limits& limits, int width, int outputs,
+                                 HiddenForms forms) {
   hidden_rows_ = limits.step_tokens;
   hidden_ =
       Activations(arena, forms.floats ? hidden_rows_ : 0, forms.blocks ? hidden_rows_ : 0, width);
   floats_per_product_ = static_cast<size_t>(limits.step_tokens) * kRowGroup;
   thread_scratch_ = arena.take<float>(2 * floats_per_product_ * limits.threads);
   width_ = width;
-  hidden_size_ = limits.hidden_size;
+  outputs_ = outputs;
 }
 
 // Two row groups hold one group's gates and ups.
@@ -46,11 +47,14 @@ void GatedProducts::gate_and_up(const Compute& compute, const Activations& input
   float* up = gate + floats_per_product_;
   if (route.weights->up.weight == nullptr) {
     multiply_alternating(compute, input, route, row, gate, up);
+  } else if (route.weights->gate.weight == nullptr) {
+    multiply_group(compute, route.weights->up, row, input, route.tokens, gate, kRowGroup);
+    up = nullptr;
   } else {
     multiply_group(compute, route.weights->gate, row, input, route.tokens, gate, kRowGroup);
     multiply_group(compute, route.weights->up, row, input, route.tokens, up, kRowGroup);
   }
-  compute.kernels.silu_gate(gating_, gate, up, route.tokens.count * kRowGroup, gate);
+  compute.kernels.activate(gating_, gate, up, route.tokens.count * kRowGroup, gate);
 
   const bool quantize = wants_quantized_input({route.weights->down});
   for (int token = 0; token < route.tokens.count; ++token) {
@@ -87,7 +91,7 @@ void GatedProducts::run_together(const Compute& compute, const Activations& inpu
     if (row < route.weights->width()) gate_and_up(compute, input, route, row, thread);
   });
 
-  const int down_groups = row_groups(hidden_size_);
+  const int down_groups = row_groups(outputs_);
   compute.pool.run(count * down_groups, [&](int piece, int /*thread*/) {
     const Route& route = routes[piece / down_groups];
     const int row = piece % down_groups * kRowGroup;

@@ -19,7 +19,7 @@ class GatedProducts {
   explicit GatedProducts(const kernels::Gating& gating = {}) : gating_(gating) {}
 
   const kernels::Gating& gating() const { return gating_; }
-  void take_scratch(Arena& arena, const Limits& limits, int width, HiddenForms forms);
+  void take_scratch(Arena& arena, const Limits& limits, int width, int outputs, HiddenForms forms);
   void run(const Compute& compute, const Activations& input, std::span<Route> routes,
            const Rows& slot_outputs) const;
 
@@ -37,7 +37,7 @@ class GatedProducts {
   size_t floats_per_product_ = 0;
   int hidden_rows_ = 0;
   int width_ = 0;
-  int hidden_size_ = 0;
+  int outputs_ = 0;
 };
 
 }  // namespace moe

@@ -14,9 +14,13 @@ Mixture::Mixture(const moe_mixture& description, const Parts& parts)
       expert_count_(description.experts_count),
       top_k_(description.top_k),
       router_(description, parts),
+      is_routed_apart_(description.router_input != nullptr),
+      latent_(description.latent == nullptr
+                  ? std::nullopt
+                  : std::optional(ExpertLatent(*description.latent, parts))),
+      expert_size_(latent_ ? latent_->size() : limits_.hidden_size),
       experts_(parts.experts),
-      layer_(experts_.catalog.add_layer(listed(description.experts, expert_count_),
-                                        limits_.hidden_size)),
+      layer_(experts_.catalog.add_layer(listed(description.experts, expert_count_), expert_size_)),
       shared_gate_(parts.weights.add_any_linear(description.shared_gate, 1, limits_.hidden_size)),
       products_(gating_of(description.experts[0])) {
   for (const moe_feed_forward& expert : listed(description.experts, expert_count_)) {
@@ -30,6 +34,7 @@ void Mixture::take_scratch(Arena& arena) {
   const size_t slots = static_cast<size_t>(limits_.step_tokens) * top_k_;
   router_.take_scratch(arena);
   if (shared_) shared_->take_scratch(arena);
+  if (latent_) latent_->take_scratch(arena);
   shared_gates_ = Rows(arena, limits_.step_tokens, 1);
   choices_ = arena.take<Choice>(slots);
   selections_ = arena.take<Selection>(expert_count_);
@@ -41,18 +46,18 @@ void Mixture::take_scratch(Arena& arena) {
   votes_ = arena.take<float>(expert_count_);
   prefetch_keys_ = arena.take<int>(expert_count_);
   routes_ = arena.take<Route>(expert_count_);
-  slot_outputs_ = Rows(arena, slots, limits_.hidden_size);
-  products_.take_scratch(arena, limits_, layer_.width, layer_.hidden);
+  slot_outputs_ = Rows(arena, slots, expert_size_);
+  products_.take_scratch(arena, limits_, layer_.width, expert_size_, layer_.hidden);
 }
 
 bool Mixture::wants_quantized_input() const {
-  return layer_.wants_quantized_input || router_wants_quantized_input() ||
-         moe::wants_quantized_input({shared_gate_}) ||
+  return (latent_ ? latent_->wants_quantized_input() : layer_.wants_quantized_input) ||
+         router_wants_quantized_input() || moe::wants_quantized_input({shared_gate_}) ||
          (shared_ && shared_->wants_quantized_input());
 }
 
 void Mixture::prefetch(const Compute& compute, const Batch& batch, const Activations& input) const {
-  router_.route(compute, batch, input, choices_);
+  route(compute, batch, input);
   std::fill_n(votes_, expert_count_, 0.0F);
   for (const Choice& choice : std::span(choices_, batch.rows() * top_k_)) {
     votes_[choice.expert] += choice.weight;
@@ -121,6 +126,8 @@ void Mixture::run_shared(const Compute& compute, const Batch& batch, const Activ
 
 void Mixture::run_part(const Compute& compute, const Batch& batch, const Activations& input,
                        const Part& part, const Rows& output) {
+  const Activations& expert_input = latent_ ? latent_->enter(compute, batch.rows(), input) : input;
+  const Rows& sums = latent_ ? expert_input.floats : output;
   const auto meanwhile = [&] {
     if (part.shared) run_shared(compute, batch, input, output);
   };
@@ -128,7 +135,7 @@ void Mixture::run_part(const Compute& compute, const Batch& batch, const Activat
     std::transform(wave.begin(), wave.end(), routes_, [&](const Expert& expert) {
       return Route{expert.weights, selections_[expert.key - layer_.first_key]};
     });
-    products_.run(compute, input, {routes_, wave.size()}, slot_outputs_);
+    products_.run(compute, expert_input, {routes_, wave.size()}, slot_outputs_);
   };
   const auto lose = [&](int key, const std::exception_ptr& cause) {
     fail_users(batch, key - layer_.first_key, cause);
@@ -143,12 +150,14 @@ void Mixture::run_part(const Compute& compute, const Batch& batch, const Activat
   for (const Demand& demand : part.demands) in_part_[demand.key - layer_.first_key] = true;
   compute.pool.for_rows(batch.rows(), [&](int row) {
     if (!part.shared) std::fill_n(output[row], kernels::padded(limits_.hidden_size), 0.0F);
+    if (latent_) std::fill_n(sums[row], kernels::padded(expert_size_), 0.0F);
     for (const Choice& choice : std::span(choices_ + row * top_k_, top_k_)) {
       if (!in_part_[choice.expert]) continue;
-      compute.kernels.add_scaled(output[row], slot_outputs_[choice.slot], choice.weight,
-                                 limits_.hidden_size);
+      compute.kernels.add_scaled(sums[row], slot_outputs_[choice.slot], choice.weight,
+                                 expert_size_);
     }
   });
+  if (latent_) latent_->leave(compute, batch.rows(), output);
 }
 
 // The device runs the Experts that it holds while the CPU runs the others.
@@ -168,7 +177,7 @@ bool Mixture::run_with_device(const Compute& compute, const Batch& batch, const 
 
 void Mixture::run(const Compute& compute, const Batch& batch, const Activations& input,
                   const Rows& output) {
-  router_.route(compute, batch, input, choices_);
+  if (!is_routed_apart_) route(compute, batch, input);
   const std::span<const Demand> demands = group_by_expert(batch.rows());
   experts_.store->count(demands);
   if (offload_ == nullptr || !run_with_device(compute, batch, input, demands, output)) {
@@ -178,13 +187,12 @@ void Mixture::run(const Compute& compute, const Batch& batch, const Activations&
 
 void Mixture::retrace(const Compute& compute, const Batch& batch, const Activations& input,
                       const Rows& output) {
-  router_.route(compute, batch, input, choices_);
   run_part(compute, batch, input, {group_by_expert(batch.rows()), false}, output);
 }
 
 int Mixture::culprit(const Compute& compute, int row) const {
   for (const Choice& choice : std::span(choices_ + row * top_k_, top_k_)) {
-    if (!is_finite_row(compute.kernels, slot_outputs_[choice.slot], limits_.hidden_size)) {
+    if (!is_finite_row(compute.kernels, slot_outputs_[choice.slot], expert_size_)) {
       return choice.expert;
     }
   }

@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "layers/feed_forwards/expert_latent.h"
 #include "layers/feed_forwards/feed_forward.h"
 #include "layers/feed_forwards/gated_products.h"
 #include "layers/operations/offload.h"
@@ -23,11 +24,16 @@ class Mixture final : public Block {
   void run(const Compute& compute, const Batch& batch, const Activations& input,
            const Rows& output) override;
 
+  // For a router with an input of its own: `run` then leaves the routing to this call before it.
+  void route(const Compute& compute, const Batch& batch, const Activations& input) const {
+    router_.route(compute, batch, input, choices_);
+  }
   // Routes an earlier layer's residual, and has the store prefetch the Experts that were chosen.
   void prefetch(const Compute& compute, const Batch& batch, const Activations& input) const;
   bool router_wants_quantized_input() const { return router_.wants_quantized_input(); }
 
-  // Runs a batch again on the CPU, so that `culprit` can tell what each Expert gave.
+  // Runs the last batch's Experts again on the CPU, so that `culprit` can tell what each Expert
+  // gave.
   void retrace(const Compute& compute, const Batch& batch, const Activations& input,
                const Rows& output);
   // The first Expert whose output for that row was not finite, or -1.
@@ -35,6 +41,7 @@ class Mixture final : public Block {
 
   // A GPU backend uses these to offload part of the mixture.
   const ExpertLayer& layer() const { return layer_; }
+  bool has_latent() const { return latent_.has_value(); }
   int top_k() const { return top_k_; }
   const kernels::Gating& gating() const { return products_.gating(); }
   const std::optional<DenseFeedForward>& shared() const { return shared_; }
@@ -61,6 +68,9 @@ class Mixture final : public Block {
   int expert_count_;
   int top_k_;
   Router router_;
+  bool is_routed_apart_;
+  std::optional<ExpertLatent> latent_;
+  int expert_size_;  // of an Expert's input and output
   Experts& experts_;
   ExpertLayer layer_;
   std::optional<DenseFeedForward> shared_;

@@ -1,7 +1,5 @@
 #include "layers/heads/block_head.h"
 
-#include <cmath>
-
 #include "layers/operations/products.h"
 #include "layers/operations/scalars.h"
 
@@ -14,9 +12,7 @@ BlockHead::BlockHead(const moe_block_head& description, const Parts& parts,
                      ? borrowed.embedding
                      : borrowed.embedding.scaled(description.embedding_scale)),
       size_(limits_.hidden_size),
-      logit_factor_(description.logit_scale == 0 ? 1
-                                                 : description.logit_scale / borrowed.logit_scale),
-      logit_cap_(description.logit_cap) {
+      shaping_{description.logit_scale, description.logit_cap} {
   const auto taps =
       listed(description.taps, checked_count(description.taps_count, "a head's taps"));
   const auto causal = listed(description.causal, description.causal_count);
@@ -36,9 +32,9 @@ BlockHead::BlockHead(const moe_block_head& description, const Parts& parts,
   context_ = weights.add_linear(description.context, size_, description.taps_count * size_);
   context_norm_ = weights.add_norm(description.context_norm, size_);
   for (const moe_layer& layer : listed(description.layers, description.layers_count)) {
-    require(layer.mixer.attention == nullptr || layer.mixer.attention->indexer == nullptr,
+    const moe_attention* attention = add_layer(layer, parts).attention;
+    require(attention == nullptr || attention->indexer == nullptr,
             "a block head cannot have an indexer");
-    add_layer(layer, parts);
   }
   head_connection_ = make_connection(description.head_input, parts, true);
   if (const moe_markov* markov = description.markov) {
@@ -106,12 +102,6 @@ void BlockHead::draft(const Compute& compute, const Batch& batch, const Workspac
 
 float BlockHead::refine(const Compute& compute, const Workspace& workspace, int row,
                         int32_t previous, float* logits) const {
-  if (logit_factor_ != 1) multiply(logits, limits_.vocabulary_size, logit_factor_);
-  if (logit_cap_ > 0) {
-    for (int token = 0; token < limits_.vocabulary_size; ++token) {
-      logits[token] = logit_cap_ * std::tanh(logits[token] / logit_cap_);
-    }
-  }
   if (markov_embedding_ == nullptr) return 1;
   const Activations embedded = features_.from_column(size_);
   markov_embedding_->read_row(previous, embedded.floats[0]);

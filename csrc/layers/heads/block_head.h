@@ -17,6 +17,9 @@ class BlockHead final : public DraftHead {
   void tap(const Compute& compute, int rows, int layer, const Residual& residual) const override;
   void remember(const Compute& compute, const Batch& batch, const Workspace& model) override;
   void draft(const Compute& compute, const Batch& batch, const Workspace& workspace) override;
+  LogitShaping shaping(LogitShaping models) const override {
+    return {shaping_.scale != 0 ? shaping_.scale : models.scale, shaping_.cap};
+  }
   float refine(const Compute& compute, const Workspace& workspace, int row, int32_t previous,
                float* logits) const override;
 
@@ -24,8 +27,7 @@ class BlockHead final : public DraftHead {
   const Limits& limits_;
   Embedding embedding_;
   int size_;
-  float logit_factor_;  // for logits that have the model's scale
-  float logit_cap_;
+  LogitShaping shaping_;  // with a scale of 0 for the model's
   std::vector<int> taps_;
   std::vector<bool> causal_;  // for each layer
   Linear context_;

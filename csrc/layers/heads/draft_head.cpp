@@ -5,17 +5,22 @@
 
 namespace moe {
 
-void DraftHead::add_layer(const moe_layer& layer, const Parts& parts) {
-  const moe_compressed_attention* compressed = layer.mixer.compressed_attention;
-  if (layer.ngrams != nullptr || (layer.mixer.attention == nullptr &&
-                                  (compressed == nullptr || compressed->compressor != nullptr))) {
+const moe_block& DraftHead::add_layer(const moe_layer& layer, const Parts& parts) {
+  const auto stages = listed(layer.sublayers, layer.sublayers_count);
+  const moe_sublayer* mixer = stages.front().sublayer;
+  const auto can_draft = [](const moe_block& block) {
+    const moe_compressed_attention* compressed = block.compressed_attention;
+    return block.attention != nullptr ||
+           (compressed != nullptr && compressed->compressor == nullptr);
+  };
+  if (stages.size() != 2 || is_present(layer.gain) || mixer == nullptr ||
+      stages.back().sublayer == nullptr || !can_draft(mixer->block)) {
     throw Error(MOE_UNSUPPORTED,
                 "a draft head's layers must have attention that is not latent "
-                "or compressed, and no n-grams");
+                "or compressed, then a feed-forward, and no n-grams");
   }
-  sublayers_.emplace_back(layer.mixer_input, layer.mixer, layer.residual_scale, parts);
-  sublayers_.emplace_back(layer.feed_forward_input, layer.feed_forward, layer.residual_scale,
-                          parts);
+  for (const moe_stage& stage : stages) sublayers_.emplace_back(*stage.sublayer, parts);
+  return mixer->block;
 }
 
 void DraftHead::take_shared_scratch(SharedArena& arena) {

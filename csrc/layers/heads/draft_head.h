@@ -12,6 +12,12 @@
 
 namespace moe {
 
+// The output head's products are scaled, and then become cap * tanh(logit / cap) unless cap is 0.
+struct LogitShaping {
+  float scale;
+  float cap;
+};
+
 class DraftHead {
  public:
   // What one pass of drafting takes and gives.
@@ -43,6 +49,7 @@ class DraftHead {
 
   // Leaves in `workspace.input` what the model's output head turns into logits.
   virtual void draft(const Compute& compute, const Batch& batch, const Workspace& workspace) = 0;
+  virtual LogitShaping shaping(LogitShaping models) const { return models; }
   // Corrects a row's logits for the token before it, and returns the chance that its draft is good.
   virtual float refine(const Compute& /*compute*/, const Workspace& /*workspace*/, int /*row*/,
                        int32_t /*previous*/, float* /*logits*/) const {
@@ -50,7 +57,8 @@ class DraftHead {
   }
 
  protected:
-  void add_layer(const moe_layer& layer, const Parts& parts);
+  // Returns the description of the layer's mixer.
+  const moe_block& add_layer(const moe_layer& layer, const Parts& parts);
 
   Shape shape_;
   std::vector<Sublayer> sublayers_;  // a mixer, and then a feed-forward, for each layer
@@ -61,7 +69,6 @@ class DraftHead {
 struct Borrowed {
   const Embedding& embedding;
   const Connection& head_connection;
-  float logit_scale;
 };
 
 // Returns null if the model has no draft head.

@@ -17,7 +17,8 @@ Attention::Attention(const moe_attention& description, const Parts& parts)
   require(heads_ % kv_heads_ == 0, "attention's heads must be shared equally among its KV heads");
   require(!norms_span_heads_ || description.gated == 0, "a norm cannot span gated heads");
   const bool normed = description.query_norm != nullptr || description.key_norm != nullptr;
-  if ((normed && !norms_span_heads_) || description.gated != 0) {
+  if ((normed && !norms_span_heads_) || description.gated != 0 ||
+      description.value_epsilon != nullptr) {
     whole_groups(head_size_, "the size of a head with a norm or a gate");
   }
   WeightSet& weights = parts.weights;
@@ -27,6 +28,8 @@ Attention::Attention(const moe_attention& description, const Parts& parts)
   key_ = weights.add_linear(description.key, kv_size, hidden);
   value_ = weights.add_linear(description.value, kv_size, hidden);
   output_ = weights.add_linear(description.output, hidden, heads_ * head_size_);
+  if (value_.weight == key_.weight && value_.bias == nullptr && key_.bias == nullptr) value_ = {};
+  if (description.value_epsilon != nullptr) value_norm_ = Norm{nullptr, *description.value_epsilon};
   query_norm_ =
       weights.add_any_norm(description.query_norm, (norms_span_heads_ ? heads_ : 1) * head_size_);
   key_norm_ = weights.add_any_norm(description.key_norm, norms_span_heads_ ? kv_size : head_size_);
@@ -45,8 +48,9 @@ Attention::Attention(const moe_attention& description, const Parts& parts)
 }
 
 std::optional<Attention::Spec> Attention::spec() const {
-  if (!dense_) return std::nullopt;
-  return Spec{*dense_,           rope_, query_, key_, value_, output_, query_norm_, key_norm_,
+  if (!dense_ || value_norm_ || rope_.width() == 0) return std::nullopt;
+  const Linear value = value_.weight != nullptr ? value_ : key_;
+  return Spec{*dense_,           rope_, query_, key_, value, output_, query_norm_, key_norm_,
               norms_span_heads_, scale_};
 }
 
@@ -81,12 +85,17 @@ void Attention::prepare_heads(const Compute& compute, const Norm& norm, int row,
 }
 
 void Attention::store(const Compute& compute, const Place& place, int row) const {
+  const int width = kv_heads_ * head_size_;
+  if (value_.weight == nullptr) std::copy_n(keys_[row], kernels::padded(width), values_[row]);
+  for (int first = 0; value_norm_ && first < width; first += head_size_) {
+    normalise(compute, *value_norm_, values_[row] + first, head_size_);
+  }
   prepare_heads(compute, key_norm_, row, keys_[row], kv_heads_, head_size_);
   if (dense_) {
     dense_->store(place, keys_[row], values_[row]);
     return;
   }
-  for (int first = 0; first < kv_heads_ * head_size_; first += head_size_) {
+  for (int first = 0; first < width; first += head_size_) {
     const RowCache& cache = sparse_->cache;
     cache.store(*place.sequence, place.position, keys_[row] + first, head_size_, 2 * first);
     cache.store(*place.sequence, place.position, values_[row] + first, head_size_,

@@ -23,7 +23,7 @@ class Attention final : public Mixer {
 
   Attention(const moe_attention& description, const Parts& parts);
 
-  // Returns nothing for sparse attention, which a device cannot run whole.
+  // Returns nothing for the kinds of attention that a device cannot run whole.
   std::optional<Spec> spec() const;
 
   void take_scratch(Arena& arena) override;
@@ -55,8 +55,10 @@ class Attention final : public Mixer {
   float scale_;
   bool norms_span_heads_;
   const Rope& rope_;
-  Linear query_, key_, value_, output_;
+  Linear query_, key_, output_;
+  Linear value_;  // empty if it is the key's
   Norm query_norm_, key_norm_;
+  std::optional<Norm> value_norm_;
   std::optional<PagedCache> dense_;
   std::optional<Sparse> sparse_;
 

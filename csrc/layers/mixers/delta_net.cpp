@@ -1,7 +1,6 @@
 #include "layers/mixers/delta_net.h"
 
 #include "layers/operations/products.h"
-#include "layers/operations/scalars.h"
 
 namespace moe {
 
@@ -18,28 +17,26 @@ DeltaNet::DeltaNet(const moe_delta_net& description, const Parts& parts)
       silu_gate_(text_of(description.gate_activation) == "silu"),
       heads_cycle_(description.heads_cycle != 0),
       convolution_(description.convolution, parts, 2 * keys_width_ + values_width_),
-      carried_offset_(parts.state.take_carried_bytes(sizeof(float) * key_size_ * values_width_)),
+      state_(parts, key_size_, values_width_),
       projected_log_(parts, 2 * keys_width_ + values_width_),
       decay_log_(parts, value_heads_),
-      strength_log_(parts, value_heads_) {
+      strength_log_(parts, value_heads_),
+      decay_(parts.weights, description.decay, description.decay_is_logarithm != 0, value_heads_) {
   require(value_heads_ % key_heads_ == 0, "a delta net's key heads must have equal shares");
   require(silu_gate_ || text_of(description.gate_activation) == "sigmoid",
           "a delta net's gate is silu or sigmoid");
   WeightSet& weights = parts.weights;
   const int hidden = limits_.hidden_size;
-  query_key_value_ =
-      weights.add_linear(description.query_key_value, 2 * keys_width_ + values_width_, hidden);
-  gate_ = weights.add_linear(description.gate, values_width_, hidden);
-  step_ = weights.add_linear(description.step, value_heads_, hidden);
-  strength_ = weights.add_linear(description.strength, value_heads_, hidden);
+  const bool has_gate = is_present(description.gate.weight);
+  const bool has_strength = is_present(description.strength.weight);
+  query_key_value_ = weights.add_linear(
+      description.query_key_value, 2 * keys_width_ + (has_gate ? 1 : 2) * values_width_, hidden);
+  if (has_gate) gate_ = weights.add_linear(description.gate, values_width_, hidden);
+  step_ = weights.add_linear(description.step, (has_strength ? 1 : 2) * value_heads_, hidden);
+  if (has_strength) strength_ = weights.add_linear(description.strength, value_heads_, hidden);
   output_ = weights.add_linear(description.output, hidden, values_width_);
   norm_ = weights.add_norm(description.norm, value_size_);
   step_bias_ = weights.add_vector(description.step_bias, value_heads_);
-  const WeightSet::Finish to_rates = [](std::span<float> values) {
-    for (float& value : values) value = -std::exp(value);
-  };
-  rates_ = weights.add_vector(description.decay, value_heads_,
-                              description.decay_is_logarithm != 0 ? to_rates : nullptr);
 }
 
 void DeltaNet::take_scratch(Arena& arena) {
@@ -49,11 +46,35 @@ void DeltaNet::take_scratch(Arena& arena) {
   gates_ = Rows(arena, tokens, values_width_);
   decays_ = Rows(arena, tokens, value_heads_);
   strengths_ = Rows(arena, tokens, value_heads_);
+  if (gate_.weight == nullptr) grouped_inputs_ = Rows(arena, tokens, query_key_value_.weight->rows);
+  if (strength_.weight == nullptr) grouped_steps_ = Rows(arena, tokens, step_.weight->rows);
   mixed_ = Activations(arena, tokens, values_width_);
 }
 
 bool DeltaNet::wants_quantized_input() const {
   return moe::wants_quantized_input({query_key_value_, gate_, step_, strength_});
+}
+
+// Takes apart the projections whose rows come key head by key head.
+void DeltaNet::ungroup(int row) const {
+  const auto deal = [&](const float* grouped, std::initializer_list<std::pair<float*, int>> parts) {
+    for (int head = 0; head < key_heads_; ++head) {
+      for (const auto& [target, size] : parts) {
+        std::copy_n(grouped, size, target + head * size);
+        grouped += size;
+      }
+    }
+  };
+  const int share = value_heads_ / key_heads_;
+  if (gate_.weight == nullptr) {
+    deal(grouped_inputs_[row], {{projected_[row], key_size_},
+                                {projected_[row] + keys_width_, key_size_},
+                                {projected_[row] + 2 * keys_width_, share * value_size_},
+                                {gates_[row], share * value_size_}});
+  }
+  if (strength_.weight == nullptr) {
+    deal(grouped_steps_[row], {{strengths_[row], share}, {decays_[row], share}});
+  }
 }
 
 void DeltaNet::prepare(const Compute& compute, const Batch& batch, int row) const {
@@ -69,36 +90,9 @@ void DeltaNet::prepare(const Compute& compute, const Batch& batch, int row) cons
     multiply(head, key_size_, (first < keys_width_ ? query_scale : 1) / length);
   }
   for (int head = 0; head < value_heads_; ++head) {
-    const float step = softplus(decays_[row][head] + step_bias_->values[head]);
-    const float exponent = rates_->values[head] * step;
-    decays_[row][head] = exponent < -80 ? 0 : std::exp(exponent);  // subnormals are slow
+    decays_[row][head] =
+        decay_.after(head, softplus(decays_[row][head] + step_bias_->values[head]));
     strengths_[row][head] = sigmoid(strengths_[row][head]);
-  }
-}
-
-void DeltaNet::recur(const Compute& compute, const Segment& segment, int strip) const {
-  const int column = strip * kRowGroup;
-  const int head = column / value_size_;
-  const int key_head = heads_cycle_ ? head % key_heads_ : head / (value_heads_ / key_heads_);
-  const size_t offset = carried_offset_ + sizeof(float) * key_size_ * column;
-  int row = segment.first_row;
-  for (const Stretch& stretch : segment.sequence->stretches()) {
-    const auto* from = reinterpret_cast<const float*>(stretch.from + offset);
-    auto* to = reinterpret_cast<float*>(stretch.to + offset);
-    for (int count = stretch.end_position - stretch.first_position; count > 0; --count, ++row) {
-      const float* query = convolved_[row] + key_head * key_size_;
-      const float* value = convolved_[row] + 2 * keys_width_ + column;
-      // Rows are too far apart for the CPU to foresee.
-      for (int i = 0; count > 1 && i < key_size_; i += 16) {
-        __builtin_prefetch(query + convolved_.stride + i);
-        __builtin_prefetch(query + convolved_.stride + keys_width_ + i);
-        if (i < kRowGroup) __builtin_prefetch(value + convolved_.stride + i);
-      }
-      compute.kernels.delta_rule({from, to, query, query + keys_width_, value,
-                                  mixed_.floats[row] + column, key_size_, decays_[row][head],
-                                  strengths_[row][head]});
-      from = to;
-    }
   }
 }
 
@@ -108,7 +102,7 @@ void DeltaNet::finish(const Compute& compute, int row) const {
     normalise(compute, norm_, values + first, value_size_);
   }
   if (silu_gate_) {
-    compute.kernels.silu_gate({}, gates_[row], values, values_width_, values);
+    compute.kernels.activate({}, gates_[row], values, values_width_, values);
   } else {
     compute.kernels.sigmoid_gate(gates_[row], values, values_width_, values);
   }
@@ -118,10 +112,21 @@ void DeltaNet::finish(const Compute& compute, int row) const {
 void DeltaNet::carry(const Compute& compute, const Batch& batch) const {
   compute.pool.for_rows(batch.rows(), [&](int row) { prepare(compute, batch, row); });
   convolution_.remember(compute, batch, projected_);
-  const int strips = values_width_ / kRowGroup;
-  const auto segments = static_cast<int>(batch.segments.size());
-  compute.pool.run(strips * segments, [&](int piece, int /*thread*/) {
-    recur(compute, batch.segments[piece % segments], piece / segments);
+  state_.advance(compute, batch, [&](int column) {
+    const int head = column / value_size_;
+    const int key_head = heads_cycle_ ? head % key_heads_ : head / (value_heads_ / key_heads_);
+    return [&, column, head, key_head](const RecurrentState::Step& step) {
+      const float* query = convolved_[step.row] + key_head * key_size_;
+      const float* value = convolved_[step.row] + 2 * keys_width_ + column;
+      if (step.has_next_row) {
+        prefetch_floats(query + convolved_.stride, key_size_);
+        prefetch_floats(query + convolved_.stride + keys_width_, key_size_);
+        prefetch_floats(value + convolved_.stride, kRowGroup);
+      }
+      compute.kernels.delta_rule({step.from, step.to, query, query + keys_width_, value,
+                                  mixed_.floats[step.row] + column, key_size_,
+                                  decays_[step.row][head], strengths_[step.row][head]});
+    };
   });
 }
 
@@ -135,12 +140,17 @@ void DeltaNet::replay(const Compute& compute, const Batch& batch) {
 }
 
 void DeltaNet::enter(Projector& projector, const Activations& input) const {
-  projector.project(
-      input,
-      {{query_key_value_, projected_}, {gate_, gates_}, {step_, decays_}, {strength_, strengths_}});
+  projector.project(input,
+                    {{query_key_value_, gate_.weight != nullptr ? projected_ : grouped_inputs_},
+                     {gate_, gates_},
+                     {step_, strength_.weight != nullptr ? decays_ : grouped_steps_},
+                     {strength_, strengths_}});
 }
 
 void DeltaNet::mix(const Compute& compute, const Batch& batch) const {
+  if (gate_.weight == nullptr || strength_.weight == nullptr) {
+    compute.pool.for_rows(batch.rows(), [&](int row) { ungroup(row); });
+  }
   carry(compute, batch);
   compute.pool.for_rows(batch.rows(), [&](int row) { finish(compute, row); });
 }

@@ -1,10 +1,8 @@
 // The gated delta net: each head carries a matrix from keys to values, which each token updates.
-//
-// The columns of that matrix are independent, so it is kept and shared among threads in strips of
-// kRowGroup columns, each of which stays in L1 through a whole prompt.
 #pragma once
 
 #include "layers/mixers/mixer.h"
+#include "layers/mixers/recurrent_state.h"
 #include "layers/operations/convolution.h"
 #include "layers/operations/row_log.h"
 
@@ -24,7 +22,7 @@ class DeltaNet final : public Mixer {
  private:
   void carry(const Compute& compute, const Batch& batch) const;
   void prepare(const Compute& compute, const Batch& batch, int row) const;
-  void recur(const Compute& compute, const Segment& segment, int strip) const;
+  void ungroup(int row) const;
   void finish(const Compute& compute, int row) const;
 
   const Limits& limits_;
@@ -37,15 +35,17 @@ class DeltaNet final : public Mixer {
   bool silu_gate_;
   bool heads_cycle_;
   Convolution convolution_;
-  size_t carried_offset_;
+  RecurrentState state_;
   RowLog projected_log_, decay_log_, strength_log_;
-  Linear query_key_value_, step_, strength_, gate_, output_;
+  Decay decay_;
+  Linear query_key_value_, step_, output_;
+  Linear gate_, strength_;  // if empty, they are among the rows of the first two
   const Vector* step_bias_;
-  const Vector* rates_;  // negative
   Norm norm_;
 
   Rows projected_, convolved_, gates_;
   Rows decays_, strengths_;  // their projections, until `prepare`
+  Rows grouped_inputs_, grouped_steps_;
   Activations mixed_;
 };
 

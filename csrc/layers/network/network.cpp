@@ -1,9 +1,10 @@
 #include "layers/network/network.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
-#include "layers/embeddings/ngram_embedding.h"
+#include "layers/mixers/attention.h"
 #include "layers/operations/finite.h"
 
 namespace moe {
@@ -16,13 +17,12 @@ Network::Network(const moe_network& description, const kernels::KvFormat& kv, in
       parts_{limits_, weights, experts, ropes_, kv, state_},
       embedding_(description, parts_),
       head_(weights.add_matrix(description.head, vocabulary_size(), limits_.hidden_size)),
-      logit_scale_(description.logit_scale) {
+      shaping_{description.logit_scale, description.logit_cap} {
   require(limits_.streams >= 1 && limits_.streams <= kMostStreams, "a model has 1 to 8 streams");
   weights.watch(damage_);
   head_connection_ = make_connection(description.head_input, parts_, true);
   weights.watch(draft_damage_);
-  draft_head_ = make_draft_head(description.draft_head, parts_,
-                                {embedding_, *head_connection_, logit_scale_});
+  draft_head_ = make_draft_head(description.draft_head, parts_, {embedding_, *head_connection_});
   weights.watch(damage_);
   head_carried_bytes_ = state_.carried_bytes();
 }
@@ -39,22 +39,37 @@ int Network::most_tokens(bool may_pause) const {
   return may_pause ? limits_.step_tokens : std::min(limits_.step_tokens, MOE_QUICK_STEP_TOKENS);
 }
 
-void Network::add(Sublayer sublayer) {
-  auto* mixture = dynamic_cast<Mixture*>(&sublayer.block());
-  const auto previous = std::find_if(stages_.rbegin(), stages_.rend(),
-                                     [](const Stage& other) { return other.mixture != nullptr; });
-  if (mixture != nullptr && previous != stages_.rend()) previous->next_mixture = stages_.size();
-  if (sublayer.block().keeps_state() || draft_head_) stateful_stages_ = stages_.size() + 1;
-  stages_.push_back({.sublayer = std::move(sublayer), .mixture = mixture});
+void Network::add(Stage stage) {
+  if (stage.keeps_state() || draft_head_) stateful_stages_ = stages_.size() + 1;
+  stages_.push_back(std::move(stage));
 }
 
 void Network::add(const moe_layer& layer) {
-  if (layer.ngrams != nullptr)
-    add(Sublayer(std::make_unique<NgramEmbedding>(*layer.ngrams, parts_)));
-  add({layer.mixer_input, layer.mixer, layer.residual_scale, parts_});
-  add({layer.feed_forward_input, layer.feed_forward, layer.residual_scale, parts_});
-  stages_.back().ends_layer = layers();
+  for (const moe_stage& stage : listed(layer.sublayers, layer.sublayers_count))
+    add({stage, parts_});
+  if (is_present(layer.gain)) add({layer.gain, parts_});
   layer_ends_.push_back(stages_.size() - 1);
+  // Users name Experts by their layer, and a device plans one cache for each.
+  int mixtures = 0;
+  int attentions = 0;
+  for_each_sublayer(layers() - 1, [&](const Sublayer& each) {
+    mixtures += each.mixture() != nullptr ? 1 : 0;
+    attentions += dynamic_cast<const Attention*>(&each.block()) != nullptr ? 1 : 0;
+  });
+  require(std::max(mixtures, attentions) <= 1, "a layer has at most one Mixture and one Attention");
+}
+
+void Network::for_each_sublayer(int layer, FunctionRef<void(Sublayer&)> use) {
+  for (size_t index = layer == 0 ? 0 : layer_ends_[layer - 1] + 1; index <= layer_ends_[layer];
+       ++index) {
+    for (Sublayer& sublayer : stages_[index].sublayers()) use(sublayer);
+  }
+}
+
+void Network::for_each_sublayer(FunctionRef<void(const Sublayer&)> use) const {
+  for (const Stage& stage : stages_) {
+    for (const Sublayer& sublayer : stage.sublayers()) use(sublayer);
+  }
 }
 
 void Network::take_scratch(Arena& arena) {
@@ -67,13 +82,16 @@ void Network::take_scratch(Arena& arena) {
   short_residual_ = {Rows(arena, most_tokens(false), width), shares};
   workspace_.input = Activations(arena, tokens, limits_.hidden_size);
   workspace_.output = Rows(arena, tokens, limits_.hidden_size);
+  if (std::any_of(stages_.begin(), stages_.end(), std::mem_fn(&Stage::is_parallel))) {
+    workspace_.sum = Rows(arena, tokens, limits_.hidden_size);
+  }
   for (Rope& rope : ropes_) rope.take_scratch(arena, limits_);
   if (draft_head_) draft_head_->take_own_scratch(arena);
 
   SharedArena shared(arena);
   logits_ = Rows(arena, kLogitRows, vocabulary_size());
   shared.lend_to(*head_connection_);
-  for (const Stage& stage : stages_) stage.sublayer.take_scratch(shared);
+  for_each_sublayer([&](const Sublayer& each) { each.take_scratch(shared); });
   if (draft_head_) draft_head_->take_shared_scratch(shared);
 }
 
@@ -108,17 +126,18 @@ void Network::pack(std::vector<Segment>& segments, bool outputs_only) const {
 
 // One layer changes the residual little, so the next router can already tell most of its choices.
 void Network::look_ahead(const Compute& compute, size_t index) const {
-  const size_t next = stages_[index].next_mixture;
-  if (next == 0 || !parts_.experts.store->can_prefetch()) return;
+  if (stages_[index].routed() == nullptr || !parts_.experts.store->can_prefetch()) return;
+  size_t next = index + 1;
+  while (next < stages_.size() && stages_[next].routed() == nullptr) ++next;
+  if (next == stages_.size()) return;
   const bool rows_will_go =
       next >= stateful_stages_ &&
       std::any_of(batch_.segments.begin(), batch_.segments.end(),
                   [](const Segment& segment) { return segment.output_rows < segment.rows; });
   if (rows_will_go) return;
-  const Stage& stage = stages_[next];
-  stage.sublayer.read(compute, batch_.rows(), workspace_,
-                      stage.mixture->router_wants_quantized_input());
-  stage.mixture->prefetch(compute, batch_, workspace_.input);
+  const Sublayer& routed = *stages_[next].routed();
+  routed.read_for_router(compute, batch_.rows(), workspace_);
+  routed.mixture()->prefetch(compute, batch_, workspace_.input);
 }
 
 // Fails each segment that has a row which is not finite. A draft's row does not count: the step
@@ -136,32 +155,38 @@ void Network::fail_spoiled(const Compute& compute, FunctionRef<Error(int row)> e
   }
 }
 
+int Network::layer_of(size_t stage) const {
+  const auto end = std::lower_bound(layer_ends_.begin(), layer_ends_.end(), stage);
+  return static_cast<int>(end - layer_ends_.begin());
+}
+
 void Network::blame(const Compute& compute, size_t index) const {
   const Stage& stage = stages_[index];
-  const auto layer = std::lower_bound(layer_ends_.begin(), layer_ends_.end(), index);
-  const std::string place = "layer " + std::to_string(layer - layer_ends_.begin());
+  const std::string place = "layer " + std::to_string(layer_of(index));
+  // Only the last sublayer's input and choices are still at hand.
+  Mixture* mixture = stage.sublayers().back().mixture();
   bool retraced = false;
   fail_spoiled(compute, [&](int row) {
-    if (stage.sublayer.block().keeps_state()) {
+    if (stage.keeps_state()) {
       return not_finite(place, ". If there are none, kv_dtype=\"bf16\" has more range than f16");
     }
     const float* input = workspace_.input.floats[row];
-    if (stage.mixture == nullptr || !is_finite_row(compute.kernels, input, limits_.hidden_size)) {
+    if (mixture == nullptr || !is_finite_row(compute.kernels, input, limits_.hidden_size)) {
       return not_finite(place);
     }
     if (!std::exchange(retraced, true)) {
-      stage.mixture->retrace(compute, batch_, workspace_.input, workspace_.output);
+      mixture->retrace(compute, batch_, workspace_.input, workspace_.output);
     }
-    const int expert = stage.mixture->culprit(compute, row);
+    const int expert = mixture->culprit(compute, row);
     return not_finite(expert < 0 ? place : place + ", Expert " + std::to_string(expert));
   });
 }
 
 void Network::run(const Compute& compute, size_t index) const {
-  const Stage& stage = stages_[index];
-  if (!stage.sublayer.run(compute, batch_, workspace_)) blame(compute, index);
-  if (!draft_head_ || stage.ends_layer < 0) return;
-  draft_head_->tap(compute, batch_.rows(), stage.ends_layer, workspace_.residual);
+  if (!stages_[index].run(compute, batch_, workspace_)) blame(compute, index);
+  const int layer = layer_of(index);
+  if (!draft_head_ || layer_ends_[layer] != index) return;
+  draft_head_->tap(compute, batch_.rows(), layer, workspace_.residual);
   if (index + 1 == stages_.size()) draft_head_->remember(compute, batch_, workspace_);
 }
 
@@ -177,7 +202,7 @@ void Network::begin(const Compute& compute, Pass& pass, Supervisor& supervisor) 
   pass.next_stage = 0;
   pass.was_interrupted = false;
   lay_out(compute, pass, supervisor);
-  for (const Stage& stage : stages_) stage.sublayer.block().expect(compute, batch_);
+  for_each_sublayer([&](const Sublayer& each) { each.block().expect(compute, batch_); });
   compute.pool.for_rows(batch_.rows(), [&](int row) {
     const auto [sequence, position] = batch_.places[row];
     embedding_.read(sequence->tokens()[position], limits_.streams,
@@ -217,7 +242,7 @@ bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor
 
 void Network::replay(const Compute& compute, Pass& pass, Supervisor& supervisor) {
   lay_out(compute, pass, supervisor);
-  for (const Stage& stage : stages_) stage.sublayer.block().replay(compute, batch_);
+  for_each_sublayer([&](const Sublayer& each) { each.block().replay(compute, batch_); });
   if (draft_head_) draft_head_->replay(compute, batch_);
 }
 
@@ -226,19 +251,25 @@ const Rows& Network::draft(const Compute& compute, Pass& pass, Supervisor& super
   if (draft_damage_) std::rethrow_exception(draft_damage_);
   lay_out(compute, pass, supervisor);
   draft_head_->draft(compute, batch_, workspace_);
-  return logits(compute, 0, batch_.rows());
+  return logits(compute, 0, batch_.rows(), draft_head_->shaping(shaping_));
 }
 
 const Rows& Network::logits(const Compute& compute, int first_row, int count) const {
+  return logits(compute, first_row, count, shaping_);
+}
+
+const Rows& Network::logits(const Compute& compute, int first_row, int count,
+                            LogitShaping shaping) const {
   Rows input = workspace_.input.floats;
   input.values = input[first_row];
   if (head_offload_ == nullptr || !head_offload_->run(compute, input, count, logits_)) {
     project(compute, workspace_.input, {first_row, count}, {{{head_, nullptr}, logits_}});
   }
-  if (logit_scale_ != 1) {
-    compute.pool.for_rows(
-        count, [&](int row) { multiply(logits_[row], vocabulary_size(), logit_scale_); });
-  }
+  if (shaping.scale == 1 && shaping.cap == 0) return logits_;
+  compute.pool.for_rows(count, [&](int row) {
+    multiply(logits_[row], vocabulary_size(), shaping.scale);
+    if (shaping.cap != 0) compute.kernels.soft_cap(logits_[row], vocabulary_size(), shaping.cap);
+  });
   return logits_;
 }
 

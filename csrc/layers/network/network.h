@@ -6,10 +6,11 @@
 
 #include "layers/feed_forwards/mixture.h"
 #include "layers/heads/draft_head.h"
+#include "layers/residual/stage.h"
 
 namespace moe {
 
-// One run of some segments through the blocks. Between two blocks, all that it has in scratch
+// One run of some segments through the blocks. Between two stages, all that it has in scratch
 // memory is its residual, so one pass at a time can pause there while others run.
 struct Pass {
   bool may_pause = false;
@@ -38,8 +39,7 @@ class Network {
 
   // A GPU backend uses these to offload parts of the network.
   int layers() const { return static_cast<int>(layer_ends_.size()); }
-  Sublayer& mixer(int layer) { return stages_[layer_ends_[layer] - 1].sublayer; }
-  Sublayer& feed_forward(int layer) { return stages_[layer_ends_[layer]].sublayer; }
+  void for_each_sublayer(int layer, FunctionRef<void(Sublayer&)> use);
   const Matrix& head() const { return *head_; }
   void offload_head_to(LinearOffload* offload) { head_offload_ = offload; }
 
@@ -48,7 +48,7 @@ class Network {
 
   // Starts on the staged tokens of each segment, whose first_row is set here.
   void begin(const Compute& compute, Pass& pass, Supervisor& supervisor);
-  // Runs the next block, and returns whether the pass has more to do. Segments that the supervisor
+  // Runs the next stage, and returns whether the pass has more to do. Segments that the supervisor
   // turns down are removed. At the end, the rest hold only their output rows, packed from row 0.
   bool advance(const Compute& compute, Pass& pass, Supervisor& supervisor);
   // What the output head gets for one of the output rows.
@@ -71,20 +71,16 @@ class Network {
   }
 
  private:
-  struct Stage {
-    Sublayer sublayer;
-    int ends_layer = -1;         // the layer's number, if this is its last stage
-    Mixture* mixture = nullptr;  // the block, if it is one
-    size_t next_mixture = 0;     // from a mixture, the stage of the next; else 0
-  };
-
-  void add(Sublayer sublayer);
+  void add(Stage stage);
+  void for_each_sublayer(FunctionRef<void(const Sublayer&)> use) const;
+  const Rows& logits(const Compute& compute, int first_row, int count, LogitShaping shaping) const;
   void lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor);
   void prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only);
   void look_ahead(const Compute& compute, size_t index) const;
   void pack(std::vector<Segment>& segments, bool outputs_only) const;
   void run(const Compute& compute, size_t index) const;
   void fail_spoiled(const Compute& compute, FunctionRef<Error(int row)> explain) const;
+  int layer_of(size_t stage) const;
   void blame(const Compute& compute, size_t index) const;
 
   Limits limits_;
@@ -94,11 +90,11 @@ class Network {
   Embedding embedding_;
   std::vector<Stage> stages_;
   std::vector<size_t> layer_ends_;  // the last stage of each
-  size_t stateful_stages_ = 0;      // up to and including the last that keeps state
+  size_t stateful_stages_ = 1;      // up to and including the last that keeps state, or the first
   std::unique_ptr<Connection> head_connection_;
   const Matrix* head_;
   LinearOffload* head_offload_ = nullptr;
-  float logit_scale_;
+  LogitShaping shaping_;
   std::unique_ptr<DraftHead> draft_head_;
   size_t head_carried_bytes_ = 0;
   // The errors for dense weights that were found at load not to be finite. Damage to the draft

@@ -15,6 +15,7 @@ Convolution::Convolution(const moe_convolution& description, const Parts& parts,
                                            values[i % taps * channels + i / taps] = stored[i];
                                          }
                                        })),
+      bias_(parts.weights.add_any_vector(description.bias, channels)),
       carried_offset_(parts.state.take_carried_bytes(sizeof(float) * history_ * channels)) {
   require(taps_ >= 2, "a convolution needs at least two taps");
 }
@@ -32,7 +33,11 @@ void Convolution::apply(const Compute& compute, const Batch& batch, const Rows& 
                         float* output) const {
   const auto [sequence, position] = batch.places[row];
   const int first_row = row - (position - sequence->length());
-  std::fill_n(output, channels_, 0.0F);
+  if (bias_ != nullptr) {
+    std::copy_n(bias_->values, channels_, output);
+  } else {
+    std::fill_n(output, channels_, 0.0F);
+  }
   for (int tap = 0; tap < taps_; ++tap) {
     const float* input =
         input_at(*sequence, position - history_ + tap * dilation_, inputs, first_row);

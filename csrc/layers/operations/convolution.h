@@ -24,6 +24,7 @@ class Convolution {
   int dilation_;
   int history_;
   const Vector* weight_;  // [tap][channel]
+  const Vector* bias_;
   size_t carried_offset_;
 };
 

@@ -90,8 +90,8 @@ void Rope::turn(const float* angles, float direction, float* head) const {
 }
 
 const Rope& Ropes::add(const moe_rope& description, int head_size) {
-  require(description.frequencies != nullptr && description.frequencies_count > 0,
-          "a rope needs at least one frequency");
+  require(description.frequencies != nullptr && description.frequencies_count >= 0,
+          "a rope needs a list of frequencies");
   require(head_size <= kernels::kLargestHead && description.start >= 0 &&
               description.start + 2 * int64_t{description.frequencies_count} <= head_size,
           "a head must hold at most 1024 values, and no fewer than its rope turns");

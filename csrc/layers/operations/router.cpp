@@ -5,6 +5,28 @@
 #include "support/floats.h"
 
 namespace moe {
+namespace {
+
+// Keeps the `most` heaviest of what is offered, in order. The earlier wins a tie.
+class Best {
+ public:
+  Best(Choice* kept, int most) : kept_(kept), most_(most) {}
+
+  void offer(int number, float weight) {
+    int rank = std::min(offered_++, most_);
+    for (; rank > 0 && weight > kept_[rank - 1].weight; --rank) {
+      if (rank < most_) kept_[rank] = kept_[rank - 1];
+    }
+    if (rank < most_) kept_[rank] = {number, weight, 0};
+  }
+
+ private:
+  Choice* kept_;
+  int most_;
+  int offered_ = 0;
+};
+
+}  // namespace
 
 Router::Scoring Router::scoring_of(const moe_mixture& description) {
   const std::string name = text_of(description.scoring);
@@ -22,10 +44,19 @@ Router::Router(const moe_mixture& description, const Parts& parts)
       renormalise_(description.renormalise != 0),
       scale_(description.scale),
       linear_(parts.weights.add_linear(description.router, expert_count_, limits_.hidden_size)),
-      choice_bias_(parts.weights.add_any_vector(description.choice_bias, expert_count_)) {
+      choice_bias_(parts.weights.add_any_vector(description.choice_bias, expert_count_)),
+      expert_scales_(parts.weights.add_any_vector(description.expert_scales, expert_count_)),
+      groups_(description.groups != nullptr ? *description.groups : moe_expert_groups{1, 1, 1}) {
   constexpr int kMostExperts = 1 << 14;
   require(top_k_ >= 1 && top_k_ <= expert_count_ && expert_count_ <= kMostExperts,
           "a mixture needs 1 <= top_k <= Experts <= 16384");
+  require(groups_.top_k >= 1 && groups_.top_k <= groups_.count && groups_.count <= kMostGroups &&
+              expert_count_ % groups_.count == 0,
+          "Experts form up to 64 equal groups, of which at least one is chosen");
+  const int group_size = expert_count_ / groups_.count;
+  require(top_k_ <= groups_.top_k * group_size && groups_.scored_by >= 1 &&
+              groups_.scored_by <= std::min(group_size, kMostGroups),
+          "the groups of Experts are too small to choose from");
   if (description.choices == nullptr) return;
   // A table of nothing but zeros was never filled in.
   const auto sound = [experts = expert_count_](std::span<const int64_t> table) {
@@ -55,16 +86,32 @@ void Router::score(const Compute& compute, float* logits) const {
   }
 }
 
-// By insertion, which lets the lower id win a tie.
+// A bit for each group that Experts may be chosen from.
+uint64_t Router::best_groups(const float* scores) const {
+  if (groups_.top_k == groups_.count) return ~uint64_t{0};
+  const int size = expert_count_ / groups_.count;
+  Choice chosen[kMostGroups] = {};
+  Choice leaders[kMostGroups] = {};
+  Best best(chosen, groups_.top_k);
+  for (int group = 0; group < groups_.count; ++group) {
+    Best within(leaders, groups_.scored_by);
+    for (int i = group * size; i < (group + 1) * size; ++i) within.offer(i, merit(scores, i));
+    float sum = 0;
+    for (const Choice& leader : std::span(leaders, groups_.scored_by)) sum += leader.weight;
+    best.offer(group, sum);
+  }
+  uint64_t bits = 0;
+  for (const Choice& group : std::span(chosen, groups_.top_k)) bits |= uint64_t{1} << group.expert;
+  return bits;
+}
+
 void Router::take_best(const float* scores, Choice* chosen) const {
-  for (int expert = 0; expert < expert_count_; ++expert) {
-    const float merit =
-        scores[expert] + (choice_bias_ != nullptr ? choice_bias_->values[expert] : 0);
-    int rank = std::min(expert, top_k_);
-    for (; rank > 0 && merit > chosen[rank - 1].weight; --rank) {
-      if (rank < top_k_) chosen[rank] = chosen[rank - 1];
-    }
-    if (rank < top_k_) chosen[rank] = {expert, merit, 0};
+  const uint64_t groups = best_groups(scores);
+  const int size = expert_count_ / groups_.count;
+  Best best(chosen, top_k_);
+  for (int group = 0; group < groups_.count; ++group) {
+    if ((groups >> group & 1) == 0) continue;
+    for (int i = group * size; i < (group + 1) * size; ++i) best.offer(i, merit(scores, i));
   }
 }
 
@@ -84,7 +131,8 @@ void Router::choose(const Compute& compute, const Place& place, float* logits,
   float total = kLeastTotal;
   for (int rank = 0; rank < top_k_; ++rank) total += logits[chosen[rank].expert];
   for (int rank = 0; rank < top_k_; ++rank) {
-    const float weight = logits[chosen[rank].expert] / (renormalise_ ? total : 1) * scale_;
+    float weight = logits[chosen[rank].expert] / (renormalise_ ? total : 1) * scale_;
+    if (expert_scales_ != nullptr) weight *= expert_scales_->values[chosen[rank].expert];
     // A broken router must spoil the output, where it is reported, and not merely lose a vote.
     chosen[rank].weight = finite ? weight : NAN;
   }

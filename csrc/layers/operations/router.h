@@ -22,10 +22,16 @@ class Router {
              Choice* choices) const;
 
  private:
+  static constexpr int kMostGroups = 64;
+
   enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
   static Scoring scoring_of(const moe_mixture& description);
+  float merit(const float* scores, int expert) const {
+    return scores[expert] + (choice_bias_ != nullptr ? choice_bias_->values[expert] : 0);
+  }
   void score(const Compute& compute, float* logits) const;
+  uint64_t best_groups(const float* scores) const;
   void take_best(const float* scores, Choice* chosen) const;
   void choose(const Compute& compute, const Place& place, float* logits, Choice* chosen) const;
 
@@ -37,6 +43,8 @@ class Router {
   float scale_;
   Linear linear_;
   const Vector* choice_bias_;
+  const Vector* expert_scales_;
+  moe_expert_groups groups_;
   const Integers* by_token_ = nullptr;
 
   Rows logits_;

@@ -60,8 +60,8 @@ struct NormaliseArguments {
 
 struct GateArguments {
   Address count;
-  Address gates;
-  Address ups;  // without them, gates and ups alternate
+  Address gates;  // without them, the activation takes the ups alone
+  Address ups;    // without them, gates and ups alternate
   Address outputs;
   Word input_stride;
   Word output_stride;

@@ -4,6 +4,8 @@ They are apart from the SDK's own because adapters use only its public names. do
 both.
 """
 
+__all__ = ["DRAFT_LAYERS", "HEAD_SIZE", "SINKHORN_ITERATIONS"]
+
 LAYERS = 1024
 DRAFT_LAYERS = 16
 HEADS = 1024

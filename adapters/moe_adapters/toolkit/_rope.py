@@ -18,6 +18,8 @@ def yarn_magnitude(factor: float, strength: float = 1) -> float:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RopeSettings:
+    """A static scaling of a rope: "default", "linear", "llama3" or "yarn"."""
+
     theta: float
     kind: str = "default"
     factor: float = 1
@@ -76,6 +78,7 @@ class RopeSettings:
 
 
 def rope_section(config: ir.Config) -> ir.Config:
+    """The object of a folder's settings that describes its rope."""
     return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
 
 
@@ -99,7 +102,7 @@ def _folder_yarn(config: ir.Config, rope: ir.Config, settings: RopeSettings) -> 
     )
 
 
-def from_folder(config: ir.Config, rope: ir.Config, theta: float) -> RopeSettings:
+def _from_folder(config: ir.Config, rope: ir.Config, theta: float) -> RopeSettings:
     key = "rope_type" if "rope_type" in rope else "type"
     rope.require(key, "default", "linear", "llama3", "yarn")
     theta = rope.number("rope_theta", config.number("rope_theta", theta))
@@ -118,11 +121,10 @@ def from_folder(config: ir.Config, rope: ir.Config, theta: float) -> RopeSetting
     )
 
 
-def from_gguf(config: ir.Config, theta: float, kind: str) -> RopeSettings:
+def _from_gguf(config: ir.Config, theta: float, kind: str) -> RopeSettings:
     config.require("rope.scaling.type", "none", "linear", "yarn")
     config.require("rope.scaling.yarn_ext_factor", 1)
     config.require("rope.scaling.attn_factor", 1)
-    config.require("rope.freq_base_swa", config.number("rope.freq_base", theta))
     divisors = ir.Weight("rope_freqs.weight")
     settings = RopeSettings(
         theta=config.number("rope.freq_base", theta),
@@ -142,8 +144,20 @@ def from_gguf(config: ir.Config, theta: float, kind: str) -> RopeSettings:
     )
 
 
-def read_rope(config: ir.Config, theta: float = 10000, gguf_kind: str = "linear") -> RopeSettings:
-    """`theta` and `gguf_kind` are the family's defaults."""
-    if config.format == "gguf":
-        return from_gguf(config, theta, gguf_kind)
-    return from_folder(config, rope_section(config), theta)
+def read_rope(
+    config: ir.Config,
+    theta: float = 10000,
+    *,
+    gguf_kind: str = "linear",
+    section: ir.Config | None = None,
+) -> RopeSettings:
+    """`theta` and `gguf_kind` are the family's defaults.
+
+    A family with several ropes gives the `section` of one. In a GGUF, only that of the full layers
+    is read, and the caller sees to `rope.freq_base_swa`.
+    """
+    if config.format != "gguf":
+        return _from_folder(config, rope_section(config) if section is None else section, theta)
+    if section is None:
+        config.require("rope.freq_base_swa", config.number("rope.freq_base", theta))
+    return _from_gguf(config, theta, gguf_kind)

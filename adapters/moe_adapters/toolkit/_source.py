@@ -1,14 +1,10 @@
-"""A checkpoint's settings and tensors, which a Hugging Face folder and a GGUF name differently.
-
-Every method takes the folder's name first, and then the GGUF's. Where folders differ among
-themselves, their names are separated by "|".
-"""
+"""A checkpoint's settings and tensors, which a Hugging Face folder and a GGUF name differently."""
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
-from moe_adapters import _limits
+from moe_adapters.toolkit import limits
 from moe_sdk import ir
 
 _Item = TypeVar("_Item", int, float, bool, str)
@@ -23,6 +19,12 @@ _PER_LAYER_KEYS = (
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """A part of a checkpoint, such as a layer.
+
+    Every method takes the folder's name first, and then the GGUF's. Where files differ among
+    themselves, their names are separated by "|".
+    """
+
     config: ir.Config
     prefixes: tuple[str, str] = ("", "")
     """The prefixes of tensors' names, in a folder and in a GGUF."""
@@ -40,6 +42,7 @@ class Source:
         return next((each for each in spellings if each in known), spellings[0])
 
     def key(self, in_folder: str, in_gguf: str) -> str:
+        """The spelling that the settings have, or else the first."""
         return self._first(self._spellings(in_folder, in_gguf), self.config)
 
     def count(self, in_folder: str, in_gguf: str, default: int | None = None, **bounds: int) -> int:
@@ -60,35 +63,26 @@ class Source:
     def number(self, in_folder: str, in_gguf: str, default: float | None = None) -> float:
         return self.config.number(self.key(in_folder, in_gguf), default)
 
-    def parts(self, in_folder: str, in_gguf: str, *, most: int) -> int:
-        """A count of Experts or heads, which are built one by one for every layer."""
-        layers = self.count("num_hidden_layers", "block_count", most=_limits.LAYERS)
-        count = self.count(in_folder, in_gguf, most=most)
-        if layers * count > _limits.PARTS:
-            raise self.config.damaged(
-                f"{layers} layers with {self.key(in_folder, in_gguf)!r} at {count} are over the "
-                f"limit of {_limits.PARTS:,} for all layers together"
-            )
-        return count
-
     def within(self, in_folder: str, in_gguf: str = "") -> Self:
+        """The part whose tensors' names go on with these prefixes."""
         return replace(self, prefixes=(self.prefixes[0] + in_folder, self.prefixes[1] + in_gguf))
 
     def _find(self, name: str) -> ir.Weight | None:
-        shapes = self.config.shapes
-        for suffix in _CODE_SUFFIXES:
-            if name + suffix in shapes:
-                stem = name.removesuffix("weight")
-                for scales in (
-                    f"{name}_scale",
-                    f"{name}_scale_inv",
-                    f"{name}_scales",
-                    f"{stem}scale",
-                ):
-                    if scales in shapes:
-                        return ir.Weight(name + suffix, scales=scales)
-                return ir.Weight(name + suffix)
-        return None
+        def held(*names: str) -> str | None:
+            return next((each for each in names if each in self.config.shapes), None)
+
+        codes = held(*(name + suffix for suffix in _CODE_SUFFIXES))
+        if codes is None:
+            return None
+        beside = name.removesuffix("weight") + "scale"
+        if self.is_gguf:
+            return ir.Weight(codes, factor=held(beside))
+        return ir.Weight(
+            codes,
+            scales=held(f"{name}_scale", f"{name}_scale_inv", f"{name}_scales", beside),
+            factor=held(f"{name}_scale_2"),
+            divisor=held(f"{name}_global_scale"),
+        )
 
     def find(self, in_folder: str, in_gguf: str) -> ir.Weight | None:
         """Finds a tensor with or without ".weight", and its scales if it is quantized."""
@@ -106,6 +100,7 @@ class Source:
         return ir.Weight(f"{self.prefixes[self.is_gguf]}{first}.weight")
 
     def linear(self, in_folder: str, in_gguf: str) -> ir.Linear:
+        """With its bias, if the checkpoint has one."""
         weight = self.weight(in_folder, in_gguf)
         stem = weight.name.removesuffix("_packed").removesuffix("_blocks")
         bias = f"{stem.removesuffix('weight')}bias" if stem.endswith(".weight") else f"{stem}_bias"
@@ -116,11 +111,27 @@ class Source:
         return ir.Norm(weight=weight, epsilon=self.epsilon, offset=self.norm_offset)
 
 
+def stored_layers(source: Source) -> int:
+    by_type = len(listed(source.config, "layers_block_type", str)) or None
+    return source.count("num_hidden_layers", "block_count", by_type, most=limits.LAYERS)
+
+
+def parts(source: Source, in_folder: str, in_gguf: str, *, most: int) -> int:
+    """A count of Experts or heads, which are built one by one for every layer."""
+    layers, count = stored_layers(source), source.count(in_folder, in_gguf, most=most)
+    if layers * count > limits.PARTS:
+        raise source.config.damaged(
+            f"{layers} layers with {source.key(in_folder, in_gguf)!r} at {count} are over the "
+            f"limit of {limits.PARTS:,} for all layers together"
+        )
+    return count
+
+
 def listed(config: ir.Config, key: str, kind: type[_Item]) -> list[_Item]:
     """As `Config.items`, for a list that may be searched once for every layer."""
     values = config.items(key, kind)
-    if len(values) > _limits.LISTED_VALUES:
-        raise config.damaged(f"{key!r} is over the limit of {_limits.LISTED_VALUES:,} values")
+    if len(values) > limits.LISTED_VALUES:
+        raise config.damaged(f"{key!r} is over the limit of {limits.LISTED_VALUES:,} values")
     return values
 
 
