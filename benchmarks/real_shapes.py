@@ -67,7 +67,7 @@ def write_tokenizer(folder: Path, size: int) -> None:
     import tokenizers
 
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    count = size - len(letters) - 16  # transformers adds control tokens
+    count = size - len(letters)
     merges = [(left, right) for left in letters for right in letters][:count]
     pieces = [*letters, *(left + right for left, right in merges)]
     model = tokenizers.models.BPE({piece: token for token, piece in enumerate(pieces)}, merges)
@@ -98,7 +98,9 @@ def main() -> None:
         config, manifest = shortened(name, layers)
         with tempfile.TemporaryDirectory(dir=options.output) as place:
             folder = hollow_checkpoint.write(config, manifest, Path(place))
-            write_tokenizer(folder, config.get("text_config", config)["vocab_size"])
+            # transformers adds control tokens, but Gemma's embedding is cut to the tokenizer.
+            spare = 0 if config["model_type"] == "gemma4" else 16
+            write_tokenizer(folder, config.get("text_config", config)["vocab_size"] - spare)
             converted = folder / "whole.gguf"
             arguments = (PEER / "source", folder, converted, "--outtype", "bf16", *flags)
             run(sys.executable, "-c", CONVERT, *arguments)

@@ -101,7 +101,7 @@ _ALIASES = {
     "glm4": ("glm5",),
     "qwen2": ("deepseek-r1-qwen", "kormo"),
     "gpt-4o": ("llama4",),
-    # llama.cpp cuts these as Llama 3 does, but the vocabulary is Tekken, and was trained as such.
+    # llama.cpp cuts these by another rule, but the vocabulary is Tekken, and was trained as such.
     "tekken": ("pixtral",),
     "deepseek-v3": ("joyai-llm",),
 }
