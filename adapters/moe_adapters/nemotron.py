@@ -71,7 +71,10 @@ class NemotronH:
         config.require("mlp_hidden_act", "relu2")
         config.require("scoring_func", "sigmoid")
         config.require("sliding_window")
-        decoder = Decoder(config, epsilon=1e-5)
+        decoder = Decoder(config)
+        in_gguf = "attention.layer_norm_rms_epsilon|attention.layer_norm_epsilon"
+        epsilon = decoder.top.number("layer_norm_epsilon", in_gguf, 1e-5)
+        decoder.body = replace(decoder.body, epsilon=epsilon)
         sublayers = [
             ir.Sublayer(input=layer.norm("norm", "attn_norm"), block=_block(decoder, letter, layer))
             for letter, layer in zip(_pattern(decoder), decoder.layers(), strict=True)

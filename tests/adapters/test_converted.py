@@ -61,6 +61,7 @@ VARIANTS = [
     ("deepseek_v2", GROUPS),
     ("nemotron_h", {"moe_latent_size": 64}),
     ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    ("granitemoehybrid", {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}),
     ("gemma4", {"enable_moe_block": False}),
 ]
 
@@ -71,6 +72,13 @@ async def test_in_float32_it_agrees_with_transformers(family, changes, tmp_path,
     file = convert("f32", *["--no-mtp"] * family.startswith(("qwen3_5", "qwen3_next")))
     logits = await logits_of(file, IDS, kv_dtype="f32")
     assert relative_error(expected_of(made), logits) < FLOAT_TOLERANCE
+
+
+async def test_dense_granite_agrees(tmp_path, convert):
+    made = tiny.dense_granite()
+    tiny.save(made, tmp_path)
+    logits = await logits_of(convert("f32"), IDS, kv_dtype="f32")
+    assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])

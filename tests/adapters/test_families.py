@@ -202,6 +202,11 @@ async def test_a_variant_agrees(variant, tmp_path):
     assert await error_of(made, tmp_path, ids=families.text_ids(600)) < FLOAT_TOLERANCE
 
 
+async def test_dense_granite_agrees(tmp_path):
+    made = tiny.dense_granite()
+    assert await error_of(made, tiny.save(made, tmp_path)) < FLOAT_TOLERANCE
+
+
 async def test_the_example_of_an_outside_adapter_agrees(tmp_path):
     made = reference.load(tiny.mixtral())
     assert await error_of(made, reference.save(made, tmp_path), adapter=Mixtral()) < FLOAT_TOLERANCE

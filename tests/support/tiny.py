@@ -131,6 +131,12 @@ def llama(**changes):
     return _random_model("llama", "LlamaForCausalLM", settings | changes)
 
 
+def dense_granite():
+    settings = granite().config | {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+    del settings["num_local_experts"], settings["num_experts_per_tok"]
+    return Model(settings, llama(intermediate_size=settings["intermediate_size"]).tensors)
+
+
 def mixtral():
     settings = {"intermediate_size": 40, "num_local_experts": 5, "num_experts_per_tok": 2}
     return _random_model("mixtral", "MixtralForCausalLM", settings | {"sliding_window": 50})

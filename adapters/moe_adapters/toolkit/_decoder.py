@@ -80,11 +80,7 @@ class Decoder:
         self.body = Source(
             config,
             (body, ""),
-            epsilon=top.number(
-                "rms_norm_eps|layer_norm_epsilon",
-                "attention.layer_norm_rms_epsilon|attention.layer_norm_epsilon",
-                epsilon,
-            ),
+            epsilon=top.number("rms_norm_eps", "attention.layer_norm_rms_epsilon", epsilon),
             norm_offset=0 if self.is_gguf else norm_offset,
         )
         self.hidden_size = top.count("hidden_size", "embedding_length")

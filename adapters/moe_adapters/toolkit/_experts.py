@@ -104,7 +104,7 @@ def mixture(
     return ir.Mixture(
         router=source.linear("gate|router|router.layer|router.proj", "ffn_gate_inp"),
         experts=_unstacked(stack, count) if stack else _experts(source, count, width, activation),
-        top_k=source.count("num_experts_per_tok|top_k_experts", "expert_used_count", most=count),
+        top_k=source.count("top_k_experts|num_experts_per_tok", "expert_used_count", most=count),
     )
 
 
