@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,15 @@ MODELS = {
 CONVERT = "import sys; from tests.support.converter import main; main(*sys.argv[1:], hollow=True)"
 
 
-def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint.Manifest]:
+def shortened(
+    name: str, layers: int, *, for_drafts: bool
+) -> tuple[dict[str, Any], hollow_checkpoint.Manifest]:
     config, manifest = (real_sizes if name in real_sizes.NAMES else hollow_checkpoint).official(
         name
     )
     text = config.get("text_config", config)
     vocabulary = text["vocab_size"] * layers // text["num_hidden_layers"] // 256 * 256
+    vocabulary = text["vocab_size"] if for_drafts else vocabulary
     text |= {"vocab_size": vocabulary, "num_hidden_layers": layers}
     text |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     if text.get("q_lora_rank", 0) is None:
@@ -54,7 +58,8 @@ def shortened(name: str, layers: int) -> tuple[dict[str, Any], hollow_checkpoint
     for tensor, (dtype, shape) in manifest.items():
         layer = re.search(r"\.layers\.(\d+)\.", tensor)
         if (
-            not tensor.startswith(("mtp.", "model.visual."))
+            not tensor.startswith("model.visual.")
+            and (for_drafts or not tensor.startswith("mtp."))
             and ".ple." not in tensor
             and int(layer[1] if layer else 0) < layers
         ):
@@ -87,6 +92,23 @@ def chosen_formats(converted: Path, quantization: str) -> dict[str, str]:
     }
 
 
+def write(name: str, files: Mapping[str, Path], *, for_drafts: bool = False) -> None:
+    """A file for each quantization. `for_drafts` keeps the MTP head and the whole vocabulary."""
+    layers, _, flags = MODELS[name]
+    config, manifest = shortened(name, layers, for_drafts=for_drafts)
+    with tempfile.TemporaryDirectory(dir=next(iter(files.values())).parent) as place:
+        folder = hollow_checkpoint.write(config, manifest, Path(place))
+        # transformers adds control tokens, but Gemma's embedding is cut to the tokenizer.
+        spare = 0 if config["model_type"] == "gemma4" else 16
+        write_tokenizer(folder, config.get("text_config", config)["vocab_size"] - spare)
+        converted = folder / "whole.gguf"
+        arguments = (PEER / "source", folder, converted, "--outtype", "bf16")
+        run(sys.executable, "-c", CONVERT, *arguments, *() if for_drafts else flags)
+        for quantization, file in files.items():
+            random_model.replace(converted, chosen_formats(converted, quantization), file)
+            print(file, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path)
@@ -94,20 +116,7 @@ def main() -> None:
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     for name in options.names:
-        layers, quantizations, flags = MODELS[name]
-        config, manifest = shortened(name, layers)
-        with tempfile.TemporaryDirectory(dir=options.output) as place:
-            folder = hollow_checkpoint.write(config, manifest, Path(place))
-            # transformers adds control tokens, but Gemma's embedding is cut to the tokenizer.
-            spare = 0 if config["model_type"] == "gemma4" else 16
-            write_tokenizer(folder, config.get("text_config", config)["vocab_size"] - spare)
-            converted = folder / "whole.gguf"
-            arguments = (PEER / "source", folder, converted, "--outtype", "bf16", *flags)
-            run(sys.executable, "-c", CONVERT, *arguments)
-            for quantization in quantizations:
-                file = options.output / f"{name}-{quantization}.gguf"
-                random_model.replace(converted, chosen_formats(converted, quantization), file)
-                print(file, flush=True)
+        write(name, {each: options.output / f"{name}-{each}.gguf" for each in MODELS[name][1]})
 
 
 if __name__ == "__main__":

@@ -140,6 +140,11 @@ def line_of(result: dict[str, Any]) -> str:
     return line
 
 
+def build_bandwidth_probe() -> None:
+    run("cmake", "-S", CHECKOUT, "-B", BUILD)
+    run("cmake", "--build", BUILD, "--target", "bench_bandwidth", "--parallel", os.cpu_count())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="+", help="FORMAT, random:FORMAT or a .gguf; @DEPTH decodes")
@@ -159,8 +164,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="also write every run here, as JSON")
     options = parser.parse_args()
 
-    run("cmake", "-S", CHECKOUT, "-B", BUILD)
-    run("cmake", "--build", BUILD, "--target", "bench_bandwidth", "--parallel", os.cpu_count())
+    build_bandwidth_probe()
     results = []
     print(f"{'case':<36}test      moe-sdk  llama.cpp  ratio  its best setting  share of memory")
     for label in options.cases:

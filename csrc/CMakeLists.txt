@@ -39,6 +39,7 @@ add_library(moe_core STATIC
   layers/feed_forwards/mixture.cpp
   layers/heads/block_head.cpp
   layers/heads/draft_head.cpp
+  layers/heads/eagle_head.cpp
   layers/heads/mtp_head.cpp
   layers/mixers/attention.cpp
   layers/mixers/compressed_attention.cpp

@@ -193,6 +193,7 @@ def test_built_in_adapters_use_only_the_helpers_that_outsiders_have():
             Path("adapters", *entry.partition(":")[0].split(".")).with_suffix(".py")
         )
     }
+    used -= {entry.replace(":", ".") for entry in entries}  # one adapter may build on another
     assert {name for name in used if name.startswith("moe_adapters")} == public
 
 

@@ -265,8 +265,8 @@ class _Lib:
     def moe_model_draft(
         self,
         model: _Pointer,
-        sequence: _Pointer,
-        request: _Pointer,
+        requests: _Pointer,
+        count: int,
         ticket: int,
         error: _Pointer,
         /,

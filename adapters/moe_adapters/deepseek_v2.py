@@ -51,7 +51,7 @@ def _describe(decoder: Decoder, family: str, *, biased: bool, dense_layers: int)
 
     def layer(number: int, source: Source) -> ir.Layer:
         attention, inner = latent_attention(decoder, source), source.within("mlp.")
-        if kinds[number] == "sparse" if kinds else number >= dense_layers:
+        if kinds[number] == "sparse" if number < len(kinds) else number >= dense_layers:
             return plain_layer(source, attention, _mixture(inner, biased=biased))
         width = top.count("intermediate_size", "feed_forward_length")
         return plain_layer(source, attention, feed_forward(inner, width))
@@ -59,7 +59,8 @@ def _describe(decoder: Decoder, family: str, *, biased: bool, dense_layers: int)
     layers = [layer(*each) for each in enumerate(decoder.layers())]
     # Some GGUFs hold the key and value maps both fused and separate.
     skipped = ["*.attn_kv_b.weight"] * ("blk.0.attn_k_b.weight" in config.shapes)
-    return decoder.model(family, layers, chat=markups.DEEPSEEK2, skipped=skipped)
+    model = decoder.model(family, layers, chat=markups.DEEPSEEK2, skipped=skipped)
+    return replace(model, draft_head=decoder.layer_as_mtp(layer))
 
 
 class DeepseekV2:

@@ -1,8 +1,6 @@
 """DeepSeek-V4-Flash: four mixed streams, compressed attention, and hashed routing at first."""
 
-import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import replace
 
 from moe_adapters import markups
@@ -11,6 +9,7 @@ from moe_adapters.toolkit import (
     RopeSettings,
     Source,
     feed_forward,
+    head_target,
     limits,
     listed,
     mixture,
@@ -167,44 +166,73 @@ def _head_input(source: Source) -> ir.SinkhornStreams:
     return _streams(source, "hc_head_*|hc_head.hc_*", "output_hc", norm)
 
 
-def _dspark(config: ir.Config, stages: list[Source], layers: list[ir.Layer]) -> ir.BlockHead:
-    first, last = stages[0], stages[-1]
+def _layer(
+    decoder: Decoder, source: Source, number: int, kind: str = _KINDS[0], *, hashed: bool = False
+) -> ir.Layer:
+    """The defaults are those of a draft head's layers."""
+    window_rope, compressed_rope = _rope_settings(decoder)
+    settings, width = (
+        compressed_rope if kind in (_SPARSE, _HEAVY) else window_rope,
+        _rope_width(decoder),
+    )
+    rope = settings.rope(width, "adjacent", decoder.head_size - width)
+    mixer_input, feed_forward_input = (
+        _streams(source, f"hc_{part}_*", f"hc_{part}", source.norm(*[f"{part}_norm"] * 2))
+        for part in ("attn", "ffn")
+    )
+    return ir.Layer(
+        mixer_input=mixer_input,
+        mixer=_attention(decoder, source.within("attn."), kind, rope),
+        feed_forward_input=feed_forward_input,
+        feed_forward=_mixture(source.within("ffn."), number, hashed=hashed),
+    )
+
+
+def _dspark(decoder: Decoder, stages: list[Source], first: Source, last: Source) -> ir.BlockHead:
+    """`first` and `last` hold what comes before and after the stages."""
+    config, top = decoder.config, decoder.top
+    inputs = listed(config, "target_layers", int)
+    embedding = last.weight("markov_head.markov_w1", "markov_w1")
     return ir.BlockHead(
-        taps=listed(config, "dspark_target_layer_ids", int),
-        context=first.linear("main_proj", ""),
-        context_norm=first.norm("main_norm", ""),
-        layers=layers,
-        causal=[False] * len(layers),
+        taps=listed(config, "dspark_target_layer_ids", int) or [number - 1 for number in inputs],
+        context=first.linear("main_proj", "fc"),
+        context_norm=first.norm("main_norm", "enc.output_norm"),
+        layers=[_layer(decoder, source, decoder.layer_count) for source in stages],
+        causal=[False] * len(stages),
         head_input=_head_input(last),
-        block_size=config.count("dspark_block_size"),
-        mask_token=config.count("dspark_noise_token_id", least=0),
+        block_size=top.count("dspark_block_size", "block_size"),
+        mask_token=top.count("dspark_noise_token_id", "tokenizer.ggml.mask_token_id", least=0),
         first_row_drafts=True,
         markov=ir.Markov(
-            embedding=last.weight("markov_head.markov_w1", ""),
-            head=last.weight("markov_head.markov_w2", ""),
-            rank=config.count("dspark_markov_rank"),
-            confidence=last.linear("confidence_head.proj", ""),
+            embedding=embedding,
+            head=last.weight("markov_head.markov_w2", "markov_w2"),
+            rank=(0, *config.shapes.get(embedding.name, ()))[-1],
+            confidence=last.linear("confidence_head.proj", "conf_proj"),
         ),
     )
 
 
-def _draft_head(decoder: Decoder, layer: Callable[[Source], ir.Layer]) -> ir.DraftHead | None:
+def _draft_head(decoder: Decoder) -> ir.DraftHead | None:
     """The settings say that DSpark has one layer, so the tensors are counted."""
-    numbered = (decoder.mtp().within(f"{number}.") for number in itertools.count())
-    stages = list(itertools.takewhile(lambda each: each.find("attn_norm", ""), numbered))
+    numbers = range(1 if decoder.is_gguf else limits.DRAFT_LAYERS + 1)
+    numbered = (decoder.mtp().within(f"{number}.") for number in numbers)
+    stages = list(itertools.takewhile(lambda each: each.find(*["attn_norm"] * 2), numbered))
     if not stages:
         return None
     if len(stages) > limits.DRAFT_LAYERS:
         raise decoder.config.damaged(f"is over the limit of {limits.DRAFT_LAYERS} draft layers")
+    source = stages[0]
     if "dspark_block_size" in decoder.config:
-        return _dspark(decoder.config, stages, list(map(layer, stages)))
+        return _dspark(decoder, stages, source, stages[-1])
+    # The converter joins the two projections, and gives the head's streams the model's names.
+    norm = source.norm("norm", "nextn.shared_head_norm")
     return ir.MtpHead(
-        embedding_norm=stages[0].norm("enorm", ""),
-        hidden_norm=stages[0].norm("hnorm", ""),
-        embedding=stages[0].weight("e_proj", ""),
-        hidden=stages[0].weight("h_proj", ""),
-        layer=layer(stages[0]),
-        head_input=_head_input(stages[0]),
+        embedding_norm=source.norm("enorm", "nextn.enorm"),
+        hidden_norm=source.norm("hnorm", "nextn.hnorm"),
+        embedding=source.weight("e_proj", "nextn.eh_proj"),
+        hidden=None if decoder.is_gguf else source.weight("h_proj", ""),
+        layer=_layer(decoder, source, decoder.layer_count),
+        head_input=replace(_head_input(decoder.body if decoder.is_gguf else source), norm=norm),
     )
 
 
@@ -218,36 +246,24 @@ class DeepseekV4:
             config.require(key, 1)
         config.require("norm_topk_prob", True)
         decoder = Decoder(config)
-        top, body, width = decoder.top, decoder.body, _rope_width(decoder)
-        window_rope, compressed_rope = (
-            each.rope(width, "adjacent", decoder.head_size - width)
-            for each in _rope_settings(decoder)
-        )
-        kinds = _attention_kinds(decoder)
+        top, kinds = decoder.top, _attention_kinds(decoder)
         routings = decoder.layer_types("hash_moe", "moe", key="mlp_layer_types")
         hash_layers = top.count("num_hash_layers", "hash_layer_count", 3, least=0)
 
         def layer(number: int, source: Source) -> ir.Layer:
-            kind, hashed = _KINDS[0], False  # as in a draft head
-            if number < len(kinds):
-                kind = kinds[number]
-                hashed = routings[number] == "hash_moe" if routings else number < hash_layers
-            rope = compressed_rope if kind in (_SPARSE, _HEAVY) else window_rope
-            mixer_input, feed_forward_input = (
-                _streams(source, f"hc_{part}_*", f"hc_{part}", source.norm(*[f"{part}_norm"] * 2))
-                for part in ("attn", "ffn")
-            )
-            return ir.Layer(
-                mixer_input=mixer_input,
-                mixer=_attention(decoder, source.within("attn."), kind, rope),
-                feed_forward_input=feed_forward_input,
-                feed_forward=_mixture(source.within("ffn."), number, hashed=hashed),
-            )
+            hashed = routings[number] == "hash_moe" if routings else number < hash_layers
+            return _layer(decoder, source, number, kinds[number], hashed=hashed)
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
         return replace(
             decoder.model("DeepSeek-V4", layers, chat=markups.DEEPSEEK_V4, skipped=_SKIPPED),
             streams=top.count("hc_mult", "hyper_connection.count"),
-            head_input=_head_input(body),
-            draft_head=_draft_head(decoder, functools.partial(layer, len(kinds))),
+            head_input=_head_input(decoder.body),
+            draft_head=_draft_head(decoder),
         )
+
+    def describe_head(self, config: ir.Config) -> ir.DraftHead:
+        """DSpark in a GGUF of its own, which has DFlash's architecture."""
+        decoder = Decoder(config, may_look_ahead=True)
+        head = _dspark(decoder, decoder.layers(), decoder.body, decoder.body)
+        return replace(head, target=head_target(config, decoder))

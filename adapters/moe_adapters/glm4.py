@@ -30,7 +30,7 @@ class Glm4Moe:
         decoder = Decoder(config, epsilon=1e-5)
         top, rope = decoder.top, decoder.rope(share=0.5)
         dense_layers = top.count("first_k_dense_replace", "leading_dense_block_count", 1, least=0)
-        normed = config.flag("use_qk_norm", "blk.0.attn_q_norm.weight" in config.shapes)
+        normed = config.flag("use_qk_norm", any(".attn_q_norm." in name for name in config.shapes))
 
         def layer(number: int, source: Source) -> ir.Layer:
             attention, inner = decoder.attention(source, rope, normed=normed), source.within("mlp.")
@@ -40,4 +40,5 @@ class Glm4Moe:
             return plain_layer(source, attention, feed_forward(inner, width))
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
-        return decoder.model("GLM-4 MoE", layers, chat=markups.GLM)
+        model = decoder.model("GLM-4 MoE", layers, chat=markups.GLM)
+        return replace(model, draft_head=decoder.layer_as_mtp(layer))

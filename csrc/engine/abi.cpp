@@ -411,11 +411,13 @@ void moe_step_finish(moe_step* step) { step->controls->repeat = false; }
 
 void moe_step_release(moe_step* step) { delete step; }
 
-moe_status moe_model_draft(moe_model* model, moe_sequence* sequence,
-                           const moe_draft_request* request, uint64_t ticket, moe_message* error) {
+moe_status moe_model_draft(moe_model* model, const moe_draft_request* requests, int32_t count,
+                           uint64_t ticket, moe_message* error) {
   return guarded(*error, [&] {
-    auto work = std::make_shared<moe::Drafting>(*model->engine, model->model, sequence->sequence,
-                                                *request, ticket);
+    auto work = std::make_shared<moe::Drafting>(*model->engine, model->model, ticket);
+    for (const moe_draft_request& request : moe::listed(requests, count)) {
+      work->add(request.sequence->sequence, request);
+    }
     post_once(
         *model->engine, ticket, [work](const moe::Compute& compute) { work->run(compute); },
         moe::Lane::kQuick);

@@ -360,6 +360,7 @@ void moe_step_release(moe_step* step);
 /* Drafting with the model's own head. */
 
 typedef struct {
+  moe_sequence* sequence;
   int32_t length;       /* of the sequence; nothing is drawn if that is no checkpoint */
   int32_t latest_token; /* which follows there */
   int32_t count;
@@ -368,8 +369,9 @@ typedef struct {
   float* logits; /* NULL, or room for `count` rows that outlives the ticket */
 } moe_draft_request;
 
-moe_status moe_model_draft(moe_model* model, moe_sequence* sequence,
-                           const moe_draft_request* request, uint64_t ticket, moe_message* error);
+/* The requests share the head's passes. Each is an `entry` of the ticket's events. */
+moe_status moe_model_draft(moe_model* model, const moe_draft_request* requests, int32_t count,
+                           uint64_t ticket, moe_message* error);
 
 #ifdef __cplusplus
 }

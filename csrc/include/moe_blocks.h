@@ -336,7 +336,30 @@ typedef struct {
   moe_tensor head;
   int32_t rank;
   const moe_linear* confidence;
+  int32_t after_norm;
 } moe_markov;
+
+typedef struct {
+  moe_tensor head;
+  int32_t size;
+  const moe_integers* tokens;
+  int32_t tokens_are_offsets;
+} moe_draft_output;
+
+typedef struct {
+  moe_tensor base;
+  moe_linear projection;
+  int32_t taps;
+  int32_t group_size;
+} moe_block_convolution;
+
+typedef struct {
+  moe_tensor predecessors;
+  moe_tensor successors;
+  moe_linear hidden;
+  int32_t rank;
+  int32_t top_k;
+} moe_selector;
 
 typedef struct {
   const int32_t* taps;
@@ -355,12 +378,33 @@ typedef struct {
   float embedding_scale; /* 0 for the model's, as with the next */
   float logit_scale;
   float logit_cap; /* 0 for none */
+  const moe_block_convolution* convolutions;
+  int32_t convolutions_count;
+  const moe_selector* selector;
+  moe_tensor embedding;
+  const moe_draft_output* output;
 } moe_block_head;
+
+typedef struct {
+  const int32_t* taps;
+  int32_t taps_count;
+  const moe_norm* tap_norms;
+  int32_t tap_norms_count;
+  moe_linear context;
+  moe_norm embedding_norm;
+  moe_layer layer;
+  moe_input head_input;
+  int32_t normed_residual;
+  int32_t after_norm;
+  moe_tensor embedding;
+  const moe_draft_output* output;
+} moe_eagle_head;
 
 /* At most one pointer is set. */
 typedef struct {
   const moe_mtp_head* mtp_head;
   const moe_block_head* block_head;
+  const moe_eagle_head* eagle_head;
 } moe_draft_head;
 
 /* A ModelIR without its layers. */

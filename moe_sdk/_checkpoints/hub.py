@@ -9,8 +9,8 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -21,7 +21,7 @@ from moe_sdk._base.errors import ModelFileError
 from moe_sdk._base.progress import Progress, ProgressCallback, report
 from moe_sdk._checkpoints import files, gguf, hub_client, safetensors
 from moe_sdk._checkpoints.hub_client import Listed
-from moe_sdk._checkpoints.source import HubSource, choose_gguf, parse_source
+from moe_sdk._checkpoints.source import HubSource, choose_gguf, head_files, parse_source
 
 _log = logging.getLogger(__name__)
 
@@ -49,6 +49,8 @@ class Place:
     path: Path
     remote: "_Remote | None" = None
     """Set while some of its weights are only on the Hub."""
+    heads: Mapping[str, Path | HubSource] = field(default_factory=dict)
+    """The GGUF draft heads in its folder or its repository, by name, the likeliest first."""
 
     def opened(self, path: Path) -> AbstractContextManager[tuple[BinaryIO, int]]:
         if self.remote is None or path.exists():
@@ -103,7 +105,8 @@ def _from_cache(source: HubSource, snapshot: Path, listed: Mapping[str, Listed] 
     held = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
     folder, weights = _model_files(source, list(listed or held), cached)
     paths = list(map(cached, weights))
-    return Place(folder or paths[0])
+    heads = {name: snapshot / name for name in head_files(held, paths[0].name)}
+    return Place(folder or paths[0], heads=heads)
 
 
 class _Download:
@@ -153,7 +156,10 @@ class _Download:
                     hub_client.one_line(error),
                 )
                 return place
-            return self._cached(snapshot, listed) or self._remote(snapshot, listed)
+            place = self._cached(snapshot, listed) or self._remote(snapshot, listed)
+        names = head_files(listed, place.path.name)
+        heads = {name: replace(source, quantization=name, folder="") for name in names}
+        return replace(place, heads=heads)
 
     def _remote(self, snapshot: Path | None, listed: Mapping[str, Listed]) -> Place:
         source = self.source
@@ -173,7 +179,7 @@ class _Download:
     def fetch_weights(self, place: Place, remote: _Remote) -> Place:
         _check_room(remote)
         paths = [self._fetch(name) for name in remote.weights]
-        return Place(place.path if place.path.is_dir() else paths[0])
+        return Place(place.path if place.path.is_dir() else paths[0], heads=place.heads)
 
     async def run(self, work: Callable[[], Place], on_progress: ProgressCallback | None) -> Place:
         """When cancelled, it returns at once and the transfer stops."""
@@ -219,11 +225,25 @@ def _check_room(remote: _Remote) -> None:
         )
 
 
-async def locate(source: str | os.PathLike[str], on_progress: ProgressCallback | None) -> Place:
+def _local(path: Path) -> Place:
+    beside: dict[str, Path] = {}
+    with suppress(OSError):  # a file may be readable in a folder that cannot be listed
+        beside = {each.name: each for each in (path if path.is_dir() else path.parent).iterdir()}
+    names = head_files(beside, path.name)
+    return Place(path, heads={name: beside[name] for name in names if name in beside})
+
+
+async def locate(
+    source: str | os.PathLike[str] | HubSource, on_progress: ProgressCallback | None
+) -> Place:
     """Finds a model. If it is on the Hub, all but its weights are downloaded."""
-    parsed = await in_daemon_thread(lambda: parse_source(source))
+    parsed = (
+        source
+        if isinstance(source, HubSource)
+        else await in_daemon_thread(lambda: parse_source(source))
+    )
     if isinstance(parsed, Path):
-        return Place(parsed)
+        return await in_daemon_thread(lambda: _local(parsed))
     download = _Download(parsed)
     return await download.run(download.locate, on_progress)
 

@@ -107,7 +107,7 @@ def read_folder(
     """`named` is the file that the user gave: one of the shards, or the whole model."""
     config_file = folder.file("config.json")
     settings = files.read_object(config_file)
-    architecture = settings.get("model_type")
+    architecture = settings.get("model_type", settings.get("speculators_model_type"))
     if not isinstance(architecture, str):
         raise ModelFileError(f"{config_file}: the setting 'model_type' is missing")
     checkpoint = Checkpoint(

@@ -1,5 +1,6 @@
 """Works out what the `source` of a model means, and opens a local one."""
 
+import difflib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -26,10 +27,10 @@ _HUB_ID = re.compile(
     rf"{_REPOSITORY}(?:@(?P<revision>[\w./-]+))?(?::(?P<tag>[\w./+-]+))?(?:@(?P<last>[\w./-]+))?",
     re.ASCII,
 )
+_HEAD = re.compile(r"(?:mtp|eagle3|dflash2?|dspark)[-_]", re.IGNORECASE)
 # Vision towers, statistics for quantizing, and draft heads, which publishers put beside a model.
 _COMPANION = re.compile(
-    r"\A(?:\.|(?:mtp|eagle3|dflash2?|dspark)[-_])|mmproj|(?:\A|[-_.])imatrix(?:[-_]\w+)?\.gguf\Z",
-    re.IGNORECASE,
+    rf"\A(?:\.|{_HEAD.pattern})|mmproj|(?:\A|[-_.])imatrix(?:[-_]\w+)?\.gguf\Z", re.IGNORECASE
 )
 _LAST_TAG = re.compile(r"(?:IQ|Q|BF|F|MXFP)\d\w*(?:-\d{5}-of-\d{5})?\.gguf\Z", re.IGNORECASE)
 
@@ -81,12 +82,29 @@ def _is_companion(name: str) -> bool:
     return hit is not None and not ("imatrix" in hit[0].lower() and _LAST_TAG.search(name))
 
 
+def _first_ggufs(names: Iterable[str]) -> list[str]:
+    return sorted({gguf.first_name(name) for name in names if name.lower().endswith(".gguf")})
+
+
+def head_files(names: Iterable[str], model: str) -> list[str]:
+    """The first file of each GGUF among `names` that is named as a draft head.
+
+    A folder may hold several models, and a repository several quantizations. So those come first
+    whose names are most like that of the model's file, or of the one model among `names`.
+    """
+    every = _first_ggufs(names)
+    models = [name for name in every if not _is_companion(name)]
+    own = PurePosixPath(models[0] if len(models) == 1 else model).name
+    heads = {name: file for name in every if _HEAD.match(file := PurePosixPath(name).name)}
+    return sorted(heads, key=lambda name: -difflib.SequenceMatcher(None, heads[name], own).ratio())
+
+
 def choose_gguf(place: str, names: Iterable[str], quantization: str | None) -> str:
     """The first file of the one GGUF model among `names`, or of the one that is asked for.
 
     That is a file's name, or its quantization. Ollama's "latest" stands for Q4_K_M, or for any.
     """
-    every = sorted({gguf.first_name(name) for name in names if name.lower().endswith(".gguf")})
+    every = _first_ggufs(names)
     models = [name for name in every if not _is_companion(name)]
     choices = [models]
     if quantization is not None:

@@ -87,7 +87,9 @@ class ModelOptions:
     cache_policy: Annotated[CachePolicy, _load("Which Experts stay.")] = "frequency"
     io: Annotated[IoMode, _load("How weights are read.")] = "auto"
     sidecar: Annotated[str, _load("auto, none, lossless, mxfp4, q8_0, or a path.")] = "auto"
-    draft_head: Annotated[str, _load("auto, none, or a DFlash checkpoint.")] = "auto"
+    draft_head: Annotated[
+        str, _load("auto, none, or a head's path, Hub id, file name or kind.")
+    ] = "auto"
 
     def keywords(self) -> dict[str, Any]:
         given = {key: value for key, value in vars(self).items() if key not in ("model", "config")}
@@ -115,7 +117,10 @@ class GenerationOptions:
         True
     )
     draft: Annotated[
-        str | None, _reply("ngram, head, text:FILE for an expected reply, a model, or none.")
+        str | None,
+        _reply(
+            "ngram, head, text:FILE for an expected reply, a model, or none. Default: any head."
+        ),
     ] = None
     draft_length: Annotated[int | None, _reply("Default: follow the measured gain.", min=0)] = None
     temperature: Annotated[float | None, _sampling("0 takes the most likely token.")] = None

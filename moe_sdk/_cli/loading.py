@@ -12,6 +12,7 @@ from moe_sdk import drafting
 from moe_sdk._cli.common import ModelOptions
 from moe_sdk._cli.output import Bars
 from moe_sdk._cli.text_input import file_text
+from moe_sdk.integrations._default_drafter import default_drafter
 
 
 @asynccontextmanager
@@ -35,6 +36,8 @@ async def load_with_progress(
             drafter = drafting.PredictionDrafter(await model.tokenizer.encode(text))
         elif draft == "head":
             drafter = drafting.HeadDrafter(model)
+        elif draft is None:
+            drafter = default_drafter(model)
         elif draft == "ngram":
             drafter = drafting.NGramDrafter()
         yield model, drafter

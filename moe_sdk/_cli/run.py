@@ -78,7 +78,7 @@ async def _stream_reply(
     speed = "" if decode_rate is None else f" at {decode_rate:.1f}/s"
     prompt = f"{stats.evaluated_tokens} prompt tokens at {prefill_rate:.0f}/s"
     parts = [f"{prompt}, {len(times)} generated{speed}"]
-    if options.draft not in (None, "none"):
+    if options.draft not in (None, "none") or stats.drafted_tokens:
         accepted, drafted = stats.accepted_tokens, stats.drafted_tokens
         share = accepted / max(1, drafted)
         parts.append(f"{accepted} of {drafted} drafted tokens accepted ({share:.0%})")

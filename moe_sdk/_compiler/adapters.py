@@ -6,28 +6,43 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any, TypeVar
 
-from moe_sdk._base.errors import MoeError, UnsupportedModelError
+from moe_sdk._base.errors import ModelFileError, MoeError, UnsupportedModelError
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk.ir import Adapter, Config, DraftHead, HeadAdapter, ModelIR
 
 _log = logging.getLogger(__name__)
 
 _Described = TypeVar("_Described")
+_ONLY_A_HEAD = (
+    "holds only a draft head; load the model that it goes with, and pass this as draft_head"
+)
 _ENCODER = re.compile(r"bert|mpnet|electra|t5encoder|\A(?:new|gte|gemma-embedding)\Z")
 
 
-def _find_adapter(group: str, checkpoint: Checkpoint, architecture: str) -> Any:
+def _installed(group: str, architecture: str) -> tuple[Any, str]:
+    """The adapter for an architecture, or None and a list of those that there are."""
     known: list[str] = []
     broken = ""
     for entry in metadata.entry_points(group=group):
         try:
             adapter = entry.load()()
             if architecture in adapter.architectures:
-                return adapter
+                return adapter, ""
             known += adapter.architectures
         except Exception as error:  # someone else's plugin must not stop the other families
             _log.warning("the adapter %r failed to load", entry.name, exc_info=True)
             broken += f"; the adapter {entry.name!r} failed to load: {error!r}"
+    return None, ", ".join(sorted(known)) + broken
+
+
+def _model_adapter(checkpoint: Checkpoint) -> Adapter:
+    architecture = checkpoint.architecture
+    adapter: Adapter | None
+    adapter, known = _installed("moe_sdk.adapters", architecture)
+    if adapter is not None:
+        return adapter
+    if _installed("moe_sdk.draft_heads", _head_architecture(checkpoint))[0] is not None:
+        raise ModelFileError(f"{checkpoint.config_file}: {_ONLY_A_HEAD}")
     if _ENCODER.search(architecture):
         raise UnsupportedModelError(
             f"{checkpoint.config_file}: {architecture!r:.80} is an encoder, and moe-sdk runs only "
@@ -35,7 +50,7 @@ def _find_adapter(group: str, checkpoint: Checkpoint, architecture: str) -> Any:
         )
     raise UnsupportedModelError(
         f"{checkpoint.config_file}: no adapter handles the architecture "
-        f"{architecture!r:.80}; those installed handle {', '.join(sorted(known))}{broken}"
+        f"{architecture!r:.80}; those installed handle {known}"
     )
 
 
@@ -64,11 +79,16 @@ def _call_adapter(
     return described
 
 
-def describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
-    found: Adapter = adapter or _find_adapter(
-        "moe_sdk.adapters", checkpoint, checkpoint.architecture
-    )
+def _describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
+    found = adapter or _model_adapter(checkpoint)
     return _call_adapter(checkpoint, found, found.describe, ModelIR)
+
+
+def describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
+    names = checkpoint.tensors
+    if any(".nextn." in name for name in names) and not any("blk.0." in name for name in names):
+        raise ModelFileError(f"{checkpoint.config_file}: {_ONLY_A_HEAD}")
+    return _describe(checkpoint, adapter)
 
 
 class _RuledOutError(Exception):
@@ -87,7 +107,7 @@ class _SettingsAlone(Config):
 
 def check_settings(checkpoint: Checkpoint, adapter: Adapter | None) -> None:
     """Refuses what the settings rule out, for a checkpoint whose tensors are not yet known."""
-    found = adapter or _find_adapter("moe_sdk.adapters", checkpoint, checkpoint.architecture)
+    found = adapter or _model_adapter(checkpoint)
     try:
         found.describe(_config(checkpoint, _SettingsAlone))
     except _RuledOutError as error:
@@ -96,7 +116,21 @@ def check_settings(checkpoint: Checkpoint, adapter: Adapter | None) -> None:
         _log.debug("%s: cannot be judged without its tensors: %r", checkpoint.config_file, error)
 
 
-def describe_head(checkpoint: Checkpoint) -> DraftHead:
-    names = _config(checkpoint).items("architectures", str) or [checkpoint.architecture]
-    found: HeadAdapter = _find_adapter("moe_sdk.draft_heads", checkpoint, names[0])
-    return _call_adapter(checkpoint, found, found.describe_head, DraftHead)
+def _head_architecture(checkpoint: Checkpoint) -> str:
+    return [*_config(checkpoint).items("architectures", str), checkpoint.architecture][0]
+
+
+def describe_head(checkpoint: Checkpoint) -> DraftHead | ModelIR:
+    """An MTP head comes as its model's checkpoint, with or without the model's own layers."""
+    architecture = _head_architecture(checkpoint)
+    found: HeadAdapter | None
+    found, known = _installed("moe_sdk.draft_heads", architecture)
+    if found is not None:
+        return _call_adapter(checkpoint, found, found.describe_head, DraftHead)
+    adapter = _installed("moe_sdk.adapters", checkpoint.architecture)[0]
+    if adapter is not None and (model := _describe(checkpoint, adapter)).draft_head is not None:
+        return model
+    raise UnsupportedModelError(
+        f"{checkpoint.config_file}: {architecture!r:.80} is no known draft head, nor a model that "
+        f"has one; the installed adapters for heads handle {known}"
+    )

@@ -38,6 +38,7 @@ from moe_sdk._prefix_cache.prefixes import Prefixes
 from moe_sdk._prefix_cache.transfer import PrefixCache
 from moe_sdk._scheduler.admission import Admission
 from moe_sdk._scheduler.expert_prefetch import ExpertPrefetcher
+from moe_sdk._scheduler.head_queue import HeadQueue
 from moe_sdk._scheduler.memory import Memory
 from moe_sdk._scheduler.scheduler import Scheduler
 from moe_sdk._scheduler.sequence_cache import SequenceCache
@@ -75,11 +76,10 @@ async def _described(
     try:
         return compiled, await NativeModel.describe(engine, compiled.program, options.kv_dtype)
     except (ModelFileError, UnsupportedModelError) as error:
-        if compiled.head_checkpoint is not None or compiled.program.model.draft_head is None:
+        if options.draft_head != "auto" or compiled.program.model.draft_head is None:
             raise
-        _log.warning("the model's draft head is left out: %s", error)
-        program = heads.without_head(compiled.program, str(error))
-    compiled = dataclasses.replace(compiled, program=program)
+        program = heads.leaving_out(compiled.program, error)
+    compiled = dataclasses.replace(compiled, program=program, head_checkpoint=None)
     return compiled, await NativeModel.describe(engine, program, options.kv_dtype)
 
 
@@ -150,6 +150,7 @@ async def _planned(
             options,
             tokenizer_bytes=wanted.host_bytes,
         )
+        plan = dataclasses.replace(plan, draft_heads_seen=compiled.heads_seen)
         with_q8 = 0
         is_whole = plan.fits and plan.context_length >= (
             options.context_length or wanted.longest_context
@@ -254,6 +255,8 @@ async def load_model(
         async with _planned(host, options, described) as planned:
             _check_can_run(host, planned, options)
             planned.native.close()
+        if planned.compiled.head_checkpoint is None:
+            places = Places(places.model, None)
         places = await fetch_weights(places, on_progress)
     try:
         return await _load(host, places, options, on_progress)
@@ -309,10 +312,12 @@ async def _load(
         disk=disk,
     )
     _log.info("loaded %s\n%s", planned.compiled.program.config_file, plan)
+    scheduler = Scheduler(engine, host.clock, memory, cache, prefetcher.review_soon)
     return LoadedModel(
         native=native,
         memory=memory,
-        scheduler=Scheduler(engine, host.clock, memory, cache, prefetcher.review_soon),
+        scheduler=scheduler,
+        head_queue=HeadQueue(native.draft, host.clock, scheduler),
         prefetcher=prefetcher,
         assets=planned.compiled.assets,
         grammars=grammars,

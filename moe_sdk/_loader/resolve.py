@@ -1,8 +1,12 @@
 """Finds a model's files, and compiles their headers into a program. No weight is read."""
 
+import logging
+import os
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from moe_sdk._base.concurrency import in_daemon_thread
+from moe_sdk._base.errors import ModelFileError, MoeError
 from moe_sdk._base.progress import ProgressCallback
 from moe_sdk._checkpoints import hub
 from moe_sdk._checkpoints.checkpoint import Checkpoint
@@ -16,11 +20,14 @@ from moe_sdk._text.assets import TextAssets, read_assets
 from moe_sdk._types.load_options import LoadOptions
 from moe_sdk.ir import Adapter
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Compiled:
     checkpoint: Checkpoint
     head_checkpoint: Checkpoint | None
+    heads_seen: tuple[str, ...]
     program: Program
     sidecar: Sidecar | None
     assets: TextAssets
@@ -30,6 +37,7 @@ class Compiled:
 class Places:
     model: Place
     head: Place | None
+    """With draft_head="auto", the MTP file beside the model, which it may do without."""
 
     @property
     def are_local(self) -> bool:
@@ -43,8 +51,25 @@ def open_model(place: Place, adapter: Adapter | None) -> Checkpoint:
     return open_checkpoint(place.path, place.opened, lambda each: check_settings(each, adapter))
 
 
+def _add_head(
+    program: Program, checkpoint: Checkpoint, place: Place | None, options: LoadOptions
+) -> tuple[Program, Checkpoint | None]:
+    if options.draft_head is None:
+        return heads.without_head(program, "it was loaded with draft_head=None"), None
+    is_auto = options.draft_head == "auto"
+    if place is None or (is_auto and program.model.draft_head is not None):
+        return heads.with_own_head(program, checkpoint), None
+    try:
+        other = open_checkpoint(place.path, place.opened)
+        return heads.with_other_head(program, other), other
+    except MoeError as error:
+        if not is_auto:
+            raise
+        return heads.leaving_out(program, error), None
+
+
 def _compile(places: Places, options: LoadOptions) -> Compiled:
-    checkpoint, head_place = open_model(places.model, options.adapter), places.head
+    checkpoint = open_model(places.model, options.adapter)
     model = describe(checkpoint, options.adapter)
     if options.context_length is not None and options.context_length > model.context_length:
         raise ValueError(
@@ -54,28 +79,50 @@ def _compile(places: Places, options: LoadOptions) -> Compiled:
     program = bind(model, checkpoint)
     sidecar = open_sidecar(program, options.sidecar)
     program = sidecar.program if sidecar else program
-    head_checkpoint = open_checkpoint(head_place.path, head_place.opened) if head_place else None
-    if head_checkpoint is not None:
-        program = heads.with_other_head(program, head_checkpoint)
-    elif options.draft_head is None:
-        program = heads.without_head(program, "it was loaded with draft_head=None")
-    else:
-        program = heads.with_own_head(program, checkpoint)
+    program, head_checkpoint = _add_head(program, checkpoint, places.head, options)
     return Compiled(
         checkpoint=checkpoint,
         head_checkpoint=head_checkpoint,
+        heads_seen=tuple(sorted(places.model.heads)),
         program=program,
         sidecar=sidecar,
         assets=read_assets(checkpoint, model),
     )
 
 
+def _head_beside(model: Place, wanted: str) -> str | None:
+    """By its file's name, or by its kind."""
+    prefixes = (f"{wanted.lower()}-", f"{wanted.lower()}_")
+    for name in model.heads:
+        file = PurePosixPath(name).name
+        if wanted in (name, file) or file.lower().startswith(prefixes):
+            return name
+    return None
+
+
 async def locate(options: LoadOptions, on_progress: ProgressCallback | None) -> Places:
     """No weights are downloaded."""
     model, head = await hub.locate(options.source, on_progress), options.draft_head
-    return Places(
-        model, None if head is None or head == "auto" else await hub.locate(head, on_progress)
-    )
+    if head is None:
+        return Places(model, None)
+    if head != "auto":
+        is_name = isinstance(head, str) and not await in_daemon_thread(
+            lambda: os.path.lexists(head)
+        )
+        name = _head_beside(model, os.fspath(head)) if is_name else None
+        try:
+            return Places(model, await hub.locate(model.heads[name] if name else head, on_progress))
+        except ModelFileError as error:
+            if name or not model.heads:
+                raise
+            beside = ", ".join(sorted(model.heads))
+            raise ModelFileError(f"{error}; the heads beside the model are {beside}") from error
+    try:
+        name = _head_beside(model, "mtp")
+        return Places(model, await hub.locate(model.heads[name], on_progress) if name else None)
+    except ModelFileError as error:
+        _log.warning("the model's draft head is left out: %s", error)
+        return Places(model, None)
 
 
 async def fetch_weights(places: Places, on_progress: ProgressCallback | None) -> Places:

@@ -9,6 +9,7 @@ from moe_sdk._loader.fingerprint import Identity
 from moe_sdk._native.model import NativeModel
 from moe_sdk._planner.plan import Plan
 from moe_sdk._scheduler.expert_prefetch import ExpertPrefetcher
+from moe_sdk._scheduler.head_queue import HeadQueue
 from moe_sdk._scheduler.memory import Memory
 from moe_sdk._scheduler.request import MaskSource
 from moe_sdk._scheduler.scheduler import Scheduler
@@ -34,6 +35,7 @@ class LoadedModel:
     native: NativeModel
     memory: Memory
     scheduler: Scheduler
+    head_queue: HeadQueue
     prefetcher: ExpertPrefetcher
     assets: TextAssets
     grammars: Grammars

@@ -13,8 +13,15 @@ from moe_sdk._compiler.binding import Program
 from moe_sdk._native.binding import call, create, ffi, fields_of, lib
 from moe_sdk._native.builder import build
 from moe_sdk._native.engine import Engine
-from moe_sdk._native.protocol import Draw, Entry, EventHandler, Growth, StateBytes, StepKind
-from moe_sdk._native.step import HeadRequest, Step, run_head
+from moe_sdk._native.protocol import (
+    Entry,
+    EventHandler,
+    Growth,
+    HeadEntries,
+    StateBytes,
+    StepKind,
+)
+from moe_sdk._native.step import Step, run_head
 from moe_sdk._planner.devices import MOST_PAGES, ModelNeeds, Needs, Offload, Part, Sizes
 from moe_sdk._planner.placement import STEP_TOKEN_CHOICES, Footprint, Placement
 from moe_sdk._planner.plan import Plan
@@ -179,9 +186,9 @@ class NativeModel:
     def submit(self, kind: StepKind, entries: Sequence[Entry], on_event: EventHandler) -> Step:
         return Step(self.engine, self.handle, kind, entries, on_event)
 
-    async def draft(self, sequence: object, request: HeadRequest) -> list[Draw]:
-        """The sequence holds all the tokens but the last. Each `logprob` is the head's chance."""
-        return await run_head(self.engine, self.handle, sequence, request)
+    def draft(self, entries: HeadEntries, on_event: EventHandler) -> None:
+        """The `logprob` of each draft is the head's chance."""
+        run_head(self.engine, self.handle, entries, on_event)
 
     def measure_growth(self, growth: Growth) -> StateBytes:
         fields = {name: getattr(growth, name) for name in growth.__slots__}

@@ -39,6 +39,20 @@ class DrawRules:
     """With one, the host draws."""
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class HeadRequest:
+    tokens: TokenArray
+    count: int
+    rules: DrawRules
+    least_chance: float = 0
+    logits: NDArray[np.float32] | None = None
+    """Gets a row for each draft, so that a head can be compared with another implementation."""
+
+
+HeadEntries: TypeAlias = Sequence[tuple[object, HeadRequest]]
+"""Each with a sequence that holds all of its tokens but the last."""
+
+
 @dataclass(slots=True)
 class Draw:
     """A sampled token. The scheduler fills in the last three fields."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ from moe_sdk._native.binding import call, ffi, lib
 from moe_sdk._native.engine import Engine, draw_of
 from moe_sdk._native.protocol import (
     MOST_DRAFT_TOKENS,
-    Drafted,
     Draw,
     DrawRules,
     Entry,
     EventHandler,
+    HeadEntries,
+    HeadRequest,
     StepKind,
 )
 from moe_sdk._types.sampling import Sampling
@@ -121,18 +121,9 @@ class Step:
         lib.moe_step_finish(self._handle)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class HeadRequest:
-    tokens: TokenArray
-    count: int
-    rules: DrawRules
-    least_chance: float = 0
-    logits: NDArray[np.float32] | None = None
-    """Gets a row for each draft, so that a head can be compared with another implementation."""
-
-
-async def run_head(engine: Engine, model: Any, sequence: Any, request: HeadRequest) -> list[Draw]:
+def _head_fields(sequence: object, request: HeadRequest) -> dict[str, Any]:
     fields = {
+        "sequence": sequence,
         "length": len(request.tokens) - 1,
         "latest_token": request.tokens[-1],
         "count": min(request.count, MOST_DRAFT_TOKENS),
@@ -141,8 +132,11 @@ async def run_head(engine: Engine, model: Any, sequence: Any, request: HeadReque
     }
     if request.logits is not None:
         fields["logits"] = ffi.from_buffer("float[]", request.logits)
-    described = ffi.new("moe_draft_request *", fields)
-    ticket = engine.request(lib.moe_model_draft, model, sequence, described)
-    ticket.kept = fields
-    await ticket.wait()
-    return [each.draw for each in ticket.reports if isinstance(each, Drafted)]
+    return fields
+
+
+def run_head(engine: Engine, model: Any, entries: HeadEntries, on_event: EventHandler) -> None:
+    fields = [_head_fields(*entry) for entry in entries]
+    engine.start(
+        on_event, lib.moe_model_draft, model, ffi.new("moe_draft_request[]", fields), len(fields)
+    )

@@ -9,7 +9,7 @@ from moe_sdk._compiler.binding import Program
 from moe_sdk._planner.devices import DeviceKind, Offload, Part, Share, Sizes
 from moe_sdk._planner.placement import Footprint, Placement, format_size
 from moe_sdk._types.load_options import CachePolicy, IoMode, LoadOptions
-from moe_sdk.ir import MtpHead
+from moe_sdk.ir import DraftHead, EagleHead, MtpHead
 
 _PART_NAMES = {
     Part.PROJECTIONS: "projections",
@@ -98,8 +98,10 @@ class Plan:
     """How the weights are stored, from the most bytes to the fewest."""
     sidecar: str | None
     """The file that the Experts come from, if it is not the checkpoint."""
-    draft_head: Literal["mtp", "block"] | None
+    draft_head: Literal["mtp", "block", "eagle"] | None
     """The kind of draft head that is loaded. Its weights count among the model's."""
+    draft_heads_seen: tuple[str, ...] = ()
+    """The heads' files in the model's folder or repository. `draft_head` takes these names."""
     hardware: Hardware = field(compare=False)
     backend: Literal["cpu", "vulkan"]
     """It is "vulkan" if any part runs on a device."""
@@ -162,6 +164,7 @@ class Plan:
             ("formats", ", ".join(self.formats)),
             ("sidecar", self.sidecar),
             ("draft head", self.draft_head),
+            ("heads beside", "\n".join(self.draft_heads_seen)),
             ("hardware", str(self.hardware)),
             ("runs on", f"{self.backend}, {self.isa} kernels, {self.threads} threads"),
             *((f"device {device.index}", str(device)) for device in self.devices),
@@ -188,6 +191,12 @@ class Resources:
     offload: Offload
 
 
+def _head_kind(head: DraftHead | None) -> Literal["mtp", "block", "eagle"] | None:
+    if isinstance(head, MtpHead):
+        return "mtp"
+    return None if head is None else "eagle" if isinstance(head, EagleHead) else "block"
+
+
 def make_plan(
     program: Program,
     footprint: Footprint,
@@ -202,7 +211,6 @@ def make_plan(
         format_bytes[tensor.format.name] += tensor.size_bytes
     del format_bytes["I32"], format_bytes["I64"]  # tables, not weights
     model, mixtures = program.model, program.mixtures().values()
-    head = model.draft_head
     return Plan(
         family=model.family,
         layers=len(model.layers),
@@ -211,7 +219,7 @@ def make_plan(
         vocabulary_size=model.vocabulary_size,
         formats=tuple(name for name, _ in format_bytes.most_common()),
         sidecar=None if program.sidecar is None else str(program.sidecar),
-        draft_head=None if head is None else "mtp" if isinstance(head, MtpHead) else "block",
+        draft_head=_head_kind(model.draft_head),
         hardware=resources.hardware,
         backend="vulkan" if resources.offload.shares else "cpu",
         devices=tuple(

@@ -73,7 +73,7 @@ class Scheduler:
         self._queue_of: dict[Request, FairQueue] = {}
         self._followers = Followers()
         self._looking_up: set[Request] = set()
-        self._draft_wait = DraftWait()
+        self.draft_wait = DraftWait()
         self._mask_deadline: float | None = None
         memory.caches.add(cache)
 
@@ -90,7 +90,7 @@ class Scheduler:
             self.cache.requests[request.slot] = request
         elif self.cache.requests.get(request.slot) is request:
             del self.cache.requests[request.slot]
-        self._draft_wait.on_limit(request, now)
+        self.draft_wait.on_limit(request, now)
         if (batch := self._batch_of(request)) is not None:
             self._update_entry(batch, request)
         else:
@@ -264,7 +264,7 @@ class Scheduler:
         now = self._clock.now()
         if (batch := self.batches.get("quick")) is not None:
             batch.step.finish()
-        elif (due := self._draft_wait.until(self._replies, now)) > now:
+        elif (due := self.draft_wait.until(self._replies, now)) > now:
             self._clock.call_at(due, self.run)
         else:
             tokens = self._fill_quick(prompts)
@@ -360,7 +360,7 @@ class Scheduler:
             case Evaluated():
                 now, request = self._clock.now(), batch.request_at(event.entry)
                 if draws := batch.on_evaluated(event, now):
-                    self._draft_wait.on_draws(request, len(draws), draws[0].seconds, now)
+                    self.draft_wait.on_draws(request, len(draws), draws[0].seconds, now)
                 self._route_all(self._followers.lead(request))
                 self._on_pass()
             case Left():

@@ -268,10 +268,13 @@ def _from_gguf(checkpoint: Checkpoint, model: ModelIR) -> _Found:
 
 
 def _has_head(checkpoint: Checkpoint, model: ModelIR) -> bool:
-    """transformers saves an embedding model as the decoder alone, such as `XModel`."""
+    """transformers saves an embedding model as the decoder alone: an `XModel`, whose tensors'
+    names have no prefix. Some such folders still name the whole model's class."""
     names = _listed(checkpoint.settings.get("architectures"))
-    is_alone = any(str(name).endswith("Model") for name in names) and model.head == model.embedding
-    return not is_alone or bool(checkpoint.settings.get("tie_word_embeddings"))
+    is_alone = any(str(name).endswith("Model") for name in names)
+    is_alone |= model.embedding.name == "embed_tokens.weight"
+    is_tied = checkpoint.settings.get("tie_word_embeddings")
+    return not is_alone or model.head != model.embedding or bool(is_tied)
 
 
 def read_assets(checkpoint: Checkpoint, model: ModelIR) -> TextAssets:

@@ -197,8 +197,9 @@ def check_gguf_tokens(file: Path, metadata: Mapping[str, Any]) -> None:
 def adds_bos(metadata: Mapping[str, Any]) -> bool:
     """Older files do not say. These kinds of tokenizer then do."""
     pre, kind = metadata.get("tokenizer.ggml.pre"), metadata.get("tokenizer.ggml.model")
-    default = kind in ("llama", "gemma4") or pre in _WITH_BOS
-    return bool(metadata.get("tokenizer.ggml.add_bos_token", default))
+    stated = metadata.get("tokenizer.ggml.add_bos_token", kind == "llama" or pre in _WITH_BOS)
+    # The first files with this tokenizer wrongly say no, and its models write badly without it.
+    return kind == "gemma4" or bool(stated)
 
 
 def tokenizer_spec(

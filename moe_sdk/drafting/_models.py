@@ -18,10 +18,8 @@ from moe_sdk._base.errors import MemoryBudgetError, UnsupportedModelError
 from moe_sdk._base.validate import TokenArray
 from moe_sdk._generation.speculation import Target, current_target
 from moe_sdk._loader.resources import LoadedModel
-from moe_sdk._native.protocol import Draw, DrawRules
-from moe_sdk._native.step import HeadRequest
+from moe_sdk._native.protocol import Draw, DrawRules, HeadRequest
 from moe_sdk._scheduler.request import PromptMeter, Request, Slot
-from moe_sdk._scheduler.sequence import Match
 from moe_sdk._types.sampling import DEFAULT_SAMPLING
 
 _log = logging.getLogger(__name__)
@@ -118,8 +116,8 @@ class ModelDrafter(_RunsAModel):
 
 
 class HeadDrafter(_RunsAModel):
-    """Proposes what the model's draft head predicts: MTP, DSpark, or a DFlash checkpoint that was
-    loaded with it. It may serve many sessions at once.
+    """Proposes what the model's draft head predicts: its own, or one that was loaded with it. It
+    may serve many sessions at once, and they then share the head's passes.
 
     A head that rates its own drafts stops at the first whose chance is below `min_confidence`.
     """
@@ -152,11 +150,8 @@ class HeadDrafter(_RunsAModel):
             model.scheduler.cache.close(slot)
 
     async def _run_head(self, slot: Slot, request: HeadRequest) -> list[Draw]:
-        match = Match.of(slot.sequence, request.tokens)
-        if match.sequence is None or match.usable < len(request.tokens) - 1:
-            return []
         try:
-            return await self._model.native.draft(match.sequence.handle, request)
+            return await self._model.head_queue.draft(slot, request)
         except MemoryBudgetError as error:
             _log.debug("the draft head has no memory: %s", error)
             self._model.memory.evict_unused(1, idle_too=False)

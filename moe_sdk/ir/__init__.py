@@ -11,6 +11,18 @@ from moe_sdk.ir._chat import (
     Thinking,
 )
 from moe_sdk.ir._feed_forwards import Activation, ExpertGroups, ExpertLatent, FeedForward, Mixture
+from moe_sdk.ir._heads import (
+    BlockConvolution,
+    BlockHead,
+    DraftHead,
+    DraftOutput,
+    EagleHead,
+    HeadTarget,
+    Markov,
+    MtpHead,
+    Selector,
+)
+from moe_sdk.ir._layers import Input, Layer, Mixer, Parallel, Sequential, Sublayer
 from moe_sdk.ir._mixers import (
     Attention,
     Bottleneck,
@@ -21,19 +33,7 @@ from moe_sdk.ir._mixers import (
     LatentAttention,
     Mamba2,
 )
-from moe_sdk.ir._model import (
-    BlockHead,
-    DraftHead,
-    Input,
-    Layer,
-    Markov,
-    Mixer,
-    ModelIR,
-    MtpHead,
-    Parallel,
-    Sequential,
-    Sublayer,
-)
+from moe_sdk.ir._model import ModelIR
 from moe_sdk.ir._streams import GatedStreams, NgramEmbedding, SinkhornStreams
 from moe_sdk.ir._weights import Convolution, Linear, Norm, Rope, Weight
 
@@ -41,6 +41,7 @@ __all__ = [
     "Activation",
     "Adapter",
     "Attention",
+    "BlockConvolution",
     "BlockHead",
     "Bottleneck",
     "ChatFormat",
@@ -50,11 +51,14 @@ __all__ = [
     "Convolution",
     "DeltaNet",
     "DraftHead",
+    "DraftOutput",
+    "EagleHead",
     "ExpertGroups",
     "ExpertLatent",
     "FeedForward",
     "GatedStreams",
     "HeadAdapter",
+    "HeadTarget",
     "Indexer",
     "Input",
     "JsonCalls",
@@ -74,6 +78,7 @@ __all__ = [
     "PreTokenizer",
     "Renderer",
     "Rope",
+    "Selector",
     "Sequential",
     "SinkhornStreams",
     "Sublayer",

@@ -6,7 +6,8 @@ from typing import Any, Literal, Protocol, Self, TypeVar
 
 from moe_sdk._base.errors import ModelFileError, UnsupportedModelError
 from moe_sdk._base.json_values import whole
-from moe_sdk.ir._model import DraftHead, ModelIR
+from moe_sdk.ir._heads import DraftHead
+from moe_sdk.ir._model import ModelIR
 
 _Item = TypeVar("_Item", int, float, bool, str)
 _INFINITY = {"__float__": "Infinity"}  # as transformers writes it
@@ -113,7 +114,7 @@ class HeadAdapter(Protocol):
 
     @property
     def architectures(self) -> Collection[str]:
-        """The names in config.json's `architectures` that it handles."""
+        """The names in config.json's `architectures`, and GGUF's architectures, that it handles."""
 
     def describe_head(self, config: Config) -> DraftHead:
         """Called on a worker thread."""

@@ -1,7 +1,5 @@
 """The tiny models as llama.cpp's own converter writes them."""
 
-import multiprocessing
-
 import gguf
 import numpy as np
 import pytest
@@ -24,19 +22,9 @@ IDS = families.text_ids(300)
 
 @pytest.fixture
 def convert(peer_source, tmp_path):
-    # The converter keeps its options in its classes, so each run needs a process of its own. They
-    # are forked from one that has made the slow imports.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(converter.SLOW_IMPORTS)
-
     def run(kind, *options):
         file = tmp_path / f"{kind}.gguf"
-        arguments = [*map(str, (peer_source, tmp_path, file)), "--outtype", kind, *options]
-        process = context.Process(target=converter.main, args=arguments, daemon=True)
-        process.start()
-        process.join()
-        assert process.exitcode == 0
-        return file
+        return converter.convert(peer_source, tmp_path, file, "--outtype", kind, *options)
 
     return run
 
@@ -244,6 +232,17 @@ async def test_qwen3_nexts_first_files_keep_their_projections_grouped(tmp_path, 
     assert same_bits(
         await logits_of(respelled(file, tensors=grouped), IDS), await logits_of(file, IDS)
     )
+
+
+async def test_an_older_kimi_file_gets_the_released_rope(tmp_path, convert):
+    rope = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
+    rope |= {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    sizes = {"n_routed_experts": 384, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"n_group": 1, "topk_group": 1, "max_position_embeddings": 2048}
+    made = families.save_official("deepseek_v3", tmp_path, rope_scaling=rope, **sizes)
+    file = respelled(convert("f32"), keys={"@.rope.scaling.yarn_beta_fast": None})
+    logits = await logits_of(file, IDS, kv_dtype="f32")
+    assert relative_error(reference.logits(made, IDS), logits) < FLOAT_TOLERANCE
 
 
 async def test_an_older_deepseek_v3_file_gets_the_released_groups(tmp_path, convert):

@@ -41,6 +41,20 @@ async def test_it_agrees_in_memory_from_disk_and_packed(family, preset, options,
     )
 
 
+async def test_modelopts_names_for_gemmas_experts_and_its_caches_scales(tmp_path):
+    compressed.save("gemma4", tmp_path, "NVFP4A16", as_modelopt=True)
+    expected = await logits_of(tmp_path, IDS)
+
+    def respell(tensors):
+        for name in list(tensors):
+            tensors[name.replace(".experts.", ".moe.experts.")] = tensors.pop(name)
+        for part in ("q_scale", "k_proj.k_scale", "k_proj.k_bias"):
+            tensors[f"model.language_model.layers.0.self_attn.{part}"] = np.ones(1, np.float32)
+
+    families.edit_tensors(tmp_path, respell)
+    assert same_bits(await logits_of(tmp_path, IDS), expected)
+
+
 @pytest.mark.parametrize("part", ["weight_scale", "weight_global_scale"])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 async def test_a_bad_scale_is_traced_to_its_expert(part, value, tmp_path):

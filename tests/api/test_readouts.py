@@ -156,8 +156,9 @@ async def test_a_module_that_we_lack_fails_only_embed(spare_folder):
             await model.embed(["a"])
 
 
-async def test_a_decoder_without_its_head_embeds_and_does_nothing_else(tmp_path):
-    whole, bare = tiny.llama(), tiny.llama(architectures=["LlamaModel"])
+@pytest.mark.parametrize("named", ["LlamaModel", "LlamaForCausalLM"])
+async def test_a_decoder_without_its_head_embeds_and_does_nothing_else(tmp_path, named):
+    whole, bare = tiny.llama(), tiny.llama(architectures=[named])
     del bare.tensors["lm_head.weight"]
     bare.tensors = {name.removeprefix("model."): values for name, values in bare.tensors.items()}
     async with moe_sdk.Runtime() as runtime:

@@ -71,6 +71,8 @@ REPLIES = {
             "",
             [NOW_CALLED] * 2,
         ),
+        (kimi(("now:0", "{}")).replace("functions.", ""), "", "", [NOW_CALLED]),
+        (kimi(("now:0", "{}")).replace("functions.", " functions."), "", "", [NOW_CALLED]),
         (kimi(("a:b:7", "{}")), "", "", [("a:b", {})]),
     ],
     "mistral": [

@@ -20,7 +20,7 @@ import moe_sdk
 from moe_sdk._checkpoints import hub as downloads
 from moe_sdk._checkpoints import hub_client
 from moe_sdk._checkpoints.source import HubSource, choose_gguf, parse_source
-from tests.support import tiny
+from tests.support import converter, heads, tiny
 from tests.support.measures import same_bits
 from tests.support.sessions import logits_of
 
@@ -359,3 +359,29 @@ async def test_a_silent_hub_is_not_waited_for(folder, hub, monkeypatch):
     hub.stalls, started = lambda path: True, time.monotonic()
     assert same_bits(await logits_of("owner/repo", [1]), expected)
     assert time.monotonic() - started < 10
+
+
+@pytest.mark.converter
+async def test_an_mtp_file_in_the_repository_is_fetched_only_if_it_is_used(
+    hub, tmp_path, peer_source, monkeypatch
+):
+    heads.save_with_mtp("glm4_moe", source := tmp_path / "source")
+    (hub.folder / "MTP").mkdir()
+    files = {"m-F16.gguf": [], "m-Q8_0.gguf": ["--no-mtp"], "MTP/mtp-m-Q8_0.gguf": ["--mtp"]}
+    for name, flags in files.items():
+        converter.convert(peer_source, source, hub.folder / name, "--outtype", "q8_0", *flags)
+    (hub.folder / "MTP/mtp-m-BF16.gguf").write_bytes(b"not wanted")
+
+    def held():
+        return sorted(each.name for each in (tmp_path / "cache").rglob("*.gguf"))
+
+    plan = await moe_sdk.inspect("owner/repo:Q8_0")
+    assert (plan.draft_head, held()) == ("mtp", [])
+    assert plan.draft_heads_seen == ("MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf")
+    async with moe_sdk.load("owner/repo:F16") as model:
+        assert (model.plan.draft_head, held()) == ("mtp", ["m-F16.gguf"])
+    for is_offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+        async with moe_sdk.load("owner/repo:Q8_0") as model:
+            assert model.plan.draft_head == "mtp"
+            assert held() == ["m-F16.gguf", "m-Q8_0.gguf", "mtp-m-Q8_0.gguf"]

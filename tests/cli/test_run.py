@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from moe_sdk import Tokenizer
+from tests.support import heads
 from tests.support.commands import COMMAND, cli
 
 THOUGHTFUL = "<think>\nhm\x1b[2J\n</think>\n\nIt is 4."
@@ -108,3 +109,12 @@ def test_a_full_disk_under_stdout_gives_one_line(folder, arguments):
         )
     assert (done.returncode, b"Traceback" in done.stderr) == (1, False)
     assert done.stderr.endswith(b"error: the output cannot be written: No space left on device\n")
+
+
+def test_a_head_drafts_unless_told_not_to(command, tmp_path):
+    heads.save_with_mtp("glm4_moe", tmp_path / "model")
+    flags = ("run", "-m", tmp_path / "model", "--json", "--seed", 1, "--max-tokens", 40, "Hi")
+    drafted, plain = (json.loads(command(*flags, *more).out) for more in ((), ("--draft", "none")))
+    assert drafted["text"] == plain["text"]
+    # A random head is nearly always wrong, so it is soon given up.
+    assert 0 == plain["stats"]["drafted_tokens"] < drafted["stats"]["drafted_tokens"]

@@ -1,5 +1,7 @@
 """A wrong head still gives right replies, so these compare the heads' own logits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -9,8 +11,8 @@ from moe_sdk.drafting import HeadDrafter
 from tests.support import families, heads, plain_heads, reference, tiny
 from tests.support.caches import Since, cached
 from tests.support.measures import FLOAT_TOLERANCE, relative_error, same_bits
-from tests.support.sessions import raw_session, use_chunks
-from tests.support.turns import answer, assert_as_if_cold
+from tests.support.sessions import raw_session, together, use_chunks
+from tests.support.turns import answer, assert_as_if_cold, bits
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -68,6 +70,32 @@ async def test_qwens_mtp_agrees_with_transformers(tmp_path, name, stream_norm):
                 output = output[0] if isinstance(output, tuple) else output
                 expected.append(target.lm_head(output[0, -1]))
                 hidden = torch.cat([hidden, (results[-1] if stream_norm else output[0])[-1:]])
+            assert_close(torch.stack(expected), drafted)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "deepseek_v3", "qwen3_next"])
+async def test_the_other_families_mtp_agrees_with_transformers(tmp_path, family):
+    import torch
+    from transformers.modeling_layers import MtpModel
+
+    target = reference.load(heads.save_with_mtp(family, tmp_path))
+    config = target.config
+    config.name_or_path, config.dtype, config.num_mtp_layers = str(tmp_path), torch.float32, 1
+    config.mtp_layer_types, config.mtp_mlp_layer_types = ["full_attention"], ["sparse"]
+    # It knows the number of the head's layer only for the released sizes.
+    target._keys_to_ignore_on_load_unexpected = ["^mtp", rf"layers\.{config.num_hidden_layers}\."]
+    oracle = MtpModel.from_pretrained(target).eval().requires_grad_(False)
+    async with moe_sdk.load(tmp_path, kv_dtype="f32") as model:
+        for length in LENGTHS:
+            drafted, expected = await heads.draft_logits(model, IDS[:length], 3), []
+            hidden = layer_outputs(target, IDS[: length - 1])[-1]
+            for count in range(3):
+                ids = torch.tensor([IDS[1:length] + drafted.tokens[:count]])
+                positions = torch.arange(len(hidden))[None]
+                output = oracle.forward_layer(0, hidden[None], positions, None, input_ids=ids)
+                expected.append(target.lm_head(output[0, -1]))
+                hidden = torch.cat([hidden, output[0, -1:]])
             assert_close(torch.stack(expected), drafted)
 
 
@@ -170,7 +198,21 @@ async def test_dflash_scales_its_embedding_and_caps_its_logits(tmp_path):
     assert_close(4 * torch.tanh(2.5 * target.lm_head(hidden[1:]) / 4), drafted)
 
 
-KINDS = ["qwen3_5_moe", "qwen4_exp", "deepseek_v4", "dspark", "dflash"]
+KINDS = [
+    "qwen3_5_moe",
+    "qwen4_exp",
+    "deepseek_v4",
+    "dspark",
+    "dflash",
+    "glm4_moe_lite",
+    "dflash2",
+    "eagle3",
+]
+APART = {
+    "dflash": lambda folder: heads.save_dflash(folder, **SLIDING),
+    "dflash2": heads.save_dflash2,
+    "eagle3": heads.save_eagle3,
+}
 
 
 @pytest.fixture(scope="module", params=[pytest.param(k, marks=pytest.mark.slow) for k in KINDS])
@@ -180,10 +222,31 @@ def with_head(request, tmp_path_factory):
     if kind in ("deepseek_v4", "dspark"):
         heads.save_deepseek(folder, dspark=kind == "dspark")
     else:
-        heads.save_qwen("qwen3_5_moe" if kind == "dflash" else kind, folder)
-    if kind == "dflash":
-        heads.save_dflash(folder / "head", **SLIDING)
-    return folder, {"draft_head": folder / "head" if kind == "dflash" else "auto"}
+        heads.save_with_mtp("qwen3_5_moe" if kind in APART else kind, folder)
+    if kind in APART:
+        APART[kind](folder / "head")
+    return folder, {"draft_head": folder / "head" if kind in APART else "auto"}
+
+
+async def test_sessions_draft_together_and_each_as_it_would_alone(with_head, monkeypatch):
+    folder, options = with_head
+    prompts = [IDS[start : start + 9 + 3 * start] for start in range(12)]
+    async with moe_sdk.load(folder, **options) as model:
+        drafter, queue, sizes = HeadDrafter(model, min_confidence=0), model._loaded.head_queue, []
+
+        async def rounds(prompt):
+            steps = []
+            keywords = {"drafter": drafter, "draft_length": 1 + len(prompt) % 5}
+            tokens = await answer(raw_session(model, prompt), on_verify=steps.append, **keywords)
+            return bits(tokens), [step.proposed for step in steps]
+
+        alone = [await rounds(prompt) for prompt in prompts]
+        start = queue._start
+        queue._start = lambda entries, *rest: (sizes.append(len(entries)), start(entries, *rest))
+        for name in ("draft_wait._LEAST_PATIENCE_SECONDS", "head_queue._PATIENCE_SECONDS"):
+            monkeypatch.setattr(f"moe_sdk._scheduler.{name}", 0.2)  # however busy the machine
+        assert await together(*(partial(rounds, prompt) for prompt in prompts)) == alone
+        assert max(sizes) == len(prompts)
 
 
 @pytest.mark.parametrize("kv_dtype", ["f16", "q8"])
@@ -252,7 +315,11 @@ async def test_a_damaged_head_of_the_models_own_is_left_out_and_named(tmp_path, 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel"),
+        ({"architectures": ["XPressDraftModel"]}, "'XPressDraftModel' is no known draft head"),
+        ({"hidden_size": 256}, "another model: hidden_size is 256 there, and 128 here"),
+        ({"vocab_size": 1000}, "another model: vocabulary_size is 1000 there"),
+        ({"num_target_layers": 36}, "another model: layer_count is 36 there, and 4 here"),
+        ({"dflash_config": heads.DFLASH_BLOCK | {"use_swa": True}}, "use_swa"),
         ({"num_hidden_layers": 1}, "has no place in a draft head"),
         ({"dflash_config": heads.DFLASH_BLOCK | {"target_layer_ids": [0, 1]}}, "fc.weight"),
         ({"dflash_config": heads.DFLASH_BLOCK | {"target_layer_ids": [0, 1, 9]}}, "a layer that"),

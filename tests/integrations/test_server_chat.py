@@ -21,6 +21,7 @@ from tests.integrations.servers import (
     strictly,
     thought,
 )
+from tests.support import heads
 
 pytestmark = [pytest.mark.integrations, pytest.mark.anyio]
 
@@ -198,3 +199,15 @@ async def test_a_prediction_drafts_and_changes_nothing(ask, agent_model):
     predicted = await ask(prediction={"type": "content", "content": text}, **keywords)
     assert predicted.choices[0].message.content == text
     assert predicted.usage.completion_tokens_details.accepted_prediction_tokens > 0
+
+
+async def test_the_models_head_drafts_and_counts_as_no_prediction(tmp_path, sessions):
+    heads.save_with_mtp("glm4_moe", tmp_path)
+    answers = []
+    for head in (None, "auto"):
+        async with moe_sdk.load(tmp_path, draft_head=head) as model, serving(model) as client:
+            create = client.chat.completions.create
+            answers.append(await create(model="x", messages=HELLO, seed=1, max_tokens=40))
+            assert any(each.stats().drafted_tokens for each in sessions) == bool(head)
+    assert answers[0].choices == answers[1].choices
+    assert answers[1].usage.completion_tokens_details.rejected_prediction_tokens == 0

@@ -49,8 +49,9 @@ void check_drafts(Host& host, const ModelHandle& model, const Story& story, bool
   const SequenceHandle sequence = Host::sequence(model);
   host.run(model, story.entry(sequence, 0, kPrompt, kPrompt));
   const Outcome drafted =
-      host.draft(model, sequence, {kPrompt, story.tokens[kPrompt], 3, 0, story.sampling, nullptr});
-  check(has_head ? drafted.tokens.size() == 3 : drafted.status == MOE_BAD_ARGUMENT,
+      host.draft(model, sequence,
+                 {nullptr, kPrompt, story.tokens[kPrompt], 3, 0, story.sampling, nullptr}, 12);
+  check(has_head ? drafted.tokens.size() == 36 : drafted.status == MOE_BAD_ARGUMENT,
         story.name + " drafts if it has a head " + drafted.message);
 
   Tokens tokens(&story.tokens[kPrompt], &story.tokens[kPrompt + 8]);

@@ -106,8 +106,9 @@ class Calls {
   void draft(const SequenceHandle& sequence) {
     std::vector<float> logits(static_cast<size_t>(MOE_MAX_DRAFT_TOKENS) * vocabulary_);
     note(host_.draft(model_, sequence,
-                     {choose_.number(length_), choose_.number(1), choose_.number(2),
-                      choose_.real(0), sampling(), logits.data()}));
+                     {nullptr, choose_.number(length_), choose_.number(1), choose_.number(2),
+                      choose_.real(0), sampling(), logits.data()},
+                     2));
   }
 
   SequenceHandle restored(const SequenceHandle& source) {

@@ -152,9 +152,11 @@ Outcome Host::finish(Submitted submitted) {
 }
 
 Outcome Host::draft(const ModelHandle& model, const SequenceHandle& sequence,
-                    const moe_draft_request& request) {
+                    const moe_draft_request& request, int copies) {
+  std::vector requests(copies, request);
+  for (moe_draft_request& each : requests) each.sequence = sequence.get();
   return call([&](uint64_t ticket, moe_message* error) {
-    return moe_model_draft(model.get(), sequence.get(), &request, ticket, error);
+    return moe_model_draft(model.get(), requests.data(), copies, ticket, error);
   });
 }
 

@@ -83,7 +83,7 @@ class Host {
     return finish(submit(model, {&entry, 1}, kind));
   }
   Outcome draft(const ModelHandle& model, const SequenceHandle& sequence,
-                const moe_draft_request& request);
+                const moe_draft_request& request, int copies);
   Outcome share(const SequenceHandle& sequence, const SequenceHandle& source, int length);
   Outcome save(const SequenceHandle& sequence, int length, Saved& saved);
   Outcome restore(const SequenceHandle& sequence, const Tokens& tokens, const Saved& saved);

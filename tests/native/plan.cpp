@@ -29,9 +29,10 @@ Plan::Plan(uint32_t seed, std::span<const Edit> edits)
     layers.push_back(
         layer((seed + index) % kDense, dense ? kDense : kMixture, Owner::kModel, has_ngrams));
   }
-  const int head = choose_.kind(seed / 3, 3);
+  const int head = choose_.kind(seed % 18 == 3 ? 3 : seed / 3 % 3, 4);
   if (head == 1) options.network.draft_head.mtp_head = keep(mtp_head());
   if (head == 2) options.network.draft_head.block_head = keep(block_head());
+  if (head == 3) options.network.draft_head.eagle_head = keep(eagle_head());
 }
 
 moe_tensor Plan::any_vector(int length) {
@@ -205,8 +206,9 @@ moe_layer Plan::layer(uint32_t mixer, uint32_t feed_forward, Owner owner, bool h
 moe_mtp_head Plan::mtp_head() {
   constexpr const char* kNorms[] = {"shared", "joint", "separate"};
   const int stream_norm = choose_.below(3);
-  const bool apart = choose_.kind(streams_ == 1 ? choose_.random() : 1, 2) == 1;
-  const uint32_t mixer = stream_kind_ == kSinkhorn ? kCompressed : kAttention;
+  const bool apart = choose_.flag();
+  const uint32_t plain = stream_kind_ == kOne ? kLatent : kAttention;
+  const uint32_t mixer = stream_kind_ == kSinkhorn ? uint32_t{kCompressed} : plain;
   moe_mtp_head head{norm(hidden_),
                     norm(times(hidden_, stream_norm == 0 ? 1 : streams_)),
                     tensors_.matrix(hidden_, times(hidden_, apart ? 1 : 2)),
@@ -219,13 +221,51 @@ moe_mtp_head Plan::mtp_head() {
   return head;
 }
 
+const moe_draft_output* Plan::draft_output(int size) {
+  return keep(moe_draft_output{tensors_.matrix(size, hidden_), size, required(integers(size, true)),
+                               choose_.kind(1, 2)});
+}
+
+moe_eagle_head Plan::eagle_head() {
+  const int taps = choose_.count(3, 9);
+  const int norms = choose_.count(choose_.one_of({1, 3}), 9);
+  return {list(taps,
+               [&] {
+                 return choose_.one_of({-1, 0, 1});
+               }),
+          taps,
+          list(norms, [&] { return norm(times(hidden_, norms == 1 ? taps : 1)); }),
+          norms,
+          linear(hidden_, times(taps, hidden_)),
+          norm(hidden_),
+          layer(kAttention, kDense, Owner::kEagleHead),
+          input(true),
+          choose_.below(2),
+          choose_.below(2),
+          tensors_.matrix(vocabulary_, hidden_),
+          draft_output(choose_.count(40))};
+}
+
 moe_block_head Plan::block_head() {
   const int taps = choose_.count(2, 9);
   const int count = choose_.count(2, 3);
   const int rank = choose_.number(32);
   const uint32_t mixer = stream_kind_ == kSinkhorn ? kCompressed : kAttention;
-  const moe_markov markov{tensors_.matrix(vocabulary_, rank), tensors_.matrix(vocabulary_, rank),
-                          rank, maybe(linear(1, plus(hidden_, rank)))};
+  const bool is_cut = choose_.kind(stream_kind_ == kGated, 2) == 1;
+  const int outputs = is_cut ? choose_.count(40) : vocabulary_;
+  const moe_markov markov{tensors_.matrix(vocabulary_, rank), tensors_.matrix(outputs, rank), rank,
+                          maybe(linear(1, plus(hidden_, rank))), choose_.below(2)};
+  const int convolutions = choose_.count(stream_kind_ == kOne ? 2 * count : 0, 8);
+  const auto convolution = [&] {
+    const int width = choose_.one_of({2, 3});
+    return moe_block_convolution{tensors_.vector(times(times(2, width), hidden_)),
+                                 linear(times(times(2, width), hidden_ / 8), hidden_), width,
+                                 choose_.number(8)};
+  };
+  const int codes = choose_.number(20);
+  const moe_selector selector{tensors_.matrix(vocabulary_, codes),
+                              tensors_.matrix(vocabulary_, codes), linear(codes, hidden_), codes,
+                              choose_.number(16)};
   return {list(taps,
                [&] {
                  return choose_.one_of({0, 1});
@@ -244,7 +284,12 @@ moe_block_head Plan::block_head() {
           choose_.kind(stream_kind_ != kOne, 2) == 1 ? keep(markov) : nullptr,
           0,
           0.5F,
-          30};
+          30,
+          list(convolutions, convolution),
+          convolutions,
+          choose_.kind(stream_kind_ == kOne, 2) == 1 ? keep(selector) : nullptr,
+          {},
+          is_cut ? draft_output(outputs) : nullptr};
 }
 
 }  // namespace moe::tests

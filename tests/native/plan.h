@@ -16,7 +16,8 @@ class Plan {
   int vocabulary() const { return vocabulary_; }
   bool has_draft_head() const {
     return options.network.draft_head.mtp_head != nullptr ||
-           options.network.draft_head.block_head != nullptr;
+           options.network.draft_head.block_head != nullptr ||
+           options.network.draft_head.eagle_head != nullptr;
   }
 
   moe_model_options options{};
@@ -35,7 +36,7 @@ class Plan {
     kBlockKinds
   };
   // What a draft head's mixer may not have.
-  enum class Owner { kModel, kMtpHead, kBlockHead };
+  enum class Owner { kModel, kMtpHead, kBlockHead, kEagleHead };
 
   template <class Item>
   Item* keep(const Item& item) {
@@ -83,7 +84,9 @@ class Plan {
   moe_sublayer sublayer(uint32_t kind, Owner owner);
   moe_layer layer(uint32_t mixer, uint32_t feed_forward, Owner owner, bool has_ngrams = false);
   moe_mtp_head mtp_head();
+  const moe_draft_output* draft_output(int size);
   moe_block_head block_head();
+  moe_eagle_head eagle_head();
 
   Choices choose_;
   Tensors tensors_;

@@ -34,16 +34,17 @@ moe_bottleneck Plan::bottleneck() {
 
 moe_attention Plan::attention(Owner owner) {
   enum { kFull, kWindow, kSparse };
-  const int reach = choose_.kind(choose_.random() % (owner == Owner::kBlockHead ? 2 : 3), 3);
+  const int reach = choose_.kind(choose_.random() % (owner >= Owner::kBlockHead ? 2 : 3), 3);
+  const int inputs = times(hidden_, owner == Owner::kEagleHead ? 2 : 1);
   const int kv_heads = choose_.one_of({1, 2});
   const int heads = choose_.number(times(kv_heads, 2));
   const bool plain = reach != kSparse && choose_.flag();
   const int size = choose_.number(plain ? 20 : 32);
   const int gated = choose_.kind(plain ? 0 : choose_.random(), 2);
   const int spanning = choose_.kind(plain, 2);
-  return {linear(times(times(heads, size), 1 + gated), hidden_),
-          linear(times(kv_heads, size), hidden_),
-          linear(times(kv_heads, size), hidden_),
+  return {linear(times(times(heads, size), 1 + gated), inputs),
+          linear(times(kv_heads, size), inputs),
+          linear(times(kv_heads, size), inputs),
           linear(hidden_, times(heads, size)),
           heads,
           kv_heads,

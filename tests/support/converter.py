@@ -1,6 +1,7 @@
 """Runs llama.cpp's own converter, in a process that has not imported the `gguf` package."""
 
 import importlib
+import multiprocessing
 import os
 import runpy
 import sys
@@ -38,3 +39,16 @@ def main(source: str, folder: str, file: str, *options: str, hollow: bool = Fals
         base.gguf.LazyNumpyTensor.tofile = skip
     sys.argv = ["convert_hf_to_gguf.py", folder, "--outfile", file, *options]
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
+
+
+def convert(source: object, folder: object, file: Any, *options: object) -> Any:
+    # The converter keeps its options in its classes, so each run needs a process of its own. They
+    # are forked from one that has made the slow imports.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(SLOW_IMPORTS)
+    arguments = [str(each) for each in (source, folder, file, *options)]
+    process = context.Process(target=main, args=arguments, daemon=True)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    return file

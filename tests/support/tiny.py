@@ -13,6 +13,7 @@ import safetensors.numpy
 from tests.support import blocks, layouts
 
 DTYPES = {
+    "BOOL": np.bool_,
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,

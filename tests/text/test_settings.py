@@ -5,6 +5,7 @@ import json
 import pytest
 
 import moe_sdk
+from moe_sdk._text.gguf_tokenizer import adds_bos
 from tests.support import chats, reference, tiny
 from tests.support.tools import NOW
 
@@ -65,6 +66,10 @@ async def test_a_gguf_says_it_or_its_tokenizer_implies_it(tmp_path, pre, adds, c
 
     file = tiny.save_gguf(tiny.granite(), tmp_path / "model.gguf", edit=edit)
     assert await tokens_after(file, "a") == [tiny.START] * count + [97]
+
+
+def test_gemma_4_gets_one_even_from_the_first_files_which_say_no():
+    assert adds_bos({"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.add_bos_token": False})
 
 
 @pytest.mark.parametrize("place", ["list", "file"])

@@ -12,18 +12,23 @@ from moe_adapters.toolkit._experts import (
     mixture,
     with_routing,
 )
+from moe_adapters.toolkit._heads import HEAD_SKIPPED, draft_output, head_decoder, head_target
 from moe_adapters.toolkit._mixers import delta_net, latent_attention, mamba2
 from moe_adapters.toolkit._rope import RopeSettings, read_rope, rope_section
 from moe_adapters.toolkit._source import Source, listed, rows_of
 
 __all__ = [
+    "HEAD_SKIPPED",
     "Decoder",
     "RopeSettings",
     "Source",
     "biased_mixture",
     "delta_net",
+    "draft_output",
     "feed_forward",
     "gated_shared_mixture",
+    "head_decoder",
+    "head_target",
     "latent_attention",
     "limits",
     "listed",

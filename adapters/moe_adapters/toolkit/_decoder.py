@@ -1,7 +1,7 @@
 """What every built-in family shares: the checks, the sizes, attention, embedding and head."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -15,7 +15,8 @@ _UNUSED = (
     "*.rotary_emb.inv_freq",
     "*.input_scale",
     "*.input_global_scale",
-    "*.[kv]_scale",
+    "*.[qkv]_scale",
+    "*_proj.[kv]_bias",
     "*.weight_shape",
 )
 # Ollama keeps the towers for images and sound in the model's own file.
@@ -70,7 +71,7 @@ class Decoder:
         self.config = config = config.section("text_config") if "text_config" in config else config
         config.require("hidden_act", "silu")
         config.require("is_causal", True, not may_look_ahead)
-        config.require("attention.causal", True)
+        config.require("attention.causal", True, not may_look_ahead)
         config.require("rope.scaling.alpha", 0)
         _check_biases(config)
         self.is_gguf = config.format == "gguf"
@@ -94,8 +95,6 @@ class Decoder:
         held = [name for name in config.shapes if name.startswith(first)] if drafts else []
         if held and not any(".nextn." in name for name in held):
             self.layer_count = self._stored_layers
-        elif held and not any(name.startswith("blk.0.") for name in config.shapes):
-            raise config.damaged("holds only a draft head; load the model that it goes with")
 
     @property
     def head_size(self) -> int:
@@ -129,6 +128,21 @@ class Decoder:
     def mtp(self) -> Source:
         """Where a multi-token head is, if the checkpoint has one."""
         return replace(self.body, prefixes=("mtp.", f"blk.{self.layer_count}."))
+
+    def layer_as_mtp(self, layer: Callable[[int, Source], ir.Layer]) -> ir.MtpHead | None:
+        """DeepSeek-V3's multi-token head, which is stored as one more layer, if there is one."""
+        number = self.layer_count
+        source = self.body.within(f"layers.{number}.", f"blk.{number}.")
+        if (joined := source.find("eh_proj", "nextn.eh_proj")) is None:
+            return None
+        return ir.MtpHead(
+            embedding_norm=source.norm("enorm", "nextn.enorm"),
+            hidden_norm=source.norm("hnorm", "nextn.hnorm"),
+            embedding=joined,
+            layer=layer(number, source),
+            head_input=source.norm("shared_head.norm", "nextn.shared_head_norm"),
+            after_norm=True,
+        )
 
     def layer_types(self, *supported: str, key: str = "layer_types") -> list[str]:
         """The type of each layer, or an empty list if the settings do not say."""
@@ -212,6 +226,7 @@ class Decoder:
         tied = self._outer_config.flag("tie_word_embeddings", tied or self.is_gguf)
         # An embedding model may have no head, and then the SDK draws no token from it.
         tied |= any(each.endswith("Model") for each in config.items("architectures", str))
+        tied |= embedding.name == "embed_tokens.weight"
         head = top.find(*head_names) or (embedding if tied else top.weight(*head_names))
         stored_rows = config.shapes.get(embedding.name) or (1,)
         return ir.ModelIR(

@@ -80,6 +80,8 @@ def _experts(
     for stack in (source.within("experts."), source):
         if source.is_gguf or stack.find("down_proj|output_linear", ""):
             return _unstacked(feed_forward(stack, width, "_exps", activation), count)
+    if source.find("moe.experts.0.down_proj", ""):  # as modelopt unpacks Gemma's
+        source = source.within("moe.")
     first = feed_forward(source.within("experts.0."), width, activation=activation)
     return [
         _rebuilt(first, functools.partial(_renamed, "experts.0.", f"experts.{number}."))

@@ -21,6 +21,9 @@ def _rope_and_gain(source: Source) -> tuple[ir.Rope, float]:
     if source.is_gguf:
         strength = config.number("rope.scaling.yarn_log_multiplier", 0) / 0.1
         settings = replace(settings, magnitude=1) if strength else settings
+        # Kimi K2's first GGUFs were written before there was a key for this.
+        if (config.count("expert_count", 0, least=0), settings.factor) == (384, 32):
+            settings = replace(settings, fast_turns=config.number("rope.scaling.yarn_beta_fast", 1))
     width = source.count("qk_rope_head_dim", "rope.dimension_count", most=limits.HEAD_SIZE)
     rope = settings.rope(width, "adjacent" if config.flag("rope_interleave", True) else "half")
     return rope, yarn_magnitude(settings.factor, strength) ** 2

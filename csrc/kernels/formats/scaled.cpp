@@ -111,9 +111,8 @@ void interleave_nvfp4(const Stored& stored, uint8_t* group) {
     marks |= scales | (scales + 0x01010101);
   }
   const bool is_sound = max_lanes(as<I32>((marks & 0x80808080) >> 1)) == 0;
-  for (int row = 0; row < kRowGroup; row += kLanes) {
-    store(group + row * sizeof(float), splat(is_sound ? stored.factor : kInfinity));
-  }
+  const F32 factor = is_sound ? splat(stored.factor) : splat(kInfinity);
+  for (int row = 0; row < kRowGroup; row += kLanes) store(group + row * sizeof(float), factor);
 }
 
 }  // namespace

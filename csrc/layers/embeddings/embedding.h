@@ -11,12 +11,8 @@ class Embedding {
 
   // Writes the token's embedding to each of `streams` residual streams.
   void read(int32_t token, int streams, float* values) const;
-  // The same, with another scale than the model's.
-  Embedding scaled(float scale) const {
-    Embedding copy = *this;
-    copy.scale_ = scale;
-    return copy;
-  }
+  // The same, with a draft head's own matrix if it has one, and its own scale unless that is 0.
+  Embedding replaced(const moe_tensor& matrix, float scale, const Parts& parts) const;
 
  private:
   const Matrix* matrix_;

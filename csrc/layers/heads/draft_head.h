@@ -8,19 +8,22 @@
 #include <vector>
 
 #include "layers/embeddings/embedding.h"
+#include "layers/heads/draft_output.h"
+#include "layers/heads/taps.h"
 #include "layers/residual/sublayer.h"
 
 namespace moe {
 
-// The output head's products are scaled, and then become cap * tanh(logit / cap) unless cap is 0.
-struct LogitShaping {
-  float scale;
-  float cap;
+// What heads borrow from their model.
+struct Borrowed {
+  const Embedding& embedding;
+  const Connection& head_connection;
+  const OutputHead& head;
 };
 
 class DraftHead {
  public:
-  // What one pass of drafting takes and gives.
+  // What one pass of drafting takes and gives for each sequence.
   struct Shape {
     int rows = 1;  // the latest token, and then `filler`s
     int32_t filler = 0;
@@ -31,44 +34,46 @@ class DraftHead {
   virtual ~DraftHead() = default;
 
   const Shape& shape() const { return shape_; }
+  const DraftOutput& output() const { return output_; }
   void take_shared_scratch(SharedArena& arena);
-  // Takes the scratch that `refine` uses. That cannot be shared, since the logits are in the shared
-  // scratch by then.
-  virtual void take_own_scratch(Arena& /*arena*/) {}
-  virtual void take_scratch(Arena& arena) = 0;
+  // Takes the scratch that has to outlast a block's run, or the logits, which are in the shared.
+  virtual void take_own_scratch(Arena& arena) { output_.take_scratch(arena); }
+  virtual void take_scratch(Arena& /*arena*/) {}
 
   // How many values the head keeps after the streams, in each row of the model's residual.
-  virtual int extra_columns() const = 0;
-  // Called after each layer of the model, and after the last.
-  virtual void tap(const Compute& /*compute*/, int /*rows*/, int /*layer*/,
-                   const Residual& /*residual*/) const {}
+  virtual int extra_columns() const { return taps_.width(); }
+  // Called after the embedding, as layer -1, and after each layer of the model.
+  void tap(const Compute& compute, int rows, int layer, const Residual& residual) const {
+    taps_.take(compute, rows, layer, residual);
+  }
+  // The last layer of the model whose output the head reads.
+  int last_tap() const { return taps_.last(); }
+  // Called after the model's last layer.
   virtual void remember(const Compute& compute, const Batch& batch, const Workspace& model) = 0;
   void replay(const Compute& compute, const Batch& batch) const;
-  // The last layer of the model whose output the head reads.
-  virtual int last_tap() const { return 0; }
 
-  // Leaves in `workspace.input` what the model's output head turns into logits.
+  // Leaves in `workspace.input` what the output turns into logits: each segment's first
+  // `output_rows` drafts, packed from row 0.
   virtual void draft(const Compute& compute, const Batch& batch, const Workspace& workspace) = 0;
-  virtual LogitShaping shaping(LogitShaping models) const { return models; }
-  // Corrects a row's logits for the token before it, and returns the chance that its draft is good.
+  // Makes a row's logits those of the model's vocabulary, given the token before it. Returns the
+  // chance that its draft is good.
   virtual float refine(const Compute& /*compute*/, const Workspace& /*workspace*/, int /*row*/,
-                       int32_t /*previous*/, float* /*logits*/) const {
+                       int32_t /*previous*/, float* logits) const {
+    output_.spread(logits);
     return 1;
   }
 
  protected:
+  explicit DraftHead(const DraftOutput& output) : output_(output) {}
+
   // Returns the description of the layer's mixer.
   const moe_block& add_layer(const moe_layer& layer, const Parts& parts);
 
   Shape shape_;
+  Taps taps_;
+  DraftOutput output_;
   std::vector<Sublayer> sublayers_;  // a mixer, and then a feed-forward, for each layer
   std::unique_ptr<Connection> head_connection_;
-};
-
-// What heads borrow from their model.
-struct Borrowed {
-  const Embedding& embedding;
-  const Connection& head_connection;
 };
 
 // Returns null if the model has no draft head.

@@ -3,7 +3,8 @@
 namespace moe {
 
 MtpHead::MtpHead(const moe_mtp_head& description, const Parts& parts, const Borrowed& borrowed)
-    : limits_(parts.limits),
+    : DraftHead({nullptr, parts, borrowed.head}),
+      limits_(parts.limits),
       kv_(parts.kv),
       borrowed_(borrowed),
       width_(limits_.streams * limits_.hidden_size),
@@ -17,8 +18,8 @@ MtpHead::MtpHead(const moe_mtp_head& description, const Parts& parts, const Borr
       last_hidden_(parts, width_, 1, 1) {
   const int size = limits_.hidden_size;
   const bool apart = is_present(description.hidden);
-  require(limits_.streams == 1 || (apart && !after_norm_),
-          "an MTP head must read several streams as they are, with a projection of their own");
+  require(limits_.streams == 1 || !after_norm_,
+          "an MTP head must read several streams as they are, and not after their norm");
   embedding_ = {parts.weights.add_matrix(description.embedding, size, apart ? size : 2 * size)};
   if (apart) {
     const std::vector<moe_tensor> matrices(limits_.streams, description.hidden);
@@ -46,22 +47,35 @@ void MtpHead::store_hidden(const Compute& compute, const Batch& batch, const Row
   });
 }
 
-// Makes the layer's streams.
-void MtpHead::join(const Compute& compute, const Batch& batch, const Workspace& workspace) const {
+// Leaves each row's embedding in `joined_`, and after it `width` values of its hidden state.
+void MtpHead::gather(const Compute& compute, const Batch& batch, int first, int width) const {
   const int size = limits_.hidden_size;
-  const Rows& streams = workspace.residual.streams;
   compute.pool.for_rows(batch.rows(), [&](int row) {
     const auto [sequence, position] = batch.places[row];
     float* values = joined_.floats[row];
     borrowed_.embedding.read(sequence->tokens()[position], 1, values);
     normalise(compute, embedding_norm_, values, size);
     // Nothing reads what position 0 caches, but it has to be finite.
-    kv_.widen(last_hidden_.row(*sequence, std::max(position - 1, 0)), width_, values + size);
+    const uint8_t* hidden = last_hidden_.row(*sequence, std::max(position - 1, 0));
+    kv_.widen(hidden + kv_.row_bytes(first), width, values + size);
     ready_for(compute, embedding_, joined_, row);
   });
-  project(compute, joined_, {0, batch.rows()},
-          {{embedding_, hidden_ ? workspace.output : streams}});
-  if (!hidden_) return;
+}
+
+// Makes the layer's streams.
+void MtpHead::join(const Compute& compute, const Batch& batch, const Workspace& workspace) const {
+  const int size = limits_.hidden_size;
+  const Rows& streams = workspace.residual.streams;
+  if (!hidden_) {
+    for (int first = 0; first < width_; first += size) {
+      gather(compute, batch, first, size);
+      const Rows stream = streams.from_column(first);
+      project(compute, joined_, {0, batch.rows()}, {{embedding_, stream}});
+    }
+    return;
+  }
+  gather(compute, batch, 0, width_);
+  project(compute, joined_, {0, batch.rows()}, {{embedding_, workspace.output}});
   hidden_->run(compute, batch.rows(), joined_.from_column(size), streams);
   compute.pool.for_rows(batch.rows(), [&](int row) {
     for (int first = 0; first < width_; first += size) {

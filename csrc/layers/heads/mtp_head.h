@@ -23,6 +23,7 @@ class MtpHead final : public DraftHead {
 
  private:
   void store_hidden(const Compute& compute, const Batch& batch, const Rows& hidden) const;
+  void gather(const Compute& compute, const Batch& batch, int first, int width) const;
   void join(const Compute& compute, const Batch& batch, const Workspace& workspace) const;
 
   const Limits& limits_;

@@ -23,10 +23,11 @@ Attention::Attention(const moe_attention& description, const Parts& parts)
   }
   WeightSet& weights = parts.weights;
   const int hidden = limits_.hidden_size;
+  const int inputs = parts.attention_inputs * hidden;
   const int kv_size = kv_heads_ * head_size_;
-  query_ = weights.add_linear(description.query, heads_ * query_stride_, hidden);
-  key_ = weights.add_linear(description.key, kv_size, hidden);
-  value_ = weights.add_linear(description.value, kv_size, hidden);
+  query_ = weights.add_linear(description.query, heads_ * query_stride_, inputs);
+  key_ = weights.add_linear(description.key, kv_size, inputs);
+  value_ = weights.add_linear(description.value, kv_size, inputs);
   output_ = weights.add_linear(description.output, hidden, heads_ * head_size_);
   if (value_.weight == key_.weight && value_.bias == nullptr && key_.bias == nullptr) value_ = {};
   if (description.value_epsilon != nullptr) value_norm_ = Norm{nullptr, *description.value_epsilon};

@@ -78,7 +78,8 @@ void CompressedAttention::attend(const Compute& compute, const Batch& batch) con
                             : place.position + 1;
   };
   const auto recent = [&](const Place& place) {
-    return std::min(window_ + (batch.sees_ahead ? batch.rows() : 0), end(place) - origin_);
+    const int block = batch.sees_ahead ? end(place) - place.sequence->length() : 0;
+    return std::min(window_ + block, end(place) - origin_);
   };
   const auto length = [&](int row) {
     const Place& place = batch.places[row];

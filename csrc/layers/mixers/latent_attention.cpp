@@ -4,6 +4,7 @@ namespace moe {
 
 LatentAttention::LatentAttention(const moe_latent_attention& description, const Parts& parts)
     : limits_(parts.limits),
+      origin_(parts.origin),
       heads_(checked_count(description.key_maps_count, "attention's heads")),
       latent_size_(whole_groups(description.latent_size, "the size of a latent")),
       key_size_(whole_groups(description.key_size, "the size of a latent's key")),
@@ -49,13 +50,21 @@ void LatentAttention::store(const Compute& compute, const Place& place, int row)
   normalise(compute, latent_norm_, latents_[row], latent_size_);
   rope_.rotate(row, latents_[row] + latent_size_);
   cache_.store(*place.sequence, place.position, latents_[row], row_size_);
+}
 
+void LatentAttention::turn_queries(int row) const {
   for (int head = 0; head < heads_; ++head) {
     float* turned = absorbed_.floats[row] + head * row_size_ + latent_size_;
     std::copy_n(queries_.floats[row] + head * query_size_ + key_size_, rope_.width(), turned);
     rope_.rotate(row, turned);
   }
   multiply(absorbed_.floats[row], heads_ * row_size_, scale_);
+}
+
+void LatentAttention::remember(const Compute& compute, const Batch& batch,
+                               const Activations& input) {
+  project(compute, input, {0, batch.rows()}, {{latent_, latents_}});
+  compute.pool.for_rows(batch.rows(), [&](int row) { store(compute, batch.places[row], row); });
 }
 
 void LatentAttention::enter(Projector& projector, const Activations& input) const {
@@ -67,10 +76,13 @@ void LatentAttention::enter(Projector& projector, const Activations& input) cons
 
 void LatentAttention::mix(const Compute& compute, const Batch& batch) const {
   const int rows = batch.rows();
-  compute.pool.for_rows(rows, [&](int row) { store(compute, batch.places[row], row); });
-  const auto length = [&](int row) { return batch.places[row].position + 1; };
+  compute.pool.for_rows(rows, [&](int row) {
+    store(compute, batch.places[row], row);
+    turn_queries(row);
+  });
+  const auto length = [&](int row) { return batch.places[row].position + 1 - origin_; };
   const auto at = [&](int row, int index) -> const uint8_t* {
-    return cache_.row(*batch.places[row].sequence, index);
+    return cache_.row(*batch.places[row].sequence, origin_ + index);
   };
   attention_.attend(compute, rows, absorbed_.floats, {length, at}, absorbed_.floats);
 }

@@ -21,11 +21,14 @@ class LatentAttention final : public Mixer {
   void enter(Projector& projector, const Activations& input) const override;
   void mix(const Compute& compute, const Batch& batch) const override;
   void leave(Projector& projector, const Rows& output) const override;
+  void remember(const Compute& compute, const Batch& batch, const Activations& input) override;
 
  private:
   void store(const Compute& compute, const Place& place, int row) const;
+  void turn_queries(int row) const;
 
   const Limits& limits_;
+  int origin_;
   int heads_;
   int latent_size_;
   int key_size_;

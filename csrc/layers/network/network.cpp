@@ -16,20 +16,21 @@ Network::Network(const moe_network& description, const kernels::KvFormat& kv, in
       ropes_(weights),
       parts_{limits_, weights, experts, ropes_, kv, state_},
       embedding_(description, parts_),
-      head_(weights.add_matrix(description.head, vocabulary_size(), limits_.hidden_size)),
-      shaping_{description.logit_scale, description.logit_cap} {
+      head_{weights.add_matrix(description.head, vocabulary_size(), limits_.hidden_size),
+            description.logit_scale, description.logit_cap} {
   require(limits_.streams >= 1 && limits_.streams <= kMostStreams, "a model has 1 to 8 streams");
   weights.watch(damage_);
   head_connection_ = make_connection(description.head_input, parts_, true);
   weights.watch(draft_damage_);
-  draft_head_ = make_draft_head(description.draft_head, parts_, {embedding_, *head_connection_});
+  draft_head_ =
+      make_draft_head(description.draft_head, parts_, {embedding_, *head_connection_, head_});
   weights.watch(damage_);
   head_carried_bytes_ = state_.carried_bytes();
 }
 
 void Network::set_step_tokens(int step_tokens) {
   require(step_tokens >= 1 && step_tokens <= 1 << 14, "a step must hold from 1 to 16384 tokens");
-  require(!draft_head_ || step_tokens >= kLogitRows, "a step must hold a whole draft");
+  require(!draft_head_ || step_tokens >= MOE_MAX_DRAFT_TOKENS, "a step must hold a whole draft");
   require(!draft_head_ || draft_head_->last_tap() < layers(),
           "the draft head reads a layer that the model does not have");
   limits_.step_tokens = step_tokens;
@@ -208,6 +209,7 @@ void Network::begin(const Compute& compute, Pass& pass, Supervisor& supervisor) 
     embedding_.read(sequence->tokens()[position], limits_.streams,
                     workspace_.residual.streams[row]);
   });
+  if (draft_head_) draft_head_->tap(compute, batch_.rows(), -1, workspace_.residual);
   if (damage_) {
     for (const Segment& segment : pass.segments) supervisor.fail(segment, damage_);
   }
@@ -236,7 +238,7 @@ bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor
   }
   if (pass.next_stage < stages_.size()) return true;
   head_connection_->read(compute, batch_.rows(), workspace_.residual, workspace_.input,
-                         head_->format->quantized_input);
+                         head_.matrix->format->quantized_input);
   return false;
 }
 
@@ -246,29 +248,32 @@ void Network::replay(const Compute& compute, Pass& pass, Supervisor& supervisor)
   if (draft_head_) draft_head_->replay(compute, batch_);
 }
 
-const Rows& Network::draft(const Compute& compute, Pass& pass, Supervisor& supervisor) {
-  static_assert(MOE_MAX_DRAFT_TOKENS <= kLogitRows);
+void Network::draft(const Compute& compute, Pass& pass, Supervisor& supervisor) {
   if (draft_damage_) std::rethrow_exception(draft_damage_);
   lay_out(compute, pass, supervisor);
   draft_head_->draft(compute, batch_, workspace_);
-  return logits(compute, 0, batch_.rows(), draft_head_->shaping(shaping_));
+}
+
+const Rows& Network::draft_logits(const Compute& compute, int first_row, int count) const {
+  return logits(compute, first_row, count, draft_head_->output().head());
 }
 
 const Rows& Network::logits(const Compute& compute, int first_row, int count) const {
-  return logits(compute, first_row, count, shaping_);
+  return logits(compute, first_row, count, head_);
 }
 
 const Rows& Network::logits(const Compute& compute, int first_row, int count,
-                            LogitShaping shaping) const {
+                            const OutputHead& head) const {
   Rows input = workspace_.input.floats;
   input.values = input[first_row];
-  if (head_offload_ == nullptr || !head_offload_->run(compute, input, count, logits_)) {
-    project(compute, workspace_.input, {first_row, count}, {{{head_, nullptr}, logits_}});
+  const bool is_offloaded = head_offload_ != nullptr && head.matrix == head_.matrix;
+  if (!is_offloaded || !head_offload_->run(compute, input, count, logits_)) {
+    project(compute, workspace_.input, {first_row, count}, {{{head.matrix, nullptr}, logits_}});
   }
-  if (shaping.scale == 1 && shaping.cap == 0) return logits_;
+  if (head.scale == 1 && head.cap == 0) return logits_;
   compute.pool.for_rows(count, [&](int row) {
-    multiply(logits_[row], vocabulary_size(), shaping.scale);
-    if (shaping.cap != 0) compute.kernels.soft_cap(logits_[row], vocabulary_size(), shaping.cap);
+    multiply(logits_[row], head.matrix->rows, head.scale);
+    if (head.cap != 0) compute.kernels.soft_cap(logits_[row], head.matrix->rows, head.cap);
   });
   return logits_;
 }

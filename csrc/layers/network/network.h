@@ -40,7 +40,7 @@ class Network {
   // A GPU backend uses these to offload parts of the network.
   int layers() const { return static_cast<int>(layer_ends_.size()); }
   void for_each_sublayer(int layer, FunctionRef<void(Sublayer&)> use);
-  const Matrix& head() const { return *head_; }
+  const Matrix& head() const { return *head_.matrix; }
   void offload_head_to(LinearOffload* offload) { head_offload_ = offload; }
 
   // The most tokens of a pass.
@@ -63,9 +63,11 @@ class Network {
   // state comes first in a sequence's.
   const DraftHead* draft_head() const { return draft_head_.get(); }
   size_t head_carried_bytes() const { return head_carried_bytes_; }
-  // The head's logits for the one segment of the pass, before `refine_draft`. Throws if its
-  // weights are damaged.
-  const Rows& draft(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  // Runs the head, and keeps each segment's output rows, packed from row 0. Throws if its weights
+  // are damaged.
+  void draft(const Compute& compute, Pass& pass, Supervisor& supervisor);
+  // As `logits`. A row is of use only after `refine_draft`.
+  const Rows& draft_logits(const Compute& compute, int first_row, int count) const;
   float refine_draft(const Compute& compute, int row, int32_t previous, float* logits) const {
     return draft_head_->refine(compute, workspace_, row, previous, logits);
   }
@@ -73,7 +75,8 @@ class Network {
  private:
   void add(Stage stage);
   void for_each_sublayer(FunctionRef<void(const Sublayer&)> use) const;
-  const Rows& logits(const Compute& compute, int first_row, int count, LogitShaping shaping) const;
+  const Rows& logits(const Compute& compute, int first_row, int count,
+                     const OutputHead& head) const;
   void lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor);
   void prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only);
   void look_ahead(const Compute& compute, size_t index) const;
@@ -92,9 +95,8 @@ class Network {
   std::vector<size_t> layer_ends_;  // the last stage of each
   size_t stateful_stages_ = 1;      // up to and including the last that keeps state, or the first
   std::unique_ptr<Connection> head_connection_;
-  const Matrix* head_;
+  OutputHead head_;
   LinearOffload* head_offload_ = nullptr;
-  LogitShaping shaping_;
   std::unique_ptr<DraftHead> draft_head_;
   size_t head_carried_bytes_ = 0;
   // The errors for dense weights that were found at load not to be finite. Damage to the draft

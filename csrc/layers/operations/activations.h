@@ -17,6 +17,12 @@ struct Rows {
 
   float* operator[](size_t row) const { return values + row * stride; }
 
+  Rows from_column(int column) const {
+    Rows rest = *this;
+    rest.values += column;
+    return rest;
+  }
+
   // An odd number of cache lines, so that a column of rows does not fall into one cache set.
   static size_t stride_for(int width) { return kernels::padded(width) + 16; }
 };

@@ -15,7 +15,8 @@ struct Parts {
   Ropes& ropes;
   const kernels::KvFormat& kv;
   StateLayout& state;
-  int origin = 0;  // the first position that attention reads, and from which groups count
+  int origin = 0;            // the first position that attention reads, and from which groups count
+  int attention_inputs = 1;  // how many rows of the hidden size Attention reads, side by side
 };
 
 // Checks a size by which a row is split, such as a head's. Kernels take whole row groups only.

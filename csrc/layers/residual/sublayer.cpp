@@ -84,8 +84,12 @@ bool Sublayer::run(const Compute& compute, const Batch& batch, const Workspace& 
     return true;
   }
   evaluate(compute, batch, workspace);
+  return write(compute, batch.rows(), workspace);
+}
+
+bool Sublayer::write(const Compute& compute, int rows, const Workspace& workspace) const {
   std::atomic<bool> finite = true;
-  compute.pool.for_rows(batch.rows(), [&](int row) {
+  compute.pool.for_rows(rows, [&](int row) {
     connection_->write(compute, workspace.residual, row, finish(compute, workspace, row), scale_);
     const float* values = workspace.residual.streams[row];
     if (!is_finite_row(compute.kernels, values, residual_width_)) finite = false;

@@ -35,6 +35,8 @@ class Sublayer {
   void read_for_router(const Compute& compute, int rows, const Workspace& workspace) const;
   // Returns false if it sees that a row of the residual is no longer finite.
   bool run(const Compute& compute, const Batch& batch, const Workspace& workspace) const;
+  // The last part of `run`, for a caller that has run the block on an input of its own.
+  bool write(const Compute& compute, int rows, const Workspace& workspace) const;
   // Adds to the workspace's sum what `run` would add to a residual of one stream.
   void add_to_sum(const Compute& compute, const Batch& batch, const Workspace& workspace) const;
 

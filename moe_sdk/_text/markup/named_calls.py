@@ -45,6 +45,10 @@ class NamedForm:
         self.heads: tuple[str, ...] = (compact(self._before),) if self._before else ()
 
         before, before_id, after = map(spaced_pattern, (self._before, self._before_id, self._after))
+        # They leave out the words between a tag and the name too.
+        tag, is_tagged, words = self._before.rpartition(">")
+        if is_tagged and words.strip():
+            before = rf"{spaced_pattern(tag)}>\s*+(?:{spaced_pattern(words)})?+"
         call_id = f"(?:{before_id}{_ID})?" if before_id else ""
         self._head = re.compile(rf"{before}\s*+(({_NAME}){call_id})\s*+{after}\s*+(?={{)")
         self._name = re.compile(rf"{before}\s*([\w./-]*)")

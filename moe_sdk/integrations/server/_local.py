@@ -13,6 +13,7 @@ import moe_sdk
 from moe_sdk._base.concurrency import task_group
 from moe_sdk.drafting import PredictionDrafter
 from moe_sdk.integrations._completion import Json, Usage, arguments_text
+from moe_sdk.integrations._default_drafter import default_drafter
 from moe_sdk.integrations.server._protocol import (
     Accepted,
     ApiError,
@@ -94,7 +95,7 @@ class _Choice:
                 self.session.append(texts[self._index * len(texts) // request.choices])
             else:
                 request.fill(self.session)
-        drafter = PredictionDrafter(prediction) if prediction else None
+        drafter = PredictionDrafter(prediction) if prediction else default_drafter(self._model)
         with _bad_request(None):
             if request.task == "count":
                 self.prompt_tokens = await self.session.count_tokens()
@@ -192,6 +193,8 @@ def _usage(request: ApiRequest, choices: list[_Choice]) -> Usage:
     """Each prompt counts once, however many choices answer it."""
     each_prompt = choices[:: len(choices) // max(len(request.texts), 1)]
     usage = Usage.of([each.session for each in choices], sum(c.prompt_tokens for c in each_prompt))
+    if not request.prediction:  # the APIs count only the client's own draft
+        usage = dataclasses.replace(usage, drafted_tokens=0, accepted_tokens=0)
     costs = [reply.usage for each in choices if (reply := each.session.reply)]
     return dataclasses.replace(
         usage,
