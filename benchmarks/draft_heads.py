@@ -105,7 +105,7 @@ async def timed(model: moe_sdk.Model, length: int) -> Stopwatch:
     with closing(model.session()) as session:
         session.append(prompt)
         stream = session.stream(
-            sampling=moe_sdk.Sampling(temperature=1),
+            sampling=moe_sdk.Sampling(temperature=0),
             max_tokens=ROUNDS_OF_A_RUN + length + 2,
             drafter=watch if length else None,
             draft_length=length,
@@ -114,6 +114,13 @@ async def timed(model: moe_sdk.Model, length: int) -> Stopwatch:
     watch.steps = watch.steps[:ROUNDS_OF_A_RUN] if length else np.diff(times).tolist()
     del watch.drafts[ROUNDS_OF_A_RUN:]
     return watch
+
+
+async def draft_over_read(model: moe_sdk.Model, size: float) -> float:
+    """The memory's speed drifts, so it is measured before and after."""
+    probe = (BUILD / "benchmarks/native/bench_bandwidth", model.plan.threads)
+    before, watch, after = output_of(*probe), await timed(model, 1), output_of(*probe)
+    return float(statistics.median(watch.drafts) * (before + after) / 2 / size)
 
 
 def break_even(length: int, cost: float) -> str:
@@ -132,10 +139,9 @@ async def measure(short: Path, whole: Path, heads: dict[str, Path | str], rounds
             name: await runtime.load(whole, draft_head=head, context_length=1024)
             for name, head in heads.items()
         }
-        size, plan = bytes_of_an_mtp_draft(whole, drafting["MTP"].plan), stepping.plan
+        size = bytes_of_an_mtp_draft(whole, drafting["MTP"].plan)
         for _ in range(rounds):
-            probe = output_of(BUILD / "benchmarks/native/bench_bandwidth", plan.threads)
-            reads.append(statistics.median((await timed(drafting["MTP"], 1)).drafts) * probe / size)
+            reads += [await draft_over_read(drafting["MTP"], size) for _ in range(3)]
             for length in (0, *LENGTHS):
                 seconds["step", length] += (await timed(stepping, length)).steps
                 for name, model in drafting.items() if length else ():

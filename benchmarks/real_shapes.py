@@ -7,6 +7,7 @@ The vocabulary shrinks with the layers, so that the output head keeps its true s
 """
 
 import argparse
+import itertools
 import re
 import subprocess
 import sys
@@ -73,7 +74,9 @@ def write_tokenizer(folder: Path, size: int) -> None:
 
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     count = size - len(letters)
-    merges = [(left, right) for left in letters for right in letters][:count]
+    pairs = list(itertools.product(letters, letters))
+    longer = (("".join(pair), letter) for pair in pairs for letter in letters)
+    merges = list(itertools.islice(itertools.chain(pairs, longer), count))
     pieces = [*letters, *(left + right for left, right in merges)]
     model = tokenizers.models.BPE({piece: token for token, piece in enumerate(pieces)}, merges)
     tokenizers.Tokenizer(model).save(str(folder / "tokenizer.json"))

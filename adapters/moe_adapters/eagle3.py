@@ -28,6 +28,8 @@ class Eagle3:
     )
 
     def describe_head(self, config: ir.Config) -> ir.DraftHead:
+        if "fc.weight" not in config.shapes:  # some heads give a plain Llama as their class
+            raise config.damaged("is no EAGLE-3 head, since it lacks the tensor fc.weight")
         decoder = head_decoder(config)
         top = replace(decoder.body, prefixes=("", ""))
         if decoder.layer_count != 1:

@@ -4,18 +4,15 @@ import logging
 import re
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from moe_sdk._base.errors import ModelFileError, MoeError, UnsupportedModelError
+from moe_sdk._base.errors import MoeError, UnsupportedModelError
 from moe_sdk._checkpoints.checkpoint import Checkpoint
 from moe_sdk.ir import Adapter, Config, DraftHead, HeadAdapter, ModelIR
 
 _log = logging.getLogger(__name__)
 
 _Described = TypeVar("_Described")
-_ONLY_A_HEAD = (
-    "holds only a draft head; load the model that it goes with, and pass this as draft_head"
-)
 _ENCODER = re.compile(r"bert|mpnet|electra|t5encoder|\A(?:new|gte|gemma-embedding)\Z")
 
 
@@ -37,12 +34,9 @@ def _installed(group: str, architecture: str) -> tuple[Any, str]:
 
 def _model_adapter(checkpoint: Checkpoint) -> Adapter:
     architecture = checkpoint.architecture
-    adapter: Adapter | None
     adapter, known = _installed("moe_sdk.adapters", architecture)
     if adapter is not None:
-        return adapter
-    if _installed("moe_sdk.draft_heads", _head_architecture(checkpoint))[0] is not None:
-        raise ModelFileError(f"{checkpoint.config_file}: {_ONLY_A_HEAD}")
+        return cast("Adapter", adapter)
     if _ENCODER.search(architecture):
         raise UnsupportedModelError(
             f"{checkpoint.config_file}: {architecture!r:.80} is an encoder, and moe-sdk runs only "
@@ -79,16 +73,9 @@ def _call_adapter(
     return described
 
 
-def _describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
+def describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
     found = adapter or _model_adapter(checkpoint)
     return _call_adapter(checkpoint, found, found.describe, ModelIR)
-
-
-def describe(checkpoint: Checkpoint, adapter: Adapter | None) -> ModelIR:
-    names = checkpoint.tensors
-    if any(".nextn." in name for name in names) and not any("blk.0." in name for name in names):
-        raise ModelFileError(f"{checkpoint.config_file}: {_ONLY_A_HEAD}")
-    return _describe(checkpoint, adapter)
 
 
 class _RuledOutError(Exception):
@@ -116,19 +103,15 @@ def check_settings(checkpoint: Checkpoint, adapter: Adapter | None) -> None:
         _log.debug("%s: cannot be judged without its tensors: %r", checkpoint.config_file, error)
 
 
-def _head_architecture(checkpoint: Checkpoint) -> str:
-    return [*_config(checkpoint).items("architectures", str), checkpoint.architecture][0]
-
-
 def describe_head(checkpoint: Checkpoint) -> DraftHead | ModelIR:
     """An MTP head comes as its model's checkpoint, with or without the model's own layers."""
-    architecture = _head_architecture(checkpoint)
-    found: HeadAdapter | None
+    architecture = [*_config(checkpoint).items("architectures", str), checkpoint.architecture][0]
     found, known = _installed("moe_sdk.draft_heads", architecture)
     if found is not None:
-        return _call_adapter(checkpoint, found, found.describe_head, DraftHead)
+        describe_it = cast("HeadAdapter", found).describe_head
+        return _call_adapter(checkpoint, found, describe_it, DraftHead)
     adapter = _installed("moe_sdk.adapters", checkpoint.architecture)[0]
-    if adapter is not None and (model := _describe(checkpoint, adapter)).draft_head is not None:
+    if adapter is not None and (model := describe(checkpoint, adapter)).draft_head is not None:
         return model
     raise UnsupportedModelError(
         f"{checkpoint.config_file}: {architecture!r:.80} is no known draft head, nor a model that "

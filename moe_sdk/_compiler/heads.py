@@ -64,6 +64,16 @@ def _with_head(
     )
 
 
+def is_only_a_head(checkpoint: Checkpoint) -> bool:
+    try:
+        described = describe_head(checkpoint)
+    except MoeError:
+        return False
+    # An MTP file has its model's settings, and none of its layers.
+    has_layers = checkpoint.format != "gguf" or any("blk.0." in each for each in checkpoint.tensors)
+    return not (isinstance(described, ModelIR) and has_layers)
+
+
 def with_own_head(program: Program, checkpoint: Checkpoint) -> Program:
     if program.model.draft_head is None:
         return without_head(program, f"{program.config_file}: the checkpoint has none")

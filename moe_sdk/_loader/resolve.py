@@ -2,7 +2,9 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from moe_sdk._base.concurrency import in_daemon_thread
@@ -37,7 +39,8 @@ class Compiled:
 class Places:
     model: Place
     head: Place | None
-    """With draft_head="auto", the MTP file beside the model, which it may do without."""
+    head_is_optional: bool = False
+    """It is the MTP file beside the model, which nobody named."""
 
     @property
     def are_local(self) -> bool:
@@ -51,35 +54,47 @@ def open_model(place: Place, adapter: Adapter | None) -> Checkpoint:
     return open_checkpoint(place.path, place.opened, lambda each: check_settings(each, adapter))
 
 
+def _bound(checkpoint: Checkpoint, adapter: Adapter | None) -> Program:
+    try:
+        return bind(describe(checkpoint, adapter), checkpoint)
+    except MoeError:
+        if not heads.is_only_a_head(checkpoint):
+            raise
+    raise ModelFileError(
+        f"{checkpoint.config_file}: holds only a draft head; load the model that it goes with, and "
+        "pass this as draft_head"
+    )
+
+
 def _add_head(
-    program: Program, checkpoint: Checkpoint, place: Place | None, options: LoadOptions
+    program: Program, checkpoint: Checkpoint, places: Places, options: LoadOptions
 ) -> tuple[Program, Checkpoint | None]:
     if options.draft_head is None:
         return heads.without_head(program, "it was loaded with draft_head=None"), None
-    is_auto = options.draft_head == "auto"
-    if place is None or (is_auto and program.model.draft_head is not None):
+    place, is_optional = places.head, places.head_is_optional
+    if place is None or (is_optional and program.model.draft_head is not None):
         return heads.with_own_head(program, checkpoint), None
     try:
         other = open_checkpoint(place.path, place.opened)
         return heads.with_other_head(program, other), other
     except MoeError as error:
-        if not is_auto:
+        if not is_optional:
             raise
         return heads.leaving_out(program, error), None
 
 
 def _compile(places: Places, options: LoadOptions) -> Compiled:
     checkpoint = open_model(places.model, options.adapter)
-    model = describe(checkpoint, options.adapter)
+    program = _bound(checkpoint, options.adapter)
+    model = program.model
     if options.context_length is not None and options.context_length > model.context_length:
         raise ValueError(
             f"context_length is {options.context_length}, but the model was made for at most "
             f"{model.context_length} tokens"
         )
-    program = bind(model, checkpoint)
     sidecar = open_sidecar(program, options.sidecar)
     program = sidecar.program if sidecar else program
-    program, head_checkpoint = _add_head(program, checkpoint, places.head, options)
+    program, head_checkpoint = _add_head(program, checkpoint, places, options)
     return Compiled(
         checkpoint=checkpoint,
         head_checkpoint=head_checkpoint,
@@ -100,6 +115,14 @@ def _head_beside(model: Place, wanted: str) -> str | None:
     return None
 
 
+@contextmanager
+def _doing_without() -> Iterator[None]:
+    try:
+        yield
+    except ModelFileError as error:
+        _log.warning("the model's draft head is left out: %s", error)
+
+
 async def locate(options: LoadOptions, on_progress: ProgressCallback | None) -> Places:
     """No weights are downloaded."""
     model, head = await hub.locate(options.source, on_progress), options.draft_head
@@ -117,17 +140,22 @@ async def locate(options: LoadOptions, on_progress: ProgressCallback | None) -> 
                 raise
             beside = ", ".join(sorted(model.heads))
             raise ModelFileError(f"{error}; the heads beside the model are {beside}") from error
-    try:
-        name = _head_beside(model, "mtp")
-        return Places(model, await hub.locate(model.heads[name], on_progress) if name else None)
-    except ModelFileError as error:
-        _log.warning("the model's draft head is left out: %s", error)
-        return Places(model, None)
+    if name := _head_beside(model, "mtp"):
+        with _doing_without():
+            return Places(
+                model, await hub.locate(model.heads[name], on_progress), head_is_optional=True
+            )
+    return Places(model, None)
 
 
 async def fetch_weights(places: Places, on_progress: ProgressCallback | None) -> Places:
     model = await hub.fetch_weights(places.model, on_progress)
-    return Places(model, places.head and await hub.fetch_weights(places.head, on_progress))
+    if places.head is not None:
+        with _doing_without() if places.head_is_optional else nullcontext():
+            return replace(
+                places, model=model, head=await hub.fetch_weights(places.head, on_progress)
+            )
+    return Places(model, None)
 
 
 async def compile_model(places: Places, options: LoadOptions) -> Compiled:

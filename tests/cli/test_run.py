@@ -116,5 +116,4 @@ def test_a_head_drafts_unless_told_not_to(command, tmp_path):
     flags = ("run", "-m", tmp_path / "model", "--json", "--seed", 1, "--max-tokens", 40, "Hi")
     drafted, plain = (json.loads(command(*flags, *more).out) for more in ((), ("--draft", "none")))
     assert drafted["text"] == plain["text"]
-    # A random head is nearly always wrong, so it is soon given up.
     assert 0 == plain["stats"]["drafted_tokens"] < drafted["stats"]["drafted_tokens"]

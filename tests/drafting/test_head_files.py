@@ -85,9 +85,11 @@ async def test_a_head_that_names_tokens_outside_the_vocabulary_is_refused(with_e
         await moe_sdk.load(with_eagle, draft_head=with_eagle / "head")
 
 
-async def test_a_model_without_a_head_is_no_head(with_eagle):
+async def test_a_model_and_a_head_are_not_taken_for_each_other(with_eagle):
     with pytest.raises(moe_sdk.UnsupportedModelError, match="no known draft head, nor a model"):
         await moe_sdk.inspect(with_eagle, draft_head=with_eagle)
+    with pytest.raises(moe_sdk.ModelFileError, match="holds only a draft head"):
+        await moe_sdk.inspect(with_eagle / "head")
 
 
 async def test_a_damaged_head_costs_no_reply_unless_it_was_chosen(with_eagle, caplog):

@@ -78,6 +78,7 @@ async def test_the_command_prints_a_table_or_json(sparse, anyio_backend):
     assert printed == dataclasses.asdict(plan) | {
         "hardware": printed["hardware"],
         "formats": ["F32"],
+        "draft_heads_seen": [],
         "devices": [],
         "device_notes": list(plan.device_notes),
     }

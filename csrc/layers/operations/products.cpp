@@ -15,9 +15,17 @@ template <class Body>
 void share_out(const Compute& compute, int groups, int tokens, const Body& body) {
   constexpr int kRunTokens = 128;
   const int runs = (tokens + kRunTokens - 1) / kRunTokens;
-  compute.pool.run(runs * groups, [&](int piece, int /*thread*/) {
-    const int first = piece / groups * tokens / runs;
-    body(piece % groups, first, (piece / groups + 1) * tokens / runs - first);
+  // Claiming a piece stalls a thread's reads, so an output head's many groups go several at a time.
+  // That reads it 4% sooner on Zen 5, and leaves each thread enough pieces to finish together.
+  constexpr int kPiecesOfAThread = 128;
+  const int step = std::max(1, groups / (kPiecesOfAThread * compute.pool.size()));
+  const int pieces = (groups + step - 1) / step;
+  compute.pool.run(runs * pieces, [&](int piece, int /*thread*/) {
+    const int first = piece / pieces * tokens / runs;
+    const int count = (piece / pieces + 1) * tokens / runs - first;
+    const int start = piece % pieces * step;
+    for (int group = start; group < std::min(start + step, groups); ++group)
+      body(group, first, count);
   });
 }
 
