@@ -51,7 +51,8 @@ void check_drafts(Host& host, const ModelHandle& model, const Story& story, bool
   const Outcome drafted =
       host.draft(model, sequence,
                  {nullptr, kPrompt, story.tokens[kPrompt], 3, 0, story.sampling, nullptr}, 12);
-  check(has_head ? drafted.tokens.size() == 36 : drafted.status == MOE_BAD_ARGUMENT,
+  check(has_head ? drafted.status == MOE_OK && drafted.tokens.size() == 3
+                 : drafted.status == MOE_BAD_ARGUMENT,
         story.name + " drafts if it has a head " + drafted.message);
 
   Tokens tokens(&story.tokens[kPrompt], &story.tokens[kPrompt + 8]);
