@@ -12,13 +12,18 @@ from moe_sdk.drafting import HeadDrafter
 from tests.support import heads, reference, tiny
 from tests.support.sessions import raw_session
 
-pytestmark = [pytest.mark.anyio, pytest.mark.trained, pytest.mark.timeout(600)]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.trained,
+    pytest.mark.reference,
+    pytest.mark.timeout(600),
+]
 pytestmark += [pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")]
 
 SYMBOLS = heads.DRAFT_TOKENS[10:22]
 # No two pairs lead to the same pair, so a reply does not fall into a short loop.
 NEXT = np.random.default_rng(0).random((len(SYMBOLS),) * 2).argsort(axis=0)
-STEPS = {"mtp": 60, "eagle3": 150, "dflash": 400, "dflash2": 400, "dspark": 300}
+STEPS = {"mtp": 150, "eagle3": 150, "dflash": 400, "dflash2": 400, "dspark": 300}
 PROMPT, REPLY, LAYERS = 6, 30, 5
 
 

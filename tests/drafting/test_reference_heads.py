@@ -104,6 +104,7 @@ def convert_head(peer_source, folder):
 
 
 @pytest.mark.converter
+@pytest.mark.reference
 @pytest.mark.parametrize("name", [name for name in HEADS if "qwen3" not in name])  # it has no such
 async def test_a_converted_head_drafts_as_its_folder_does(tmp_path, name, peer_source):
     build(name, tmp_path)
