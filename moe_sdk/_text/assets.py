@@ -272,7 +272,7 @@ def _has_head(checkpoint: Checkpoint, model: ModelIR) -> bool:
     names have no prefix. Some such folders still name the whole model's class."""
     names = _listed(checkpoint.settings.get("architectures"))
     is_alone = any(str(name).endswith("Model") for name in names)
-    is_alone |= model.embedding.name == "embed_tokens.weight"
+    is_alone |= "embed_tokens.weight" in checkpoint.tensors
     is_tied = checkpoint.settings.get("tie_word_embeddings")
     return not is_alone or model.head != model.embedding or bool(is_tied)
 

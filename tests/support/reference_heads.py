@@ -154,6 +154,7 @@ class Mtp(_Looped):
     def __init__(self, target):
         target.config.num_mtp_layers = 1
         self.target, self.module = target, MtpModel(target, 1)
+        scramble(self.module.layers)  # it leaves its Experts' memory as it finds it
 
     def save(self, folder):
         """Into the model's folder, under the names of the released checkpoints."""
