@@ -115,7 +115,7 @@ async def test_a_draft_stops_at_the_end_token_a_stop_string_and_the_contexts_end
                 session.append([1])
                 await assert_as_if_cold(model, session, await answer(session, count=3))
 
-        ending = Sampling(temperature=1, seed=2, logit_bias={tiny.END: 4})
+        ending = Sampling(temperature=1, seed=2, logit_bias={tiny.END: 5})
         whole = await plain(model, ending, count=None)
         expected = await raw_session(model, PROMPT, ending).generate()
         session = raw_session(model, PROMPT, ending)
