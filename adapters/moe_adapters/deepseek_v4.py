@@ -166,16 +166,24 @@ def _head_input(source: Source) -> ir.SinkhornStreams:
     return _streams(source, "hc_head_*|hc_head.hc_*", "output_hc", norm)
 
 
+def _ropes(decoder: Decoder) -> tuple[ir.Rope, ir.Rope]:
+    width = _rope_width(decoder)
+    window, compressed = (
+        each.rope(width, "adjacent", decoder.head_size - width) for each in _rope_settings(decoder)
+    )
+    return window, compressed
+
+
 def _layer(
-    decoder: Decoder, source: Source, number: int, kind: str = _KINDS[0], *, hashed: bool = False
+    decoder: Decoder,
+    source: Source,
+    number: int,
+    rope: ir.Rope,
+    kind: str = _KINDS[0],
+    *,
+    hashed: bool = False,
 ) -> ir.Layer:
     """The defaults are those of a draft head's layers."""
-    window_rope, compressed_rope = _rope_settings(decoder)
-    settings, width = (
-        compressed_rope if kind in (_SPARSE, _HEAVY) else window_rope,
-        _rope_width(decoder),
-    )
-    rope = settings.rope(width, "adjacent", decoder.head_size - width)
     mixer_input, feed_forward_input = (
         _streams(source, f"hc_{part}_*", f"hc_{part}", source.norm(*[f"{part}_norm"] * 2))
         for part in ("attn", "ffn")
@@ -188,7 +196,9 @@ def _layer(
     )
 
 
-def _dspark(decoder: Decoder, stages: list[Source], first: Source, last: Source) -> ir.BlockHead:
+def _dspark(
+    decoder: Decoder, rope: ir.Rope, stages: list[Source], first: Source, last: Source
+) -> ir.BlockHead:
     """`first` and `last` hold what comes before and after the stages."""
     config, top = decoder.config, decoder.top
     inputs = listed(config, "target_layers", int)
@@ -197,7 +207,7 @@ def _dspark(decoder: Decoder, stages: list[Source], first: Source, last: Source)
         taps=listed(config, "dspark_target_layer_ids", int) or [number - 1 for number in inputs],
         context=first.linear("main_proj", "fc"),
         context_norm=first.norm("main_norm", "enc.output_norm"),
-        layers=[_layer(decoder, source, decoder.layer_count) for source in stages],
+        layers=[_layer(decoder, source, decoder.layer_count, rope) for source in stages],
         causal=[False] * len(stages),
         head_input=_head_input(last),
         block_size=top.count("dspark_block_size", "block_size"),
@@ -212,7 +222,7 @@ def _dspark(decoder: Decoder, stages: list[Source], first: Source, last: Source)
     )
 
 
-def _draft_head(decoder: Decoder) -> ir.DraftHead | None:
+def _draft_head(decoder: Decoder, rope: ir.Rope) -> ir.DraftHead | None:
     """The settings say that DSpark has one layer, so the tensors are counted."""
     numbers = range(1 if decoder.is_gguf else limits.DRAFT_LAYERS + 1)
     numbered = (decoder.mtp().within(f"{number}.") for number in numbers)
@@ -223,7 +233,7 @@ def _draft_head(decoder: Decoder) -> ir.DraftHead | None:
         raise decoder.config.damaged(f"is over the limit of {limits.DRAFT_LAYERS} draft layers")
     source = stages[0]
     if "dspark_block_size" in decoder.config:
-        return _dspark(decoder, stages, source, stages[-1])
+        return _dspark(decoder, rope, stages, source, stages[-1])
     # The converter joins the two projections, and gives the head's streams the model's names.
     norm = source.norm("norm", "nextn.shared_head_norm")
     return ir.MtpHead(
@@ -231,7 +241,7 @@ def _draft_head(decoder: Decoder) -> ir.DraftHead | None:
         hidden_norm=source.norm("hnorm", "nextn.hnorm"),
         embedding=source.weight("e_proj", "nextn.eh_proj"),
         hidden=None if decoder.is_gguf else source.weight("h_proj", ""),
-        layer=_layer(decoder, source, decoder.layer_count),
+        layer=_layer(decoder, source, decoder.layer_count, rope),
         head_input=replace(_head_input(decoder.body if decoder.is_gguf else source), norm=norm),
     )
 
@@ -246,24 +256,26 @@ class DeepseekV4:
             config.require(key, 1)
         config.require("norm_topk_prob", True)
         decoder = Decoder(config)
+        window_rope, compressed_rope = _ropes(decoder)
         top, kinds = decoder.top, _attention_kinds(decoder)
         routings = decoder.layer_types("hash_moe", "moe", key="mlp_layer_types")
         hash_layers = top.count("num_hash_layers", "hash_layer_count", 3, least=0)
 
         def layer(number: int, source: Source) -> ir.Layer:
             hashed = routings[number] == "hash_moe" if routings else number < hash_layers
-            return _layer(decoder, source, number, kinds[number], hashed=hashed)
+            rope = compressed_rope if kinds[number] in (_SPARSE, _HEAVY) else window_rope
+            return _layer(decoder, source, number, rope, kinds[number], hashed=hashed)
 
         layers = [layer(*each) for each in enumerate(decoder.layers())]
         return replace(
             decoder.model("DeepSeek-V4", layers, chat=markups.DEEPSEEK_V4, skipped=_SKIPPED),
             streams=top.count("hc_mult", "hyper_connection.count"),
             head_input=_head_input(decoder.body),
-            draft_head=_draft_head(decoder),
+            draft_head=_draft_head(decoder, window_rope),
         )
 
     def describe_head(self, config: ir.Config) -> ir.DraftHead:
         """DSpark in a GGUF of its own, which has DFlash's architecture."""
         decoder = Decoder(config, may_look_ahead=True)
-        head = _dspark(decoder, decoder.layers(), decoder.body, decoder.body)
+        head = _dspark(decoder, _ropes(decoder)[0], decoder.layers(), decoder.body, decoder.body)
         return replace(head, target=head_target(config, decoder))

@@ -18,9 +18,13 @@ def without_head(program: Program, reason: str) -> Program:
     return replace(program, model=model, head_tensors={}, why_no_head=reason)
 
 
+def warn_left_out(error: MoeError) -> None:
+    _log.warning("the model's draft head is left out: %s", error)
+
+
 def leaving_out(program: Program, error: MoeError) -> Program:
     """For a head that was not asked for by name, since the model is whole without it."""
-    _log.warning("the model's draft head is left out: %s", error)
+    warn_left_out(error)
     return without_head(program, str(error))
 
 

@@ -1,6 +1,5 @@
 """Finds a model's files, and compiles their headers into a program. No weight is read."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,8 +20,6 @@ from moe_sdk._sidecar.reader import Sidecar, open_sidecar
 from moe_sdk._text.assets import TextAssets, read_assets
 from moe_sdk._types.load_options import LoadOptions
 from moe_sdk.ir import Adapter
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -120,7 +117,7 @@ def _doing_without() -> Iterator[None]:
     try:
         yield
     except ModelFileError as error:
-        _log.warning("the model's draft head is left out: %s", error)
+        heads.warn_left_out(error)
 
 
 async def locate(options: LoadOptions, on_progress: ProgressCallback | None) -> Places:
