@@ -81,6 +81,8 @@ class _DeviceInfo:
     card: int
     free_bytes: int
     largest_buffer_bytes: int
+    has_integer_dots: int
+    has_transfer_queue: int
 
 class _DeviceSpeed:
     round_trip_seconds: float
@@ -88,14 +90,20 @@ class _DeviceSpeed:
     many: float
     cpu_few: float
     cpu_many: float
+    upload: float
+
+class _ShaderTime:
+    name: _Pointer
+    runs: int
+    seconds: float
 
 class _DeviceNeeds:
     parts: int
     left_parts: int
-    left_format: _Pointer
     weight_bytes: int
     scratch_bytes: int
     pinned_bytes: int
+    snapshot_bytes: int
     page_bytes: int
     window: int
     slot_bytes: int
@@ -120,6 +128,8 @@ class _Ffi:
     def new(self, ctype: Literal["moe_device_speed *"], /) -> _DeviceSpeed: ...
     @overload
     def new(self, ctype: Literal["moe_device_needs *"], /) -> _DeviceNeeds: ...
+    @overload
+    def new(self, ctype: Literal["moe_shader_time *"], /) -> _ShaderTime: ...
     @overload
     def new(self, ctype: Any, init: object = ..., /) -> _Pointer: ...
     def from_buffer(self, ctype: str, buffer: object, /) -> _Pointer: ...
@@ -176,6 +186,7 @@ class _Lib:
     MOE_PART_FEED_FORWARD: int
     MOE_PART_EXPERTS: int
     MOE_PART_HEAD: int
+    MOE_PART_RECURRENCE: int
 
     MOE_OUTPUT_LOGITS: int
     MOE_OUTPUT_HIDDEN: int
@@ -197,7 +208,7 @@ class _Lib:
     ) -> int: ...
     def moe_engine_device(self, engine: _Pointer, index: int, info: _Pointer, /) -> int: ...
     def moe_engine_open_device(
-        self, engine: _Pointer, index: int, ticket: int, error: _Pointer, /
+        self, engine: _Pointer, index: int, seconds: float, ticket: int, error: _Pointer, /
     ) -> int: ...
     def moe_engine_probe_device(
         self, engine: _Pointer, device: int, speed: _Pointer, ticket: int, error: _Pointer, /
@@ -235,6 +246,8 @@ class _Lib:
     def moe_model_device_experts(
         self, model: _Pointer, held: _Pointer, key_count: int, slots: _Pointer, pool_count: int, /
     ) -> None: ...
+    def moe_model_time_shaders(self, model: _Pointer, on: int, /) -> None: ...
+    def moe_model_shader_time(self, model: _Pointer, index: int, time: _Pointer, /) -> int: ...
     def moe_model_load(
         self, model: _Pointer, placement: _Pointer, ticket: int, error: _Pointer, /
     ) -> int: ...

@@ -139,11 +139,13 @@ int32_t moe_engine_device(const moe_engine* engine, int32_t index, moe_device_in
   return found != nullptr ? 1 : 0;
 }
 
-moe_status moe_engine_open_device(moe_engine* engine, int32_t index, uint64_t ticket,
-                                  moe_message* error) {
+moe_status moe_engine_open_device(moe_engine* engine, int32_t index, double seconds,
+                                  uint64_t ticket, moe_message* error) {
   return guarded(*error, [&] {
     post_once(*engine->engine, ticket,
-              [driver = driver_of(*engine), index](const moe::Compute&) { driver->open(index); });
+              [driver = driver_of(*engine), index, seconds](const moe::Compute&) {
+                driver->open(index, seconds);
+              });
   });
 }
 
@@ -266,6 +268,15 @@ void moe_model_device_experts(const moe_model* model, uint8_t* held, int32_t key
     backend->describe_experts({held, static_cast<size_t>(std::max(key_count, 0))},
                               {slots, static_cast<size_t>(std::max(pool_count, 0))});
   }
+}
+
+void moe_model_time_shaders(moe_model* model, int32_t on) {
+  if (moe::vulkan::Backend* backend = model->model->backend()) backend->time_shaders(on != 0);
+}
+
+int32_t moe_model_shader_time(const moe_model* model, int32_t index, moe_shader_time* time) {
+  const moe::vulkan::Backend* backend = model->model->backend();
+  return backend != nullptr && backend->report_shader(index, *time) ? 1 : 0;
 }
 
 void moe_model_release(moe_model* model) {

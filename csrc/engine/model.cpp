@@ -141,7 +141,7 @@ void Model::read_weights(const moe_placement& placement, uint64_t ticket) {
 
 void Model::use_devices() {
   const auto carry_on = [&] { require(!abandoned_, "the load was abandoned"); };
-  backend_ = driver_->place({network_, experts_, shares_, expert_pools_, carry_on});
+  backend_ = driver_->place({network_, experts_, *pools_, shares_, expert_pools_, carry_on});
 }
 
 void Model::charge_for_host(uint64_t bytes) {

@@ -84,7 +84,7 @@ bool Step::may_run(int index) const {
 
 bool Step::wants(const Segment& segment) {
   Entry& entry = entries_[segment.entry];
-  entry.dropped = entry.dropped || !may_run(segment.entry);
+  entry.dropped = entry.dropped || !may_run(segment.entry) || entry.sequence->has_lost_start();
   if (entry.dropped && pass_.may_pause) leave(segment.entry);
   return !entry.dropped;
 }
@@ -317,7 +317,10 @@ bool Step::run_pass(const Compute& compute) {
   if (read_outputs(compute)) {
     model_->count_step();
     take_back_drafts(compute);
-    for (const Segment& segment : pass_.segments) commit(segment);
+    for (const Segment& segment : pass_.segments) {
+      // A replay from lost state has given nonsense. The entry goes back to an earlier checkpoint.
+      if (!segment.sequence->has_lost_start()) commit(segment);
+    }
   } else if (pass_.may_pause) {
     for (const Segment& segment : pass_.segments) leave(segment.entry);
   }

@@ -110,9 +110,10 @@ moe_status moe_engine_find_devices(moe_engine* engine, const char* loader, uint6
                                    moe_message* error);
 /* Returns 0 past the last. */
 int32_t moe_engine_device(const moe_engine* engine, int32_t index, moe_device_info* info);
-/* A device may be opened several times. */
-moe_status moe_engine_open_device(moe_engine* engine, int32_t index, uint64_t ticket,
-                                  moe_message* error);
+/* A device may be opened several times. It counts as lost once a wait for it has taken `seconds`.
+ */
+moe_status moe_engine_open_device(moe_engine* engine, int32_t index, double seconds,
+                                  uint64_t ticket, moe_message* error);
 /* Times an open device. `speed` must outlive the ticket. */
 moe_status moe_engine_probe_device(moe_engine* engine, int32_t device, moe_device_speed* speed,
                                    uint64_t ticket, moe_message* error);
@@ -245,6 +246,10 @@ moe_status moe_model_admit(moe_model* model, const int32_t* keys, int32_t key_co
 /* Gives, for each key, whether a device holds it, and for each pool, the slots that it has. */
 void moe_model_device_experts(const moe_model* model, uint8_t* held, int32_t key_count,
                               int32_t* slots, int32_t pool_count);
+/* Turns timestamps on or off. While they are on, shaders run one at a time. */
+void moe_model_time_shaders(moe_model* model, int32_t on);
+/* The totals so far. Returns 0 past the last shader. */
+int32_t moe_model_shader_time(const moe_model* model, int32_t index, moe_shader_time* time);
 void moe_model_release(moe_model* model);
 
 moe_status moe_sequence_create(moe_model* model, moe_sequence** sequence, moe_message* error);

@@ -18,7 +18,17 @@ bool rises_within(std::span<const int32_t> values, int least, int most) {
 }  // namespace
 
 Image::Image(const Sequence& source, int length) : sequence_(source.pools_), writable_(false) {
+  StatePools& pools = *source.pools_;
+  for (const auto& snapshot : source.snapshots_) {
+    if (snapshot.length > length) break;
+    for (StateHolder* holder : pools.holders) holder->write_back(snapshot.bytes);
+  }
   sequence_.share(source, length);
+  std::erase_if(sequence_.snapshots_, [&](const auto& snapshot) {
+    const bool is_lost = pools.has_lost(snapshot.bytes);
+    if (is_lost) pools.carried.give_back(snapshot.bytes);
+    return is_lost;
+  });
   const Landmarks& landmarks = sequence_.landmarks_;
   outline_ = {sequence_.length_, landmarks.prompt_length};
   outline_.insert(outline_.end(), landmarks.marks.begin(), landmarks.marks.end());

@@ -59,6 +59,13 @@ void PagePool::share(const uint8_t* page) noexcept { ++users_of(page); }
 
 bool PagePool::is_shared(const uint8_t* page) const noexcept { return users_of(page) > 1; }
 
+bool PagePool::holds(const uint8_t* page, uint64_t identity) const noexcept {
+  if (slabs_.empty() || page < slabs_.begin()->first) return false;
+  const Slab& slab = slab_of(page);
+  const size_t index = (page - slab.memory.data()) / page_bytes_;
+  return index < slab.users.size() && slab.users[index] > 0 && slab.identities[index] == identity;
+}
+
 void PagePool::give_back(uint8_t* page) noexcept {
   if (--users_of(page) > 0) return;
   Slab& slab = slab_of(page);

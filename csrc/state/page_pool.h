@@ -15,6 +15,7 @@
 
 #include "platform/memory.h"
 #include "state/layout.h"
+#include "state/state_holder.h"
 #include "support/budget.h"
 
 namespace moe {
@@ -36,6 +37,10 @@ class PagePool {
   bool is_shared(const uint8_t* page) const noexcept;
   // Never the same for two pages, though one may get the other's address.
   uint64_t identity(const uint8_t* page) const noexcept { return identity_of(page); }
+  // For a page that its only user is done with, and will fill again.
+  void renew(const uint8_t* page) noexcept { identity_of(page) = ++pages_taken_; }
+  // Whether this address, which may have been freed since, is still that page.
+  bool holds(const uint8_t* page, uint64_t identity) const noexcept;
   // Frees slabs by moving their pages into the gaps of others. All users must be PageTables.
   void compact();
 
@@ -122,12 +127,17 @@ struct StatePools {
   void compact() {
     if (open_images == 0) pages.compact();
   }
+  bool has_lost(const uint8_t* snapshot) const {
+    return std::any_of(holders.begin(), holders.end(),
+                       [&](const StateHolder* holder) { return holder->has_lost(snapshot); });
+  }
 
   StateLayout layout;
   PagePool pages;
   PagePool window_pages;
   PagePool carried;
   PagePool logs;
+  std::vector<StateHolder*> holders;
   int open_images = 0;  // other threads use their pages, which must stay where they are
 };
 

@@ -64,7 +64,9 @@ Sequence::Sequence(std::shared_ptr<StatePools> pools)
 bool Sequence::is_checkpoint(int length) const {
   if (length <= 0 || length > length_) return length == 0;
   const StateLayout& layout = pools_->layout;
-  const auto here = [&](const Snapshot& snapshot) { return snapshot.length == length; };
+  const auto here = [&](const Snapshot& snapshot) {
+    return snapshot.length == length && !pools_->has_lost(snapshot.bytes);
+  };
   if (layout.carried_bytes() > 0 && std::none_of(snapshots_.begin(), snapshots_.end(), here)) {
     return false;
   }
@@ -142,13 +144,18 @@ bool Sequence::keeps(int length) const {
                                        length % pools_->layout.checkpoint_tokens() == 0);
 }
 
+void Sequence::keep_as_spare(uint8_t* snapshot) noexcept {
+  pools_->carried.renew(snapshot);
+  spare_snapshots_.push_back(snapshot);
+}
+
 // Decoding passes two snapshots back and forth as spares, and so takes no memory.
 void Sequence::drop_snapshots() noexcept {
   std::erase_if(snapshots_, [&](const Snapshot& snapshot) {
     if (snapshot.length == length_ || keeps(snapshot.length)) return false;
     if (spare_snapshots_.size() < spare_snapshots_.capacity() &&
         !pools_->carried.is_shared(snapshot.bytes)) {
-      spare_snapshots_.push_back(snapshot.bytes);
+      keep_as_spare(snapshot.bytes);
     } else {
       pools_->carried.give_back(snapshot.bytes);
     }
@@ -257,7 +264,7 @@ void Sequence::take_back(int length) {
   tokens_.resize(length);
   if (pools_->layout.carried_bytes() == 0) return;
   for (; !snapshots_.empty() && snapshots_.back().length > length_; snapshots_.pop_back()) {
-    spare_snapshots_.push_back(snapshots_.back().bytes);
+    keep_as_spare(snapshots_.back().bytes);
   }
   const int logged = std::exchange(drafts_, 0);
   stage_snapshots();

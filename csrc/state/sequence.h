@@ -80,6 +80,10 @@ class Sequence {
   }
   // Together they cover the staged positions.
   std::span<const Stretch> stretches() const { return stretches_; }
+  // Whether the snapshot before the staged positions went down with a device.
+  bool has_lost_start() const {
+    return !stretches_.empty() && pools_->has_lost(stretches_[0].from);
+  }
   // Null unless a replay may need this staged position.
   uint8_t* log(int position) const {
     const bool logged = position - length_ < drafts_ && pools_->layout.log_bytes() > 0;
@@ -100,6 +104,7 @@ class Sequence {
   bool is_checkpoint(int length) const;
   int last_checkpoint(int length) const;
   bool keeps(int length) const;
+  void keep_as_spare(uint8_t* snapshot) noexcept;
   void drop_snapshots() noexcept;
   void drop_spares() noexcept;
   void drop_window_pages() noexcept;

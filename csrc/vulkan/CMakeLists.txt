@@ -9,15 +9,30 @@ if(NOT MOE_VULKAN OR NOT MOE_VULKAN_INCLUDE OR NOT MOE_GLSLC)
   return()
 endif()
 
-file(GLOB shared_sources shaders/*.glsl shaders/*.h)
-foreach(shader product_few product_many normalise gate combine rotate attend merge)
-  set(source ${CMAKE_CURRENT_SOURCE_DIR}/shaders/${shader}.comp)
+set(compile ${MOE_GLSLC} --target-env=vulkan1.2 -O -mfmt=c)
+execute_process(COMMAND ${compile} ${CMAKE_CURRENT_SOURCE_DIR}/shaders/integer_few.comp -o -
+  RESULT_VARIABLE lacks_integer_dots OUTPUT_QUIET ERROR_QUIET)
+if(lacks_integer_dots)
+  message(STATUS "Building without integer dot products, which need a newer glslc")
+endif()
+
+# shader_codes.inc has an array for each shader. One that this glslc cannot compile is empty.
+file(GLOB shaders CONFIGURE_DEPENDS shaders/*.comp)
+file(GLOB shared_sources CONFIGURE_DEPENDS shaders/*.glsl shaders/*.h)
+foreach(source ${shaders})
+  get_filename_component(shader ${source} NAME_WE)
+  if(lacks_integer_dots AND shader MATCHES "^integer_")
+    string(APPEND codes "constexpr std::span<const Word> ${shader};\n")
+    continue()
+  endif()
   add_custom_command(OUTPUT ${shader}.inc
-    COMMAND ${MOE_GLSLC} --target-env=vulkan1.2 -O -mfmt=c ${source} -o ${shader}.inc
+    COMMAND ${compile} ${source} -o ${shader}.inc
     DEPENDS ${source} ${shared_sources}
     VERBATIM)
   list(APPEND compiled_shaders ${shader}.inc)
+  string(APPEND codes "constexpr Word ${shader}[] =\n#include \"${shader}.inc\"\n;\n")
 endforeach()
+file(CONFIGURE OUTPUT shader_codes.inc CONTENT "${codes}")
 add_custom_target(moe_shaders DEPENDS ${compiled_shaders})
 
 add_library(moe_vulkan OBJECT
@@ -25,7 +40,7 @@ add_library(moe_vulkan OBJECT
   attention_program.cpp
   backend.cpp
   buffer.cpp
-  command_buffers.cpp
+  connection_program.cpp
   device.cpp
   device_context.cpp
   expert_tier.cpp
@@ -35,15 +50,20 @@ add_library(moe_vulkan OBJECT
   mixture_program.cpp
   operations.cpp
   probe.cpp
-  program.cpp
   program_set.cpp
+  recorder.cpp
+  recurrence_program.cpp
   shaders.cpp
+  slot_layout.cpp
+  snapshot_cache.cpp
+  stage_program.cpp
   stream.cpp
+  timestamps.cpp
   uploader.cpp
   weights.cpp)
 add_dependencies(moe_vulkan moe_shaders)
 target_link_libraries(moe_vulkan PRIVATE moe_settings)
-target_include_directories(moe_vulkan PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_include_directories(moe_vulkan SYSTEM PRIVATE ${MOE_VULKAN_INCLUDE})
+target_include_directories(moe_vulkan SYSTEM PRIVATE
+  ${CMAKE_CURRENT_BINARY_DIR} ${MOE_VULKAN_INCLUDE})
 set_target_properties(moe_vulkan PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_sources(moe_core PRIVATE $<TARGET_OBJECTS:moe_vulkan>)

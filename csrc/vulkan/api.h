@@ -5,12 +5,14 @@
 #define VK_NO_PROTOTYPES
 #include <vulkan/vulkan_core.h>
 
+#include <chrono>
 #include <cstdint>
 
 #include "support/error.h"
 
 namespace moe::vulkan {
 
+using Seconds = std::chrono::duration<double>;
 using Address = uint64_t;
 using Word = uint32_t;
 #include "vulkan/shaders/interface.h"
@@ -20,7 +22,10 @@ using Word = uint32_t;
   X(DestroyInstance) X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
   X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
   X(GetPhysicalDeviceMemoryProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
-  X(CreateDevice) X(DestroyDevice) X(GetDeviceQueue) X(QueueSubmit) X(QueueWaitIdle) \
+  X(CreateDevice) X(DestroyDevice) X(GetDeviceQueue) X(QueueSubmit) \
+  X(CreateFence) X(DestroyFence) X(WaitForFences) \
+  X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) \
+  X(CmdResetQueryPool) X(CmdWriteTimestamp) \
   X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
   X(CreateComputePipelines) X(DestroyPipeline) \
   X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(GetBufferDeviceAddress) \
@@ -59,6 +64,8 @@ Structure blank(VkStructureType type, void* next = nullptr) {
   structure.pNext = next;
   return structure;
 }
+
+inline uint64_t nanoseconds(Seconds time) { return static_cast<uint64_t>(time.count() * 1e9); }
 
 // Enough for any device's buffer offsets and for its widest loads.
 constexpr size_t aligned(size_t bytes) { return (bytes + 255) / 256 * 256; }

@@ -2,237 +2,277 @@
 
 #include <string_view>
 
+#include "vulkan/connection_program.h"
+
 namespace moe::vulkan {
 namespace {
 
 using kernels::kPageTokens;
 
 // For a small batch, positions are split among workgroups, so that even one token fills a device.
-constexpr Word kMostSplits = 32;
-Word splits_for(Word rows) { return std::max<Word>(1, kMostSplits / rows); }
+constexpr Word kMostSplits = 64;
+constexpr size_t kMostEntries = 1 << 14;
+constexpr size_t kMostStreamedPages = 64;
+// Mesa's software driver silently ends a shader's loops after 65535 turns.
+constexpr int kMostPagesOfASplit = 512;
 
-// Each row may be a sequence of its own.
-Word most_tasks(const PagedCache::Shape& shape, int rows) {
-  return rows * parts_of(shape.heads / shape.kv_heads, kTaskQueries);
-}
-
-// Drivers reset a device whose work takes seconds, so the CPU attends where that might be so.
-bool ends_in_time(const PagedCache::Shape& shape, const Batch& batch, moe_device_kind kind) {
-  double pairs = 0;
-  for (const Segment& segment : batch.segments) {
-    const int length = segment.first_position + segment.rows;
-    pairs += 1.0 * segment.rows * (shape.window > 0 ? std::min(shape.window, length) : length);
-  }
-  const double operations = 4 * pairs * shape.heads * shape.head_size;
-  return operations <= (kind == MOE_DEVICE_DISCRETE ? 1e12 : 1e11);
-}
-
-// The shaders read no other type, so attention with any other stays on the CPU.
-std::optional<Word> kv_type_of(std::string_view name) {
+Word kv_type_of(std::string_view name) {
   if (name == "f32") return kKvFloat32;
   if (name == "f16") return kKvFloat16;
   if (name == "bf16") return kKvBfloat16;
-  return std::nullopt;
+  if (name == "q8") return kKvQ8;
+  throw DeviceError("no shader reads a cache of " + std::string(name));
+}
+
+Kernel kernel_of(Shader shader, const AttentionSpec& spec) {
+  return {shader,
+          {kv_type_of(spec.kv.name), static_cast<Word>(spec.key_size),
+           static_cast<Word>(spec.value_size), spec.is_latent ? 1U : 0U}};
+}
+
+Word splits_for(const Batch& batch, int window) {
+  int pages = 0;
+  for (const Segment& segment : batch.segments) {
+    pages = std::max(pages, end_page(segment) - first_seen_page(segment, window));
+  }
+  return std::clamp<Word>(kMostSplits / batch.rows(), 1,
+                          parts_of(pages, kChunkPositions / kPageTokens));
 }
 
 }  // namespace
 
-bool AttentionProgram::can_run(const Attention& attention, const Limits& limits) {
-  const auto spec = attention.spec();
-  return spec && kv_type_of(spec->cache.format().name) &&
-         spec->cache.shape().head_size <= static_cast<int>(kLargestHead) &&
-         most_tasks(spec->cache.shape(), limits.step_tokens) <= UINT16_MAX;
-}
-
-AttentionProgram::AttentionProgram(Requirements& requirements, Sublayer& sublayer,
-                                   const Attention& attention, KvMirror& mirror, int sizes)
-    : spec_(attention.spec().value()),
-      shape_(spec_.cache.shape()),
-      kv_type_(kv_type_of(spec_.cache.format().name).value()),
-      head_elements_(static_cast<size_t>(shape_.head_size + kernels::padded(shape_.head_size)) *
-                     kernels::kPageTokens),
-      most_rows_(requirements.limits.step_tokens),
-      sizes_(sizes),
+AttentionProgram::AttentionProgram(MixerAreas& areas, AttentionSpec spec, KvMirror& mirror,
+                                   double piece_operations)
+    : spec_(std::move(spec)),
       mirror_(mirror),
-      layer_(mirror.add(spec_.cache)),
-      projections_only_(requirements, sublayer, attention, sizes),
-      layout_(requirements),
-      io_(requirements, layout_, sublayer),
-      sinks_(requirements.weights.add(spec_.cache.sinks(), shape_.heads)) {
-  Weights& weights = requirements.weights;
-  const int size = shape_.head_size;
-  query_ = weights.add(spec_.query);
-  key_ = weights.add(spec_.key);
-  value_ = weights.add(spec_.value);
-  output_ = weights.add(spec_.output);
-  query_norm_ = weights.add(spec_.query_norm, (spec_.norms_span_heads ? shape_.heads : 1) * size);
-  key_norm_ = weights.add(spec_.key_norm, (spec_.norms_span_heads ? shape_.kv_heads : 1) * size);
-
-  angles_ = layout_.staged_area(most_rows_, Layout::row_bytes(spec_.rope.width()));
-  cells_ = layout_.staged_area(most_rows_, sizeof(Word));
-  tasks_ = layout_.staged_area(most_tasks(shape_, most_rows_), sizeof(Task));
-  table_ = layout_.staged_area(mirror.most_entries(), sizeof(Word));
-  keys_ = layout_.staged_area(most_rows_, Layout::row_bytes(shape_.kv_heads * size));
-  values_ = layout_.staged_area(most_rows_, keys_.row_bytes);
-  queries_ = layout_.area(most_rows_, Layout::row_bytes(shape_.heads * shape_.query_stride));
-  partials_ = layout_.area(std::max<size_t>(most_rows_, kMostSplits) * shape_.heads,
-                           (size + 2) * sizeof(float));
-  mixed_ = layout_.area(most_rows_, Layout::row_bytes(shape_.heads * size));
+      layer_(mirror.add(spec_.page_offset, spec_.page_bytes, spec_.window)),
+      piece_operations_(piece_operations),
+      rotate_(areas.layout().compile(kernel_of(Shader::rotate, spec_))),
+      attend_(areas.layout().compile(kernel_of(Shader::attend, spec_))),
+      sinks_(areas.layout().weights().add(spec_.sinks, spec_.heads)),
+      moves_(areas, spec_.moves),
+      queries_(areas.of(spec_.queries).floats),
+      keys_(areas.layout().pin(areas.of(spec_.keys).floats)),
+      mixed_(areas.of(spec_.mixed)) {
+  Layout& layout = areas.layout();
+  const size_t rows = layout.step_tokens();
+  const bool spanning = spec_.norms_span_heads;
+  query_norm_ =
+      layout.weights().add(spec_.query_norm, (spanning ? spec_.heads : 1) * spec_.key_size);
+  key_norm_ =
+      layout.weights().add(spec_.key_norm, (spanning ? spec_.kv_heads : 1) * spec_.value_size);
+  if (!spec_.is_latent) {
+    values_ = layout.pin(spec_.values != nullptr ? areas.of(*spec_.values).floats
+                                                 : layout.area(rows, keys_.row_bytes));
+  }
+  angles_ = layout.pin(layout.floats(rows, spec_.rope.width()));
+  cells_ = layout.pin(layout.area(rows, sizeof(Cell)));
+  partials_ = layout.area(std::max<size_t>(rows, kMostSplits) * spec_.heads,
+                          (spec_.value_size + 2) * sizeof(float));
+  // Each row may be a sequence of its own.
+  table_offset_ = aligned(rows * parts_of(group_size(), kTaskQueries) * sizeof(Task));
+  pages_offset_ = table_offset_ + kMostEntries * sizeof(Address);
+  pieces_ = layout.area(2, aligned(pages_offset_ + kMostStreamedPages * spec_.page_bytes));
+  layout.pin(pages_offset_);
 }
 
-void AttentionProgram::record_rotations(const Recorder& recorder) const {
-  const bool spanning = spec_.norms_span_heads;
-  if (spanning) {
-    if (query_norm_.weight != nullptr) {
-      normalise(recorder, query_norm_, queries_, shape_.heads * shape_.head_size);
+void AttentionProgram::send_positions(const Run& run) const {
+  Recorder& recorder = run.recorder;
+  if (spec_.rope.width() > 0) run.send(spec_.rope.table(), angles_);
+  Cell* cells = recorder.send(recorder.pointer(cells_), run.bytes(cells_)).as<Cell>();
+  for (size_t index = 0; index < run.batch().segments.size(); ++index) {
+    const Segment& segment = run.batch().segments[index];
+    for (int row = 0; row < segment.rows; ++row) {
+      const int position = segment.first_position + row;
+      *cells++ = {mirror_.address(layer_, index, position / kPageTokens),
+                  static_cast<Word>(position % kPageTokens), 0};
     }
-    if (key_norm_.weight != nullptr) {
-      normalise(recorder, key_norm_, keys_, shape_.kv_heads * shape_.head_size);
+  }
+}
+
+void AttentionProgram::rotate(const Run& run) const {
+  Recorder& recorder = run.recorder;
+  Area raw_values = spec_.values != nullptr ? values_ : keys_;
+  if (spec_.norms_span_heads) {
+    if (spec_.values == nullptr) {  // they are the keys before this norm
+      add_scaled(run, values_, 0, &keys_, 1);
+      raw_values = values_;
+      recorder.barrier();
     }
+    const auto span_heads = [&](const DeviceNorm& norm, const Area& area, int heads) {
+      if (norm.weight == nullptr) return;
+      normalise(recorder, run.rows, norm, area, {area}, {heads * spec_.key_size});
+    };
+    span_heads(query_norm_, queries_, spec_.heads);
+    span_heads(key_norm_, keys_, spec_.kv_heads);
     recorder.barrier();
   }
   const auto rotation = [&](const Area& heads, int head_stride, const DeviceNorm& norm) {
     RotateArguments arguments{};
-    arguments.count = recorder.row_count();
     arguments.heads = recorder.at(heads);
-    arguments.norm = spanning ? 0 : address_of(norm.weight);
     arguments.angles = recorder.at(angles_);
     arguments.stride = heads.stride();
     arguments.head_stride = head_stride;
-    arguments.size = shape_.head_size;
+    if (norm.weight != nullptr && !spec_.norms_span_heads) {
+      arguments.norm = address_of(norm.weight);
+      arguments.norm_width = spec_.value_size;
+      arguments.epsilon = norm.epsilon;
+    }
     arguments.angle_stride = angles_.stride();
     arguments.pairs = spec_.rope.width() / 2;
-    arguments.start = spec_.rope.start();
+    arguments.start = spec_.rope_start;
     arguments.adjacent = spec_.rope.adjacent() ? 1 : 0;
-    arguments.epsilon = norm.epsilon;
-    arguments.scale = 1;
     return arguments;
   };
-  const Kernel kernel{Shader::kRotate, {kv_type_}};
-  const Word rows = row_workgroups(recorder.rows());
 
-  RotateArguments queries = rotation(queries_, shape_.query_stride, query_norm_);
+  RotateArguments queries = rotation(queries_, spec_.query_stride, query_norm_);
   queries.scale = spec_.scale;
-  recorder.dispatch(kernel, queries, {static_cast<Word>(shape_.heads), rows});
+  recorder.dispatch(rotate_, queries, {static_cast<Word>(spec_.heads), run.rows});
 
-  RotateArguments keys = rotation(keys_, shape_.head_size, key_norm_);
-  keys.values = recorder.at(values_);
-  keys.cache = mirror_.address(layer_);
+  RotateArguments keys = rotation(keys_, spec_.key_size, key_norm_);
+  keys.scale = 1;
   keys.cells = recorder.at(cells_);
-  keys.page_elements = head_elements_ * shape_.kv_heads;
-  keys.head_elements = head_elements_;
-  recorder.dispatch(kernel, keys, {static_cast<Word>(shape_.kv_heads), rows});
+  keys.raw_values = recorder.at(raw_values);
+  keys.values = recorder.at(values_);
+  keys.head_bytes = head_bytes();
+  keys.value_epsilon = spec_.value_norm ? spec_.value_norm->epsilon : -1;
+  recorder.dispatch(rotate_, keys, {static_cast<Word>(spec_.kv_heads), run.rows});
 }
 
-void AttentionProgram::record_attention(const Recorder& recorder) const {
-  const Word heads = shape_.heads;
-  const Word kv_heads = shape_.kv_heads;
-  const Word size = shape_.head_size;
-  const Word head_stride = shape_.query_stride;
-  const Word splits = splits_for(recorder.rows());
-  const AttendArguments attend{
-      .count = recorder.task_count(),
-      .tasks = recorder.at(tasks_),
-      .table = recorder.at(table_),
-      .queries = recorder.at(queries_),
-      .cache = mirror_.address(layer_),
-      .partials = recorder.at(partials_),
-      .query_stride = queries_.stride(),
-      .head_stride = head_stride,
-      .heads = heads,
-      .group_size = heads / kv_heads,
-      .window = static_cast<Word>(shape_.window),
-      .page_elements = head_elements_ * kv_heads,
-      .head_elements = head_elements_,
-  };
-  recorder.dispatch({Shader::kAttend, {kv_type_, size}}, attend,
-                    {most_tasks(shape_, static_cast<int>(recorder.rows())), kv_heads, splits});
-  recorder.barrier();
-  const MergeArguments merge{
-      .count = recorder.row_count(),
-      .partials = recorder.at(partials_),
-      .sinks = address_of(sinks_),
-      .gates = head_stride > size ? recorder.at(queries_.from_column(size)) : 0,
-      .outputs = recorder.at(mixed_),
-      .splits = splits,
-      .size = size,
-      .gate_stride = queries_.stride(),
-      .gate_head_stride = head_stride,
-      .output_stride = mixed_.stride(),
-  };
-  recorder.dispatch({Shader::kMerge}, merge, {heads, row_workgroups(recorder.rows())});
-}
-
-void AttentionProgram::record(DeviceContext& context) {
-  context_ = &context;
-  projections_only_.record(context);
-  command_buffers_.record(context, most_rows_, sizes_, [&](const Recorder& recorder) {
-    recorder.send(angles_, recorder.rows());
-    recorder.send(cells_, recorder.rows());
-    recorder.send(tasks_, most_tasks(shape_, static_cast<int>(recorder.rows())));
-    // One sequence lists no page twice.
-    recorder.send(table_, std::min(mirror_.most_entries(), mirror_.slots() * recorder.rows()));
-    io_.record_entry(recorder);
-    project(recorder, query_, io_.input(), queries_);
-    project(recorder, key_, io_.input(), keys_);
-    project(recorder, value_, io_.input(), values_);
-    recorder.barrier();
-    record_rotations(recorder);
-    recorder.barrier();
-    recorder.fetch(keys_);
-    recorder.fetch(values_);
-    record_attention(recorder);
-    recorder.barrier();
-    project(recorder, output_, mixed_, io_.output());
-    io_.record_exit(recorder);
+void AttentionProgram::store_on_host(const Run& run) const {
+  run.recorder.make_room({run.bytes(keys_), run.bytes(values_)});
+  const Rows keys = run.fetch(keys_);
+  const Rows values = spec_.is_latent ? keys : run.fetch(values_);
+  run.recorder.then([this, &run, keys, values] {
+    run.pool().for_rows(run.batch().rows(), [&](int row) {
+      spec_.store(run.batch().places[row], keys[row], values[row]);
+    });
+    run.context.counters().attention_tokens += run.rows;
   });
 }
 
-void AttentionProgram::put_tasks(const Batch& batch) const {
-  const std::span<const Word> table = mirror_.table();
-  std::copy(table.begin(), table.end(), context_->items<Word>(table_));
-  Word* cells = context_->items<Word>(cells_);
-  Task* tasks = context_->items<Task>(tasks_);
-  Word count = 0;
-  for (size_t index = 0; index < batch.segments.size(); ++index) {
-    const Segment& segment = batch.segments[index];
-    const int start = mirror_.spans()[index].first_entry - mirror_.spans()[index].first_page;
-    for (int i = 0; i < segment.rows; ++i) {
-      const int position = segment.first_position + i;
-      cells[segment.first_row + i] =
-          table[start + position / kPageTokens] * kPageTokens + position % kPageTokens;
+bool AttentionProgram::cut_piece(const Batch& batch, Word splits, Cursor& cursor) {
+  tasks_.clear();
+  table_.clear();
+  streamed_.clear();
+  double operations = 0;
+  for (; cursor.segment < batch.segments.size(); cursor = {cursor.segment + 1}) {
+    const Segment& segment = batch.segments[cursor.segment];
+    const int first_seen = first_seen_page(segment, spec_.window);
+    const int first = cursor.page = std::max(cursor.page, first_seen);
+    const int end =
+        std::min<int>(end_page(segment), first + kMostPagesOfASplit * static_cast<int>(splits));
+    const auto first_entry = static_cast<Word>(table_.size());
+    for (; cursor.page < end && table_.size() < kMostEntries; ++cursor.page) {
+      // Only the rows from this page on can see it.
+      const int rows =
+          std::min(segment.rows, segment.first_position + segment.rows - cursor.page * kPageTokens);
+      operations += 2.0 * rows * kPageTokens * spec_.heads * (spec_.key_size + spec_.value_size);
+      if (operations > piece_operations_ && !table_.empty()) break;
+      const Address page = mirror_.address(layer_, cursor.segment, cursor.page);
+      if (page == 0) {
+        if (streamed_.size() == kMostStreamedPages) break;
+        const uint8_t* bytes = segment.sequence->pages(spec_.window > 0)[cursor.page];
+        streamed_.push_back({table_.size(), bytes + spec_.page_offset});
+      }
+      table_.push_back(page);
     }
-    const Word queries = segment.rows * (shape_.heads / shape_.kv_heads);
-    for (Word first = 0; first < queries; first += kTaskQueries) {
-      tasks[count++] = {static_cast<Word>(segment.first_row),
-                        static_cast<Word>(segment.first_position), first,
-                        std::min(kTaskQueries, queries - first), static_cast<Word>(start)};
+    const Word queries = cursor.page > first ? segment.rows * group_size() : 0;
+    for (Word query = 0; query < queries; query += kTaskQueries) {
+      tasks_.push_back({static_cast<Word>(segment.first_row),
+                        static_cast<Word>(segment.first_position), query,
+                        std::min(kTaskQueries, queries - query), static_cast<Word>(first),
+                        static_cast<Word>(cursor.page), first_entry, first > first_seen ? 1U : 0U});
     }
+    if (cursor.page < end_page(segment)) return true;
   }
-  context_->items<Counts>(Layout::kCounts)->tasks = count;
+  return false;
 }
 
-bool AttentionProgram::run(const Compute& compute, const Batch& batch, const Workspace& workspace) {
-  const int rows = batch.rows();
-  const moe_device_kind kind = context_->stream().device().hardware().info.kind;
-  const bool wanted = covers(sizes_, rows) && ends_in_time(shape_, batch, kind);
-  bool fits = false;
-  context_->attempt([&] { fits = mirror_.prepare(batch, layer_, wanted); });
-  if (!fits) return projections_only_.run(compute, batch, workspace);
+void AttentionProgram::attend(const Run& run, Word splits, DevicePointer piece) const {
+  constexpr size_t kMostTasks = 1 << 15;  // well within any device's grid
+  for (size_t first = 0; first < tasks_.size(); first += kMostTasks) {
+    const AttendArguments arguments{
+        .tasks = piece.address() + first * sizeof(Task),
+        .table = piece.address() + table_offset_,
+        .queries = run.recorder.at(queries_),
+        .partials = run.recorder.at(partials_),
+        .query_stride = queries_.stride(),
+        .head_stride = static_cast<Word>(spec_.query_stride),
+        .heads = static_cast<Word>(spec_.heads),
+        .group_size = group_size(),
+        .window = static_cast<Word>(spec_.window),
+        .head_bytes = head_bytes(),
+    };
+    const auto count = static_cast<Word>(std::min(kMostTasks, tasks_.size() - first));
+    run.recorder.dispatch(attend_, arguments, {count, static_cast<Word>(spec_.kv_heads), splits});
+  }
+}
 
-  return context_->begin({static_cast<Word>(rows)}, [&] {
-    io_.put_input(*context_, compute, rows, workspace);
-    context_->put(compute, spec_.rope.table(), rows, spec_.rope.width(), angles_);
-    put_tasks(batch);
-    context_->stream().submit(command_buffers_.for_rows(rows));
-    context_->wait(compute);
-    const Rows keys = context_->rows(keys_);
-    const Rows values = context_->rows(values_);
-    compute.pool.for_rows(
-        rows, [&](int row) { spec_.cache.store(batch.places[row], keys[row], values[row]); });
-    context_->get(compute, io_.output(), rows, workspace.output);
-    context_->counters().attention_tokens += rows;
-  });
+// The first piece has been cut.
+void AttentionProgram::attend_in_pieces(const Run& run, Word splits, Cursor cursor, bool has_more) {
+  run.recorder.finish();  // so that the host's pages have the new positions
+  Uploader& uploader = run.context.uploader();
+  Feed feed(run.recorder, uploader, pieces_);
+  for (;; has_more = cut_piece(run.batch(), splits, cursor)) {
+    const DevicePointer piece = feed.place();
+    const DevicePointer pages = piece + pages_offset_;
+    for (size_t index = 0; index < streamed_.size(); ++index) {
+      table_[streamed_[index].entry] = pages.address() + index * spec_.page_bytes;
+    }
+    uploader.write(piece, tasks_.data(), tasks_.size() * sizeof(Task));
+    uploader.write(piece + table_offset_, table_.data(), table_.size() * sizeof(Address));
+    const auto fill = [&](size_t index, uint8_t* page) {
+      std::copy_n(streamed_[index].bytes, spec_.page_bytes, page);
+    };
+    uploader.write(pages, streamed_.size(), spec_.page_bytes, fill, &run.pool());
+    feed.deliver([&] { attend(run, splits, piece); });
+    if (!has_more) return;
+  }
+}
+
+void AttentionProgram::merge(const Run& run, Word splits) const {
+  const bool is_gated = spec_.query_stride > spec_.key_size;
+  const MergeArguments arguments{
+      .target = run.recorder.target(mixed_),
+      .partials = run.recorder.at(partials_),
+      .sinks = address_of(sinks_),
+      .gates = is_gated ? run.recorder.at(queries_.from_column(spec_.key_size)) : 0,
+      .heads = static_cast<Word>(spec_.heads),
+      .splits = splits,
+      .size = static_cast<Word>(spec_.value_size),
+      .head_stride = static_cast<Word>(spec_.key_size),
+      .gate_stride = queries_.stride(),
+      .gate_head_stride = static_cast<Word>(spec_.query_stride),
+  };
+  run.recorder.dispatch({Shader::merge}, arguments, quad_grid(mixed_.floats.width(), run.rows));
+}
+
+void AttentionProgram::record(const Run& run) {
+  Recorder& recorder = run.recorder;
+  mirror_.prepare(run.batch(), layer_, run.context.uploader());
+  const Word splits = splits_for(run.batch(), spec_.window);
+  Cursor cursor;
+  const bool has_more = cut_piece(run.batch(), splits, cursor);
+  const bool is_whole = !has_more && streamed_.empty();
+  const DevicePointer piece = recorder.pointer(pieces_);
+  send_positions(run);
+  if (is_whole) {
+    recorder.send(piece, std::span<const Task>(tasks_));
+    recorder.send(piece + table_offset_, std::span<const Address>(table_));
+  }
+  recorder.barrier();
+  moves_.record(run);
+  rotate(run);
+  recorder.barrier();
+  store_on_host(run);
+  if (is_whole) {
+    attend(run, splits, piece);
+  } else {
+    attend_in_pieces(run, splits, cursor, has_more);
+  }
+  recorder.barrier();
+  merge(run, splits);
 }
 
 }  // namespace moe::vulkan

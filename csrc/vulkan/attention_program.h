@@ -1,48 +1,70 @@
-// A whole attention block: projections, norms, rope, the cache and the softmax. When a batch reads
-// more pages than the device has room for, only the projections run there.
+// The mixing of attention: norms, rope, the cache and the softmax, at any depth.
+//
+// The pages that a batch reads are cut into pieces, whose partial results add up. Most steps are
+// one piece. More are needed where a driver would take one for a hang, or where pages have to be
+// streamed because the mirror has no room for them.
 #pragma once
 
-#include "layers/mixers/attention.h"
+#include "vulkan/feed.h"
 #include "vulkan/kv_mirror.h"
 #include "vulkan/mixer_program.h"
 
 namespace moe::vulkan {
 
-class AttentionProgram final : public Program, SublayerOffload {
+class AttentionProgram final : public BlockProgram {
  public:
-  static bool can_run(const Attention& attention, const Limits& limits);
+  static bool can_run(const AttentionSpec& spec) {
+    return spec.key_size <= static_cast<int>(kLargestHead);
+  }
 
-  AttentionProgram(Requirements& requirements, Sublayer& sublayer, const Attention& attention,
-                   KvMirror& mirror, int sizes);
+  AttentionProgram(MixerAreas& areas, AttentionSpec spec, KvMirror& mirror,
+                   double piece_operations);
 
-  void record(DeviceContext& context) override;
-  void install() noexcept override { io_.sublayer().offload_to(this); }
+  void record(const Run& run) override;
+  void decline(const Batch& batch) override { mirror_.forget_written_pages(batch); }
 
  private:
-  bool run(const Compute& compute, const Batch& batch, const Workspace& workspace) override;
-  void record_rotations(const Recorder& recorder) const;
-  void record_attention(const Recorder& recorder) const;
-  void put_tasks(const Batch& batch) const;
+  // The next page that a piece is to take.
+  struct Cursor {
+    size_t segment = 0;
+    int page = 0;
+  };
+  struct Streamed {
+    size_t entry;
+    const uint8_t* bytes;
+  };
 
-  Attention::Spec spec_;
-  const PagedCache::Shape& shape_;
-  Word kv_type_;
-  Word head_elements_;
-  int most_rows_;
-  int sizes_;
+  Word group_size() const { return spec_.heads / spec_.kv_heads; }
+  Word head_bytes() const { return spec_.page_bytes / spec_.kv_heads; }
+  void send_positions(const Run& run) const;
+  void rotate(const Run& run) const;
+  void store_on_host(const Run& run) const;
+  // Fills the tasks, the table and the streamed pages. Returns whether more pieces follow.
+  bool cut_piece(const Batch& batch, Word splits, Cursor& cursor);
+  void attend(const Run& run, Word splits, DevicePointer piece) const;
+  void attend_in_pieces(const Run& run, Word splits, Cursor cursor, bool has_more);
+  void merge(const Run& run, Word splits) const;
+
+  AttentionSpec spec_;
   KvMirror& mirror_;
   int layer_;  // in the mirror
-  MixerProgram projections_only_;
-
-  Layout layout_;
-  SublayerIo io_;
-  DeviceLinear query_, key_, value_, output_;
+  double piece_operations_;
+  Kernel rotate_, attend_;
   DeviceNorm query_norm_, key_norm_;
   const Blob* sinks_;
-  StagedArea angles_, cells_, tasks_, table_, keys_, values_;
-  Area queries_, partials_, mixed_;
-  DeviceContext* context_ = nullptr;
-  CommandBuffers command_buffers_;
+
+  Moves moves_;
+  Area queries_, keys_, values_;
+  Values mixed_;
+  Area angles_, cells_, partials_;
+  // A piece is its tasks, its table and its streamed pages.
+  Area pieces_;
+  size_t table_offset_;
+  size_t pages_offset_;
+
+  std::vector<Task> tasks_;
+  std::vector<Address> table_;
+  std::vector<Streamed> streamed_;
 };
 
 }  // namespace moe::vulkan

@@ -17,26 +17,16 @@ Device& numbered(const Devices& devices, int number) {
 struct DeviceShare {
   DeviceShare(Device& device, const Placement& placement, int number, ExpertTier& tier,
               Counters& counters)
-      : set(placement.network, placement.experts.catalog, placement.shares[number], number, &tier) {
-    if (set.programs().empty()) return;
-    context.emplace(device, set.requirements(), counters);
-    background.emplace(device, counters.uploads);
+      : set(placement.network, placement.experts.catalog, placement.shares[number], number, &tier),
+        context(device, set.requirements(), counters),
+        background(std::in_place, device, counters.uploads) {
     set.requirements().weights.upload(device, *background, placement.check_abandoned);
-    for (KvMirror& mirror : set.mirrors()) {
-      if (mirror.empty()) continue;
-      if (!foreground) foreground.emplace(device, counters.passes);
-      mirror.allocate(device, *foreground);
-    }
-    for (const auto& program : set.programs()) {
-      placement.check_abandoned();
-      program->record(*context);
-    }
+    set.allocate(context, placement.state, placement.check_abandoned);
   }
 
   ProgramSet set;
-  std::optional<DeviceContext> context;
-  std::optional<Uploader> background;  // for the load, and then for Experts
-  std::optional<Uploader> foreground;  // for KV pages, which a pass waits for
+  DeviceContext context;
+  std::optional<Uploader> background;  // for the load, and then for the cache of Experts
 };
 
 class VulkanBackend final : public Backend {
@@ -49,19 +39,14 @@ class VulkanBackend final : public Backend {
       shares_.emplace_back(device, placement, number, tier_, counters_);
     }
     for (const moe_expert_pool& pool : placement.pools) {
-      require(pool.share >= 0 && pool.share < count && shares_[pool.share].context,
-              "a pool of Experts belongs to no share");
+      require(pool.share >= 0 && pool.share < count, "a pool of Experts belongs to no share");
     }
     // Last, since the pools alone can make do with less.
     for (int number = 0; number < count; ++number) {
       DeviceShare& share = shares_[number];
-      if (share.context && !tier_.allocate(number, *share.context, *share.background)) {
-        share.background.reset();
-      }
+      if (!tier_.allocate(number, share.context, *share.background)) share.background.reset();
     }
-    for (const DeviceShare& share : shares_) {
-      for (const auto& program : share.set.programs()) program->install();
-    }
+    for (DeviceShare& share : shares_) share.set.install();
   }
 
   void admit(std::span<const int> evicted, std::vector<int> admitted, OnDone on_done) override {
@@ -73,6 +58,10 @@ class VulkanBackend final : public Backend {
   void report(moe_statistics& statistics) const override {
     counters_.report(statistics);
     statistics.device_expert_bytes = tier_.held_bytes();
+  }
+  void time_shaders(bool on) override { counters_.shader_times.is_on = on; }
+  bool report_shader(int index, moe_shader_time& time) const override {
+    return counters_.shader_times.report(index, time);
   }
 
  private:
@@ -90,10 +79,11 @@ class Loader final : public Driver {
     const std::span<const PhysicalDevice> all = instance_->hardware();
     return static_cast<size_t>(index) < all.size() ? &all[index].info : nullptr;
   }
-  void open(int index) override {
+  void open(int index, double patience_seconds) override {
     const moe_device_info* info = hardware(index);
     require(info != nullptr && info->lacks[0] == 0, "that device cannot be used");
-    devices_.push_back(std::make_shared<Device>(instance_, instance_->hardware()[index]));
+    devices_.push_back(std::make_shared<Device>(instance_, instance_->hardware()[index],
+                                                Seconds(patience_seconds)));
   }
   moe_device_speed probe(const Compute& compute, int device, size_t host_bytes) const override {
     return measure_speed(compute, numbered(devices_, device), host_bytes);

@@ -37,6 +37,12 @@ Buffer::Buffer(Device& device, size_t bytes, Side side)
     description.usage |=
         VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT;
   }
+  const Word families[] = {device.hardware().compute_family, device.hardware().transfer_family};
+  if (!on_host && families[0] != families[1]) {
+    description.sharingMode = VK_SHARING_MODE_CONCURRENT;
+    description.queueFamilyIndexCount = 2;
+    description.pQueueFamilyIndices = families;
+  }
   buffer_.create(api.CreateBuffer, description, "make a buffer");
 
   VkMemoryRequirements needs{};

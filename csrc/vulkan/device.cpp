@@ -2,19 +2,29 @@
 
 namespace moe::vulkan {
 
-Device::Device(std::shared_ptr<const Instance> instance, const PhysicalDevice& hardware)
-    : instance_(std::move(instance)), hardware_(hardware) {
+Device::Device(std::shared_ptr<const Instance> instance, const PhysicalDevice& hardware,
+               Seconds patience)
+    : instance_(std::move(instance)), hardware_(hardware), patience_(patience) {
   const float priority = 1;
-  auto queue = blank<VkDeviceQueueCreateInfo>(VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO);
-  queue.queueFamilyIndex = hardware.queue_family;
-  queue.queueCount = 1;
-  queue.pQueuePriorities = &priority;
-  Features features;
+  const Word count = hardware.info.has_transfer_queue != 0 ? 2 : 1;
+  VkDeviceQueueCreateInfo queues[2];
+  for (Word index = 0; index < count; ++index) {
+    queues[index] = blank<VkDeviceQueueCreateInfo>(VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO);
+    queues[index].queueFamilyIndex =
+        index == 0 ? hardware.compute_family : hardware.transfer_family;
+    queues[index].queueCount = 1;
+    queues[index].pQueuePriorities = &priority;
+  }
+  Features features(hardware.info.has_integer_dots != 0);
   auto description = blank<VkDeviceCreateInfo>(VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &features.all);
-  description.queueCreateInfoCount = 1;
-  description.pQueueCreateInfos = &queue;
+  description.queueCreateInfoCount = count;
+  description.pQueueCreateInfos = queues;
+  description.enabledExtensionCount = hardware.extensions.size();
+  description.ppEnabledExtensionNames = hardware.extensions.data();
   check(api().CreateDevice(hardware.handle, &description, nullptr, &handle_), "open the device");
-  api().GetDeviceQueue(handle_, hardware.queue_family, 0, &queue_);
+  for (Word index = 0; index < count; ++index) {
+    api().GetDeviceQueue(handle_, queues[index].queueFamilyIndex, 0, &queues_[index]);
+  }
 
   const VkPushConstantRange arguments{VK_SHADER_STAGE_COMPUTE_BIT, 0, kArgumentBytes};
   auto layout = blank<VkPipelineLayoutCreateInfo>(VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO);
@@ -26,7 +36,10 @@ Device::Device(std::shared_ptr<const Instance> instance, const PhysicalDevice& h
 }
 
 Device::~Device() {
-  drain();
+  if (!drain()) {
+    instance_->leak();
+    return;
+  }
   for (const auto& [kernel, made] : pipelines_) api().DestroyPipeline(handle_, made, nullptr);
   api().DestroyPipelineLayout(handle_, layout_, nullptr);
   api().DestroyDevice(handle_, nullptr);
@@ -41,8 +54,8 @@ VkPipeline Device::compile(const Kernel& kernel) const {
       blank<VkPipelineShaderStageCreateInfo>(VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO);
   check(api().CreateShaderModule(handle_, &source, nullptr, &stage.module), "read a shader");
 
-  const VkSpecializationMapEntry entries[] = {{0, 0, 4}, {1, 4, 4}, {2, 8, 4}};
-  const VkSpecializationInfo constants{3, entries, sizeof kernel.constants,
+  const VkSpecializationMapEntry entries[] = {{0, 0, 4}, {1, 4, 4}, {2, 8, 4}, {3, 12, 4}};
+  const VkSpecializationInfo constants{4, entries, sizeof kernel.constants,
                                        kernel.constants.data()};
   stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
   stage.pName = "main";
@@ -66,14 +79,35 @@ VkPipeline Device::pipeline(const Kernel& kernel) {
   return known;
 }
 
-void Device::submit(std::span<const VkSubmitInfo> batches) {
-  const std::lock_guard lock(queue_mutex_);
-  check(api().QueueSubmit(queue_, batches.size(), batches.data(), {}), "submit work");
+void Device::submit(Queue queue, std::span<const VkSubmitInfo> batches) {
+  if (is_stuck_) throw DeviceError("the device has stopped answering");
+  const size_t index = queue == Queue::kTransfer && queues_[1] != nullptr ? 1 : 0;
+  const std::lock_guard lock(queue_mutexes_[index]);
+  check(api().QueueSubmit(queues_[index], batches.size(), batches.data(), {}), "submit work");
 }
 
-void Device::drain() noexcept {
-  const std::lock_guard lock(queue_mutex_);
-  api().QueueWaitIdle(queue_);  // on a lost device, everything counts as done
+// vkQueueWaitIdle has no timeout, so this waits for a fence behind all other work.
+bool Device::drain() noexcept {
+  for (size_t index = 0; index < queues_.size() && queues_[index] != nullptr && !is_stuck_;
+       ++index) {
+    const auto description = blank<VkFenceCreateInfo>(VK_STRUCTURE_TYPE_FENCE_CREATE_INFO);
+    VkFence fence{};
+    VkResult result = api().CreateFence(handle_, &description, nullptr, &fence);
+    if (result == VK_SUCCESS) {
+      const std::lock_guard lock(queue_mutexes_[index]);
+      result = api().QueueSubmit(queues_[index], 0, nullptr, fence);
+    }
+    if (result == VK_SUCCESS) {
+      result = api().WaitForFences(handle_, 1, &fence, VK_TRUE, nanoseconds(patience_));
+    }
+    // On a lost device, everything counts as done.
+    if (result == VK_SUCCESS || result == VK_ERROR_DEVICE_LOST) {
+      api().DestroyFence(handle_, fence, nullptr);
+    } else {
+      give_up();
+    }
+  }
+  return !is_stuck_;
 }
 
 }  // namespace moe::vulkan

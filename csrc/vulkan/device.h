@@ -1,4 +1,4 @@
-// A logical device: its one queue and its pipelines, which any thread may use.
+// A logical device: its queues and its pipelines, which any thread may use.
 #pragma once
 
 #include <map>
@@ -11,11 +11,14 @@
 
 namespace moe::vulkan {
 
+enum class Queue { kCompute, kTransfer };
+
 class Device {
  public:
   static constexpr Word kArgumentBytes = 128;  // what every device has for push constants
 
-  Device(std::shared_ptr<const Instance> instance, const PhysicalDevice& hardware);
+  Device(std::shared_ptr<const Instance> instance, const PhysicalDevice& hardware,
+         Seconds patience);
   ~Device();
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
@@ -28,9 +31,15 @@ class Device {
 
   // The first call for a kernel compiles it, which is slow.
   VkPipeline pipeline(const Kernel& kernel);
-  void submit(std::span<const VkSubmitInfo> batches);
-  // Waits for all that has been submitted.
-  void drain() noexcept;
+  void submit(Queue queue, std::span<const VkSubmitInfo> batches);
+
+  // A device that has not finished in this time is stuck. Nothing waits for it again, and nothing
+  // of it is destroyed, since it may yet be in use and destroying it could hang.
+  Seconds patience() const { return patience_; }
+  bool is_stuck() const { return is_stuck_; }
+  void give_up() noexcept { is_stuck_ = true; }
+  // Waits for all that has been submitted. Returns false if the device is stuck.
+  bool drain() noexcept;
 
  private:
   VkPipeline compile(const Kernel& kernel) const;
@@ -39,21 +48,22 @@ class Device {
   const PhysicalDevice& hardware_;
   VkDevice handle_ = nullptr;
   VkPipelineLayout layout_{};
-  std::mutex queue_mutex_;
-  VkQueue queue_ = nullptr;
+  Seconds patience_;
+  std::atomic<bool> is_stuck_{false};
+  std::array<std::mutex, 2> queue_mutexes_;
+  std::array<VkQueue, 2> queues_{};  // the second is null if the first serves for both
   std::mutex pipeline_mutex_;
   std::map<Kernel, VkPipeline> pipelines_;
 };
 
-// Owns a Vulkan handle. The destructor waits for the queue to be idle, since a failure may have
-// left work in the queue that uses the handle.
+// Owns a Vulkan handle. The destructor waits for the queues to be idle, since a failure may have
+// left work in them that uses the handle.
 template <class Handle, auto kDestroy>
 class Owned {
  public:
   explicit Owned(Device& device) : device_(device) {}
   ~Owned() {
-    if (handle_ == Handle{}) return;
-    device_.drain();
+    if (handle_ == Handle{} || !device_.drain()) return;
     (device_.api().*kDestroy)(device_.handle(), handle_, nullptr);
   }
   Owned(const Owned&) = delete;

@@ -1,7 +1,5 @@
 #include "vulkan/device_context.h"
 
-#include <utility>
-
 namespace moe::vulkan {
 
 void Counters::fail(const char* cause) noexcept {
@@ -22,66 +20,30 @@ void Counters::report(moe_statistics& statistics) const {
 }
 
 DeviceContext::DeviceContext(Device& device, const Requirements& requirements, Counters& counters)
-    : counters_(counters),
-      scratch_(device, requirements.scratch_bytes, Buffer::Side::kDevice),
-      pinned_(device, requirements.pinned_bytes, Buffer::Side::kHost),
-      stream_(device, counters.passes) {}
+    : device_(device),
+      counters_(counters),
+      recorder_(device, requirements, counters.passes, counters.shader_times),
+      uploader_(device, counters.passes) {}
 
-void DeviceContext::fail(const DeviceError& error) noexcept {
+void DeviceContext::fail(const std::exception& error) noexcept {
   counters_.fail(error.what());
   failed_ = true;
 }
 
-bool DeviceContext::attempt(FunctionRef<void()> body) {
+bool DeviceContext::attempt(ThreadPool* pool, Pace* pace, FunctionRef<void(Recorder&)> body) {
   if (failed_) return false;
   try {
-    body();
+    recorder_.start(pool, pace);
+    body(recorder_);
+    recorder_.finish();
     return true;
-  } catch (const DeviceError& error) {
+  } catch (const std::exception& error) {
+    // Whatever the cause, the device's caches count on commands that will now never run.
     fail(error);
-    stream_.settle();
+    recorder_.settle();
+    if (dynamic_cast<const DeviceError*>(&error) == nullptr) throw;
     return false;
-  } catch (...) {
-    stream_.settle();
-    throw;
   }
-}
-
-bool DeviceContext::begin(const Counts& counts, FunctionRef<void()> body) {
-  return attempt([&] {
-    stream_.wait();  // a mixture whose CPU part threw has left its program running
-    *items<Counts>(Layout::kCounts) = counts;
-    body();
-  });
-}
-
-void DeviceContext::wait(const Compute& compute) {
-  compute.pool.rest();
-  stream_.wait();
-  // Vulkan lets a wait succeed on a lost device, whose results are then stale.
-  if (std::exchange(items<Counts>(Layout::kCounts)->done, 0) == 0) {
-    check(VK_ERROR_DEVICE_LOST, "finish its work");
-  }
-}
-
-Rows DeviceContext::rows(const StagedArea& staged) const {
-  Rows view;
-  view.values = items<float>(staged);
-  view.stride = staged.stride();
-  return view;
-}
-
-void DeviceContext::put(const Compute& compute, const Rows& source, int count, int width,
-                        const StagedArea& staged) const {
-  const Rows target = rows(staged);
-  compute.pool.for_rows(count, [&](int row) { std::copy_n(source[row], width, target[row]); });
-}
-
-void DeviceContext::get(const Compute& compute, const StagedArea& staged, int count,
-                        const Rows& target) const {
-  const Rows source = rows(staged);
-  const size_t width = staged.stride() - Rows::stride_for(0);  // without the gap between rows
-  compute.pool.for_rows(count, [&](int row) { std::copy_n(source[row], width, target[row]); });
 }
 
 }  // namespace moe::vulkan

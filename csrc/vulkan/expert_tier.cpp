@@ -3,46 +3,6 @@
 #include "platform/thread.h"
 
 namespace moe::vulkan {
-namespace {
-
-SlotLayout lay_out(std::span<const ExpertPart> parts) {
-  SlotLayout layout;
-  for (const ExpertPart& source : parts) {
-    SlotLayout::Part& part = source.linear == &FeedForward::gate ? layout.gate
-                             : source.linear == &FeedForward::up ? layout.up
-                                                                 : layout.down;
-    if (source.source.is_vector()) {
-      part.bias_offset = layout.bytes;
-      layout.bytes += aligned(kernels::padded(part.shape.rows) * sizeof(float));
-    } else {
-      part = {source.source.shape(), layout.bytes};
-      layout.bytes += aligned(part.shape.bytes());
-    }
-  }
-  return layout;
-}
-
-}  // namespace
-
-bool SlotLayout::Part::operator==(const Part& other) const {
-  return shape.format == other.shape.format && shape.rows == other.shape.rows &&
-         shape.columns == other.shape.columns && bias_offset == other.bias_offset;
-}
-
-std::optional<SlotLayout> SlotLayout::of(const ExpertCatalog& catalog, const ExpertLayer& layer) {
-  const SlotLayout first = lay_out(catalog.parts(layer.first_key));
-  for (int expert = 1; expert < layer.count; ++expert) {
-    if (lay_out(catalog.parts(layer.first_key + expert)) != first) return std::nullopt;
-  }
-  return first;
-}
-
-FeedForward SlotLayout::shapes() const {
-  const auto linear = [](const Part& part) {
-    return Linear{part.shape.format != nullptr ? &part.shape : nullptr};
-  };
-  return {linear(gate), linear(up), linear(down)};
-}
 
 ExpertTier::ExpertTier(const Experts& experts, std::span<const moe_expert_pool> pools,
                        Counters& counters)
@@ -104,24 +64,10 @@ bool ExpertTier::allocate(int share, DeviceContext& context, Uploader& uploader)
     if (pool.plan.share != share) continue;
     pool.context = &context;
     pool.uploader = &uploader;
-    fill(pool, context.stream().device());
+    fill(pool, context.device());
     any = true;
   }
   return any;
-}
-
-void ExpertTier::copy(const FeedForward& weights, const Entry& entry) {
-  const auto write = [&](const Linear& linear, const SlotLayout::Part& part) {
-    if (linear.weight == nullptr) return;
-    const int rows = kernels::padded(linear.weight->rows);
-    Uploader& uploader = *entry.pool->uploader;
-    uploader.write(entry.slot + part.offset, *linear.weight, 0, rows / kernels::kRowGroup);
-    if (linear.bias == nullptr) return;
-    uploader.write(entry.slot + part.bias_offset, linear.bias->values, rows * sizeof(float));
-  };
-  write(weights.gate, entry.layout->gate);
-  write(weights.up, entry.layout->up);
-  write(weights.down, entry.layout->down);
 }
 
 void ExpertTier::upload(Pool& pool, std::span<const int> keys) {
@@ -134,7 +80,7 @@ void ExpertTier::upload(Pool& pool, std::span<const int> keys) {
     experts_.store->lend(key, [&](const FeedForward& weights) {
       entry.slot = pool.free_slots.back();
       pool.free_slots.pop_back();
-      copy(weights, entry);
+      entry.layout->upload(weights, *pool.uploader, entry.slot);
       arriving.push_back(&entry);
     });
   }

@@ -1,35 +1,16 @@
 // The Experts that a model's devices hold, in pools of equal slots. The host decides which.
 //
-// An Expert is evicted on the engine thread, between blocks, and uploaded on the tier's own thread.
+// An Expert is evicted on the engine thread, between runs, and uploaded on the tier's own thread.
 // Its address is published only once all of its bytes are on the device.
 #pragma once
 
 #include <functional>
 #include <thread>
 
-#include "experts/expert_store.h"
 #include "vulkan/device_context.h"
+#include "vulkan/slot_layout.h"
 
 namespace moe::vulkan {
-
-// Where the tensors of one layer's Experts lie in a slot.
-struct SlotLayout {
-  struct Part {
-    Matrix shape{};  // without a format if there is no such part
-    size_t offset = 0;
-    size_t bias_offset = 0;  // 0 for none
-
-    bool operator==(const Part& other) const;
-  };
-
-  // Returns nothing if the layer's Experts differ in layout, since one dispatch runs them all.
-  static std::optional<SlotLayout> of(const ExpertCatalog& catalog, const ExpertLayer& layer);
-  FeedForward shapes() const;
-  bool operator==(const SlotLayout&) const = default;
-
-  Part gate, up, down;
-  size_t bytes = 0;
-};
 
 class ExpertTier {
  public:
@@ -69,7 +50,6 @@ class ExpertTier {
   };
 
   static void fill(Pool& pool, Device& device);
-  static void copy(const FeedForward& weights, const Entry& entry);
   void upload(Pool& pool, std::span<const int> keys);
 
   const Experts& experts_;

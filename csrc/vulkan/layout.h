@@ -1,19 +1,21 @@
-// Where a program keeps its activations. A device runs one program at a time, so all programs share
-// one scratch buffer on the device and one pinned staging buffer on the host, each from its first
-// byte.
+// Where programs keep their activations. A device runs one block at a time, so all blocks take
+// their areas from the same bytes of its scratch buffer, after those that outlast a block.
 #pragma once
+
+#include <set>
 
 #include "layers/operations/block.h"
 #include "vulkan/weights.h"
 
 namespace moe::vulkan {
 
-// The weights and the memory that a set of programs needs on a device.
+// What a set of programs needs on a device.
 struct Requirements {
   const Limits& limits;
   Weights weights{};
+  std::set<Kernel> kernels{};  // large ones, which are worth compiling at load
   size_t scratch_bytes = 0;
-  size_t pinned_bytes = 0;
+  size_t pinned_bytes = 0;  // for what one layer sends and fetches
 };
 
 // Rows in the scratch.
@@ -22,54 +24,60 @@ struct Area {
   size_t row_bytes = 0;
 
   Word stride() const { return row_bytes / sizeof(float); }
+  // Without the gap between rows.
+  int width() const { return static_cast<int>(stride() - Rows::stride_for(0)); }
+  Area from_row(size_t row) const { return {offset + row * row_bytes, row_bytes}; }
   Area from_column(size_t column) const { return {offset + column * sizeof(float), row_bytes}; }
 };
 
-// An area with a staging copy in pinned memory. Shaders reread their inputs often, so they read the
-// device's copy and never the host's.
-struct StagedArea : Area {
-  size_t pinned_offset = 0;
+// The input of a product: floats, and the same rounded to int8 if anything may read them so.
+struct Values {
+  Area floats;
+  Area blocks{};
+
+  Values from_column(size_t column) const {
+    return {floats.from_column(column),
+            {blocks.offset + column / kernels::kRowGroup * kBlockBytes, blocks.row_bytes}};
+  }
 };
 
-// A command buffer is recorded for its largest batch. Shaders read the actual sizes from here.
-struct Counts {
-  Word rows;
-  Word slots = 0;
-  Word tasks = 0;  // of attention, or a mixture's tiles
-  Word done = 0;   // set by the last command of a command buffer
-};
-
+// A copy goes on from where the original is, and so overlaps what other copies take.
 class Layout {
  public:
-  static constexpr StagedArea kCounts{{0, sizeof(Counts)}, 0};
+  explicit Layout(Requirements& requirements) : requirements_(&requirements) {}
 
-  explicit Layout(Requirements& requirements) : requirements_(requirements) {
-    staged_area(1, sizeof(Counts));
+  Weights& weights() const { return requirements_->weights; }
+  const Limits& limits() const { return requirements_->limits; }
+  size_t step_tokens() const { return limits().step_tokens; }
+  Kernel compile(const Kernel& kernel) const {
+    return *requirements_->kernels.insert(kernel).first;
   }
 
   Area area(size_t rows, size_t row_bytes) {
-    return {take(scratch_bytes_, requirements_.scratch_bytes, rows * row_bytes), row_bytes};
+    const size_t offset = std::exchange(used_bytes_, used_bytes_ + aligned(rows * row_bytes));
+    requirements_->scratch_bytes = std::max(requirements_->scratch_bytes, used_bytes_);
+    return {offset, row_bytes};
   }
-  StagedArea staged_area(size_t rows, size_t row_bytes) {
-    return with_staging(area(rows, row_bytes), rows);
-  }
-  StagedArea with_staging(const Area& area, size_t rows) {
-    return {area, take(pinned_bytes_, requirements_.pinned_bytes, rows * area.row_bytes)};
-  }
-
   // Rows are as far apart as on the host.
-  static size_t row_bytes(int width) { return Rows::stride_for(width) * sizeof(float); }
+  Area floats(size_t rows, int width) {
+    return area(rows, Rows::stride_for(width) * sizeof(float));
+  }
+  Area blocks(size_t rows, int width) {
+    return area(rows, kernels::padded(width) / kernels::kRowGroup * kBlockBytes);
+  }
+  Values values(size_t rows, int width) { return {floats(rows, width), blocks(rows, width)}; }
+
+  // Makes room in pinned memory for a copy to or from the device.
+  void pin(size_t bytes) const { requirements_->pinned_bytes += aligned(bytes); }
+  // The same, for a row of the area for each token.
+  Area pin(const Area& area) const {
+    pin(step_tokens() * area.row_bytes);
+    return area;
+  }
 
  private:
-  static size_t take(size_t& used, size_t& most, size_t bytes) {
-    const size_t offset = std::exchange(used, used + aligned(bytes));
-    most = std::max(most, used);
-    return offset;
-  }
-
-  Requirements& requirements_;
-  size_t scratch_bytes_ = 0;
-  size_t pinned_bytes_ = 0;
+  Requirements* requirements_;
+  size_t used_bytes_ = 0;
 };
 
 }  // namespace moe::vulkan

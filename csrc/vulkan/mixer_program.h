@@ -1,45 +1,89 @@
-// The projections of any mixer, around the part that the CPU does. Both halves go in one
-// submission, in which the second waits until the CPU has mixed.
+// Any mixer: its projections, around a program that mixes. Where there is no such program for a
+// device, the CPU mixes, in the middle of the submission.
 #pragma once
 
-#include <functional>
+#include <map>
+#include <memory>
 
 #include "layers/mixers/mixer.h"
 #include "vulkan/program.h"
 
 namespace moe::vulkan {
 
-class MixerProgram final : public Program, public SublayerOffload {
+// The device's areas for a mixer's buffers, whose scratch must have been measured.
+class MixerAreas {
  public:
-  // The mixer's scratch must have been measured, which gives its rows their strides.
-  MixerProgram(Requirements& requirements, Sublayer& sublayer, const Mixer& mixer, int sizes);
+  explicit MixerAreas(const Layout& layout) : layout_(layout) {}
 
-  void record(DeviceContext& context) override;
-  void install() noexcept override { io_.sublayer().offload_to(this); }
-  bool run(const Compute& compute, const Batch& batch, const Workspace& workspace) override;
+  Layout& layout() { return layout_; }
+  void bind(const Rows& rows, const Values& values) { areas_[&rows] = values; }
+  // The result stays where it is, and gains blocks when something asks for them.
+  const Values& of(const Rows& rows, bool with_blocks = false);
+
+ private:
+  Layout layout_;
+  std::map<const Rows*, Values> areas_;
+};
+
+// The columns that a spec moves before its mixing.
+class Moves {
+ public:
+  Moves(MixerAreas& areas, std::span<const Move> moves);
+
+  // It ends with a barrier.
+  void record(const Run& run) const;
+
+ private:
+  struct One {
+    Move move;
+    Area source;
+    Area target;
+  };
+
+  std::vector<One> moves_;
+};
+
+class MixerProgram final : public BlockProgram {
+ public:
+  // Returns null to leave the mixing to the CPU. The program's `record` is called with the
+  // projections still under way, and must write blocks too where an area has them.
+  using MakeMix = FunctionRef<std::unique_ptr<BlockProgram>(MixerAreas&)>;
+
+  MixerProgram(const Layout& layout, const Areas& areas, Mixer& mixer, MakeMix make_mix);
+
+  void allocate(DeviceContext& context, StatePools& state) override {
+    if (mix_) mix_->allocate(context, state);
+  }
+  void record(const Run& run) override;
+  void replay(const Run& run) override;
+  void decline(const Batch& batch) override {
+    if (mix_) mix_->decline(batch);
+  }
 
  private:
   class Translator;
 
-  // Rows of the mixer's scratch that are copied to or from the device.
   struct Transfer {
-    const Rows* rows;
-    StagedArea staged;
+    const Rows* host;
+    const Values* device;
   };
   struct Half {
-    std::vector<std::function<void(const Recorder&)>> commands;
-    std::vector<Transfer> transfers;
-    CommandBuffers command_buffers;
+    std::vector<std::function<void(const Run&)>> commands;
+    // What it read without having written it, and what it wrote.
+    std::vector<Transfer> inputs;
+    std::vector<Transfer> outputs;
   };
 
-  const Mixer& mixer_;
-  int most_rows_;
-  int sizes_;
-  Layout layout_;
-  SublayerIo io_;
+  void mix_on_cpu(const Run& run) const;
+
+  Mixer& mixer_;
+  // These two stand for the block's input and output.
+  Activations input_;
+  Rows output_;
+  MixerAreas areas_;
   Half entering_;
   Half leaving_;
-  DeviceContext* context_ = nullptr;
+  std::unique_ptr<BlockProgram> mix_;
 };
 
 }  // namespace moe::vulkan

@@ -1,183 +1,297 @@
 #include "vulkan/mixture_program.h"
 
-#include <bit>
-
 namespace moe::vulkan {
+namespace {
 
-MixtureProgram::MixtureProgram(Requirements& requirements, Mixture& mixture, const SlotLayout* slot,
-                               const ExpertTier* tier, Sizes sizes)
-    : mixture_(mixture),
-      tier_(tier),
-      sizes_(sizes),
-      most_rows_(requirements.limits.step_tokens),
-      top_k_(mixture.top_k()),
-      width_(requirements.limits.hidden_size),
-      layout_(requirements),
-      input_(layout_.staged_area(most_rows_, Layout::row_bytes(width_))),
-      output_(layout_.staged_area(most_rows_, input_.row_bytes)),
-      first_slots_(mixture.layer().count) {
-  Weights& weights = requirements.weights;
-  if (sizes.experts != 0) {
-    const size_t slots = static_cast<size_t>(most_rows_) * top_k_;
-    const FeedForward shapes = slot->shapes();
-    routed_.emplace(Routed{
-        *slot, shapes.gate.weight != nullptr ? weights.encoding_of(slot->gate.shape) : Encoding{},
-        shapes.up.weight != nullptr ? weights.encoding_of(slot->up.shape) : Encoding{},
-        weights.encoding_of(slot->down.shape), layout_.staged_area(slots, sizeof(Tile)),
-        layout_.staged_area(most_rows_, top_k_ * sizeof(Word)),
-        layout_.staged_area(most_rows_, top_k_ * sizeof(Term)),
-        Hidden(layout_, slots, shapes, mixture.gating()), layout_.area(slots, input_.row_bytes)});
+// Enough Experts to fill a device with tiles, and few enough that the first is not long in coming.
+constexpr size_t kLoadBytes = 32 << 20;
+
+static_assert(sizeof(Pair) == sizeof(Choice) &&
+              offsetof(Pair, is_on_device) == offsetof(Choice, slot));
+
+}  // namespace
+
+MixtureProgram::MixtureProgram(Layout layout, const Areas& areas, const Sublayer& sublayer,
+                               const Options& options)
+    : areas_(areas),
+      mixture_(*sublayer.mixture()),
+      router_(mixture_.router().spec()),
+      options_(options),
+      size_(layout.limits().hidden_size),
+      linear_(layout.weights().add(router_.linear)),
+      choice_bias_(layout.weights().add(router_.choice_bias, router_.experts)),
+      expert_scales_(layout.weights().add(router_.expert_scales, router_.experts)),
+      router_input_(areas.input) {
+  const size_t rows = layout.step_tokens();
+  if (const Connection* own = sublayer.router_connection()) {
+    router_norm_ = layout.weights().add(own->spec().norm, size_);
+    router_input_ = layout.values(rows, size_);
   }
-  if (sizes.shared != 0) {
-    const DenseFeedForward& block = mixture.shared().value();
-    shared_.emplace(
-        Shared{FeedForwardStages(requirements, layout_, block.weights(), block.gating()),
-               weights.add(mixture.shared_gate()), layout_.area(most_rows_, Layout::row_bytes(1)),
-               layout_.area(most_rows_, input_.row_bytes)});
+  logits_ = layout.floats(rows, router_.experts);
+  if (router_.by_token != nullptr) given_ = layout.pin(layout.area(rows, top_k() * sizeof(Word)));
+  pairs_ = layout.pin(layout.area(rows, top_k() * sizeof(Pair)));
+  host_sums_ = layout.pin(layout.floats(rows, size_));
+  layout.pin(areas.input.floats);
+  layout.pin(areas.streams);
+  if (options.slot != nullptr) add_routed(layout);
+  if (const auto& block = mixture_.shared()) {
+    shared_.emplace(Shared{FeedForwardStages(layout, block->weights(), block->gating()),
+                           layout.weights().add(mixture_.shared_gate()), layout.floats(rows, 1),
+                           layout.floats(rows, size_)});
   }
+}
+
+void MixtureProgram::add_routed(Layout& layout) {
+  const SlotLayout& slot = *options_.slot;
+  const size_t pairs = layout.step_tokens() * top_k();
+  const auto encoding = [&](const SlotLayout::Part& part) {
+    return part.shape.format != nullptr ? layout.weights().encoding_of(part.shape) : Encoding{};
+  };
+  const auto load_experts = static_cast<int>(
+      std::clamp<size_t>(kLoadBytes / slot.bytes, 1, parts_of(router_.experts, 4)));
+  const size_t loads = options_.streamed_tokens > 0 ? 2 : 0;
+  routed_.emplace(Routed{
+      .gate = encoding(slot.gate),
+      .up = encoding(slot.up),
+      .down = encoding(slot.down),
+      .table = layout.area(1, table_bytes()),
+      .counts = layout.area(1, sizeof(Counts)),
+      .order = layout.area(pairs, sizeof(Word)),
+      .tiles = layout.area(pairs, sizeof(Tile)),
+      .outputs = layout.floats(pairs, size_),
+      .hidden = Hidden(layout, pairs, slot.shapes(), mixture_.gating()),
+      .loads = layout.area(loads, aligned(table_bytes()) + load_experts * slot.bytes),
+      .load_experts = load_experts,
+  });
+  layout.pin(table_bytes());
+}
+
+void MixtureProgram::install() noexcept {
+  if (options_.tier == nullptr) return;
+  mixture_.leave_out([this](int key, int rows) {
+    return covers(options_.sizes, rows) && options_.tier->address(key) != 0 && context_->works();
+  });
 }
 
 // Large tiles pay only when an Expert usually has more tokens than a small one holds.
-MatmulKernel MixtureProgram::matmul_kernel_for(Word recorded_rows) const {
-  const bool sparse = recorded_rows * top_k_ <= 4 * first_slots_.size();
-  return MatmulKernel::suited_to(sparse ? std::min<Word>(recorded_rows, MOE_MOST_FEW_ROWS)
-                                        : recorded_rows);
+MatmulKernel MixtureProgram::matmul_kernel_for(Word rows) const {
+  const bool sparse = rows * top_k() <= 4U * router_.experts;
+  return MatmulKernel::suited_to(sparse ? std::min<Word>(rows, MOE_MOST_FEW_ROWS) : rows);
 }
 
-Word MixtureProgram::most_tiles(Word recorded_rows) const {
-  const Word slots = recorded_rows * top_k_;
-  return std::min<Word>(slots,
-                        slots / matmul_kernel_for(recorded_rows).tokens + first_slots_.size());
-}
-
-void MixtureProgram::record_product(const Recorder& recorder, const SlotLayout::Part& part,
-                                    const Encoding& encoding, const Area& input,
-                                    const Area& output) const {
-  if (part.shape.format == nullptr) return;
-  ProductArguments arguments{};
-  arguments.count = recorder.task_count();
-  arguments.weights = part.offset;
-  arguments.bias = part.bias_offset;
-  arguments.tiles = recorder.at(routed_->tiles);
-  if (&part != &routed_->slot.down) arguments.gather = recorder.at(routed_->gather);
-  matmul_kernel_for(recorder.rows())
-      .dispatch(recorder, encoding, input, output, arguments,
-                {static_cast<Word>(encoding.groups), most_tiles(recorder.rows())});
-}
-
-void MixtureProgram::record_sum(const Recorder& recorder, bool routed, bool shared) const {
-  CombineArguments arguments{};
-  arguments.count = recorder.row_count();
-  arguments.outputs = recorder.at(output_);
-  arguments.stride = output_.stride();
-  arguments.width = kernels::padded(width_);
-  if (routed) {
-    arguments.terms = recorder.at(routed_->terms);
-    arguments.slots = recorder.at(routed_->outputs);
-    arguments.top_k = top_k_;
+void MixtureProgram::route(const Run& run) const {
+  Recorder& recorder = run.recorder;
+  if (router_norm_.weight != nullptr) {
+    normalise(recorder, run.rows, router_norm_, areas_.streams, router_input_, {size_});
+    recorder.barrier();
   }
-  if (shared) {
+  project(recorder, run.rows, linear_, router_input_, logits_);
+  if (router_.by_token != nullptr) {
+    Word* given = recorder.send(recorder.pointer(given_), run.bytes(given_)).as<Word>();
+    for (const Place& place : run.batch().places) {
+      for (int rank = 0; rank < router_.top_k; ++rank) {
+        *given++ = mixture_.router().expert_in_table(place, rank);
+      }
+    }
+  }
+  recorder.barrier();
+  const RouteArguments arguments{
+      .logits = recorder.at(logits_),
+      .choice_bias = address_of(choice_bias_),
+      .expert_scales = address_of(expert_scales_),
+      .given = router_.by_token != nullptr ? recorder.at(given_) : 0,
+      .pairs = recorder.at(pairs_),
+      .stride = logits_.stride(),
+      .top_k = top_k(),
+      .groups = static_cast<Word>(router_.groups.count),
+      .top_groups = static_cast<Word>(router_.groups.top_k),
+      .scored_by = static_cast<Word>(router_.groups.scored_by),
+      .renormalise = router_.renormalise ? 1U : 0U,
+      .scale = router_.scale,
+  };
+  recorder.dispatch(
+      {Shader::route, {static_cast<Word>(router_.experts), static_cast<Word>(router_.scoring)}},
+      arguments, {1, run.rows});
+  recorder.barrier();
+}
+
+int MixtureProgram::send_table(const Run& run) const {
+  if (options_.tier == nullptr) return 0;
+  auto* table =
+      run.recorder.send(run.recorder.pointer(routed_->table), table_bytes()).as<Address>();
+  int held = 0;
+  for (int expert = 0; expert < router_.experts; ++expert) {
+    const Address address = options_.tier->address(mixture_.layer().first_key + expert);
+    table[expert] = address;
+    held += address != 0 ? 1 : 0;
+  }
+  return held;
+}
+
+void MixtureProgram::sort(const Run& run, Address table) const {
+  Recorder& recorder = run.recorder;
+  const SortArguments arguments{
+      .experts = table,
+      .pairs = recorder.at(pairs_),
+      .order = recorder.at(routed_->order),
+      .tiles = recorder.at(routed_->tiles),
+      .counts = recorder.at(routed_->counts),
+      .pair_count = run.rows * top_k(),
+      .tile_tokens = matmul_kernel_for(run.rows).tokens,
+  };
+  recorder.dispatch({Shader::sort, {static_cast<Word>(router_.experts)}}, arguments, {1});
+  recorder.barrier();
+}
+
+void MixtureProgram::run_experts(const Run& run, Word pairs, Word experts, bool with_shared) const {
+  Recorder& recorder = run.recorder;
+  const MatmulKernel matmul = matmul_kernel_for(run.rows);
+  const auto product = [&](const SlotLayout::Part& part, const Encoding& encoding,
+                           const Values& input, const Area& output) {
+    if (part.shape.format == nullptr) return;
+    ProductArguments arguments{};
+    arguments.weights = part.offset;
+    arguments.bias = part.bias_offset;
+    arguments.counts = recorder.at(routed_->counts);
+    arguments.tiles = recorder.at(routed_->tiles);
+    arguments.order = recorder.at(routed_->order);
+    arguments.top_k = &part != &options_.slot->down ? top_k() : 0;
+    const Word tiles = std::min(pairs, pairs / matmul.tokens + experts);
+    matmul.dispatch(recorder, encoding, input, output, arguments,
+                    {static_cast<Word>(encoding.groups), tiles});
+  };
+  if (experts > 0) {
+    product(options_.slot->gate, routed_->gate, areas_.input, routed_->hidden.gates());
+    product(options_.slot->up, routed_->up, areas_.input, routed_->hidden.ups());
+  }
+  if (with_shared) {
+    shared_->stages.widen(recorder, run.rows, areas_.input);
+    project(recorder, run.rows, shared_->gate, areas_.input, shared_->gates);
+  }
+  recorder.barrier();
+  if (experts > 0) routed_->hidden.activate(recorder, pairs, recorder.at(routed_->counts));
+  if (with_shared) shared_->stages.activate(recorder, run.rows);
+  recorder.barrier();
+  if (experts > 0) {
+    product(options_.slot->down, routed_->down, routed_->hidden.activated(), routed_->outputs);
+  }
+  if (with_shared) shared_->stages.narrow(recorder, run.rows, shared_->outputs);
+}
+
+void MixtureProgram::combine(const Run& run, bool with_host) const {
+  Recorder& recorder = run.recorder;
+  CombineArguments arguments{};
+  arguments.pairs = recorder.at(pairs_);
+  arguments.outputs = recorder.at(areas_.output);
+  arguments.top_k = top_k();
+  arguments.stride = areas_.output.stride();
+  arguments.width = areas_.output.width();
+  if (routed_) arguments.pair_outputs = recorder.at(routed_->outputs);
+  if (with_host) arguments.host_sums = recorder.at(host_sums_);
+  if (shared_) {
     arguments.shared_outputs = recorder.at(shared_->outputs);
     if (shared_->gate.weight != nullptr) arguments.shared_gates = recorder.at(shared_->gates);
     arguments.gate_stride = shared_->gates.stride();
   }
-  recorder.dispatch({Shader::kCombine}, arguments,
-                    {parts_of(arguments.width, kWideGroup), row_workgroups(recorder.rows())});
-}
-
-void MixtureProgram::record_all(const Recorder& recorder) const {
-  const Word rows = recorder.rows();
-  const bool routed = covers(sizes_.experts, static_cast<int>(rows));
-  const bool shared = covers(sizes_.shared, static_cast<int>(rows));
-  recorder.send(Layout::kCounts, 1);
-  recorder.send(input_, rows);
-  if (routed) {
-    recorder.send(routed_->tiles, most_tiles(rows));
-    recorder.send(routed_->gather, rows);
-    recorder.send(routed_->terms, rows);
-  }
   recorder.barrier();
-  if (routed) {
-    record_product(recorder, routed_->slot.gate, routed_->gate, input_, routed_->hidden.gates());
-    record_product(recorder, routed_->slot.up, routed_->up, input_, routed_->hidden.ups());
+  recorder.dispatch({Shader::combine}, arguments, quad_grid(size_, run.rows));
+}
+
+void MixtureProgram::adopt(const Run& run, const Choice* choices) const {
+  // The host indexes by them, and must not pay for a faulty driver with its own memory.
+  if (std::any_of(choices, choices + run.rows * top_k(), [&](const Choice& choice) {
+        return choice.expert < 0 || choice.expert >= router_.experts;
+      })) {
+    throw DeviceError("the device chose an Expert that the model does not have");
   }
-  if (shared) {
-    shared_->stages.widen(recorder, input_);
-    project(recorder, shared_->gate, input_, shared_->gates);
-  }
-  recorder.barrier();
-  if (routed) routed_->hidden.activate(recorder, recorder.slot_count(), rows * top_k_);
-  if (shared) shared_->stages.activate(recorder);
-  recorder.barrier();
-  if (routed) {
-    record_product(recorder, routed_->slot.down, routed_->down, routed_->hidden.activated(),
-                   routed_->outputs);
-  }
-  if (shared) shared_->stages.narrow(recorder, shared_->outputs);
-  recorder.barrier();
-  record_sum(recorder, routed, shared);
-  recorder.barrier();
-  recorder.fetch(output_);
+  run.context.counters().expert_hits += mixture_.adopt(run.batch().rows(), choices);
 }
 
-void MixtureProgram::record(DeviceContext& context) {
-  context_ = &context;
-  command_buffers_.record(context, static_cast<int>(most_rows_), sizes_.shared | sizes_.experts,
-                          [&](const Recorder& recorder) { record_all(recorder); });
-}
-
-bool MixtureProgram::takes_expert(int key, int rows) const {
-  return covers(sizes_.experts, rows) && tier_->address(key) != 0 && context_->works();
-}
-
-bool MixtureProgram::takes_shared(int rows) const {
-  return covers(sizes_.shared, rows) && context_->works();
-}
-
-// The device numbers its own slots, which leave out those of the CPU's Experts.
-void MixtureProgram::put_routes(const Routing& routing) {
-  const Word tokens =
-      matmul_kernel_for(std::min(std::bit_ceil<Word>(routing.rows), most_rows_)).tokens;
-  Counts& counts = *context_->items<Counts>(Layout::kCounts);
-  Tile* tiles = context_->items<Tile>(routed_->tiles);
-  Word* gather = context_->items<Word>(routed_->gather);
-  std::fill(first_slots_.begin(), first_slots_.end(), kNoSlot);
-  for (const Demand& demand : routing.held) {
-    const int expert = demand.key - mixture_.layer().first_key;
-    const Selection& selection = routing.selections[expert];
-    const Word count = selection.count;
-    std::copy_n(selection.gather + selection.first, count, gather + counts.slots);
-    for (Word first = 0; first < count; first += tokens) {
-      tiles[counts.tasks++] = {tier_->address(demand.key), counts.slots + first,
-                               std::min(tokens, count - first)};
-    }
-    first_slots_[expert] = std::exchange(counts.slots, counts.slots + count);
-  }
-  std::transform(routing.choices, routing.choices + routing.rows * top_k_,
-                 context_->items<Term>(routed_->terms), [&](const Choice& choice) {
-                   const Word first = first_slots_[choice.expert];
-                   const Word index = choice.slot - routing.selections[choice.expert].first;
-                   return Term{first == kNoSlot ? kNoSlot : first + index, choice.weight};
-                 });
-}
-
-bool MixtureProgram::start(const Compute& compute, const Routing& routing, const Rows& input) {
-  return context_->begin({static_cast<Word>(routing.rows)}, [&] {
-    context_->put(compute, input, routing.rows, width_, input_);
-    if (covers(sizes_.experts, routing.rows)) put_routes(routing);
-    context_->stream().submit(command_buffers_.for_rows(routing.rows));
+void MixtureProgram::answer(const Run& run, const Exchange& exchange, Mixture::Takes takes) const {
+  const Compute& compute = run.offer.compute;
+  Workspace workspace = run.offer.workspace;
+  workspace.residual.streams = exchange.streams;
+  if (run.offer.look_ahead != nullptr) (*run.offer.look_ahead)(options_.stage, workspace);
+  adopt(run, exchange.choices);
+  const Activations& input = workspace.input;
+  const bool quantizes = mixture_.wants_quantized_input();
+  compute.pool.for_rows(run.batch().rows(), [&](int row) {
+    std::copy_n(exchange.input[row], kernels::padded(size_), input.floats[row]);
+    if (quantizes) compute.kernels.quantize(input.floats[row], size_, input.quantized(row));
   });
+  mixture_.run_rest(compute, run.batch(), input, takes, workspace.output);
+  copy_rows(compute.pool, run.rows, size_, workspace.output, exchange.sums);
 }
 
-bool MixtureProgram::finish(const Compute& compute, const Routing& routing, const Rows& output) {
-  return context_->attempt([&] {
-    context_->wait(compute);
-    const Rows sums = context_->rows(output_);
-    compute.pool.for_rows(routing.rows, [&](int row) {
-      compute.kernels.add_scaled(output[row], sums[row], 1, width_);
+void MixtureProgram::stream(const Run& run, const Exchange& exchange) const {
+  Uploader& uploader = run.context.uploader();
+  const SlotLayout& slot = *options_.slot;
+  Feed feed(run.recorder, uploader, routed_->loads);
+  std::vector<Address> table(router_.experts);
+  Word experts = 0;
+  Word pairs = 0;
+  const auto deliver = [&] {
+    const DevicePointer load = feed.place();
+    uploader.write(load, table.data(), table_bytes());
+    feed.deliver([&] {
+      sort(run, load.address());
+      // A table of choices may give a token the same Expert twice.
+      run_experts(run, router_.by_token != nullptr ? run.rows * top_k() : pairs, experts, false);
     });
-    context_->counters().expert_hits += routing.held.size();
-  });
+    run.context.counters().expert_uploads += experts;
+    run.context.counters().expert_upload_bytes += experts * slot.bytes;
+    std::fill(table.begin(), table.end(), 0);
+    experts = pairs = 0;
+  };
+  const auto takes = [&](const Expert& expert, int tokens) {
+    if (tokens < options_.streamed_tokens) return false;
+    const DevicePointer place = feed.place() + aligned(table_bytes()) + experts * slot.bytes;
+    slot.upload(*expert.weights, uploader, place, &run.pool());
+    table[expert.key - mixture_.layer().first_key] = place.address();
+    pairs += tokens;
+    if (static_cast<int>(++experts) == routed_->load_experts) deliver();
+    return true;
+  };
+  answer(run, exchange, takes);
+  if (experts > 0) deliver();
+}
+
+void MixtureProgram::record(const Run& run) {
+  Recorder& recorder = run.recorder;
+  const int held = send_table(run);
+  route(run);
+  if (held > 0) sort(run, recorder.at(routed_->table));
+  const bool with_host = held < router_.experts;
+  const bool looks_ahead = run.offer.look_ahead != nullptr;
+  if (with_host) {
+    recorder.make_room({run.bytes(pairs_), run.bytes(areas_.input.floats), run.bytes(host_sums_),
+                        looks_ahead ? run.bytes(areas_.streams) : 0});
+  }
+  const auto* choices = recorder.fetch(recorder.pointer(pairs_), run.bytes(pairs_)).as<Choice>();
+  if (!with_host) {
+    recorder.then([this, &run, choices] { adopt(run, choices); });
+    run_experts(run, run.rows * top_k(), held, shared_.has_value());
+    return combine(run, false);
+  }
+
+  const Staged sums = recorder.stage(run.bytes(host_sums_));
+  const Exchange exchange{choices, run.fetch(areas_.input.floats),
+                          looks_ahead ? run.fetch(areas_.streams) : Rows{},
+                          sums.as_rows_of(host_sums_)};
+  const uint64_t routed = recorder.mark();
+  run_experts(run, run.rows * top_k(), held, shared_.has_value());
+  if (routed_ && options_.streamed_tokens > 0 && run.rows > MOE_MOST_FEW_ROWS &&
+      static_cast<int>(run.rows) >= options_.streamed_tokens) {
+    recorder.submit();
+    recorder.wait(routed);
+    stream(run, exchange);
+  } else {
+    recorder.hand_over(routed, [this, &run, exchange] {
+      answer(run, exchange, [](const Expert& /*expert*/, int /*tokens*/) { return false; });
+    });
+  }
+  recorder.copy(sums, recorder.pointer(host_sums_));
+  combine(run, true);
 }
 
 }  // namespace moe::vulkan

@@ -4,56 +4,81 @@ namespace moe::vulkan {
 
 using kernels::kRowGroup;
 
-void MatmulKernel::dispatch(const Recorder& recorder, const Encoding& encoding, const Area& input,
-                            const Area& output, ProductArguments arguments, Grid grid) const {
+Kernel MatmulKernel::kernel_for(const Encoding& encoding, bool has_integer_dots) const {
+  const bool integer = has_integer_dots && encoding.is_integer;
+  const Word ragged = encoding.columns % kRowGroup != 0 ? 1 : 0;
+  if (tokens == kTileTokens) {
+    return {integer ? Shader::integer_many : Shader::product_many, {encoding.format, ragged}};
+  }
+  return {integer ? Shader::integer_few : Shader::product_few, {encoding.format, ragged, tokens}};
+}
+
+void MatmulKernel::dispatch(Recorder& recorder, const Encoding& encoding, const Values& input,
+                            const Area& output, ProductArguments arguments, Grid grid,
+                            Word input_step) const {
+  const bool integer = recorder.has_integer_dots() && encoding.is_integer;
+  const Area& source = integer ? input.blocks : input.floats;
   arguments.codebook = address_of(encoding.codebook);
-  arguments.inputs = recorder.at(input);
+  arguments.inputs = recorder.at(source);
   arguments.outputs = recorder.at(output);
   arguments.groups = grid.x;
   arguments.group_bytes = encoding.group_bytes;
   arguments.columns = encoding.columns;
-  arguments.input_stride = input.stride();
+  arguments.input_row_bytes = source.row_bytes;
+  arguments.input_step_bytes =
+      integer ? input_step / kRowGroup * kBlockBytes : input_step * sizeof(float);
   arguments.output_stride = output.stride();
-  const Word ragged = encoding.columns % 32 != 0 ? 1 : 0;
-  if (tokens == kTileTokens) {
-    grid.x = parts_of(grid.x, kTileRows / kRowGroup);
-    recorder.dispatch({Shader::kProductMany, {encoding.format, ragged}}, arguments, grid);
-  } else {
-    recorder.dispatch({Shader::kProductFew, {encoding.format, ragged, tokens}}, arguments, grid);
-  }
+  if (tokens == kTileTokens) grid.x = parts_of(grid.x, kTileRows / kRowGroup);
+  recorder.dispatch(kernel_for(encoding, integer), arguments, grid);
 }
 
-void project(const Recorder& recorder, const DeviceLinear& linear, const Area& input,
+void project(Recorder& recorder, Word rows, const DeviceLinear& linear, const Values& input,
              const Area& output, Strides strides) {
   if (linear.weight == nullptr) return;
-  const MatmulKernel matmul = MatmulKernel::suited_to(recorder.rows());
+  const MatmulKernel matmul = MatmulKernel::suited_to(rows);
   for (const Stack::Piece& piece : linear.weight->pieces) {
     const size_t first_row = static_cast<size_t>(piece.first_group) * kRowGroup;
     ProductArguments arguments{};
-    arguments.count = recorder.row_count();
+    arguments.tokens = rows;
     arguments.weights = piece.location.address();
-    if (linear.bias != nullptr)
+    if (linear.bias != nullptr) {
       arguments.bias = address_of(linear.bias) + first_row * sizeof(float);
-    arguments.input_step = strides.input;
+    }
     arguments.output_step = strides.output;
     matmul.dispatch(recorder, linear.weight->encoding,
                     input.from_column(piece.first_matrix * strides.input),
                     output.from_column(piece.first_matrix * strides.output + first_row), arguments,
-                    {static_cast<Word>(piece.groups), parts_of(recorder.rows(), matmul.tokens),
-                     static_cast<Word>(piece.matrices)});
+                    {static_cast<Word>(piece.groups), parts_of(rows, matmul.tokens),
+                     static_cast<Word>(piece.matrices)},
+                    strides.input);
   }
 }
 
-void normalise(const Recorder& recorder, const DeviceNorm& norm, const Area& values, int width) {
+void normalise(Recorder& recorder, Word rows, const DeviceNorm& norm, const Area& source,
+               const Values& target, const NormGroups& groups) {
   const NormaliseArguments arguments{
-      .count = recorder.row_count(),
-      .values = recorder.at(values),
+      .target = recorder.target(target),
+      .source = recorder.at(source),
       .weight = address_of(norm.weight),
-      .stride = values.stride(),
-      .width = static_cast<Word>(width),
+      .gates = recorder.at(groups.gates),
+      .source_stride = source.stride(),
+      .width = static_cast<Word>(groups.width),
+      .weight_step = static_cast<Word>(groups.weight_step),
       .epsilon = norm.epsilon,
   };
-  recorder.dispatch({Shader::kNormalise}, arguments, {1, row_workgroups(recorder.rows())});
+  recorder.dispatch({Shader::normalise, {groups.mode}}, arguments,
+                    {static_cast<Word>(groups.count), rows});
+}
+
+void quantize(Recorder& recorder, Word rows, const Values& values) {
+  if (recorder.target(values).blocks == 0) return;
+  normalise(recorder, rows, {}, values.floats, values,
+            {.width = values.floats.width(), .mode = kQuantizeOnly});
+}
+
+void copy_rows(ThreadPool& pool, Word rows, int width, const Rows& source, const Rows& target) {
+  pool.for_rows(static_cast<int>(rows),
+                [&](int row) { std::copy_n(source[row], kernels::padded(width), target[row]); });
 }
 
 Hidden::Hidden(Layout& layout, size_t rows, const FeedForward& shapes,
@@ -62,44 +87,43 @@ Hidden::Hidden(Layout& layout, size_t rows, const FeedForward& shapes,
       width_(shapes.width()),
       gated_(shapes.gate.weight != nullptr),
       alternating_(shapes.up.weight == nullptr),
-      gates_(gated_ ? layout.area(rows, Layout::row_bytes(shapes.gate.weight->rows)) : Area{}),
-      ups_(layout.area(rows, Layout::row_bytes(width_))) {}
+      gates_(gated_ ? layout.floats(rows, shapes.gate.weight->rows) : Area{}),
+      ups_{layout.floats(rows, width_),
+           wants_quantized_input({shapes.down}) ? layout.blocks(rows, width_) : Area{}} {}
 
-void Hidden::activate(const Recorder& recorder, Address count, size_t most_rows) const {
+void Hidden::activate(Recorder& recorder, Word rows, Address counts) const {
+  constexpr Word kMostWorkgroups = 1 << 14;  // the shader loops over any more rows
   const GateArguments arguments{
-      .count = count,
+      .target = recorder.target(ups_),
+      .counts = counts,
       .gates = gated_ ? recorder.at(gates_) : 0,
-      .ups = alternating_ ? 0 : recorder.at(ups_),
-      .outputs = recorder.at(activated()),
-      .input_stride = (gated_ ? gates_ : ups_).stride(),
-      .output_stride = activated().stride(),
+      .ups = alternating_ ? 0 : recorder.at(ups()),
+      .rows = rows,
+      .input_stride = (gated_ ? gates_ : ups()).stride(),
       .width = static_cast<Word>(width_),
+      .input_scale = 1,
       .limit = gating_.limit,
       .sharpness = gating_.sharpness,
       .up_offset = gating_.up_offset,
   };
-  recorder.dispatch({Shader::kGate, {static_cast<Word>(gating_.function)}}, arguments,
-                    {parts_of(width_, kWideGroup), row_workgroups(most_rows)});
+  recorder.dispatch({Shader::gate, {static_cast<Word>(gating_.function)}}, arguments,
+                    quad_grid(width_, std::min(rows, kMostWorkgroups)));
 }
 
-FeedForwardStages::FeedForwardStages(Requirements& requirements, Layout& layout,
-                                     const FeedForward& weights, const kernels::Gating& gating)
-    : gate_(requirements.weights.add(weights.gate)),
-      up_(requirements.weights.add(weights.up)),
-      down_(requirements.weights.add(weights.down)),
-      hidden_(layout, requirements.limits.step_tokens, weights, gating) {}
+FeedForwardStages::FeedForwardStages(Layout& layout, const FeedForward& weights,
+                                     const kernels::Gating& gating)
+    : gate_(layout.weights().add(weights.gate)),
+      up_(layout.weights().add(weights.up)),
+      down_(layout.weights().add(weights.down)),
+      hidden_(layout, layout.step_tokens(), weights, gating) {}
 
-void FeedForwardStages::widen(const Recorder& recorder, const Area& input) const {
-  project(recorder, gate_, input, hidden_.gates());
-  project(recorder, up_, input, hidden_.ups());
+void FeedForwardStages::widen(Recorder& recorder, Word rows, const Values& input) const {
+  project(recorder, rows, gate_, input, hidden_.gates());
+  project(recorder, rows, up_, input, hidden_.ups());
 }
 
-void FeedForwardStages::activate(const Recorder& recorder) const {
-  hidden_.activate(recorder, recorder.row_count(), recorder.rows());
-}
-
-void FeedForwardStages::narrow(const Recorder& recorder, const Area& output) const {
-  project(recorder, down_, hidden_.activated(), output);
+void FeedForwardStages::narrow(Recorder& recorder, Word rows, const Area& output) const {
+  project(recorder, rows, down_, hidden_.activated(), output);
 }
 
 }  // namespace moe::vulkan

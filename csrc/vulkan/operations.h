@@ -1,7 +1,7 @@
 // The dispatches that several programs share. None of them adds a barrier before or after itself.
 #pragma once
 
-#include "vulkan/command_buffers.h"
+#include "vulkan/recorder.h"
 
 namespace moe::vulkan {
 
@@ -13,9 +13,12 @@ struct MatmulKernel {
   static MatmulKernel suited_to(Word rows) {
     return {rows == 1 ? 1 : rows <= MOE_MOST_FEW_ROWS ? 4 : kTileTokens};
   }
-  // Completes `arguments` from the encoding and the areas. `grid.x` counts row groups.
-  void dispatch(const Recorder& recorder, const Encoding& encoding, const Area& input,
-                const Area& output, ProductArguments arguments, Grid grid) const;
+  Kernel kernel_for(const Encoding& encoding, bool has_integer_dots) const;
+  // Completes `arguments` from the encoding and the areas. `grid.x` counts row groups, and
+  // `input_step` floats.
+  void dispatch(Recorder& recorder, const Encoding& encoding, const Values& input,
+                const Area& output, ProductArguments arguments, Grid grid,
+                Word input_step = 0) const;
 };
 
 // How many floats apart the inputs, and the outputs, of a stack's consecutive matrices are.
@@ -24,26 +27,41 @@ struct Strides {
   Word output = 0;
 };
 
-void project(const Recorder& recorder, const DeviceLinear& linear, const Area& input,
+void project(Recorder& recorder, Word rows, const DeviceLinear& linear, const Values& input,
              const Area& output, Strides strides = {});
 
-// Applies the RMS norm in place.
-void normalise(const Recorder& recorder, const DeviceNorm& norm, const Area& values, int width);
+// Equal parts of a row, each with a norm of its own.
+struct NormGroups {
+  int width;
+  int count = 1;
+  int weight_step = 0;
+  Word mode = kNormOnly;
+  Area gates{};
+};
 
-// For the shaders that loop over rows.
-inline Word row_workgroups(size_t rows) { return std::min<size_t>(rows, 1 << 14); }
+// The source may be the target.
+void normalise(Recorder& recorder, Word rows, const DeviceNorm& norm, const Area& source,
+               const Values& target, const NormGroups& groups);
+// Brings the blocks up to date with the floats.
+void quantize(Recorder& recorder, Word rows, const Values& values);
+
+// For the shaders whose threads take four values of a row each.
+inline Grid quad_grid(int width, Word rows) { return {parts_of(width, 4 * kQuadGroup), rows}; }
+
+void copy_rows(ThreadPool& pool, Word rows, int width, const Rows& source, const Rows& target);
 
 // The hidden activations of a feed-forward.
 class Hidden {
  public:
   Hidden(Layout& layout, size_t rows, const FeedForward& shapes, const kernels::Gating& gating);
 
-  // The gate and up projections write the first two areas. The down projection reads the third.
+  // The gate and up projections write the first two. The down projection reads the third.
   const Area& gates() const { return gates_; }
-  const Area& ups() const { return ups_; }
-  const Area& activated() const { return ups_; }
+  const Area& ups() const { return ups_.floats; }
+  const Values& activated() const { return ups_; }
 
-  void activate(const Recorder& recorder, Address count, size_t most_rows) const;
+  // With `counts`, the device knows how many of the rows are in use.
+  void activate(Recorder& recorder, Word rows, Address counts = 0) const;
 
  private:
   kernels::Gating gating_;
@@ -51,18 +69,17 @@ class Hidden {
   bool gated_;
   bool alternating_;
   Area gates_;
-  Area ups_;
+  Values ups_;
 };
 
 // A dense feed-forward, as three stages with a barrier due after each.
 class FeedForwardStages {
  public:
-  FeedForwardStages(Requirements& requirements, Layout& layout, const FeedForward& weights,
-                    const kernels::Gating& gating);
+  FeedForwardStages(Layout& layout, const FeedForward& weights, const kernels::Gating& gating);
 
-  void widen(const Recorder& recorder, const Area& input) const;
-  void activate(const Recorder& recorder) const;
-  void narrow(const Recorder& recorder, const Area& output) const;
+  void widen(Recorder& recorder, Word rows, const Values& input) const;
+  void activate(Recorder& recorder, Word rows) const { hidden_.activate(recorder, rows); }
+  void narrow(Recorder& recorder, Word rows, const Area& output) const;
 
  private:
   DeviceLinear gate_, up_, down_;

@@ -2,8 +2,10 @@
 
 #include <chrono>
 
+#include "layers/operations/products.h"
 #include "platform/memory.h"
-#include "vulkan/program.h"
+#include "vulkan/device_context.h"
+#include "vulkan/operations.h"
 
 namespace moe::vulkan {
 namespace {
@@ -13,26 +15,26 @@ constexpr int kColumns = 4096;
 constexpr size_t kLargestBytes = size_t{64} << 20;
 // A device that takes this long is too slow for its caches to have distorted the timing.
 constexpr double kLongEnoughSeconds = 0.005;
-static_assert(MOE_PROBE_ROWS <= Network::kLogitRows);
 
-struct Seconds {
+struct Times {
   double few;
   double many;
+  double upload = 0;
 };
 
 // The first run pays for compiling, and for waking the device.
-Seconds least_seconds(FunctionRef<void(int rows)> run) {
-  const auto time = [&](int rows) {
-    double least = 1e9;
-    for (int turn = 0; turn < 4; ++turn) {
-      const auto start = std::chrono::steady_clock::now();
-      run(rows);
-      const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
-      least = std::min(least, spent.count());
-    }
-    return least;
-  };
-  return {time(1), time(MOE_PROBE_ROWS)};
+double least_seconds(FunctionRef<void()> run) {
+  Seconds least{1e9};
+  for (int turn = 0; turn < 4; ++turn) {
+    const auto start = std::chrono::steady_clock::now();
+    run();
+    least = std::min<Seconds>(least, std::chrono::steady_clock::now() - start);
+  }
+  return least.count();
+}
+
+Times time_rows(FunctionRef<void(int rows)> run) {
+  return {least_seconds([&] { run(1); }), least_seconds([&] { run(MOE_PROBE_ROWS); })};
 }
 
 // A matrix in the commonest format. Any byte is a valid weight there; these make small ones.
@@ -52,27 +54,48 @@ class Sample {
 
   double bytes() const { return static_cast<double>(matrix_.bytes()); }
 
-  Seconds on_cpu() const {
-    return least_seconds([&](int rows) {
+  Times on_cpu() const {
+    return time_rows([&](int rows) {
       moe::project(compute_, input_, {0, rows}, {{{&matrix_}, output_}});
     });
   }
 
-  Seconds on(Device& device) const {
+  Times on(Device& device) const {
     const Limits limits{kColumns, MOE_PROBE_ROWS, 1};
     Requirements requirements{limits};
-    LinearProgram program(requirements, matrix_, MOE_FEW_ROWS | MOE_MANY_ROWS);
+    Layout layout(requirements);
+    const DeviceLinear linear = layout.weights().add(Linear{&matrix_});
+    const Values input = layout.values(MOE_PROBE_ROWS, kColumns);
+    const Area output = layout.pin(layout.floats(MOE_PROBE_ROWS, matrix_.rows));
+    layout.pin(input.floats);
     Counters counters;
     DeviceContext context(device, requirements, counters);
-    Uploader uploader(device, counters.uploads);
-    requirements.weights.upload(device, uploader, [] {});
-    program.record(context);
-    return least_seconds([&](int rows) {
-      if (program.run(compute_, input_.floats, rows, output_)) return;
+    requirements.weights.upload(device, context.uploader(), [] {});
+    Pace pace;
+    Times times = time_rows([&](int rows) {
+      const auto multiply = [&](Recorder& recorder) {
+        recorder.send(recorder.pointer(input.floats),
+                      std::span<const float>(input_.floats.values, rows * input_.floats.stride));
+        recorder.barrier();
+        quantize(recorder, rows, input);
+        recorder.barrier();
+        project(recorder, rows, linear, input, output);
+        recorder.barrier();
+        recorder.fetch(recorder.pointer(output), rows * output.row_bytes);
+      };
+      if (context.attempt(&compute_.pool, &pace, multiply)) return;
       moe_statistics statistics{};
       counters.report(statistics);
       throw DeviceError(statistics.device_error.text);
     });
+    times.upload = least_seconds([&] {
+      for (const Stack::Piece& piece : linear.weight->pieces) {
+        context.uploader().write(piece.location, matrix_, piece.first_group, piece.groups,
+                                 &compute_.pool);
+      }
+      context.uploader().flush();
+    });
+    return times;
   }
 
  private:
@@ -98,15 +121,19 @@ moe_device_speed measure_speed(const Compute& compute, Device& device, size_t ho
   const size_t most_bytes = std::min(kLargestBytes, host_bytes);
   for (size_t bytes = size_t{1} << 20;; bytes *= 8) {
     const Sample sample(compute, std::min(bytes, most_bytes));
-    const Seconds own = sample.on(device);
+    const Times own = sample.on(device);
     if (own.few < kLongEnoughSeconds && bytes < most_bytes) continue;
-    const Seconds cpu = sample.on_cpu();
+    const Times cpu = sample.on_cpu();
     // A quarter at least, since the difference of two noisy times may be nothing.
     const auto per_byte = [&](double seconds) {
       return std::max(seconds - latency, seconds / 4) / sample.bytes();
     };
-    return {latency, per_byte(own.few), per_byte(own.many), cpu.few / sample.bytes(),
-            cpu.many / sample.bytes()};
+    return {latency,
+            per_byte(own.few),
+            per_byte(own.many),
+            cpu.few / sample.bytes(),
+            cpu.many / sample.bytes(),
+            own.upload / sample.bytes()};
   }
 }
 

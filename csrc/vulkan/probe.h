@@ -1,4 +1,5 @@
-// Times one product on a device and on the CPU, so that a plan can tell where each part is faster.
+// Times an upload, and one product on a device and on the CPU, so that a plan can tell where each
+// part is faster.
 #pragma once
 
 #include "layers/operations/block.h"

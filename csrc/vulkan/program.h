@@ -1,96 +1,66 @@
-// A program does one part of the network on a device: usually in one submission, never in more.
+// A program does one part of the network on a device.
 //
-// A program is constructed without a device, and adds what it needs to the Requirements. `record`
-// then builds its command buffers. Once all programs are recorded, `install` makes the network call
-// them.
+// It is constructed without a device, and adds what it needs to a Layout. So a plan and a load
+// count the same bytes.
 #pragma once
 
-#include "layers/network/network.h"
+#include "layers/network/offload.h"
+#include "vulkan/device_context.h"
 #include "vulkan/operations.h"
 
 namespace moe::vulkan {
 
-class Program {
- public:
-  virtual ~Program() = default;
+// The device's counterpart of a Workspace: the areas that outlast a block.
+struct Areas {
+  explicit Areas(Layout& layout) {
+    const Limits& limits = layout.limits();
+    streams = layout.floats(layout.step_tokens(), limits.streams * limits.hidden_size);
+    shares = layout.floats(layout.step_tokens(), (2 + limits.streams) * limits.streams);
+    input = layout.values(layout.step_tokens(), limits.hidden_size);
+    output = layout.floats(layout.step_tokens(), limits.hidden_size);
+  }
 
-  virtual void record(DeviceContext& context) = 0;
-  virtual void install() noexcept = 0;
+  Area streams;
+  Area shares;
+  Values input;
+  Area output;
 };
 
-// Copies a sublayer's input to the device, and its output back. If the input needs only a plain
-// norm, the device applies it.
-class SublayerIo {
- public:
-  SublayerIo(Requirements& requirements, Layout& layout, Sublayer& sublayer);
+// One offer, as it is being recorded. It lasts until all of its tasks have run.
+struct Run {
+  Recorder& recorder;
+  DeviceContext& context;
+  const Offer& offer;
+  Word rows;
 
-  Sublayer& sublayer() const { return sublayer_; }
-  const StagedArea& input() const { return input_; }
-  const StagedArea& output() const { return output_; }
+  const Batch& batch() const { return offer.batch; }
+  ThreadPool& pool() const { return offer.compute.pool; }
+  // The bytes of the batch's rows.
+  size_t bytes(const Area& area) const { return rows * area.row_bytes; }
 
-  // Sends the counts and the input, and ends with a barrier.
-  void record_entry(const Recorder& recorder) const;
-  void record_exit(const Recorder& recorder) const;
-  void put_input(DeviceContext& context, const Compute& compute, int rows,
-                 const Workspace& workspace) const;
-
- private:
-  Sublayer& sublayer_;
-  int width_;
-  DeviceNorm norm_;
-  StagedArea input_;
-  StagedArea output_;
+  void send(const Rows& source, const Area& target) const {
+    const Staged staged = recorder.send(recorder.pointer(target), bytes(target));
+    copy_rows(pool(), rows, target.width(), source, staged.as_rows_of(target));
+  }
+  Rows fetch(const Area& source) const {
+    return recorder.fetch(recorder.pointer(source), bytes(source)).as_rows_of(source);
+  }
 };
 
-class FeedForwardProgram final : public Program, SublayerOffload {
+class BlockProgram {
  public:
-  FeedForwardProgram(Requirements& requirements, Sublayer& sublayer, const DenseFeedForward& block,
-                     int sizes);
+  virtual ~BlockProgram() = default;
 
-  void record(DeviceContext& context) override;
-  void install() noexcept override { io_.sublayer().offload_to(this); }
+  // Takes the memory that it keeps for itself, and whatever else can fail.
+  virtual void allocate(DeviceContext& /*context*/, StatePools& /*state*/) {}
+  virtual void install() noexcept {}
 
- private:
-  bool run(const Compute& compute, const Batch& batch, const Workspace& workspace) override;
-
-  int most_rows_;
-  int sizes_;
-  Layout layout_;
-  SublayerIo io_;
-  FeedForwardStages stages_;
-  DeviceContext* context_ = nullptr;
-  CommandBuffers command_buffers_;
-};
-
-// Multiplies by one matrix, for up to Network::kLogitRows rows.
-class LinearProgram : public Program, public LinearOffload {
- public:
-  LinearProgram(Requirements& requirements, const Matrix& matrix, int sizes);
-
-  void record(DeviceContext& context) final;
-  void install() noexcept override {}
-  bool run(const Compute& compute, const Rows& input, int rows, const Rows& output) final;
-
- private:
-  int columns_;
-  int sizes_;
-  DeviceLinear linear_;
-  Layout layout_;
-  StagedArea input_;
-  StagedArea output_;
-  DeviceContext* context_ = nullptr;
-  CommandBuffers command_buffers_;
-};
-
-class HeadProgram final : public LinearProgram {
- public:
-  HeadProgram(Requirements& requirements, Network& network, int sizes)
-      : LinearProgram(requirements, network.head(), sizes), network_(network) {}
-
-  void install() noexcept override { network_.offload_head_to(this); }
-
- private:
-  Network& network_;
+  // Reads the input area and writes the output area. The caller adds a barrier on either side.
+  virtual void record(const Run& run) = 0;
+  // As Block::replay.
+  virtual void replay(const Run& /*run*/) {}
+  // Readies the host's state for the CPU to do the batch instead.
+  virtual void decline(const Batch& /*batch*/) {}
 };
 
 }  // namespace moe::vulkan

@@ -1,131 +1,283 @@
 #include "vulkan/program_set.h"
 
+#include "layers/operations/finite.h"
+#include "vulkan/attention_program.h"
+#include "vulkan/mixture_program.h"
+#include "vulkan/recurrence_program.h"
+
 namespace moe::vulkan {
+namespace {
+
+// Without a wait to force it, a submission goes after about five layers of few rows, and after each
+// layer of many, which a driver could otherwise take for a hang.
+constexpr int kFewRowDispatches = 128;
+constexpr int kManyRowDispatches = 12;
+
+class FeedForwardProgram final : public BlockProgram {
+ public:
+  FeedForwardProgram(Layout layout, const Areas& areas, const DenseFeedForward& block)
+      : areas_(areas), stages_(layout, block.weights(), block.gating()) {}
+
+  void record(const Run& run) override {
+    stages_.widen(run.recorder, run.rows, areas_.input);
+    run.recorder.barrier();
+    stages_.activate(run.recorder, run.rows);
+    run.recorder.barrier();
+    stages_.narrow(run.recorder, run.rows, areas_.output);
+  }
+
+ private:
+  const Areas& areas_;
+  FeedForwardStages stages_;
+};
+
+// A draft's row does not count, since its step turns it down.
+bool is_sound(const Offer& offer, const Rows& streams, int width) {
+  std::atomic<bool> sound = true;
+  for (const Segment& segment : offer.batch.segments) {
+    if (!offer.batch.supervisor->wants(segment)) continue;
+    offer.compute.pool.for_rows(segment.rows - segment.drafts, [&](int row) {
+      const float* values = streams[segment.first_row + row];
+      if (!is_finite_row(offer.compute.kernels, values, width)) sound = false;
+    });
+  }
+  return sound;
+}
+
+}  // namespace
 
 ProgramSet::ProgramSet(Network& network, const ExpertCatalog& catalog,
                        const moe_device_share& share, int share_number, ExpertTier* tier)
-    : catalog_(catalog),
+    : network_(network),
+      catalog_(catalog),
       share_(share),
       share_number_(share_number),
       tier_(tier),
       requirements_{network.limits()},
+      layout_(requirements_),
+      areas_(layout_),
       mirrors_{KvMirror(share.pages), KvMirror(share.window_pages)} {
   require(share.first_layer >= 0 && share.layers >= 0 &&
               share.layers <= network.layers() - share.first_layer,
           "a device's share has layers that the model does not");
-  require(std::min(share.pages, share.window_pages) >= 0 &&
-              std::max(share.pages, share.window_pages) <= MOE_MOST_DEVICE_PAGES,
+  require(std::min({share.pages, share.window_pages, share.snapshots}) >= 0 &&
+              std::max({share.pages, share.window_pages, share.snapshots}) <= MOE_MOST_DEVICE_PAGES,
           "a device's share has too many pages");
+  // Pinned memory holds what one layer passes, or the head, and the residual both ways.
+  size_t most_pinned = 0;
   for (int layer = share.first_layer; layer < share.first_layer + share.layers; ++layer) {
-    network.for_each_sublayer(layer, [&](Sublayer& sublayer) {
-      add_mixer(sublayer);
-      add_feed_forward(sublayer);
-    });
+    for (size_t index = network.first_stage_of(layer); index < network.first_stage_of(layer + 1);
+         ++index) {
+      add_stage(index);
+    }
+    most_pinned = std::max(most_pinned, std::exchange(requirements_.pinned_bytes, 0));
   }
-  add_head(network);
+  if (share.head != 0) add_head();
+  requirements_.pinned_bytes = std::max(most_pinned, requirements_.pinned_bytes);
+  layout_.pin(areas_.streams);
+  layout_.pin(areas_.streams);
 }
 
-bool ProgramSet::can_read(moe_device_part part, FunctionRef<void(Requirements&)> list) {
-  Requirements trial{requirements_.limits};
-  list(trial);
-  const std::string& format = trial.weights.unknown_format();
-  if (format.empty()) return true;
-  needs_.left_parts |= part;
-  needs_.left_format[format.copy(needs_.left_format, sizeof needs_.left_format - 1)] = 0;
-  return false;
-}
-
-void ProgramSet::add_mixer(Sublayer& sublayer) {
-  const auto* mixer = dynamic_cast<const Mixer*>(&sublayer.block());
-  if (share_.dense == 0 || mixer == nullptr ||
-      !can_read(MOE_PART_PROJECTIONS, [&](Requirements& trial) {
-        const MixerProgram program(trial, sublayer, *mixer, 0);
-      })) {
-    return;
-  }
-  needs_.parts |= MOE_PART_PROJECTIONS;
-  const auto* attention = dynamic_cast<const Attention*>(mixer);
-  if (attention != nullptr && AttentionProgram::can_run(*attention, requirements_.limits)) {
-    const PagedCache& cache = attention->spec()->cache;
-    KvMirror& mirror = mirrors_[cache.shape().window > 0 ? 1 : 0];
-    if (mirror.slots() > 0) {
-      needs_.parts |= MOE_PART_ATTENTION;
-      needs_.page_bytes = cache.page_bytes();
-      needs_.window = cache.shape().window;
-      programs_.push_back(std::make_unique<AttentionProgram>(requirements_, sublayer, *attention,
-                                                             mirror, share_.dense));
+void ProgramSet::add_stage(size_t index) {
+  const Stage& stage = network_.stage(index);
+  for (const Sublayer& sublayer : stage.sublayers()) {
+    if (sublayer.connection() == nullptr && stage.gain() == nullptr) return;
+    if (sublayer.mixture() != nullptr && !MixtureProgram::can_run(*sublayer.mixture())) {
+      needs_.left_parts |= MOE_PART_EXPERTS;
       return;
     }
   }
-  programs_.push_back(
-      std::make_unique<MixerProgram>(requirements_, sublayer, *mixer, share_.dense));
+  stages_.try_emplace(index, layout_, areas_, stage,
+                      [&](const Layout& layout, const Sublayer& sublayer) {
+                        return make_block(layout, sublayer, index);
+                      });
 }
 
-void ProgramSet::add_feed_forward(Sublayer& sublayer) {
-  if (Mixture* mixture = sublayer.mixture()) return add_mixture(*mixture);
-  const auto* block = dynamic_cast<const DenseFeedForward*>(&sublayer.block());
-  const auto make = [&](Requirements& requirements) {
-    return std::make_unique<FeedForwardProgram>(requirements, sublayer, *block, share_.dense);
-  };
-  if (share_.dense == 0 || block == nullptr ||
-      !can_read(MOE_PART_FEED_FORWARD, [&](Requirements& trial) { make(trial); })) {
-    return;
+std::unique_ptr<BlockProgram> ProgramSet::make_block(const Layout& layout, const Sublayer& sublayer,
+                                                     size_t stage) {
+  if (sublayer.mixture() != nullptr) return make_mixture(layout, sublayer, stage);
+  if (auto* mixer = dynamic_cast<Mixer*>(&sublayer.block())) {
+    needs_.parts |= MOE_PART_PROJECTIONS;
+    const auto make = [&](MixerAreas& areas) { return make_mix(areas, *mixer); };
+    return std::make_unique<MixerProgram>(layout, areas_, *mixer, make);
   }
   needs_.parts |= MOE_PART_FEED_FORWARD;
-  programs_.push_back(make(requirements_));
+  return std::make_unique<FeedForwardProgram>(
+      layout, areas_, dynamic_cast<const DenseFeedForward&>(sublayer.block()));
 }
 
-const SlotLayout* ProgramSet::add_experts(Mixture& mixture) {
-  if (share_.experts == 0) return nullptr;
-  const ExpertLayer& layer = mixture.layer();
-  const std::optional<SlotLayout> layout = SlotLayout::of(catalog_, layer);
-  if (!layout || mixture.has_latent()) {
-    needs_.left_parts |= MOE_PART_EXPERTS;
+std::unique_ptr<BlockProgram> ProgramSet::make_mix(MixerAreas& areas, const Mixer& mixer) {
+  if (auto spec = mixer.as_recurrence()) {
+    if (!RecurrenceProgram::can_run(*spec)) {
+      needs_.left_parts |= MOE_PART_RECURRENCE;
+      return nullptr;
+    }
+    require(share_.snapshots >= 2, "a device needs room for two snapshots");
+    auto program = std::make_unique<RecurrenceProgram>(areas, std::move(*spec), share_.snapshots);
+    needs_.parts |= MOE_PART_RECURRENCE;
+    needs_.snapshot_bytes += program->snapshot_bytes();
+    return program;
+  }
+  auto spec = mixer.as_attention();
+  if (!spec || !AttentionProgram::can_run(*spec)) {
+    needs_.left_parts |= MOE_PART_ATTENTION;
     return nullptr;
   }
-  const SlotLayout& slot = slot_layouts_.emplace_back(*layout);
-  const auto list = [&](Requirements& trial) {
-    const MixtureProgram program(trial, mixture, &slot, nullptr, {0, share_.experts});
-  };
-  if (!can_read(MOE_PART_EXPERTS, list)) return nullptr;
-  if (tier_ != nullptr && !tier_->add(share_number_, layer, slot)) return nullptr;
-  needs_.parts |= MOE_PART_EXPERTS;
-  needs_.slot_bytes = slot.bytes;
-  needs_.first_key = layer.first_key;
-  needs_.experts = layer.count;
-  return &slot;
+  KvMirror& mirror = mirrors_[spec->window > 0 ? 1 : 0];
+  require(mirror.slots() >= 1, "a device needs room for a KV page");
+  needs_.parts |= MOE_PART_ATTENTION;
+  needs_.page_bytes += spec->page_bytes;
+  needs_.window = spec->window;
+  return std::make_unique<AttentionProgram>(areas, std::move(*spec), mirror,
+                                            share_.piece_operations);
 }
 
-void ProgramSet::add_mixture(Mixture& mixture) {
-  const SlotLayout* slot = add_experts(mixture);
-  const auto list = [&](Requirements& trial) {
-    const MixtureProgram program(trial, mixture, nullptr, nullptr, {share_.dense, 0});
-  };
-  const bool shared =
-      share_.dense != 0 && mixture.shared() && can_read(MOE_PART_FEED_FORWARD, list);
-  if (shared) needs_.parts |= MOE_PART_FEED_FORWARD;
-  if (slot == nullptr && !shared) return;
-  const MixtureProgram::Sizes sizes{shared ? share_.dense : 0,
-                                    slot != nullptr ? share_.experts : 0};
-  programs_.push_back(std::make_unique<MixtureProgram>(requirements_, mixture, slot, tier_, sizes));
-}
-
-void ProgramSet::add_head(Network& network) {
-  if (share_.head == 0 || !can_read(MOE_PART_HEAD, [&](Requirements& trial) {
-        trial.weights.add(Linear{&network.head()});
-      })) {
-    return;
+std::unique_ptr<BlockProgram> ProgramSet::make_mixture(const Layout& layout,
+                                                       const Sublayer& sublayer, size_t stage) {
+  const Mixture& mixture = *sublayer.mixture();
+  const ExpertLayer& layer = mixture.layer();
+  if (mixture.shared()) needs_.parts |= MOE_PART_FEED_FORWARD;
+  MixtureProgram::Options options{stage, nullptr, nullptr, share_.sizes, share_.streamed_tokens};
+  const std::optional<SlotLayout> slot = SlotLayout::of(catalog_, layer);
+  if (slot && !mixture.has_latent()) {
+    options.slot = &slot_layouts_.emplace_back(*slot);
+    if (tier_ != nullptr && tier_->add(share_number_, layer, *options.slot)) options.tier = tier_;
+    needs_.parts |= MOE_PART_EXPERTS;
+    needs_.slot_bytes = slot->bytes;
+    needs_.first_key = layer.first_key;
+    needs_.experts = layer.count;
+  } else {
+    needs_.left_parts |= MOE_PART_EXPERTS;
   }
+  return std::make_unique<MixtureProgram>(layout, areas_, sublayer, options);
+}
+
+void ProgramSet::add_head() {
+  Layout layout = layout_;
+  head_.emplace(Head{{layout, areas_, network_.head_connection()},
+                     layout.weights().add(Linear{&network_.head()}),
+                     layout.floats(Network::kLogitRows, network_.head().rows)});
+  layout.pin(Network::kLogitRows * head_->logits.row_bytes);
   needs_.parts |= MOE_PART_HEAD;
-  programs_.push_back(std::make_unique<HeadProgram>(requirements_, network, share_.head));
 }
 
 moe_device_needs ProgramSet::needs() const {
   moe_device_needs needs = needs_;
   needs.weight_bytes = requirements_.weights.bytes();
   needs.scratch_bytes = requirements_.scratch_bytes;
-  needs.pinned_bytes = requirements_.pinned_bytes;
+  needs.pinned_bytes = requirements_.pinned_bytes + Recorder::kOwnBytes;
   return needs;
+}
+
+void ProgramSet::allocate(DeviceContext& context, StatePools& state, FunctionRef<void()> go_on) {
+  context_ = &context;
+  Device& device = context.device();
+  for (KvMirror& mirror : mirrors_) mirror.allocate(device);
+  for (const auto& [index, stage] : stages_) {
+    stage.for_each_block([&](BlockProgram& block) { block.allocate(context, state); });
+  }
+  const bool has_integer_dots = device.hardware().info.has_integer_dots != 0;
+  for (const Encoding& encoding : requirements_.weights.encodings()) {
+    for (const Word rows : {1, MOE_MOST_FEW_ROWS, MOE_MOST_FEW_ROWS + 1}) {
+      layout_.compile(MatmulKernel::suited_to(rows).kernel_for(encoding, has_integer_dots));
+    }
+  }
+  for (const Kernel& kernel : requirements_.kernels) {
+    go_on();
+    device.pipeline(kernel);
+  }
+}
+
+void ProgramSet::install() noexcept {
+  for (const auto& [index, stage] : stages_) {
+    network_.offload_stage_to(index, this);
+    stage.for_each_block([](BlockProgram& block) { block.install(); });
+  }
+  if (head_) network_.offload_head_to(this, share_.head);
+}
+
+void ProgramSet::for_each_block(const Offer& offer, FunctionRef<void(BlockProgram&)> use) const {
+  for (size_t index = offer.first_stage; index < offer.end_stage; ++index) {
+    stages_.at(index).for_each_block(use);
+  }
+}
+
+void ProgramSet::decline(const Offer& offer) const {
+  for_each_block(offer, [&](BlockProgram& block) { block.decline(offer.batch); });
+}
+
+void ProgramSet::record_head(Recorder& recorder, Word rows) {
+  recorder.barrier();
+  project(recorder, rows, head_->linear, areas_.input, head_->logits);
+  recorder.barrier();
+  logits_ = recorder.fetch(recorder.pointer(head_->logits), rows * head_->logits.row_bytes)
+                .as_rows_of(head_->logits);
+}
+
+bool ProgramSet::run(const Offer& offer) {
+  const Word rows = offer.batch.rows();
+  const Rows& residual = offer.workspace.residual.streams;
+  const int width = areas_.streams.width();
+  Rows streams;
+  const auto record = [&](Recorder& recorder) {
+    const Run run{recorder, *context_, offer, rows};
+    run.send(residual, areas_.streams);
+    recorder.barrier();
+    for (size_t index = offer.first_stage; index < offer.end_stage; ++index) {
+      if (network_.starts_layer(index)) {
+        recorder.submit_if_past(rows <= MOE_MOST_FEW_ROWS ? kFewRowDispatches : kManyRowDispatches);
+      }
+      stages_.at(index).record(run);
+    }
+    recorder.make_room(
+        {run.bytes(areas_.streams), offer.wants_logits ? run.bytes(head_->logits) : 0});
+    streams = run.fetch(areas_.streams);
+    if (offer.wants_logits) {
+      head_->connection.read(run);
+      record_head(recorder, rows);
+    }
+    recorder.finish();  // while `run` lasts
+  };
+  // If a value is not finite, the CPU does it all again, and finds where that came from.
+  if (!covers(share_.sizes, offer.batch.rows()) ||
+      !context_->attempt(&offer.compute.pool, &paces_[offer.first_stage], record) ||
+      !is_sound(offer, streams, width)) {
+    decline(offer);
+    return false;
+  }
+  copy_rows(offer.compute.pool, rows, width, streams, residual);
+  return true;
+}
+
+bool ProgramSet::replay(const Offer& offer) {
+  const auto record = [&](Recorder& recorder) {
+    const Run run{recorder, *context_, offer, static_cast<Word>(offer.batch.rows())};
+    for_each_block(offer, [&](BlockProgram& block) { block.replay(run); });
+  };
+  if (covers(share_.sizes, offer.batch.rows()) &&
+      context_->attempt(&offer.compute.pool, nullptr, record)) {
+    return true;
+  }
+  decline(offer);
+  return false;
+}
+
+void ProgramSet::copy_logits(const Compute& compute, int rows, const Rows& logits) const {
+  copy_rows(compute.pool, rows, head_->logits.width(), logits_, logits);
+}
+
+bool ProgramSet::run_head(const Compute& compute, const Rows& input, int rows, const Rows& logits) {
+  const auto record = [&](Recorder& recorder) {
+    const Area& floats = areas_.input.floats;
+    const Staged staged = recorder.send(recorder.pointer(floats), rows * floats.row_bytes);
+    copy_rows(compute.pool, rows, floats.width(), input, staged.as_rows_of(floats));
+    recorder.barrier();
+    quantize(recorder, rows, areas_.input);
+    record_head(recorder, rows);
+  };
+  if (!context_->attempt(&compute.pool, &head_pace_, record)) return false;
+  copy_logits(compute, rows, logits);
+  return true;
 }
 
 }  // namespace moe::vulkan

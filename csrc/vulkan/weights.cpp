@@ -7,15 +7,16 @@
 namespace moe::vulkan {
 namespace {
 
-std::optional<Word> number_of_format(std::string_view name) {
+Word number_of_format(std::string_view name) {
 #define MOE_MATCH(format, number) \
   if (name == #format) return number;
   MOE_DEVICE_FORMATS(MOE_MATCH)
 #undef MOE_MATCH
-  return std::nullopt;
+  throw DeviceError("no shader reads " + std::string(name));
 }
 
 std::span<const uint32_t> codebook_of(std::string_view name) {
+  if (name == "IQ1_S" || name == "IQ1_M") return kernels::codebooks::kIQ1_S;
   if (name == "IQ2_XXS") return kernels::codebooks::kIQ2_XXS;
   if (name == "IQ2_XS") return kernels::codebooks::kIQ2_XS;
   if (name == "IQ2_S") return kernels::codebooks::kIQ2_S;
@@ -56,14 +57,13 @@ const Blob* Weights::add(const Vector* vector, int length) {
 }
 
 Encoding Weights::encoding_of(const Matrix& matrix) {
-  const std::optional<Word> number = number_of_format(matrix.format->name);
-  if (!number) unknown_format_ = matrix.format->name;
   const std::span<const uint32_t> entries = codebook_of(matrix.format->name);
   const Blob* codebook =
       entries.empty() ? nullptr
                       : add_blob(entries.data(), {nullptr, entries.data(), entries.size_bytes()});
-  return {number.value_or(0), codebook, kernels::padded(matrix.rows) / kernels::kRowGroup,
-          matrix.group_bytes, matrix.columns};
+  return encodings_.emplace_back(Encoding{
+      number_of_format(matrix.format->name), matrix.format->quantized_input, codebook,
+      kernels::padded(matrix.rows) / kernels::kRowGroup, matrix.group_bytes, matrix.columns});
 }
 
 const Stack* Weights::add(std::span<const Linear> alike) {

@@ -5,7 +5,6 @@
 #include <deque>
 #include <map>
 #include <span>
-#include <string>
 
 #include "vulkan/uploader.h"
 
@@ -26,6 +25,7 @@ inline Address address_of(const Blob* blob) {
 // What a product kernel must know of a matrix.
 struct Encoding {
   Word format = 0;
+  bool is_integer = false;
   const Blob* codebook = nullptr;
   int groups = 0;
   size_t group_bytes = 0;
@@ -68,8 +68,7 @@ class Weights {
   Encoding encoding_of(const Matrix& matrix);
 
   size_t bytes() const { return bytes_; }
-  // Empty, unless a format was listed that no shader reads. Such a list must not be uploaded.
-  const std::string& unknown_format() const { return unknown_format_; }
+  std::span<const Encoding> encodings() const { return encodings_; }
 
   // Calls `on_piece` now and then, which may throw to give up.
   void upload(Device& device, Uploader& uploader, FunctionRef<void()> on_piece);
@@ -83,7 +82,7 @@ class Weights {
   std::map<const void*, const Blob*> known_blobs_;
   std::map<std::vector<const Matrix*>, const Stack*> known_stacks_;
   size_t bytes_ = 0;
-  std::string unknown_format_;
+  std::vector<Encoding> encodings_;
   std::deque<Buffer> buffers_;
 };
 

@@ -8,7 +8,7 @@ from moe_sdk._compiler.binding import Program
 from moe_sdk._native.devices import Devices
 from moe_sdk._native.model import NativeModel
 from moe_sdk._planner.devices import ModelNeeds, Offload
-from moe_sdk._planner.offload import OffloadOptions, plan_offload
+from moe_sdk._planner.offload import OffloadOptions, plan_offload, streamed_tokens
 from moe_sdk._planner.placement import Footprint, Placement, PlacementOptions, place
 
 # Longer steps may take this much of a device's memory.
@@ -44,12 +44,15 @@ class Fitter:
             for device in devices
         )
         footprint = _with_steps(self.footprint, lambda n: self.needs[n].scratch_bytes <= most_bytes)
-        first = place(footprint, self.wanted, budget_bytes)
+        streams = footprint.expert_bytes > 0 and any(map(streamed_tokens, devices))
+        wanted = dataclasses.replace(self.wanted, streams_experts=streams)
+        first = place(footprint, wanted, budget_bytes)
         options = OffloadOptions(
             only_if_faster=self.devices.only_if_faster,
             cache_bytes=self.devices.free_cache_bytes(),
             host_bytes=first.spare_bytes,
             context_length=first.context_length,
+            context_is_given=wanted.context_length is not None,
             page_tokens=footprint.page_tokens,
             on_demand=first.on_demand,
             top_k=self.top_k,
@@ -59,7 +62,7 @@ class Fitter:
         if not result.shares:
             return alone, result
         wanted = dataclasses.replace(
-            self.wanted,
+            wanted,
             experts="on_demand" if first.on_demand else "eager",
             host_bytes=self.wanted.host_bytes + result.host_bytes,
         )
@@ -74,10 +77,11 @@ async def make_fitter(
 ) -> Fitter:
     steps = native.footprint.scratch_bytes if devices.available() else ()
     layers = len(program.model.layers)
+    streams = any(map(streamed_tokens, devices.available()))
     return Fitter(
         footprint=native.footprint,
         wanted=wanted,
         devices=devices,
-        needs={n: await native.measure_device_needs(layers, n) for n in steps},
+        needs={n: await native.measure_device_needs(layers, n, streams=streams) for n in steps},
         top_k=max((mixture.top_k for mixture in program.mixtures().values()), default=0),
     )

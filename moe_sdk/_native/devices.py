@@ -18,15 +18,22 @@ from moe_sdk._types.load_options import Backend
 
 _log = logging.getLogger(__name__)
 
-LOADER = {"darwin": "libvulkan.1.dylib", "win32": "vulkan-1.dll"}.get(
-    sys.platform, "libvulkan.so.1"
-)
+LOADER = "vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1"
+# macOS has no loader of its own, and Python does not look where Homebrew or the Vulkan SDK put one.
+# MoltenVK also works without a loader.
+_MAC_LOADERS = [
+    f"{folder}{name}"
+    for name in ("libvulkan.1.dylib", "libMoltenVK.dylib")
+    for folder in ("", "/opt/homebrew/lib/", "/usr/local/lib/")
+]
 NOT_BUILT = (
     "this build has no Vulkan backend; install the Vulkan headers and glslc (on Debian, "
     "libvulkan-dev and glslc), and then build moe-sdk again"
 )
 # The rest is for the driver and the desktop.
 _SHARE_OF_FREE_MEMORY = 0.9
+# A device that takes longer counts as lost. Drivers themselves reset one after 2 to 10 seconds.
+_PATIENCE_SECONDS = {"discrete": 30.0, "integrated": 30.0, "software": 600.0}
 _KINDS: dict[int, DeviceKind] = {
     lib.MOE_DEVICE_DISCRETE: "discrete",
     lib.MOE_DEVICE_INTEGRATED: "integrated",
@@ -50,6 +57,7 @@ def _found(engine: Engine) -> Iterator[tuple[Device, str]]:
             return
         fields = fields_of(info)
         lacks, kind = fields.pop("lacks"), _KINDS[fields.pop("kind")]
+        fields |= {name: bool(fields[name]) for name in ("has_integer_dots", "has_transfer_queue")}
         yield Device(number=-1, index=index, kind=kind, **fields), lacks
 
 
@@ -75,11 +83,12 @@ class Devices:
         numbers = itertools.count()
         for device in chosen:
             with self._noting_failure():
-                await _ask(engine, lib.moe_engine_open_device, device.index)
+                patience = _PATIENCE_SECONDS[device.kind]
+                await _ask(engine, lib.moe_engine_open_device, device.index, patience)
                 number = next(numbers)
-                speed = (
-                    await self._probe(engine, number) if self.only_if_faster or chosen[1:] else None
-                )
+                # Nothing about a lone software device is decided by its speed.
+                is_timed = device.kind != "software" or len(chosen) > 1
+                speed = await self._probe(engine, number) if is_timed else None
                 self._open.append(dataclasses.replace(device, number=number, speed=speed))
 
     @contextlib.contextmanager
@@ -101,14 +110,17 @@ class Devices:
     async def _find(self, engine: Engine) -> list[tuple[Device, str]]:
         if not is_built():
             raise BackendError(NOT_BUILT)
-        try:
-            await _ask(engine, lib.moe_engine_find_devices, LOADER.encode())
-        except BackendError as error:
-            raise BackendError(
-                f"no Vulkan device can be used ({error}); install the Vulkan loader and the "
-                "driver of your GPU"
-            ) from None
-        return list(_found(engine))
+        causes = []
+        for loader in _MAC_LOADERS if sys.platform == "darwin" else [LOADER]:
+            try:
+                await _ask(engine, lib.moe_engine_find_devices, loader.encode())
+                return list(_found(engine))
+            except BackendError as error:
+                causes.append(str(error))
+        raise BackendError(
+            f"no Vulkan device can be used ({causes[0]}); install the Vulkan loader and the "
+            "driver of your GPU, or on macOS MoltenVK"
+        )
 
     async def _probe(self, engine: Engine, number: int) -> Speed:
         speed = ffi.new("moe_device_speed *")

@@ -22,7 +22,7 @@ from moe_sdk._native.protocol import (
     StepKind,
 )
 from moe_sdk._native.step import Step, run_head
-from moe_sdk._planner.devices import MOST_PAGES, ModelNeeds, Needs, Offload, Part, Sizes
+from moe_sdk._planner.devices import LEAST_SNAPSHOTS, ModelNeeds, Needs, Offload, Part, Sizes
 from moe_sdk._planner.placement import STEP_TOKEN_CHOICES, Footprint, Placement
 from moe_sdk._planner.plan import Plan
 from moe_sdk._types.load_options import IoMode
@@ -34,6 +34,15 @@ _IO_MODES: dict[IoMode, int] = {
     "mmap": lib.MOE_IO_MMAP,
 }
 _POLICIES = {"frequency": lib.MOE_CACHE_FREQUENCY, "arc": lib.MOE_CACHE_ARC}
+_SHARE_FIELDS = (
+    "sizes",
+    "head",
+    "pages",
+    "window_pages",
+    "snapshots",
+    "streamed_tokens",
+    "piece_operations",
+)
 
 
 def _offload_fields(offload: Offload) -> dict[str, Any]:
@@ -43,8 +52,7 @@ def _offload_fields(offload: Offload) -> dict[str, Any]:
             "device": share.device.number,
             "first_layer": share.layers.start,
             "layers": len(share.layers),
-            **{name: getattr(share, name) for name in ("dense", "experts", "head")},
-            **{name: getattr(share, name) for name in ("pages", "window_pages")},
+            **{name: getattr(share, name) for name in _SHARE_FIELDS},
         }
         for share in offload.shares
     ]
@@ -97,7 +105,9 @@ class NativeModel:
         self.check_open()
         return self._handle
 
-    async def measure_device_needs(self, layers: int, step_tokens: int) -> ModelNeeds:
+    async def measure_device_needs(
+        self, layers: int, step_tokens: int, *, streams: bool
+    ) -> ModelNeeds:
         def measure(**share: int) -> Needs:
             needs, wanted = ffi.new("moe_device_needs *"), ffi.new("moe_device_share *", share)
             call(lib.moe_model_measure_share, self.handle, step_tokens, wanted, needs)
@@ -105,8 +115,8 @@ class NativeModel:
             parts, left_parts = Part(fields.pop("parts")), Part(fields.pop("left_parts"))
             return Needs(parts=parts, left_parts=left_parts, **fields)
 
-        everything = dict.fromkeys(("dense", "experts"), int(Sizes.ALL))
-        everything |= dict.fromkeys(("pages", "window_pages"), MOST_PAGES)
+        everything = {"sizes": Sizes.ALL, "pages": 1, "window_pages": 1}
+        everything |= {"snapshots": LEAST_SNAPSHOTS, "streamed_tokens": int(streams)}
         needs = []
         for layer in range(layers):
             needs.append(measure(first_layer=layer, layers=1, **everything))
@@ -226,6 +236,14 @@ class NativeModel:
         flags = ffi.from_buffer("uint8_t[]", held)
         lib.moe_model_device_experts(self.handle, flags, len(held), slots, pools)
         return held, list(slots)
+
+    def time_shaders(self, *, on: bool) -> dict[str, float]:
+        """Turns the devices' timestamps on or off. Returns each shader's seconds so far."""
+        lib.moe_model_time_shaders(self.handle, on)
+        time, seconds = ffi.new("moe_shader_time *"), dict[str, float]()
+        while lib.moe_model_shader_time(self.handle, len(seconds), time):
+            seconds[fields_of(time)["name"]] = time.seconds
+        return seconds
 
     # Statistics, which outlive the model.
 

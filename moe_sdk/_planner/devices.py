@@ -8,6 +8,8 @@ from typing import Literal, TypeAlias
 DeviceKind: TypeAlias = Literal["discrete", "integrated", "software"]
 
 MOST_PAGES = 32768
+LEAST_SNAPSHOTS = 2
+PROBE_ROWS = 32
 UPLOAD_BYTES = 8 << 20
 
 
@@ -25,16 +27,18 @@ class Part(enum.IntFlag):
     FEED_FORWARD = 4
     EXPERTS = 8
     HEAD = 16
+    RECURRENCE = 32
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Speed:
     round_trip_seconds: float
     few: float
-    """This field and the next three are in seconds for each byte of weights."""
+    """This field and the next four are in seconds for each byte of weights."""
     many: float
     cpu_few: float
     cpu_many: float
+    upload: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -49,6 +53,8 @@ class Device:
     """Identifies the GPU, which two drivers may list as two devices."""
     free_bytes: int
     largest_buffer_bytes: int
+    has_integer_dots: bool
+    has_transfer_queue: bool
     speed: Speed | None = None
 
     @property
@@ -66,15 +72,20 @@ class Needs:
 
     parts: Part
     left_parts: Part
-    left_format: str
     weight_bytes: int
     scratch_bytes: int
     pinned_bytes: int
+    snapshot_bytes: int
     page_bytes: int
     window: int
     slot_bytes: int
     first_key: int
     experts: int
+
+    @property
+    def least_bytes(self) -> int:
+        """With the least state that it can run with."""
+        return self.weight_bytes + self.page_bytes + LEAST_SNAPSHOTS * self.snapshot_bytes
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -105,8 +116,7 @@ class Share:
 
     device: Device
     layers: range
-    dense: Sizes
-    experts: Sizes
+    sizes: Sizes
     head: Sizes
     parts: Mapping[Part, Sizes]
     weight_bytes: int
@@ -114,7 +124,11 @@ class Share:
     pinned_bytes: int
     pages: int
     window_pages: int
-    kv_bytes: int
+    snapshots: int
+    state_bytes: int
+    """Of the pages and the snapshots."""
+    streamed_tokens: int
+    piece_operations: float
     pools: Sequence[Pool] = ()
 
     @property
@@ -123,7 +137,7 @@ class Share:
 
     @property
     def device_bytes(self) -> int:
-        return self.weight_bytes + self.scratch_bytes + self.kv_bytes + self.cache_bytes
+        return self.weight_bytes + self.scratch_bytes + self.state_bytes + self.cache_bytes
 
     @property
     def host_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Plans what to offload to each device: whole layers first, then KV pages, then Experts.
+"""Plans what to offload to each device: whole layers first, then sequence state, then Experts.
 
 Every token reads every dense weight, so dense weights gain the most from a device's memory.
 """
@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from moe_sdk._planner.devices import (
+    LEAST_SNAPSHOTS,
     MOST_PAGES,
+    PROBE_ROWS,
     UPLOAD_BYTES,
     Device,
     ModelNeeds,
@@ -21,19 +23,26 @@ from moe_sdk._planner.devices import (
     Share,
     Sizes,
 )
+from moe_sdk._planner.placement import STEP_TOKEN_CHOICES
 
 # Codebooks, and the padding of weights that are cut into pieces.
 _SLACK_BYTES = 64 << 10
 _SHARE_FOR_DENSE = 7 / 8
-_SHARE_FOR_KV = 1 / 4  # of what the dense weights leave
+# These three are of what the dense weights leave.
+_SHARE_FOR_SNAPSHOTS = 1 / 8
+_SHARE_FOR_KV = 1 / 4
+_SHARE_FOR_A_GIVEN_CONTEXT = 3 / 4
+# A reply takes two, or three with drafts.
+_MOST_SNAPSHOTS = 12
 # Several sessions attend at once, so there is room for this many even with a shorter context.
 _LEAST_KV_TOKENS = {"discrete": 32768, "integrated": 8192, "software": 8192}
-# Mesa's software driver silently ends a shader's loops after 65535 turns.
-_MOST_SOFTWARE_KV_TOKENS = 16384
+# Drivers reset a device whose work takes two seconds. These should take a small part of one.
+_PIECE_OPERATIONS = {"discrete": 1e11, "integrated": 1e10, "software": 1e10}
 # "auto" gives up exact results only for a clear gain.
 _MOST_SHARE_OF_CPU_TIME = 0.8
 
 _NONE = Sizes(0)
+_MIXING = Part.ATTENTION | Part.RECURRENCE
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -45,6 +54,7 @@ class OffloadOptions:
     host_bytes: int
     """How much of the host's budget the devices may take."""
     context_length: int
+    context_is_given: bool
     page_tokens: int
     on_demand: bool
     top_k: int
@@ -56,9 +66,9 @@ class _Candidate:
 
     device: Device
     room_bytes: int
-    dense: Sizes
-    experts: Sizes
+    sizes: Sizes
     head: Sizes
+    caches_experts: bool
 
     @property
     def score(self) -> float:
@@ -68,7 +78,7 @@ class _Candidate:
         """How many of `layers`, from the first on, the device has room for."""
         room = self.room_bytes * _SHARE_FOR_DENSE
         for count, layer in enumerate(layers):
-            room -= layer.weight_bytes if self.dense else 0
+            room -= layer.least_bytes
             if room < 0:
                 return count
         return len(layers)
@@ -84,35 +94,45 @@ def _faster_sizes(device: Device, few_bytes: float, many_bytes: float, round_tri
     return Sizes(Sizes.FEW * few | Sizes.MANY * many)
 
 
-def _round_trips(layer: Needs) -> int:
-    mixer = 1 if Part.ATTENTION in layer.parts else 2 * (Part.PROJECTIONS in layer.parts)
-    return mixer + (Part.FEED_FORWARD in layer.parts)
+def streamed_tokens(device: Device) -> int:
+    """The fewest tokens for which an Expert is better uploaded than run on the CPU, or 0."""
+    speed = device.speed
+    if speed is None:
+        return 0
+
+    def seconds(few: float, many: float, tokens: int) -> float:
+        return few + max(0, many - few) * (tokens - 1) / (PROBE_ROWS - 1)
+
+    for tokens in range(1, max(STEP_TOKEN_CHOICES) + 1):
+        # An Expert is uploaded while the one before it runs.
+        streamed = max(speed.upload, seconds(speed.few, speed.many, tokens))
+        if streamed < _MOST_SHARE_OF_CPU_TIME * seconds(speed.cpu_few, speed.cpu_many, tokens):
+            return tokens
+    return 0
 
 
 def _candidate(
     device: Device, room_bytes: int, needs: ModelNeeds, options: OffloadOptions
 ) -> _Candidate:
-    dense = experts = head = Sizes.ALL
-    mixtures = [layer for layer in needs.layers if layer.experts]
+    sizes = head = Sizes.ALL
+    caches_experts = options.cache_bytes != 0
     if options.only_if_faster:
-        layer_bytes = statistics.fmean(layer.weight_bytes for layer in needs.layers)
-        round_trips = statistics.fmean(map(_round_trips, needs.layers))
-        dense = _faster_sizes(device, layer_bytes, layer_bytes, round_trips)
+        dense_bytes = statistics.fmean(layer.weight_bytes for layer in needs.layers)
+        # It counts on half of a step's Experts being there.
+        half_bytes = (
+            statistics.fmean(layer.slot_bytes for layer in needs.layers) / 2 * caches_experts
+        )
+        few_bytes = dense_bytes + half_bytes * options.top_k
+        many_bytes = dense_bytes + half_bytes * max(layer.experts for layer in needs.layers)
+        round_trips = 1 + statistics.fmean(bool(each.left_parts & _MIXING) for each in needs.layers)
+        sizes = _faster_sizes(device, few_bytes, many_bytes, round_trips)
         head = _faster_sizes(device, needs.head.weight_bytes, needs.head.weight_bytes, 1)
-        # A device with memory of its own beats the disk, however slow it is.
-        if mixtures and (device.shares_memory or not options.on_demand):
-            half_bytes = statistics.fmean(layer.slot_bytes for layer in mixtures) / 2
-            experts = _faster_sizes(
-                device, half_bytes * options.top_k, half_bytes * mixtures[0].experts, 1
-            )
-            if options.on_demand:  # the host drops what a device holds, so every step must use it
-                experts = Sizes.ALL if Sizes.FEW in experts else _NONE
+        if options.on_demand:  # the host drops what a device holds, so every step must use it
+            # A device with memory of its own beats the disk, however slow it is.
+            caches_experts &= Sizes.FEW in sizes or not device.shares_memory
+            sizes = Sizes.ALL if caches_experts else sizes
     return _Candidate(
-        device=device,
-        room_bytes=room_bytes,
-        dense=dense,
-        experts=experts if mixtures and options.cache_bytes != 0 else _NONE,
-        head=head if needs.head.parts else _NONE,
+        device=device, room_bytes=room_bytes, sizes=sizes, head=head, caches_experts=caches_experts
     )
 
 
@@ -135,7 +155,7 @@ def _candidates(
             notes.append(f"{device} is not used: the memory budget has no room to feed it")
         elif room_bytes <= 0 or not candidate.layers_that_fit(needs.layers):
             notes.append(f"{device} is not used: there is too little memory for it")
-        elif not candidate.dense | candidate.experts | candidate.head:
+        elif not candidate.sizes | candidate.head:
             notes.append(f"{device} is not used: the CPU was measured to be as fast")
         else:
             yield candidate
@@ -157,75 +177,92 @@ def _layer_ranges(candidates: Sequence[_Candidate], layers: Sequence[Needs]) -> 
     """Each device gets layers by its memory times its speed, and more if the rest lack room."""
     first = 0
     for place, candidate in enumerate(candidates):
-        later = [each for each in candidates[place + 1 :] if each.dense | each.experts]
+        later = [each for each in candidates[place + 1 :] if each.sizes]
         left = least = len(layers) - first
         for each in reversed(later):
             least -= each.layers_that_fit(layers[first : first + least][::-1])
         fair = round(left * candidate.score / (candidate.score + sum(each.score for each in later)))
         count = min(max(fair, least), candidate.layers_that_fit(layers[first:]))
-        count = count if candidate.dense | candidate.experts else 0
+        count = count if candidate.sizes else 0
         yield range(first, first + count)
         first += count
 
 
 def _pages(
-    device: Device, layers: Sequence[Needs], room_bytes: int, options: OffloadOptions
+    device: Device, layers: Sequence[Needs], spare_bytes: int, options: OffloadOptions
 ) -> int:
-    """How many KV pages the device gets for these layers, which share one pool."""
+    """How many KV pages these layers get, which share one pool. The first is paid for already."""
     if not layers:
         return 0
-    tokens = _LEAST_KV_TOKENS[device.kind]
     window = max(layer.window for layer in layers)
-    tokens = max(
-        tokens, min(2 * window, options.context_length) if window else options.context_length
-    )
-    if device.kind == "software":
-        tokens = min(tokens, _MOST_SOFTWARE_KV_TOKENS)
+    context = min(2 * window, options.context_length) if window else options.context_length
+
+    def pages(tokens: int, share: float) -> int:
+        fitting = 1 + int(spare_bytes * share) // sum(layer.page_bytes for layer in layers)
+        return min(-(-tokens // options.page_tokens), fitting)
+
+    usual = pages(max(context, _LEAST_KV_TOKENS[device.kind]), _SHARE_FOR_KV)
     return min(
-        -(-tokens // options.page_tokens),
+        max(usual, pages(context, _SHARE_FOR_A_GIVEN_CONTEXT * options.context_is_given)),
         MOST_PAGES,
-        room_bytes // sum(layer.page_bytes for layer in layers),
-        device.largest_buffer_bytes // max(layer.page_bytes for layer in layers),
+        max(1, device.largest_buffer_bytes // max(layer.page_bytes for layer in layers)),
     )
+
+
+def _snapshots(device: Device, layers: Sequence[Needs], spare_bytes: int) -> int:
+    sizes = [layer.snapshot_bytes for layer in layers]
+    if not any(sizes):
+        return 0
+    fitting = LEAST_SNAPSHOTS + int(spare_bytes * _SHARE_FOR_SNAPSHOTS) // sum(sizes)
+    most = min(fitting, _MOST_SNAPSHOTS, device.largest_buffer_bytes // max(sizes))
+    return max(LEAST_SNAPSHOTS, most)
 
 
 def _share(
     candidate: _Candidate, layer_range: range, needs: ModelNeeds, options: OffloadOptions
 ) -> Share:
-    layers = needs.layers[layer_range.start : layer_range.stop] if candidate.dense else []
-    weight_bytes = sum(layer.weight_bytes for layer in layers)
-    room_bytes = int((candidate.room_bytes - weight_bytes) * _SHARE_FOR_KV)
+    device, layers = candidate.device, needs.layers[layer_range.start : layer_range.stop]
+    spare_bytes = candidate.room_bytes - sum(layer.least_bytes for layer in layers)
+    snapshots = _snapshots(device, layers, spare_bytes)
+    snapshot_bytes = sum(layer.snapshot_bytes for layer in layers)
+    spare_bytes -= (snapshots - LEAST_SNAPSHOTS) * snapshot_bytes
     windowed = [layer for layer in layers if layer.page_bytes and layer.window]
     full = [layer for layer in layers if layer.page_bytes and not layer.window]
-    window_pages = _pages(candidate.device, windowed, room_bytes // (2 if full else 1), options)
-    window_bytes = window_pages * sum(layer.page_bytes for layer in windowed)
-    pages = _pages(candidate.device, full, room_bytes - window_bytes, options)
+    window_pages = _pages(device, windowed, spare_bytes // (2 if full else 1), options)
+    window_page_bytes = sum(layer.page_bytes for layer in windowed)
+    pages = _pages(device, full, spare_bytes - (window_pages - 1) * window_page_bytes, options)
 
     parts = {
-        part: candidate.dense
-        for part in (Part.PROJECTIONS, Part.ATTENTION, Part.FEED_FORWARD)
+        part: candidate.sizes
+        for part in (Part.PROJECTIONS, Part.ATTENTION, Part.RECURRENCE, Part.FEED_FORWARD)
         if any(part in layer.parts for layer in layers)
-        and (part != Part.ATTENTION or pages or window_pages)
     }
+    streams = Sizes.MANY in candidate.sizes and any(layer.experts for layer in layers)
     return Share(
-        device=candidate.device,
+        device=device,
         layers=layer_range,
-        dense=candidate.dense,
-        experts=candidate.experts,
+        sizes=candidate.sizes,
         head=candidate.head,
         parts=parts | ({Part.HEAD: candidate.head} if candidate.head else {}),
-        weight_bytes=weight_bytes + needs.head.weight_bytes * bool(candidate.head) + _SLACK_BYTES,
+        weight_bytes=sum(layer.weight_bytes for layer in layers)
+        + needs.head.weight_bytes * bool(candidate.head)
+        + _SLACK_BYTES,
         scratch_bytes=needs.scratch_bytes,
         pinned_bytes=_pinned_bytes(needs),
         pages=pages,
         window_pages=window_pages,
-        kv_bytes=window_bytes + pages * sum(layer.page_bytes for layer in full),
+        snapshots=snapshots,
+        state_bytes=window_pages * window_page_bytes
+        + pages * sum(layer.page_bytes for layer in full)
+        + snapshots * snapshot_bytes,
+        streamed_tokens=streamed_tokens(device) if streams else 0,
+        piece_operations=_PIECE_OPERATIONS[device.kind],
     )
 
 
 def _keys_by_size(share: Share, needs: ModelNeeds) -> dict[int, list[int]]:
     keys: dict[int, list[int]] = defaultdict(list)
-    for layer in needs.layers[share.layers.start : share.layers.stop] if share.experts else []:
+    for layer in needs.layers[share.layers.start : share.layers.stop]:
         if 0 < layer.slot_bytes <= share.device.largest_buffer_bytes:
             keys[layer.slot_bytes].extend(range(layer.first_key, layer.first_key + layer.experts))
     return keys
@@ -259,9 +296,8 @@ def _with_pools(
         halve = share.device.shares_memory and options.cache_bytes is None
         fair_bytes = left_bytes * full_bytes[at] // max(1, wanted_bytes)
         pools = list(_pools(keys[at], min(fair_bytes, rooms[at] // (2 if halve else 1))))
-        experts = share.experts if pools else _NONE
-        parts = {**share.parts, **({Part.EXPERTS: experts} if pools else {})}
-        result[at] = dataclasses.replace(share, pools=pools, experts=experts, parts=parts)
+        parts = {**share.parts, **({Part.EXPERTS: share.sizes} if pools else {})}
+        result[at] = dataclasses.replace(share, pools=pools, parts=parts)
         left_bytes -= result[at].cache_bytes
         wanted_bytes -= full_bytes[at]
     return result
@@ -273,17 +309,14 @@ def _cpu_notes(needs: ModelNeeds, shares: Sequence[Share]) -> Iterator[str]:
         yield f"layers from {placed} on stay on the CPU: the devices have no room for them"
     elif not placed and any(share.parts for share in shares):
         yield "all layers stay on the CPU: no device has the room for one, or the speed"
-    formats = sorted({each.left_format for each in (*needs.layers, needs.head)} - {""})
-    if formats:
-        yield f"blocks with {' or '.join(formats)} weights stay on the CPU: no shader reads them"
-    if any(each.left_parts and not each.left_format for each in needs.layers):
-        yield "Experts stay on the CPU in layers where they differ in shape or format"
-    if any(
-        each.parts & (Part.PROJECTIONS | Part.ATTENTION) == Part.PROJECTIONS
-        for each in needs.layers
-    ):
-        yield "latent, sparse, recurrent and very wide mixers keep their state, and mix, on the CPU"
-    if needs.head.parts and not any(share.head for share in shares):
+    if any(Part.EXPERTS in each.left_parts for each in needs.layers):
+        yield "Experts that work in a latent, or differ within their layer, stay on the CPU"
+    if any(each.left_parts & _MIXING for each in needs.layers):
+        yield "sparse, compressed and very wide mixers keep their state, and mix, on the CPU"
+    for share in shares:
+        if not share.device.has_integer_dots:
+            yield f"{share.device} multiplies in floats: it or this build has no integer dots"
+    if not any(share.head for share in shares):
         yield "the head stays on the CPU: no device has the room for it, or the speed"
 
 
@@ -297,8 +330,10 @@ def plan_offload(devices: Sequence[Device], needs: ModelNeeds, options: OffloadO
     ]
     rooms = [
         candidate.room_bytes
-        - share.kv_bytes
-        - sum(needs.layers[layer].weight_bytes for layer in share.layers if share.dense)
+        - share.state_bytes
+        - sum(needs.layers[layer].weight_bytes for layer in share.layers)
+        if candidate.caches_experts
+        else 0
         for candidate, share in zip(candidates, shares, strict=True)
     ]
     shares = _with_pools(shares, rooms, needs, options)

@@ -64,6 +64,8 @@ class PlacementOptions:
     threads: int
     sparsity: float
     """A layer's Experts, over those that a token uses."""
+    streams_experts: bool = False
+    """Whether each step of a prompt uploads its Experts to a device."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -123,7 +125,8 @@ def place(footprint: Footprint, options: PlacementOptions, budget_bytes: int) ->
         return footprint.state_bytes(0, step_tokens) - footprint.state_bytes(0)
 
     useful_tokens: float = options.context_length or options.longest_context
-    if not (on_demand and cache_bytes(spare_bytes) < footprint.full_cache_bytes):
+    reads_disk = on_demand and cache_bytes(spare_bytes) < footprint.full_cache_bytes
+    if not (reads_disk or options.streams_experts):
         enough = _TOKENS_PER_EXPERT_AND_THREAD * options.threads * options.sparsity
         useful_tokens = min(useful_tokens, 1.5 * enough)  # which picks the nearest choice
     allowed_bytes = max(0, spare_bytes - least_state_bytes) * _SHARE_FOR_LONGER_STEPS

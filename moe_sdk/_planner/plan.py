@@ -14,10 +14,12 @@ from moe_sdk.ir import DraftHead, EagleHead, MtpHead
 _PART_NAMES = {
     Part.PROJECTIONS: "projections",
     Part.ATTENTION: "attention",
+    Part.RECURRENCE: "recurrences",
     Part.FEED_FORWARD: "feed-forwards",
     Part.EXPERTS: "Experts",
     Part.HEAD: "head",
 }
+_STREAMED = "streamed Experts"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -31,21 +33,23 @@ class DevicePlan:
     layers: tuple[int, ...]
     decode_parts: tuple[str, ...]
     """What the device runs in a step of up to 8 tokens: any of "projections", "attention",
-    "feed-forwards" (dense ones, and shared Experts), "Experts" and "head"."""
+    "recurrences" (delta nets and Mamba-2), "feed-forwards" (dense ones, and shared Experts),
+    "Experts" and "head"."""
     prefill_parts: tuple[str, ...]
-    """What the device runs in larger steps."""
+    """What the device runs in larger steps. "streamed Experts" may be among them."""
     dense_bytes: int
     scratch_bytes: int
     kv_bytes: int
+    """For KV pages and recurrent state."""
     kv_tokens: int
-    """A step whose sessions hold more than this between them attends on the CPU."""
+    """If a step's sessions hold more than this between them, the rest is uploaded each time."""
     expert_cache_bytes: int
     host_bytes: int
     """What the device takes of the Runtime's `memory`."""
 
     def _work(self) -> str:
         parts = defaultdict(list)
-        for name in _PART_NAMES.values():
+        for name in (*_PART_NAMES.values(), _STREAMED):
             if name in self.decode_parts:
                 parts["" if name in self.prefill_parts else " in decode"].append(name)
             elif name in self.prefill_parts:
@@ -75,10 +79,10 @@ def _device_plan(share: Share, page_tokens: int) -> DevicePlan:
         kind=share.device.kind,
         layers=tuple(share.layers),
         decode_parts=parts(Sizes.FEW),
-        prefill_parts=parts(Sizes.MANY),
+        prefill_parts=parts(Sizes.MANY) + (_STREAMED,) * bool(share.streamed_tokens),
         dense_bytes=share.weight_bytes,
         scratch_bytes=share.scratch_bytes,
-        kv_bytes=share.kv_bytes,
+        kv_bytes=share.state_bytes,
         kv_tokens=(share.pages or share.window_pages) * page_tokens,
         expert_cache_bytes=share.cache_bytes,
         host_bytes=share.host_bytes,

@@ -1,6 +1,7 @@
 """The choices about devices, which need none: splitting, admission, and doing without."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,17 +13,19 @@ from moe_sdk._native import devices
 from moe_sdk._native.binding import lib
 from moe_sdk._planner import devices as records
 from moe_sdk._planner.devices import Device, ModelNeeds, Needs, Part, Pool, Sizes, Speed
-from moe_sdk._planner.offload import OffloadOptions, plan_offload
+from moe_sdk._planner.offload import OffloadOptions, plan_offload, streamed_tokens
 from moe_sdk._scheduler.admission import Admission
 
 MIB, GIB = 1 << 20, 1 << 30
 # 400 GB/s against 40, and twenty times the arithmetic.
-FAST = Speed(round_trip_seconds=5e-5, few=2.5e-12, many=1e-11, cpu_few=2.5e-11, cpu_many=2e-10)
+FAST = Speed(
+    round_trip_seconds=5e-5, few=2.5e-12, many=1e-11, cpu_few=2.5e-11, cpu_many=2e-10, upload=8e-11
+)
 
 
-def model(layers=48, layer_bytes=20 * MIB, slot_bytes=2 * MIB):
-    common = {"left_parts": Part(0), "left_format": "", "window": 0, "pinned_bytes": 10 * MIB}
-    common |= {"scratch_bytes": 60 * MIB}
+def model(layers=48, layer_bytes=20 * MIB, slot_bytes=2 * MIB, snapshot_bytes=0):
+    common = {"left_parts": Part(0), "window": 0, "pinned_bytes": 10 * MIB}
+    common |= {"scratch_bytes": 60 * MIB, "snapshot_bytes": snapshot_bytes}
     parts = Part.PROJECTIONS | Part.ATTENTION | Part.EXPERTS
     return ModelNeeds(
         layers=[
@@ -51,6 +54,7 @@ def model(layers=48, layer_bytes=20 * MIB, slot_bytes=2 * MIB):
 
 def gpu(number, free_bytes, speed=FAST, kind="discrete"):
     sizes = {"free_bytes": free_bytes, "largest_buffer_bytes": GIB}
+    sizes |= {"has_integer_dots": True, "has_transfer_queue": True}
     return Device(
         number=number, index=number, card=number, name="GPU", kind=kind, speed=speed, **sizes
     )
@@ -62,8 +66,10 @@ def options(**changes):
         "cache_bytes": None,
         "host_bytes": 8 * GIB,
         "on_demand": False,
+        "context_length": 8192,
+        "context_is_given": False,
     }
-    return OffloadOptions(context_length=8192, page_tokens=32, top_k=8, **usual | changes)
+    return OffloadOptions(page_tokens=32, top_k=8, **usual | changes)
 
 
 def counts(result):
@@ -71,7 +77,8 @@ def counts(result):
 
 
 def test_the_records_have_the_cores_constants():
-    assert (records.MOST_PAGES, records.UPLOAD_BYTES) == (
+    assert (records.PROBE_ROWS, records.MOST_PAGES, records.UPLOAD_BYTES) == (
+        lib.MOE_PROBE_ROWS,
         lib.MOE_MOST_DEVICE_PAGES,
         lib.MOE_UPLOAD_BYTES,
     )
@@ -104,11 +111,11 @@ def test_auto_takes_only_the_parts_that_win():
         return {part.name: sizes for share in result.shares for part, sizes in share.parts.items()}
 
     assert set(parts(FAST).values()) == {Sizes.ALL}
-    far = parts(dataclasses.replace(FAST, round_trip_seconds=1e-3))
+    far = parts(dataclasses.replace(FAST, round_trip_seconds=2e-3))
     assert (far["HEAD"], far["ATTENTION"], far["EXPERTS"]) == (Sizes.ALL, Sizes.MANY, Sizes.MANY)
     slow = dataclasses.replace(FAST, few=FAST.cpu_few, many=FAST.cpu_many)
     assert parts(slow) == {}
-    assert parts(slow, on_demand=True) == {"EXPERTS": Sizes.ALL}
+    assert parts(slow, on_demand=True)["EXPERTS"] == Sizes.ALL
 
 
 def test_shared_memory_caches_experts_from_disk_only_if_decoding_gains():
@@ -117,7 +124,25 @@ def test_shared_memory_caches_experts_from_disk_only_if_decoding_gains():
         (share,) = plan_offload(
             [device], model(), options(only_if_faster=True, on_demand=on_demand)
         ).shares
-        assert share.experts == sizes
+        assert share.parts.get(Part.EXPERTS, 0) == sizes
+
+
+def test_experts_are_streamed_from_as_many_tokens_as_pay_for_the_upload():
+    # The CPU takes 25 ps a byte for one token and 5.6 ps for each further one, an upload 80 ps.
+    assert streamed_tokens(gpu(0, GIB)) == 15
+    slow = dataclasses.replace(FAST, many=FAST.cpu_many)
+    assert streamed_tokens(gpu(0, GIB, slow)) == streamed_tokens(gpu(0, GIB, None)) == 0
+    (share,) = plan_offload([gpu(0, 8 * GIB)], model(), options(cache_bytes=0)).shares
+    assert (share.streamed_tokens, share.pools) == (15, [])
+
+
+def test_a_context_that_was_asked_for_gets_its_pages_before_the_experts():
+    def tokens(**changes):
+        wanted = options(context_length=40_000, **changes)
+        return 32 * plan_offload([gpu(0, 8 * GIB)], model(), wanted).shares[0].pages
+
+    assert tokens() < 20_000
+    assert tokens(context_is_given=True) == 40_000
 
 
 def test_one_card_under_two_drivers_is_one_device():
@@ -136,12 +161,16 @@ def test_one_card_under_two_drivers_is_one_device():
     cache=st.none() | st.integers(0, 20_000),
     host=st.integers(0, 6000),
     layer=st.integers(1, 400),
+    snapshot=st.integers(0, 20),
+    is_given=st.booleans(),
 )
-@example(sizes=[(461, "discrete")], cache=None, host=26, layer=176)
-def test_no_bound_is_passed(sizes, cache, host, layer):
+@example(sizes=[(461, "discrete")], cache=None, host=26, layer=176, snapshot=0, is_given=False)
+def test_no_bound_is_passed(sizes, cache, host, layer, snapshot, is_given):
     gpus = [gpu(number, size * MIB, kind=kind) for number, (size, kind) in enumerate(sizes)]
-    bounds = options(cache_bytes=cache and cache * MIB, host_bytes=host * MIB)
-    result = plan_offload(gpus, model(12, layer * MIB), bounds)
+    bounds = options(
+        cache_bytes=cache and cache * MIB, host_bytes=host * MIB, context_is_given=is_given
+    )
+    result = plan_offload(gpus, model(12, layer * MIB, snapshot_bytes=snapshot * MIB), bounds)
     assert result.host_bytes <= bounds.host_bytes
     assert all(share.device_bytes <= share.device.free_bytes for share in result.shares)
     assert cache is None or sum(share.cache_bytes for share in result.shares) <= cache * MIB
@@ -180,6 +209,23 @@ def test_even_use_moves_few_experts():
     cache = Cache()
     cache.run(range(8, 72), 2000)
     assert cache.uploads < 2000 * 4 / 100
+
+
+@pytest.mark.anyio
+async def test_on_macos_moltenvk_is_looked_for_where_homebrew_puts_it(monkeypatch):
+    tried = []
+
+    async def ask(engine, function, loader):
+        tried.append(loader.decode())
+        if tried[-1] != "/opt/homebrew/lib/libMoltenVK.dylib":
+            raise moe_sdk.BackendError("no such file")
+
+    monkeypatch.setattr(devices, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(devices, "is_built", lambda: True)
+    monkeypatch.setattr(devices, "_ask", ask)
+    monkeypatch.setattr(devices, "_found", lambda engine: ["MoltenVK"])
+    assert await devices.Devices("vulkan", None)._find(None) == ["MoltenVK"]
+    assert "/opt/homebrew/lib/libvulkan.1.dylib" in tried
 
 
 @pytest.mark.anyio

@@ -39,11 +39,25 @@ async def cache_for(source, share, **options):
 def pretend_speed(monkeypatch, **changes):
     """By default, every device is ten times as fast as the CPU and costs nothing to reach."""
     figures = {"round_trip_seconds": 0, "few": 0.1, "many": 0.1, "cpu_few": 1, "cpu_many": 1}
+    figures["upload"] = 10  # so slow that no Expert is streamed
 
     async def probe(self, core, number):
         return Speed(**figures | changes)
 
     monkeypatch.setattr(Devices, "_probe", probe)
+
+
+def stream_experts(monkeypatch, tokens):
+    """Devices get the Experts that have at least this many tokens."""
+    for module in ("_planner.offload", "_loader.fit"):
+        monkeypatch.setattr(f"moe_sdk.{module}.streamed_tokens", lambda device: tokens)
+
+
+def limit_state(monkeypatch, *, pages=None, snapshots=None):
+    if pages:
+        monkeypatch.setattr("moe_sdk._planner.offload.MOST_PAGES", pages)
+    if snapshots:
+        monkeypatch.setattr("moe_sdk._planner.offload._MOST_SNAPSHOTS", snapshots)
 
 
 async def reply_of(session, count, **options):

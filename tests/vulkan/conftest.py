@@ -1,6 +1,6 @@
 """Every test here runs under the validation layers, and fails if they report anything.
 
-None of them skips: without a device or the layers, they fail.
+None of them skips: without a device, the layers, or shaders with integer dot products, they fail.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ HERE = Path(__file__).parent
 _FAKES = (
     *("type", "heap_bytes", "buffer_bytes", "no_addresses", "wait_milliseconds"),
     *("device_bytes", "largest_pinned", "loss_at_wait", "refusal_at_submission"),
-    "silent_loss_at_submission",
+    *("silent_loss_at_submission", "no_integer_dots", "transfer_queue", "portability"),
+    "dropped_signals",
 )
 
 
@@ -50,7 +51,7 @@ def watched_loader(tmp_path_factory):
 def driver(watched_loader, monkeypatch):
     monkeypatch.setattr(devices, "LOADER", watched_loader.path)
     watched_loader.fake(**dict.fromkeys(_FAKES, 0))
-    for name in ("complaints", "largest_allocation"):
+    for name in ("complaints", "largest_allocation", "unshared_buffers", "batches_after_transfers"):
         watched_loader.set(name, 0)
     yield watched_loader
     if watched_loader.objects:

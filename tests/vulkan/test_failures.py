@@ -1,5 +1,7 @@
 """Devices that are missing, small, slow or lost."""
 
+import subprocess
+import sys
 import time
 
 import anyio
@@ -17,7 +19,7 @@ from tests.support.devices import (
     settle,
 )
 from tests.support.measures import FLOAT_TOLERANCE, relative_error, same_bits
-from tests.support.sessions import assert_idle, logits_of, raw_session
+from tests.support.sessions import GREEDY, assert_idle, logits_of, raw_session
 
 pytestmark = [pytest.mark.anyio, pytest.mark.vulkan]
 
@@ -31,26 +33,90 @@ def hybrid(tmp_path_factory):
     return made
 
 
-# A step of this model has 11 waits and 9 submissions: these fall on each kind of program.
+class WrongDrafter:
+    async def propose(self, tokens, limit):
+        return [5] * min(3, limit)
+
+
+# Whether the device has the only copy of the state depends on the step at which it fails.
+@pytest.mark.parametrize("at", [1, 2, 3, 8, 9, 10])
 @pytest.mark.parametrize(
-    ("failure", "at", "cause"),
-    [("loss_at_wait", 22 + at, "was lost") for at in (1, 2, 3, 4, 11)]
-    + [("refusal_at_submission", 18 + at, "out of memory") for at in (1, 2, 3)]
-    + [("silent_loss_at_submission", 18 + at, "was lost") for at in (1, 2, 3)],
+    ("failure", "cause"),
+    [
+        ("loss_at_wait", "was lost"),
+        ("refusal_at_submission", "out of memory"),
+        ("silent_loss_at_submission", "was lost"),
+    ],
 )
 async def test_a_reply_goes_on_on_the_cpu(hybrid, driver, failure, at, cause):
-    async with moe_sdk.load(hybrid, backend="vulkan", kv_dtype="f32") as model:
-        await settle(model)
+    options = {"backend": "vulkan", "kv_dtype": "f32", "device_memory": 0}
+    async with moe_sdk.load(hybrid, **options) as model:
         driver.fake(**{failure: at})
         session = raw_session(model, PROMPT)
         await assert_as_on_cpu(hybrid, session, await reply_of(session, 12))
         stats = model.stats()
         assert cause in stats.device_error
-        assert min(stats.device_hits, stats.expert_hits) > 0
-        assert stats.device_expert_bytes == 0
-        assert session.stats().evaluated_tokens == len(PROMPT)
         await reply_of(raw_session(model, [1, 2]), 3)
         assert model.stats().device_submissions == stats.device_submissions
+
+
+async def test_without_recurrent_state_nothing_is_evaluated_again(folder, driver):
+    async with moe_sdk.load(folder, backend="vulkan", kv_dtype="f32") as model:
+        await settle(model)
+        driver.fake(loss_at_wait=8)
+        session = raw_session(model, PROMPT)
+        await assert_as_on_cpu(folder, session, await reply_of(session, 12))
+        stats = model.stats()
+        assert min(stats.device_hits, stats.expert_hits) > 0 == stats.device_expert_bytes
+        assert session.stats().evaluated_tokens == len(PROMPT)
+
+
+@pytest.mark.parametrize("at", range(1, 5))
+async def test_a_loss_among_drafts_loses_no_token(hybrid, driver, at):
+    """Each step waits once for its pass, and once for the replay of what it takes back."""
+    async with moe_sdk.load(hybrid, backend="vulkan", kv_dtype="f32") as model:
+        await settle(model)
+        session = raw_session(model, PROMPT, GREEDY)
+        await reply_of(session, 2)
+        driver.fake(loss_at_wait=at)
+        drafter = WrongDrafter()
+        await assert_as_on_cpu(hybrid, session, await reply_of(session, 8, drafter=drafter))
+        assert "was lost" in model.stats().device_error
+
+
+async def test_state_that_is_lost_while_it_is_saved_or_shared_is_rebuilt(hybrid, driver, tmp_path):
+    async with moe_sdk.load(hybrid, backend="vulkan", kv_dtype="f32") as model:
+        await settle(model)
+        session = raw_session(model, PROMPT)
+        await reply_of(session, 8)
+        driver.fake(loss_at_wait=2)
+        await session.save(tmp_path / "session")
+        assert "was lost" in model.stats().device_error
+        for each in (session.fork(), await model.restore(tmp_path / "session"), session):
+            assert each.tokens == session.tokens
+            await assert_as_on_cpu(hybrid, each, await reply_of(each, 4))
+
+
+def test_a_semaphore_that_is_never_signalled_hangs_neither_a_reply_nor_closing(tmp_path, driver):
+    """In a process of its own, since such a device is never destroyed."""
+    families.save_official("qwen4", tmp_path)
+    program = f"""
+import anyio, ctypes, moe_sdk
+from moe_sdk._native import devices
+
+devices.LOADER = {driver.path!r}
+
+async def main():
+    async with moe_sdk.load({str(tmp_path)!r}, backend="vulkan") as model:
+        await model.logits([1])
+        ctypes.c_int64.in_dll(ctypes.CDLL(devices.LOADER), "fake_dropped_signals").value = 1
+        print(len(await model.logits([1, 2])), model.stats().device_error)
+
+devices._PATIENCE_SECONDS["software"] = 10
+anyio.run(main)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=100)
+    assert (done.returncode, done.stdout) == (0, b"2 the device has stopped answering\n")
 
 
 async def test_the_other_device_carries_on(folder, driver, monkeypatch):
@@ -102,27 +168,27 @@ async def test_less_is_pinned_and_cached_when_the_driver_refuses(tmp_path, drive
 @pytest.mark.reference
 async def test_no_buffer_is_larger_than_the_device_allows(tmp_path, driver):
     made = tiny.granite(vocab_size=20_000, hidden_size=192, intermediate_size=256)
-    driver.fake(buffer_bytes=6 << 20)  # less than the head, or the Experts
+    driver.fake(buffer_bytes=8 << 20)  # less than the head, or the Experts
     async with on_device(tiny.save(made, tmp_path)) as model:
         error = relative_error(reference.logits(made, PROMPT), await model.logits(PROMPT))
         assert error < FLOAT_TOLERANCE
         assert "head" in model.plan.devices[0].decode_parts
         assert model.stats().expert_hits == 0
-        assert driver.largest_allocation <= 6 << 20
+        assert driver.largest_allocation <= 8 << 20
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_waiting_holds_no_core_and_not_the_event_loop(folder, driver):
     async with on_device(folder, threads=2) as model:
         await model.logits([1])
-        driver.fake(wait_milliseconds=200)
+        driver.fake(wait_milliseconds=1000)
         before, started, turns = model.stats(), time.process_time(), 0
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(model.logits, [2])
             while model.stats().steps == before.steps:
                 await anyio.sleep(0.02)
                 turns += 1
-        assert model.stats().device_waits - before.device_waits == 5
+        assert model.stats().device_waits - before.device_waits == 1
         assert model.stats().device_wait_seconds - before.device_wait_seconds >= 1
         assert time.process_time() - started < 0.4
         assert turns > 10

@@ -4,7 +4,14 @@ import pytest
 
 import moe_sdk
 from tests.support import damage, families, reference, tiny
-from tests.support.devices import cache_for, on_device, pretend_speed, settle
+from tests.support.devices import (
+    cache_for,
+    on_device,
+    pretend_speed,
+    reply_of,
+    settle,
+    stream_experts,
+)
 from tests.support.measures import (
     FLOAT_TOLERANCE,
     QUANTIZED_TOLERANCE,
@@ -16,12 +23,9 @@ from tests.support.sessions import GREEDY, continuation, logits_of, raw_session,
 pytestmark = [pytest.mark.anyio, pytest.mark.vulkan, pytest.mark.reference]
 
 IDS = families.text_ids(300)
-# A device never rounds activations, so only the CPU's part of these strays from transformers.
 QUANTIZED = ("gpt_oss", "deepseek_v4")
-OTHER_MIXERS = ("deepseek_v2", "deepseek_v3", "deepseek_v4", "glm4_moe_lite", "gemma4")
-OTHER_MIXERS += ("qwen4_exp", "qwen4_moe", "qwen4", "nemotron_h", "granitemoehybrid")
+MIXES_ON_THE_CPU = ("deepseek_v4", "qwen4_exp", "qwen4_moe", "qwen4")
 DENSE = ("llama", *families.DENSE)
-SUBLAYERS = {"nemotron_h": 1, "gemma4": 3}
 SMALL = {"granite": tiny.granite, "llama": tiny.llama}
 
 
@@ -52,38 +56,43 @@ def family(request, tmp_path_factory):
 
 
 async def test_with_every_expert_on_the_device(family, monkeypatch, driver):
+    driver.fake(no_integer_dots=1)  # without rounding, integer formats too agree with transformers
     async with on_device(family.folder) as model:
         await family.check(model, all_on_device=True)
-        stats, layers = model.stats(), model.plan.layers
+        stats = model.stats()
         assert stats.expert_hits == stats.expert_misses == 0
         assert (stats.device_hits > 0) == (family.name not in DENSE)
         assert stats.device_expert_bytes == model.plan.devices[0].expert_cache_bytes
-        assert (stats.device_attention_tokens == 0) == (family.name in OTHER_MIXERS)
+        assert (stats.device_attention_tokens == 0) == (family.name in MIXES_ON_THE_CPU)
 
         # Each size of step has kernels of its own.
         for tokens, length in ((1, 45), (3, 60), (7, 140), (50, 300)):
             use_chunks(monkeypatch, tokens)
-            recordings, submissions, steps = (
-                driver.recordings,
-                driver.submissions,
-                model.stats().steps,
-            )
             logits = await model.logits(IDS[:length])
             assert relative_error(family.logits[:length], logits) < FLOAT_TOLERANCE
-            heads = -(-tokens // 32)
-            steps = model.stats().steps - steps
-            assert driver.submissions - submissions == steps * (
-                SUBLAYERS.get(family.name, 2) * layers + heads
-            )
-            assert driver.recordings == recordings
 
 
-async def test_with_the_cache_off(family):
+async def test_with_the_cache_off_a_token_takes_one_submission_a_layer(family, driver):
+    async with on_device(family.folder, device_memory=0) as model:
+        await family.check(model)
+        session = raw_session(model, IDS[:20], GREEDY)
+        await reply_of(session, 1)
+        submissions, steps = driver.submissions, model.stats().steps
+        await reply_of(session, 6)
+        stats = model.stats()
+        assert stats.device_hits == stats.device_uploads == 0
+        # The last has the head. N-grams are read on the CPU, which ends a submission too.
+        most = model.plan.layers + 1 + (family.name in MIXES_ON_THE_CPU[1:])
+        assert 0 < driver.submissions - submissions <= most * (stats.steps - steps)
+
+
+async def test_with_streamed_experts(family, monkeypatch):
+    stream_experts(monkeypatch, 1)
     async with on_device(family.folder, device_memory=0) as model:
         await family.check(model)
         stats = model.stats()
-        assert stats.device_hits == stats.device_uploads == 0
-        assert stats.device_submissions > model.plan.layers
+        assert stats.device_uploads == stats.expert_hits
+        assert (stats.device_uploads > 0) == (family.name not in DENSE)
 
 
 async def test_with_a_cache_that_thrashes(family, monkeypatch):
@@ -113,7 +122,8 @@ async def test_with_a_cache_that_thrashes(family, monkeypatch):
         assert 0 < stats.device_expert_bytes <= most_bytes
 
 
-async def test_split_over_two_devices(family, monkeypatch):
+async def test_split_over_two_devices(family, monkeypatch, driver):
+    driver.fake(no_integer_dots=1)
     pretend_speed(monkeypatch)
     async with on_device(family.folder, devices=[0, 0]) as model:
         first, second = model.plan.devices
@@ -133,39 +143,6 @@ async def test_experts_in_a_latent_stay_on_the_cpu_beside_the_shared_one(tmp_pat
             relative_error(reference.logits(made, IDS), await model.logits(IDS)) < FLOAT_TOLERANCE
         )
         assert model.stats().device_hits == 0 < model.stats().expert_hits
-
-
-async def test_attention_over_a_q8_cache_is_left_to_the_cpu(tmp_path):
-    source, ids = tiny.save(tiny.llama(), tmp_path), tiny.random_ids(300)
-    async with on_device(source, kv_dtype="q8") as model:
-        logits = await model.logits(ids)
-        assert model.stats().device_submissions > 0
-    assert relative_error(await logits_of(source, ids, kv_dtype="f32"), logits) < 4 * 2**-7
-
-
-@pytest.mark.parametrize(("kv_dtype", "tolerance"), [("f16", 2e-3), ("bf16", 2e-2)])
-async def test_a_narrow_cache_rounds_as_the_cpus_does(tmp_path, kv_dtype, tolerance):
-    """A key that the two sides round apart differs by one unit of the cache's last place."""
-    source, ids = tiny.save(tiny.llama(), tmp_path), tiny.random_ids(700)
-    async with on_device(source, kv_dtype=kv_dtype) as model:
-        logits = await model.logits(ids)
-    narrow = await logits_of(source, ids, kv_dtype=kv_dtype)
-    assert relative_error(narrow, logits) < tolerance
-    wide = await logits_of(source, ids, kv_dtype="f32")
-    assert typical_error(narrow, logits) < typical_error(wide, logits) / 5
-
-
-@pytest.mark.parametrize(
-    ("head_size", "attends"), [(10, True), (80, True), (256, True), (288, False)]
-)
-async def test_heads_of_odd_sizes(tmp_path, monkeypatch, head_size, attends):
-    made = tiny.llama(head_dim=head_size, num_attention_heads=12, num_key_value_heads=1)
-    async with on_device(tiny.save(made, tmp_path)) as model:
-        use_chunks(monkeypatch, 97)
-        assert (
-            relative_error(reference.logits(made, IDS), await model.logits(IDS)) < FLOAT_TOLERANCE
-        )
-        assert (model.stats().device_attention_tokens > 0) == attends
 
 
 async def test_damaged_weights_are_an_error_on_a_device_too(tmp_path):

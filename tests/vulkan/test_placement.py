@@ -35,7 +35,8 @@ async def test_auto_measures_and_leaves_a_slow_device_out(folder, driver):
 
 
 @pytest.mark.parametrize("kind", [DISCRETE, INTEGRATED])
-async def test_the_plan_holds_what_is_allocated(folder, driver, kind):
+async def test_the_plan_holds_what_is_allocated(folder, driver, kind, monkeypatch):
+    pretend_speed(monkeypatch)
     driver.fake(type=kind)
     async with moe_sdk.load(folder, kv_dtype="f32") as model:
         alone = model.stats().resident_bytes
@@ -53,7 +54,8 @@ async def test_the_plan_holds_what_is_allocated(folder, driver, kind):
 
 
 @pytest.mark.reference
-async def test_layers_that_do_not_fit_stay_on_the_cpu(tmp_path, driver):
+async def test_layers_that_do_not_fit_stay_on_the_cpu(tmp_path, driver, monkeypatch):
+    pretend_speed(monkeypatch)
     made = tiny.llama(num_hidden_layers=8, intermediate_size=1024)
     driver.fake(type=DISCRETE, heap_bytes=12 << 20)
     async with on_device(tiny.save(made, tmp_path)) as model:
@@ -118,7 +120,7 @@ def test_bench_reports_submissions_and_hits(folder):
     assert report["plan"]["devices"][0]["layers"] == [0, 1]
     assert report["decode"]["tokens_per_second"] > 0
     assert (report["decode"]["submissions_per_token"], report["decode"]["device_hit_rate"]) == (
-        5,
+        1,
         1,
     )
     text = cli(*arguments, "--devices", "0", "--device-memory", "0").stdout.decode()

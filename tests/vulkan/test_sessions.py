@@ -7,10 +7,16 @@ import numpy as np
 import pytest
 
 import moe_sdk
-from moe_sdk._planner import offload
 from moe_sdk.drafting import HeadDrafter, PredictionDrafter
 from tests.support import families, heads, tiny
-from tests.support.devices import DISCRETE, assert_as_on_cpu, on_device, pretend_speed, reply_of
+from tests.support.devices import (
+    DISCRETE,
+    assert_as_on_cpu,
+    limit_state,
+    on_device,
+    pretend_speed,
+    reply_of,
+)
 from tests.support.sessions import GREEDY, cold, continuation, raw_session, together
 
 pytestmark = [pytest.mark.anyio, pytest.mark.vulkan]
@@ -18,9 +24,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.vulkan]
 PROMPT = tiny.random_ids(150)
 
 
-@pytest.fixture(scope="module", params=["granite", "gpt_oss", "qwen3_5_moe"])
+@pytest.fixture(scope="module", params=["granite", "gpt_oss", "qwen3_5_moe", "granitemoehybrid"])
 def kind(request, folder, tmp_path_factory):
-    """Plain attention, windows with sinks, and recurrent state."""
+    """Plain attention, windows with sinks, delta nets and Mamba-2."""
     if request.param == "granite":
         return folder
     made = tmp_path_factory.mktemp(request.param)
@@ -106,8 +112,8 @@ async def test_a_cancelled_prompt_leaves_no_stale_page(kind, driver):
         await assert_as_on_cpu(kind, session, await reply_of(session, 5))
 
 
-async def test_sessions_that_outgrow_the_devices_pages_attend_on_the_cpu(kind, monkeypatch):
-    monkeypatch.setattr(offload, "_MOST_SOFTWARE_KV_TOKENS", 192)
+async def test_sessions_that_outgrow_the_devices_room_still_mix_there(kind, monkeypatch):
+    limit_state(monkeypatch, pages=6, snapshots=2)
     async with on_device(kind) as model:
         assert model.plan.devices[0].kv_tokens == 192
         sessions = [raw_session(model, tiny.random_ids(140, seed)) for seed in range(3)]
@@ -123,8 +129,9 @@ async def test_sessions_that_outgrow_the_devices_pages_attend_on_the_cpu(kind, m
             for session, reply in zip(chosen, replies, strict=True):
                 await assert_as_on_cpu(kind, session, reply)
                 session.append([1])
-        assert counts[3] < 3 * counts[2]
+        assert counts[3] >= 3 * counts[1]
         assert counts[2] == counts[4] == counts[5] > 0
+        assert all(each.stats().evaluated_tokens < 150 for each in sessions)
 
 
 @pytest.mark.parametrize("loser", ["few", "many"])

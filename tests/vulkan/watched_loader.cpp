@@ -8,20 +8,25 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 using Figure = std::atomic<int64_t>;
 
 // Tests reach these by name. A value of 0 fakes nothing.
 extern "C" {
-Figure complaints, submissions, recordings, objects, device_bytes, pinned_bytes, largest_allocation;
+Figure complaints, submissions, objects, device_bytes, pinned_bytes, largest_allocation;
+Figure subgroup_size, polls, transfer_submissions, batches_after_transfers, unshared_buffers;
 Figure fake_type, fake_heap_bytes, fake_buffer_bytes, fake_no_addresses, fake_wait_milliseconds;
 Figure fake_device_bytes, fake_largest_pinned, fake_loss_at_wait, fake_refusal_at_submission;
-Figure fake_silent_loss_at_submission;
+Figure fake_silent_loss_at_submission, fake_no_integer_dots, fake_transfer_queue, fake_portability;
+Figure fake_dropped_signals;
 }
 
 namespace {
@@ -35,6 +40,14 @@ std::mutex mutex;
 std::map<std::string_view, PFN_vkVoidFunction> real_functions;
 std::map<VkInstance, VkDebugUtilsMessengerEXT> messengers;
 std::map<VkDeviceMemory, std::pair<Figure*, int64_t>> allocations;
+std::set<VkInstance> portable_instances;
+
+// The software drivers have one family, with one queue. A faked second one leads to the same.
+constexpr uint32_t kTransferFamily = 1;
+constexpr std::string_view kPortabilitySubset = "VK_KHR_portability_subset";
+std::mutex queue_mutex;
+std::map<VkDevice, VkQueue> real_queues;  // a faked queue is the address of its entry
+std::set<VkSemaphore> transfer_semaphores;
 
 template <class Function>
 Function real(std::string_view name) {
@@ -69,13 +82,22 @@ VkResult CreateInstance(const VkInstanceCreateInfo* info, const VkAllocationCall
   const VkValidationFeaturesEXT features{
       VK_STRUCTURE_TYPE_VALIDATION_FEATURES_EXT, nullptr, 1, &hazards, 0, nullptr};
   const char* layer = "VK_LAYER_KHRONOS_validation";
-  const char* extensions[] = {"VK_EXT_debug_utils", "VK_EXT_validation_features"};
-  const VkInstanceCreateInfo watched{info->sType, &features, info->flags, info->pApplicationInfo,
-                                     1,           &layer,    2,           extensions};
+  std::vector extensions{"VK_EXT_debug_utils", "VK_EXT_validation_features"};
+  extensions.insert(extensions.end(), info->ppEnabledExtensionNames,
+                    info->ppEnabledExtensionNames + info->enabledExtensionCount);
+  VkInstanceCreateInfo watched = *info;
+  watched.pNext = &features;
+  watched.enabledLayerCount = 1;
+  watched.ppEnabledLayerNames = &layer;
+  watched.enabledExtensionCount = extensions.size();
+  watched.ppEnabledExtensionNames = extensions.data();
   const VkResult result = REAL(vkCreateInstance)(&watched, allocator, instance);
   if (result != VK_SUCCESS) return result;
   ++objects;
   const std::lock_guard lock(mutex);
+  if (info->flags & VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR) {
+    portable_instances.insert(*instance);
+  }
   return FIND(*instance, vkCreateDebugUtilsMessengerEXT)(*instance, &messenger, nullptr,
                                                          &messengers[*instance]);
 }
@@ -84,9 +106,77 @@ void DestroyInstance(VkInstance instance, const VkAllocationCallbacks* allocator
   {
     const std::lock_guard lock(mutex);
     FIND(instance, vkDestroyDebugUtilsMessengerEXT)(instance, messengers.at(instance), nullptr);
+    portable_instances.erase(instance);
   }
   REAL(vkDestroyInstance)(instance, allocator);
   --objects;
+}
+
+VkResult EnumeratePhysicalDevices(VkInstance instance, uint32_t* count, VkPhysicalDevice* devices) {
+  const VkResult result = REAL(vkEnumeratePhysicalDevices)(instance, count, devices);
+  if (devices != nullptr && *count > 0) {
+    VkPhysicalDeviceSubgroupProperties subgroup{
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
+    VkPhysicalDeviceProperties2 all{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &subgroup};
+    FIND(instance, vkGetPhysicalDeviceProperties2)(devices[0], &all);
+    subgroup_size = subgroup.subgroupSize;
+  }
+  const std::lock_guard lock(mutex);
+  if (fake_portability && !portable_instances.contains(instance)) *count = 0;
+  return result;
+}
+
+VkResult EnumerateDeviceExtensionProperties(VkPhysicalDevice device, const char* layer,
+                                            uint32_t* count, VkExtensionProperties* all) {
+  const VkResult result = REAL(vkEnumerateDeviceExtensionProperties)(device, layer, count, all);
+  if (fake_portability && all != nullptr)
+    std::strcpy(all[*count].extensionName, kPortabilitySubset.data());
+  *count += fake_portability;
+  return result;
+}
+
+void GetPhysicalDeviceQueueFamilyProperties(VkPhysicalDevice device, uint32_t* count,
+                                            VkQueueFamilyProperties* families) {
+  REAL(vkGetPhysicalDeviceQueueFamilyProperties)(device, count, families);
+  if (fake_transfer_queue && families != nullptr)
+    families[kTransferFamily] = {VK_QUEUE_TRANSFER_BIT, 1};
+  *count += fake_transfer_queue;
+}
+
+VkResult CreateDevice(VkPhysicalDevice hardware, const VkDeviceCreateInfo* info,
+                      const VkAllocationCallbacks* allocator, VkDevice* device) {
+  std::vector extensions(info->ppEnabledExtensionNames,
+                         info->ppEnabledExtensionNames + info->enabledExtensionCount);
+  if (std::erase(extensions, kPortabilitySubset) != static_cast<size_t>(fake_portability)) {
+    return VK_ERROR_INITIALIZATION_FAILED;
+  }
+  VkDeviceCreateInfo plain = *info;
+  plain.queueCreateInfoCount -= fake_transfer_queue;
+  plain.enabledExtensionCount = extensions.size();
+  plain.ppEnabledExtensionNames = extensions.data();
+  return REAL(vkCreateDevice)(hardware, &plain, allocator, device);
+}
+
+void GetDeviceQueue(VkDevice device, uint32_t family, uint32_t index, VkQueue* queue) {
+  REAL(vkGetDeviceQueue)(device, 0, index, queue);
+  const std::lock_guard lock(queue_mutex);
+  if (family == kTransferFamily)
+    *queue = reinterpret_cast<VkQueue>(&(real_queues[device] = *queue));
+}
+
+VkResult CreateCommandPool(VkDevice device, const VkCommandPoolCreateInfo* info,
+                           const VkAllocationCallbacks* allocator, VkCommandPool* pool) {
+  VkCommandPoolCreateInfo plain = *info;
+  plain.queueFamilyIndex = 0;
+  return REAL(vkCreateCommandPool)(device, &plain, allocator, pool);
+}
+
+VkResult CreateBuffer(VkDevice device, const VkBufferCreateInfo* info,
+                      const VkAllocationCallbacks* allocator, VkBuffer* buffer) {
+  VkBufferCreateInfo plain = *info;
+  const bool is_shared = std::exchange(plain.sharingMode, {}) == VK_SHARING_MODE_CONCURRENT;
+  unshared_buffers += !is_shared && (info->usage & VK_BUFFER_USAGE_STORAGE_BUFFER_BIT);
+  return REAL(vkCreateBuffer)(device, &plain, allocator, buffer);
 }
 
 void GetPhysicalDeviceProperties(VkPhysicalDevice device, VkPhysicalDeviceProperties* properties) {
@@ -100,6 +190,11 @@ void GetPhysicalDeviceFeatures2(VkPhysicalDevice device, VkPhysicalDeviceFeature
   for (auto* each = static_cast<VkBaseOutStructure*>(features->pNext); each; each = each->pNext) {
     if (fake_no_addresses && each->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES) {
       reinterpret_cast<VkPhysicalDeviceVulkan12Features*>(each)->bufferDeviceAddress = VK_FALSE;
+    }
+    if (fake_no_integer_dots &&
+        each->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES) {
+      reinterpret_cast<VkPhysicalDeviceShaderIntegerDotProductFeatures*>(each)
+          ->shaderIntegerDotProduct = VK_FALSE;
     }
   }
 }
@@ -141,22 +236,42 @@ void FreeMemory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallba
   REAL(vkFreeMemory)(device, memory, allocator);
 }
 
-VkResult BeginCommandBuffer(VkCommandBuffer commands, const VkCommandBufferBeginInfo* info) {
-  ++recordings;
-  return REAL(vkBeginCommandBuffer)(commands, info);
-}
-
 VkResult QueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo* batches, VkFence fence) {
-  if (is_now(fake_refusal_at_submission)) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
-  ++submissions;
+  if (count > 0 && is_now(fake_refusal_at_submission)) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  submissions += count > 0;
   std::vector<VkSubmitInfo> passed(batches, batches + count);
-  if (is_now(fake_silent_loss_at_submission)) passed.back().commandBufferCount = 0;
-  return REAL(vkQueueSubmit)(queue, count, passed.data(), fence);
+  if (count > 0 && is_now(fake_silent_loss_at_submission)) passed.back().commandBufferCount = 0;
+  const auto submit = REAL(vkQueueSubmit);
+  const std::lock_guard lock(queue_mutex);
+  for (auto& [device, real] : real_queues) {
+    if (queue != reinterpret_cast<VkQueue>(&real)) continue;
+    queue = real;
+    transfer_submissions += count > 0;
+    if (count > 0) transfer_semaphores.insert(*batches->pSignalSemaphores);
+  }
+  for (const VkSubmitInfo& batch : passed) {
+    batches_after_transfers +=
+        batch.waitSemaphoreCount > 0 && transfer_semaphores.contains(*batch.pWaitSemaphores);
+  }
+  return submit(queue, count, passed.data(), fence);
 }
 
+VkResult SignalSemaphore(VkDevice device, const VkSemaphoreSignalInfo* info) {
+  return fake_dropped_signals ? VK_SUCCESS : REAL(vkSignalSemaphore)(device, info);
+}
+
+// One wait may take several calls, and lasts for the faked time from the first.
 VkResult WaitSemaphores(VkDevice device, const VkSemaphoreWaitInfo* info, uint64_t timeout) {
-  std::this_thread::sleep_for(std::chrono::milliseconds(fake_wait_milliseconds));
-  const VkResult result = REAL(vkWaitSemaphores)(device, info, timeout);
+  using Clock = std::chrono::steady_clock;
+  thread_local Clock::time_point start;
+  if (start == Clock::time_point{}) start = Clock::now();
+  polls += timeout == 0;
+  const auto end = start + std::chrono::milliseconds(fake_wait_milliseconds);
+  const auto limit = Clock::now() + std::chrono::nanoseconds(timeout);
+  std::this_thread::sleep_until(std::min(end, limit));
+  const VkResult result = limit < end ? VK_TIMEOUT : REAL(vkWaitSemaphores)(device, info, timeout);
+  if (result == VK_TIMEOUT) return result;
+  start = {};
   return is_now(fake_loss_at_wait) ? VK_ERROR_DEVICE_LOST : result;
 }
 
@@ -173,7 +288,14 @@ extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const c
       OWN(GetPhysicalDeviceMemoryProperties2),
       OWN(AllocateMemory),
       OWN(FreeMemory),
-      OWN(BeginCommandBuffer),
+      OWN(EnumeratePhysicalDevices),
+      OWN(EnumerateDeviceExtensionProperties),
+      OWN(GetPhysicalDeviceQueueFamilyProperties),
+      OWN(CreateDevice),
+      OWN(GetDeviceQueue),
+      OWN(CreateCommandPool),
+      OWN(CreateBuffer),
+      OWN(SignalSemaphore),
       OWN(QueueSubmit),
       OWN(WaitSemaphores)};
   const PFN_vkVoidFunction found = find_real()(instance, name);

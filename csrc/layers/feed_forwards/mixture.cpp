@@ -39,10 +39,8 @@ void Mixture::take_scratch(Arena& arena) {
   choices_ = arena.take<Choice>(slots);
   selections_ = arena.take<Selection>(expert_count_);
   slot_rows_ = arena.take<int32_t>(slots);
-  demands_ = arena.take<Demand>(expert_count_);
-  device_demands_ = arena.take<Demand>(expert_count_);
-  host_demands_ = arena.take<Demand>(expert_count_);
-  in_part_ = arena.take<bool>(expert_count_);
+  demands_ = {arena.take<Demand>(expert_count_), size_t{0}};
+  is_elsewhere_ = arena.take<bool>(expert_count_);
   votes_ = arena.take<float>(expert_count_);
   prefetch_keys_ = arena.take<int>(expert_count_);
   routes_ = arena.take<Route>(expert_count_);
@@ -65,9 +63,7 @@ void Mixture::prefetch(const Compute& compute, const Batch& batch, const Activat
   int* end = prefetch_keys_;
   for (int expert = 0; expert < expert_count_; ++expert) {
     const int key = layer_.first_key + expert;
-    if (votes_[expert] > 0 && (offload_ == nullptr || !offload_->takes_expert(key, batch.rows()))) {
-      *end++ = key;
-    }
+    if (votes_[expert] > 0 && !(is_held_ && is_held_(key, batch.rows()))) *end++ = key;
   }
   std::sort(prefetch_keys_, end, [&](int first, int second) {
     return votes_[first - layer_.first_key] > votes_[second - layer_.first_key];
@@ -76,7 +72,7 @@ void Mixture::prefetch(const Compute& compute, const Batch& batch, const Activat
 }
 
 // A counting sort, which keeps each Expert's tokens in row order.
-std::span<const Demand> Mixture::group_by_expert(int rows) const {
+void Mixture::group_by_expert(int rows) {
   const int slots = rows * top_k_;
   std::fill_n(selections_, expert_count_, Selection{0, 0, slot_rows_});
   // A table may give a token the same Expert twice, and both then share one slot.
@@ -87,10 +83,10 @@ std::span<const Demand> Mixture::group_by_expert(int rows) const {
   };
   for (int i = 0; i < slots; ++i)
     selections_[choices_[i].expert].count += first_use(i) == i ? 1 : 0;
-  size_t wanted = 0;
+  Demand* end = demands_.data();
   for (int expert = 0, first = 0; expert < expert_count_; ++expert) {
     Selection& selection = selections_[expert];
-    if (selection.count > 0) demands_[wanted++] = {layer_.first_key + expert, selection.count};
+    if (selection.count > 0) *end++ = {layer_.first_key + expert, selection.count};
     selection.first = first;
     first += std::exchange(selection.count, 0);
   }
@@ -100,7 +96,8 @@ std::span<const Demand> Mixture::group_by_expert(int rows) const {
     choices_[i].slot = first == i ? selection.first + selection.count++ : choices_[first].slot;
     slot_rows_[choices_[i].slot] = i / top_k_;
   }
-  return {demands_, wanted};
+  demands_ = {demands_.data(), end};
+  experts_.store->count(demands_);
 }
 
 void Mixture::fail_users(const Batch& batch, int expert, const std::exception_ptr& cause) const {
@@ -124,18 +121,21 @@ void Mixture::run_shared(const Compute& compute, const Batch& batch, const Activ
   });
 }
 
-void Mixture::run_part(const Compute& compute, const Batch& batch, const Activations& input,
-                       const Part& part, const Rows& output) {
+void Mixture::run_demands(const Compute& compute, const Batch& batch, const Activations& input,
+                          Takes takes, bool with_shared, const Rows& output) {
   const Activations& expert_input = latent_ ? latent_->enter(compute, batch.rows(), input) : input;
   const Rows& sums = latent_ ? expert_input.floats : output;
   const auto meanwhile = [&] {
-    if (part.shared) run_shared(compute, batch, input, output);
+    if (with_shared) run_shared(compute, batch, input, output);
   };
   const auto use = [&](std::span<const Expert> wave) {
-    std::transform(wave.begin(), wave.end(), routes_, [&](const Expert& expert) {
-      return Route{expert.weights, selections_[expert.key - layer_.first_key]};
-    });
-    products_.run(compute, expert_input, {routes_, wave.size()}, slot_outputs_);
+    Route* end = routes_;
+    for (const Expert& expert : wave) {
+      const int number = expert.key - layer_.first_key;
+      is_elsewhere_[number] = takes(expert, selections_[number].count);
+      if (!is_elsewhere_[number]) *end++ = {expert.weights, selections_[number]};
+    }
+    products_.run(compute, expert_input, {routes_, end}, slot_outputs_);
   };
   const auto lose = [&](int key, const std::exception_ptr& cause) {
     fail_users(batch, key - layer_.first_key, cause);
@@ -144,15 +144,13 @@ void Mixture::run_part(const Compute& compute, const Batch& batch, const Activat
     return std::any_of(batch.segments.begin(), batch.segments.end(),
                        [&](const Segment& segment) { return batch.supervisor->wants(segment); });
   };
-  experts_.store->visit({layer_, batch.rows(), part.demands}, {meanwhile, use, lose, wanted});
+  experts_.store->visit({layer_, batch.rows(), demands_}, {meanwhile, use, lose, wanted});
 
-  std::fill_n(in_part_, expert_count_, false);
-  for (const Demand& demand : part.demands) in_part_[demand.key - layer_.first_key] = true;
   compute.pool.for_rows(batch.rows(), [&](int row) {
-    if (!part.shared) std::fill_n(output[row], kernels::padded(limits_.hidden_size), 0.0F);
+    if (!with_shared) std::fill_n(output[row], kernels::padded(limits_.hidden_size), 0.0F);
     if (latent_) std::fill_n(sums[row], kernels::padded(expert_size_), 0.0F);
     for (const Choice& choice : std::span(choices_ + row * top_k_, top_k_)) {
-      if (!in_part_[choice.expert]) continue;
+      if (is_elsewhere_[choice.expert]) continue;
       compute.kernels.add_scaled(sums[row], slot_outputs_[choice.slot], choice.weight,
                                  expert_size_);
     }
@@ -160,34 +158,28 @@ void Mixture::run_part(const Compute& compute, const Batch& batch, const Activat
   if (latent_) latent_->leave(compute, batch.rows(), output);
 }
 
-// The device runs the Experts that it holds while the CPU runs the others.
-bool Mixture::run_with_device(const Compute& compute, const Batch& batch, const Activations& input,
-                              std::span<const Demand> demands, const Rows& output) {
-  const auto [held_end, rest_end] = std::partition_copy(
-      demands.begin(), demands.end(), device_demands_, host_demands_,
-      [&](const Demand& demand) { return offload_->takes_expert(demand.key, batch.rows()); });
-  const Routing routing{batch.rows(), choices_, selections_, {device_demands_, held_end}};
-  const bool takes_shared = offload_->takes_shared(batch.rows());
-  if ((routing.held.empty() && !takes_shared) || !offload_->start(compute, routing, input.floats)) {
-    return false;
+int Mixture::adopt(int rows, const Choice* choices) {
+  std::fill_n(is_elsewhere_, expert_count_, false);
+  std::copy_n(choices, rows * top_k_, choices_);
+  for (const Choice& choice : std::span(choices_, rows * top_k_)) {
+    is_elsewhere_[choice.expert] = choice.slot != 0;
   }
-  run_part(compute, batch, input, {{host_demands_, rest_end}, shared_ && !takes_shared}, output);
-  return offload_->finish(compute, routing, output);
+  group_by_expert(rows);
+  const auto end = std::remove_if(demands_.begin(), demands_.end(), [&](const Demand& demand) {
+    return is_elsewhere_[demand.key - layer_.first_key];
+  });
+  const auto count = static_cast<int>(demands_.end() - end);
+  demands_ = {demands_.begin(), end};
+  return count;
 }
 
 void Mixture::run(const Compute& compute, const Batch& batch, const Activations& input,
                   const Rows& output) {
   if (!is_routed_apart_) route(compute, batch, input);
-  const std::span<const Demand> demands = group_by_expert(batch.rows());
-  experts_.store->count(demands);
-  if (offload_ == nullptr || !run_with_device(compute, batch, input, demands, output)) {
-    run_part(compute, batch, input, {demands, shared_.has_value()}, output);
-  }
-}
-
-void Mixture::retrace(const Compute& compute, const Batch& batch, const Activations& input,
-                      const Rows& output) {
-  run_part(compute, batch, input, {group_by_expert(batch.rows()), false}, output);
+  std::fill_n(is_elsewhere_, expert_count_, false);
+  group_by_expert(batch.rows());
+  const auto takes_none = [](const Expert& /*expert*/, int /*tokens*/) { return false; };
+  run_demands(compute, batch, input, takes_none, shared_.has_value(), output);
 }
 
 int Mixture::culprit(const Compute& compute, int row) const {

@@ -5,12 +5,13 @@
 // order: neither the grouping nor the order in which Experts arrive can change a result.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "layers/feed_forwards/expert_latent.h"
 #include "layers/feed_forwards/feed_forward.h"
 #include "layers/feed_forwards/gated_products.h"
-#include "layers/operations/offload.h"
+#include "layers/operations/router.h"
 
 namespace moe {
 
@@ -32,36 +33,34 @@ class Mixture final : public Block {
   void prefetch(const Compute& compute, const Batch& batch, const Activations& input) const;
   bool router_wants_quantized_input() const { return router_.wants_quantized_input(); }
 
-  // Runs the last batch's Experts again on the CPU, so that `culprit` can tell what each Expert
-  // gave.
-  void retrace(const Compute& compute, const Batch& batch, const Activations& input,
-               const Rows& output);
   // The first Expert whose output for that row was not finite, or -1.
   int culprit(const Compute& compute, int row) const;
 
-  // A GPU backend uses these to offload part of the mixture.
+  // The rest is for a device that routes, and runs the shared Expert and some of the others.
   const ExpertLayer& layer() const { return layer_; }
+  const Router& router() const { return router_; }
   bool has_latent() const { return latent_.has_value(); }
-  int top_k() const { return top_k_; }
   const kernels::Gating& gating() const { return products_.gating(); }
   const std::optional<DenseFeedForward>& shared() const { return shared_; }
   const Linear& shared_gate() const { return shared_gate_; }
-  void offload_to(MixtureOffload* offload) { offload_ = offload; }
+  // The Experts that pass this test, for a batch of that many rows, are not prefetched.
+  void leave_out(std::function<bool(int key, int rows)> is_held) { is_held_ = std::move(is_held); }
+  // Counts the device's choices, whose `slot` is not 0 if it has run them. Returns the number of
+  // Experts that it has run.
+  int adopt(int rows, const Choice* choices);
+  // Sums the others. Each is first offered to `takes`, with the number of its tokens.
+  using Takes = FunctionRef<bool(const Expert& expert, int tokens)>;
+  void run_rest(const Compute& compute, const Batch& batch, const Activations& input, Takes takes,
+                const Rows& output) {
+    run_demands(compute, batch, input, takes, false, output);
+  }
 
  private:
-  // The CPU's part of the work.
-  struct Part {
-    std::span<const Demand> demands;
-    bool shared;
-  };
-
-  bool run_with_device(const Compute& compute, const Batch& batch, const Activations& input,
-                       std::span<const Demand> demands, const Rows& output);
-  void run_part(const Compute& compute, const Batch& batch, const Activations& input,
-                const Part& part, const Rows& output);
+  void run_demands(const Compute& compute, const Batch& batch, const Activations& input,
+                   Takes takes, bool with_shared, const Rows& output);
   void run_shared(const Compute& compute, const Batch& batch, const Activations& input,
                   const Rows& output);
-  std::span<const Demand> group_by_expert(int rows) const;
+  void group_by_expert(int rows);
   void fail_users(const Batch& batch, int expert, const std::exception_ptr& cause) const;
 
   const Limits& limits_;
@@ -75,17 +74,15 @@ class Mixture final : public Block {
   ExpertLayer layer_;
   std::optional<DenseFeedForward> shared_;
   Linear shared_gate_;
-  MixtureOffload* offload_ = nullptr;
+  std::function<bool(int key, int rows)> is_held_;
 
   Rows shared_gates_;
   Choice* choices_ = nullptr;        // top_k_ for each row
   Selection* selections_ = nullptr;  // for each Expert
   int32_t* slot_rows_ = nullptr;
-  Demand* demands_ = nullptr;
-  Demand* device_demands_ = nullptr;
-  Demand* host_demands_ = nullptr;
-  bool* in_part_ = nullptr;  // for each Expert
-  float* votes_ = nullptr;   // for each Expert
+  std::span<Demand> demands_;
+  bool* is_elsewhere_ = nullptr;  // for each Expert
+  float* votes_ = nullptr;        // for each Expert
   int* prefetch_keys_ = nullptr;
   Route* routes_ = nullptr;
   Rows slot_outputs_;

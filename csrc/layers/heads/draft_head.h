@@ -46,6 +46,7 @@ class DraftHead {
   void tap(const Compute& compute, int rows, int layer, const Residual& residual) const {
     taps_.take(compute, rows, layer, residual);
   }
+  bool taps(int layer) const { return taps_.has(layer); }
   // The last layer of the model whose output the head reads.
   int last_tap() const { return taps_.last(); }
   // Called after the model's last layer.

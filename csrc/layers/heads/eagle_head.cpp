@@ -29,7 +29,7 @@ EagleHead::EagleHead(const moe_eagle_head& description, const Parts& parts,
   shifted.attention_inputs = 2;
   const moe_attention* attention = add_layer(description.layer, shifted).attention;
   require(attention != nullptr && attention->indexer == nullptr &&
-              sublayers_.front().plain_norm() != nullptr,
+              sublayers_.front().connection()->spec().kind == Connection::Spec::Kind::kOneStream,
           "an EAGLE head has plain attention, after a plain norm");
   head_connection_ = make_connection(description.head_input, parts, true);
 }
@@ -65,7 +65,7 @@ void EagleHead::join(const Compute& compute, const Batch& batch, const Activatio
     // Nothing reads what position 0 caches, but it has to be finite.
     kv_.widen(last_feature_.row(*sequence, std::max(position - 1, 0)), size_, residual[row]);
     std::copy_n(residual[row], size_, feature);
-    normalise(compute, *sublayers_.front().plain_norm(), feature, size_);
+    normalise(compute, sublayers_.front().connection()->spec().norm, feature, size_);
     if (normed_residual_) std::copy_n(feature, size_, residual[row]);
     compute.kernels.quantize(embedded, 2 * size_, joined.quantized(row));
   });

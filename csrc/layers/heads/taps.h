@@ -22,6 +22,7 @@ class Taps {
 
   int count() const { return static_cast<int>(layers_.size()); }
   int width() const { return count() * size_; }
+  bool has(int layer) const { return std::count(layers_.begin(), layers_.end(), layer) > 0; }
   int last() const {
     return layers_.empty() ? 0 : *std::max_element(layers_.begin(), layers_.end());
   }

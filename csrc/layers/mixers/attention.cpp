@@ -48,11 +48,32 @@ Attention::Attention(const moe_attention& description, const Parts& parts)
       Sparse{{*description.indexer, parts, hidden}, {parts, 2 * kv_size}, {parts, shape, sinks}});
 }
 
-std::optional<Attention::Spec> Attention::spec() const {
-  if (!dense_ || value_norm_ || rope_.width() == 0) return std::nullopt;
-  const Linear value = value_.weight != nullptr ? value_ : key_;
-  return Spec{*dense_,           rope_, query_, key_, value, output_, query_norm_, key_norm_,
-              norms_span_heads_, scale_};
+std::optional<AttentionSpec> Attention::as_attention() const {
+  if (!dense_) return std::nullopt;
+  return AttentionSpec{
+      .kv = dense_->format(),
+      .page_offset = dense_->page_offset(),
+      .page_bytes = dense_->page_bytes(),
+      .window = dense_->shape().window,
+      .heads = heads_,
+      .kv_heads = kv_heads_,
+      .key_size = head_size_,
+      .value_size = head_size_,
+      .query_stride = query_stride_,
+      .scale = scale_,
+      .sinks = dense_->sinks(),
+      .rope = rope_,
+      .rope_start = rope_.start(),
+      .query_norm = query_norm_,
+      .key_norm = key_norm_,
+      .value_norm = value_norm_,
+      .norms_span_heads = norms_span_heads_,
+      .queries = queries_,
+      .keys = keys_,
+      .values = value_.weight != nullptr ? &values_ : nullptr,
+      .mixed = mixed_.floats,
+      .store = std::bind_front(&PagedCache::store, &*dense_),
+  };
 }
 
 void Attention::take_scratch(Arena& arena) {

@@ -11,21 +11,9 @@ namespace moe {
 
 class Attention final : public Mixer {
  public:
-  // All that a device needs to do the whole block.
-  struct Spec {
-    const PagedCache& cache;
-    const Rope& rope;
-    Linear query, key, value, output;
-    Norm query_norm, key_norm;
-    bool norms_span_heads;
-    float scale;
-  };
-
   Attention(const moe_attention& description, const Parts& parts);
 
-  // Returns nothing for the kinds of attention that a device cannot run whole.
-  std::optional<Spec> spec() const;
-
+  std::optional<AttentionSpec> as_attention() const override;
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
   void enter(Projector& projector, const Activations& input) const override;

@@ -37,6 +37,7 @@ DeltaNet::DeltaNet(const moe_delta_net& description, const Parts& parts)
   output_ = weights.add_linear(description.output, hidden, values_width_);
   norm_ = weights.add_norm(description.norm, value_size_);
   step_bias_ = weights.add_vector(description.step_bias, value_heads_);
+  list_moves();
 }
 
 void DeltaNet::take_scratch(Arena& arena) {
@@ -56,25 +57,57 @@ bool DeltaNet::wants_quantized_input() const {
 }
 
 // Takes apart the projections whose rows come key head by key head.
-void DeltaNet::ungroup(int row) const {
-  const auto deal = [&](const float* grouped, std::initializer_list<std::pair<float*, int>> parts) {
-    for (int head = 0; head < key_heads_; ++head) {
-      for (const auto& [target, size] : parts) {
-        std::copy_n(grouped, size, target + head * size);
-        grouped += size;
-      }
+void DeltaNet::list_moves() {
+  struct Part {
+    const Rows* rows;
+    int column;
+    int width;
+  };
+  const auto deal = [&](const Rows& grouped, const Linear& linear,
+                        std::initializer_list<Part> parts) {
+    Move::Side from{&grouped, 0, linear.weight->rows / key_heads_};
+    for (const Part& part : parts) {
+      moves_.push_back({from, {part.rows, part.column, part.width}, key_heads_, part.width});
+      from.column += part.width;
     }
   };
   const int share = value_heads_ / key_heads_;
   if (gate_.weight == nullptr) {
-    deal(grouped_inputs_[row], {{projected_[row], key_size_},
-                                {projected_[row] + keys_width_, key_size_},
-                                {projected_[row] + 2 * keys_width_, share * value_size_},
-                                {gates_[row], share * value_size_}});
+    deal(grouped_inputs_, query_key_value_,
+         {{&projected_, 0, key_size_},
+          {&projected_, keys_width_, key_size_},
+          {&projected_, 2 * keys_width_, share * value_size_},
+          {&gates_, 0, share * value_size_}});
   }
   if (strength_.weight == nullptr) {
-    deal(grouped_steps_[row], {{strengths_[row], share}, {decays_[row], share}});
+    deal(grouped_steps_, step_, {{&strengths_, 0, share}, {&decays_, 0, share}});
   }
+}
+
+std::optional<RecurrenceSpec> DeltaNet::as_recurrence() const {
+  using Gate = RecurrenceSpec::Gate;
+  return RecurrenceSpec{
+      .convolution = convolution_,
+      .state_offset = state_.carried_offset(),
+      .key_size = key_size_,
+      .key_heads = key_heads_,
+      .heads = value_heads_,
+      .head_size = value_size_,
+      .heads_cycle = heads_cycle_,
+      .query_column = 0,
+      .key_column = keys_width_,
+      .value_column = 2 * keys_width_,
+      .rates = decay_.rates(),
+      .step_bias = step_bias_,
+      .gate = silu_gate_ ? Gate::kNormThenSilu : Gate::kNormThenSigmoid,
+      .norm = norm_,
+      .norm_width = value_size_,
+      .norm_step = 0,
+      .moves = moves_,
+      .inputs = {{projected_, projected_log_}, {decays_, decay_log_}, {strengths_, strength_log_}},
+      .gates = gates_,
+      .mixed = mixed_.floats,
+  };
 }
 
 void DeltaNet::prepare(const Compute& compute, const Batch& batch, int row) const {
@@ -148,8 +181,10 @@ void DeltaNet::enter(Projector& projector, const Activations& input) const {
 }
 
 void DeltaNet::mix(const Compute& compute, const Batch& batch) const {
-  if (gate_.weight == nullptr || strength_.weight == nullptr) {
-    compute.pool.for_rows(batch.rows(), [&](int row) { ungroup(row); });
+  if (!moves_.empty()) {
+    compute.pool.for_rows(batch.rows(), [&](int row) {
+      for (const Move& move : moves_) move.apply(row);
+    });
   }
   carry(compute, batch);
   compute.pool.for_rows(batch.rows(), [&](int row) { finish(compute, row); });

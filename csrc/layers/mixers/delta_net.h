@@ -12,6 +12,7 @@ class DeltaNet final : public Mixer {
  public:
   DeltaNet(const moe_delta_net& description, const Parts& parts);
 
+  std::optional<RecurrenceSpec> as_recurrence() const override;
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
   void enter(Projector& projector, const Activations& input) const override;
@@ -22,7 +23,7 @@ class DeltaNet final : public Mixer {
  private:
   void carry(const Compute& compute, const Batch& batch) const;
   void prepare(const Compute& compute, const Batch& batch, int row) const;
-  void ungroup(int row) const;
+  void list_moves();
   void finish(const Compute& compute, int row) const;
 
   const Limits& limits_;
@@ -42,6 +43,7 @@ class DeltaNet final : public Mixer {
   Linear gate_, strength_;  // if empty, they are among the rows of the first two
   const Vector* step_bias_;
   Norm norm_;
+  std::vector<Move> moves_;
 
   Rows projected_, convolved_, gates_;
   Rows decays_, strengths_;  // their projections, until `prepare`

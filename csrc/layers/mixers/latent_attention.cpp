@@ -31,6 +31,39 @@ LatentAttention::LatentAttention(const moe_latent_attention& description, const 
   latent_norm_ = weights.add_norm(description.latent_norm, latent_size_);
 }
 
+// The part of each query that the rope turns goes past the key maps.
+Move LatentAttention::rope_move() const {
+  return {{&queries_.floats, key_size_, query_size_},
+          {&absorbed_.floats, latent_size_, row_size_},
+          heads_,
+          rope_.width()};
+}
+
+std::optional<AttentionSpec> LatentAttention::as_attention() const {
+  const auto store = [this](const Place& place, const float* row, const float* /*values*/) {
+    cache_.store(*place.sequence, place.position, row, row_size_);
+  };
+  return AttentionSpec{
+      .kv = cache_.format(),
+      .is_latent = true,
+      .page_offset = cache_.page_offset(),
+      .page_bytes = cache_.row_bytes() * kernels::kPageTokens,
+      .heads = heads_,
+      .key_size = row_size_,
+      .value_size = latent_size_,
+      .query_stride = row_size_,
+      .scale = scale_,
+      .rope = rope_,
+      .rope_start = latent_size_,
+      .key_norm = latent_norm_,
+      .moves = {rope_move()},
+      .queries = absorbed_.floats,
+      .keys = latents_,
+      .mixed = absorbed_.floats,
+      .store = store,
+  };
+}
+
 void LatentAttention::take_scratch(Arena& arena) {
   const size_t tokens = limits_.step_tokens;
   if (bottleneck_) bottleneck_->take_scratch(arena);
@@ -53,10 +86,9 @@ void LatentAttention::store(const Compute& compute, const Place& place, int row)
 }
 
 void LatentAttention::turn_queries(int row) const {
+  rope_move().apply(row);
   for (int head = 0; head < heads_; ++head) {
-    float* turned = absorbed_.floats[row] + head * row_size_ + latent_size_;
-    std::copy_n(queries_.floats[row] + head * query_size_ + key_size_, rope_.width(), turned);
-    rope_.rotate(row, turned);
+    rope_.rotate(row, absorbed_.floats[row] + head * row_size_ + latent_size_);
   }
   multiply(absorbed_.floats[row], heads_ * row_size_, scale_);
 }

@@ -16,6 +16,7 @@ class LatentAttention final : public Mixer {
  public:
   LatentAttention(const moe_latent_attention& description, const Parts& parts);
 
+  std::optional<AttentionSpec> as_attention() const override;
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
   void enter(Projector& projector, const Activations& input) const override;
@@ -25,6 +26,7 @@ class LatentAttention final : public Mixer {
 
  private:
   void store(const Compute& compute, const Place& place, int row) const;
+  Move rope_move() const;
   void turn_queries(int row) const;
 
   const Limits& limits_;

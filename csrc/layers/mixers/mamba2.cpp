@@ -36,6 +36,32 @@ Mamba2::Mamba2(const moe_mamba2& description, const Parts& parts)
   norm_ = weights.add_norm(description.norm, width_);
 }
 
+std::optional<RecurrenceSpec> Mamba2::as_recurrence() const {
+  return RecurrenceSpec{
+      .convolution = convolution_,
+      .state_offset = state_.carried_offset(),
+      .key_size = state_size_,
+      .key_heads = groups_,
+      .heads = heads_,
+      .head_size = head_size_,
+      .query_column = width_ + groups_ * state_size_,
+      .key_column = width_,
+      .value_column = 0,
+      .rates = decay_.rates(),
+      .step_bias = step_bias_,
+      .skip = skip_,
+      .least_step = least_step_,
+      .most_step = most_step_,
+      .gate = RecurrenceSpec::Gate::kSiluThenNorm,
+      .norm = norm_,
+      .norm_width = group_width_,
+      .norm_step = group_width_,
+      .inputs = {{projected_, projected_log_}, {steps_, step_log_}},
+      .gates = gates_,
+      .mixed = mixed_.floats,
+  };
+}
+
 void Mamba2::take_scratch(Arena& arena) {
   const size_t tokens = limits_.step_tokens;
   projected_ = Rows(arena, tokens, channels_);

@@ -13,6 +13,7 @@ class Mamba2 final : public Mixer {
  public:
   Mamba2(const moe_mamba2& description, const Parts& parts);
 
+  std::optional<RecurrenceSpec> as_recurrence() const override;
   void take_scratch(Arena& arena) override;
   bool wants_quantized_input() const override;
   void enter(Projector& projector, const Activations& input) const override;

@@ -2,6 +2,7 @@
 // projections again. The first and the last are only described, so a device can do them.
 #pragma once
 
+#include "layers/mixers/specs.h"
 #include "layers/operations/products.h"
 
 namespace moe {
@@ -63,6 +64,9 @@ class Mixer : public Block {
   // from `enter`, as it does when a device fails.
   virtual void mix(const Compute& compute, const Batch& batch) const = 0;
   virtual void leave(Projector& projector, const Rows& output) const = 0;
+  // With one of these, a device can do `mix` too.
+  virtual std::optional<AttentionSpec> as_attention() const { return std::nullopt; }
+  virtual std::optional<RecurrenceSpec> as_recurrence() const { return std::nullopt; }
 
   bool keeps_state() const final { return true; }
   void run(const Compute& compute, const Batch& batch, const Activations& input,

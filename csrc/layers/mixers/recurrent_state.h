@@ -24,6 +24,8 @@ class RecurrentState {
         channels_(channels),
         offset_(parts.state.take_carried_bytes(sizeof(float) * key_size * channels)) {}
 
+  size_t carried_offset() const { return offset_; }
+
   // For each strip and segment, `for_strip(column)` gives a function that is called with the steps
   // of the segment's tokens, in order.
   template <class ForStrip>
@@ -63,6 +65,8 @@ class Decay {
   Decay(WeightSet& weights, const moe_tensor& rates, bool is_logarithm, int heads)
       : rates_(weights.add_vector(rates, heads,
                                   is_logarithm ? from_logarithms : WeightSet::Finish{})) {}
+
+  const Vector* rates() const { return rates_; }
 
   float after(int head, float step) const {
     const float exponent = rates_->values[head] * step;

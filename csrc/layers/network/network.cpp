@@ -43,6 +43,7 @@ int Network::most_tokens(bool may_pause) const {
 void Network::add(Stage stage) {
   if (stage.keeps_state() || draft_head_) stateful_stages_ = stages_.size() + 1;
   stages_.push_back(std::move(stage));
+  offloads_.push_back(nullptr);
 }
 
 void Network::add(const moe_layer& layer) {
@@ -53,18 +54,13 @@ void Network::add(const moe_layer& layer) {
   // Users name Experts by their layer, and a device plans one cache for each.
   int mixtures = 0;
   int attentions = 0;
-  for_each_sublayer(layers() - 1, [&](const Sublayer& each) {
-    mixtures += each.mixture() != nullptr ? 1 : 0;
-    attentions += dynamic_cast<const Attention*>(&each.block()) != nullptr ? 1 : 0;
-  });
-  require(std::max(mixtures, attentions) <= 1, "a layer has at most one Mixture and one Attention");
-}
-
-void Network::for_each_sublayer(int layer, FunctionRef<void(Sublayer&)> use) {
-  for (size_t index = layer == 0 ? 0 : layer_ends_[layer - 1] + 1; index <= layer_ends_[layer];
-       ++index) {
-    for (Sublayer& sublayer : stages_[index].sublayers()) use(sublayer);
+  for (const Stage& stage : std::span(stages_).subspan(first_stage_of(layers() - 1))) {
+    for (const Sublayer& each : stage.sublayers()) {
+      mixtures += each.mixture() != nullptr ? 1 : 0;
+      attentions += dynamic_cast<const Attention*>(&each.block()) != nullptr ? 1 : 0;
+    }
   }
+  require(std::max(mixtures, attentions) <= 1, "a layer has at most one Mixture and one Attention");
 }
 
 void Network::for_each_sublayer(FunctionRef<void(const Sublayer&)> use) const {
@@ -125,20 +121,24 @@ void Network::pack(std::vector<Segment>& segments, bool outputs_only) const {
   }
 }
 
+bool Network::has_unread_rows() const {
+  return std::any_of(batch_.segments.begin(), batch_.segments.end(),
+                     [](const Segment& segment) { return segment.output_rows < segment.rows; });
+}
+
 // One layer changes the residual little, so the next router can already tell most of its choices.
-void Network::look_ahead(const Compute& compute, size_t index) const {
-  if (stages_[index].routed() == nullptr || !parts_.experts.store->can_prefetch()) return;
+void Network::look_ahead(const Compute& compute, size_t index, const Workspace& workspace) const {
   size_t next = index + 1;
   while (next < stages_.size() && stages_[next].routed() == nullptr) ++next;
-  if (next == stages_.size()) return;
-  const bool rows_will_go =
-      next >= stateful_stages_ &&
-      std::any_of(batch_.segments.begin(), batch_.segments.end(),
-                  [](const Segment& segment) { return segment.output_rows < segment.rows; });
-  if (rows_will_go) return;
+  if (next == stages_.size() || (next >= stateful_stages_ && has_unread_rows())) return;
   const Sublayer& routed = *stages_[next].routed();
-  routed.read_for_router(compute, batch_.rows(), workspace_);
-  routed.mixture()->prefetch(compute, batch_, workspace_.input);
+  routed.read_for_router(compute, batch_.rows(), workspace);
+  routed.mixture()->prefetch(compute, batch_, workspace.input);
+}
+
+// Another pass would evict what an interrupted one read ahead, and it would be read twice.
+bool Network::looks_ahead(const Pass& pass) const {
+  return !pass.was_interrupted && parts_.experts.store->can_prefetch();
 }
 
 // Fails each segment that has a row which is not finite. A draft's row does not count: the step
@@ -165,8 +165,7 @@ void Network::blame(const Compute& compute, size_t index) const {
   const Stage& stage = stages_[index];
   const std::string place = "layer " + std::to_string(layer_of(index));
   // Only the last sublayer's input and choices are still at hand.
-  Mixture* mixture = stage.sublayers().back().mixture();
-  bool retraced = false;
+  const Mixture* mixture = stage.sublayers().back().mixture();
   fail_spoiled(compute, [&](int row) {
     if (stage.keeps_state()) {
       return not_finite(place, ". If there are none, kv_dtype=\"bf16\" has more range than f16");
@@ -175,16 +174,49 @@ void Network::blame(const Compute& compute, size_t index) const {
     if (mixture == nullptr || !is_finite_row(compute.kernels, input, limits_.hidden_size)) {
       return not_finite(place);
     }
-    if (!std::exchange(retraced, true)) {
-      mixture->retrace(compute, batch_, workspace_.input, workspace_.output);
-    }
     const int expert = mixture->culprit(compute, row);
     return not_finite(expert < 0 ? place : place + ", Expert " + std::to_string(expert));
   });
 }
 
-void Network::run(const Compute& compute, size_t index) const {
+// A device goes on until the host needs the residual.
+size_t Network::end_of_offer(const Pass& pass) const {
+  for (size_t end = pass.next_stage + 1;; ++end) {
+    if (end == stages_.size() || offloads_[end] != offloads_[end - 1]) return end;
+    if (end == stateful_stages_ && has_unread_rows()) return end;
+    const bool is_tapped = draft_head_ && draft_head_->taps(layer_of(end - 1));
+    if (starts_layer(end) && (pass.may_pause || is_tapped)) return end;
+  }
+}
+
+bool Network::run_on_device(const Compute& compute, Pass& pass) {
+  Offload* offload = offloads_[pass.next_stage];
+  const auto prefetch = [&](size_t index, const Workspace& workspace) {
+    look_ahead(compute, index, workspace);
+  };
+  const FunctionRef<void(size_t, const Workspace&)> ahead(prefetch);
+  Offer offer{compute, batch_, workspace_, pass.next_stage, end_of_offer(pass)};
+  offer.wants_logits = offer.end_stage == stages_.size() && offload == head_offload_ &&
+                       batch_.rows() <= kLogitRows && covers(head_sizes_, batch_.rows()) &&
+                       !has_unread_rows();
+  if (looks_ahead(pass)) offer.look_ahead = &ahead;
+  if (!offload->run(offer)) {
+    pass.end_of_declined = offer.end_stage;
+    return false;
+  }
+  if (offer.wants_logits) batch_with_logits_ = batch_.number;
+  pass.next_stage = offer.end_stage;
+  return true;
+}
+
+void Network::run_on_cpu(const Compute& compute, Pass& pass) const {
+  const size_t index = pass.next_stage++;
+  if (stages_[index].routed() != nullptr && looks_ahead(pass))
+    look_ahead(compute, index, workspace_);
   if (!stages_[index].run(compute, batch_, workspace_)) blame(compute, index);
+}
+
+void Network::feed_draft_head(const Compute& compute, size_t index) const {
   const int layer = layer_of(index);
   if (!draft_head_ || layer_ends_[layer] != index) return;
   draft_head_->tap(compute, batch_.rows(), layer, workspace_.residual);
@@ -200,7 +232,7 @@ void Network::prune(const Compute& compute, Pass& pass, Supervisor& supervisor, 
 }
 
 void Network::begin(const Compute& compute, Pass& pass, Supervisor& supervisor) {
-  pass.next_stage = 0;
+  pass.next_stage = pass.end_of_declined = 0;
   pass.was_interrupted = false;
   lay_out(compute, pass, supervisor);
   for_each_sublayer([&](const Sublayer& each) { each.block().expect(compute, batch_); });
@@ -226,11 +258,14 @@ bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor
   }
   prune(compute, pass, supervisor, false);
   if (batch_.rows() > 0) {
-    // Another pass would evict what was read ahead, and it would be read twice.
-    if (!pass.was_interrupted) look_ahead(compute, pass.next_stage);
-    run(compute, pass.next_stage++);
+    if (offloads_[pass.next_stage] == nullptr || pass.next_stage < pass.end_of_declined) {
+      run_on_cpu(compute, pass);
+    } else if (!run_on_device(compute, pass)) {
+      return true;  // so that segments whose state it has lost are removed first
+    }
+    feed_draft_head(compute, pass.next_stage - 1);
     // Past the last block with state, a token matters only if its logits do.
-    prune(compute, pass, supervisor, pass.next_stage == stateful_stages_);
+    prune(compute, pass, supervisor, pass.next_stage == stateful_stages_ && has_unread_rows());
   }
   if (batch_.rows() == 0) {
     parts_.experts.store->drop_prefetches();
@@ -244,7 +279,14 @@ bool Network::advance(const Compute& compute, Pass& pass, Supervisor& supervisor
 
 void Network::replay(const Compute& compute, Pass& pass, Supervisor& supervisor) {
   lay_out(compute, pass, supervisor);
-  for_each_sublayer([&](const Sublayer& each) { each.block().replay(compute, batch_); });
+  for (size_t first = 0, end = 0; first < stages_.size(); first = end) {
+    Offload* offload = offloads_[first];
+    while (end < stages_.size() && offloads_[end] == offload) ++end;
+    if (offload != nullptr && offload->replay({compute, batch_, workspace_, first, end})) continue;
+    for (const Stage& stage : std::span(stages_).subspan(first, end - first)) {
+      for (const Sublayer& each : stage.sublayers()) each.block().replay(compute, batch_);
+    }
+  }
   if (draft_head_) draft_head_->replay(compute, batch_);
 }
 
@@ -266,8 +308,10 @@ const Rows& Network::logits(const Compute& compute, int first_row, int count,
                             const OutputHead& head) const {
   Rows input = workspace_.input.floats;
   input.values = input[first_row];
-  const bool is_offloaded = head_offload_ != nullptr && head.matrix == head_.matrix;
-  if (!is_offloaded || !head_offload_->run(compute, input, count, logits_)) {
+  const bool is_offloaded = covers(head_sizes_, count) && head.matrix == head_.matrix;
+  if (is_offloaded && batch_with_logits_ == batch_.number) {
+    head_offload_->copy_logits(compute, count, logits_);
+  } else if (!is_offloaded || !head_offload_->run_head(compute, input, count, logits_)) {
     project(compute, workspace_.input, {first_row, count}, {{{head.matrix, nullptr}, logits_}});
   }
   if (head.scale == 1 && head.cap == 0) return logits_;

@@ -6,6 +6,7 @@
 
 #include "layers/feed_forwards/mixture.h"
 #include "layers/heads/draft_head.h"
+#include "layers/network/offload.h"
 #include "layers/residual/stage.h"
 
 namespace moe {
@@ -16,6 +17,7 @@ struct Pass {
   bool may_pause = false;
   std::vector<Segment> segments{};
   size_t next_stage = 0;
+  size_t end_of_declined = 0;  // a device has left the stages before this one to the CPU
   bool was_interrupted = false;
 };
 
@@ -39,17 +41,25 @@ class Network {
 
   // A GPU backend uses these to offload parts of the network.
   int layers() const { return static_cast<int>(layer_ends_.size()); }
-  void for_each_sublayer(int layer, FunctionRef<void(Sublayer&)> use);
+  size_t first_stage_of(int layer) const { return layer == 0 ? 0 : layer_ends_[layer - 1] + 1; }
+  bool starts_layer(size_t stage) const { return first_stage_of(layer_of(stage)) == stage; }
+  const Stage& stage(size_t index) const { return stages_[index]; }
+  const Connection& head_connection() const { return *head_connection_; }
   const Matrix& head() const { return *head_.matrix; }
-  void offload_head_to(LinearOffload* offload) { head_offload_ = offload; }
+  void offload_stage_to(size_t index, Offload* offload) { offloads_[index] = offload; }
+  void offload_head_to(Offload* offload, int sizes) {
+    head_offload_ = offload;
+    head_sizes_ = sizes;
+  }
 
   // The most tokens of a pass.
   int most_tokens(bool may_pause) const;
 
   // Starts on the staged tokens of each segment, whose first_row is set here.
   void begin(const Compute& compute, Pass& pass, Supervisor& supervisor);
-  // Runs the next stage, and returns whether the pass has more to do. Segments that the supervisor
-  // turns down are removed. At the end, the rest hold only their output rows, packed from row 0.
+  // Runs the next stage, or a device's next stages, and returns whether the pass has more to do.
+  // Segments that the supervisor turns down are removed. At the end, the rest hold only their
+  // output rows, packed from row 0.
   bool advance(const Compute& compute, Pass& pass, Supervisor& supervisor);
   // What the output head gets for one of the output rows.
   const float* hidden(int row) const { return workspace_.input.floats[row]; }
@@ -79,9 +89,14 @@ class Network {
                      const OutputHead& head) const;
   void lay_out(const Compute& compute, Pass& pass, Supervisor& supervisor);
   void prune(const Compute& compute, Pass& pass, Supervisor& supervisor, bool outputs_only);
-  void look_ahead(const Compute& compute, size_t index) const;
+  bool has_unread_rows() const;
+  bool looks_ahead(const Pass& pass) const;
+  void look_ahead(const Compute& compute, size_t index, const Workspace& workspace) const;
   void pack(std::vector<Segment>& segments, bool outputs_only) const;
-  void run(const Compute& compute, size_t index) const;
+  size_t end_of_offer(const Pass& pass) const;
+  bool run_on_device(const Compute& compute, Pass& pass);
+  void run_on_cpu(const Compute& compute, Pass& pass) const;
+  void feed_draft_head(const Compute& compute, size_t index) const;
   void fail_spoiled(const Compute& compute, FunctionRef<Error(int row)> explain) const;
   int layer_of(size_t stage) const;
   void blame(const Compute& compute, size_t index) const;
@@ -92,11 +107,14 @@ class Network {
   Parts parts_;
   Embedding embedding_;
   std::vector<Stage> stages_;
+  std::vector<Offload*> offloads_;  // for each stage
   std::vector<size_t> layer_ends_;  // the last stage of each
   size_t stateful_stages_ = 1;      // up to and including the last that keeps state, or the first
   std::unique_ptr<Connection> head_connection_;
   OutputHead head_;
-  LinearOffload* head_offload_ = nullptr;
+  Offload* head_offload_ = nullptr;
+  int head_sizes_ = 0;              // of the batches that it takes
+  uint64_t batch_with_logits_ = 0;  // the last whose logits came with its stages
   std::unique_ptr<DraftHead> draft_head_;
   size_t head_carried_bytes_ = 0;
   // The errors for dense weights that were found at load not to be finite. Damage to the draft

@@ -9,6 +9,14 @@ class Convolution {
  public:
   Convolution(const moe_convolution& description, const Parts& parts, int channels);
 
+  int channels() const { return channels_; }
+  int taps() const { return taps_; }
+  int dilation() const { return dilation_; }
+  int history() const { return history_; }
+  const Vector* weight() const { return weight_; }
+  const Vector* bias() const { return bias_; }
+  size_t carried_offset() const { return carried_offset_; }
+
   // `inputs` has the rows of the whole batch.
   void apply(const Compute& compute, const Batch& batch, const Rows& inputs, int row,
              float* output) const;

@@ -13,22 +13,40 @@ struct Choice {
 
 class Router {
  public:
+  enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
+
+  struct Spec {
+    int experts;
+    int top_k;
+    Scoring scoring;
+    bool renormalise;
+    float scale;
+    Linear linear;
+    const Vector* choice_bias;
+    const Vector* expert_scales;
+    moe_expert_groups groups;
+    const Integers* by_token = nullptr;  // a table that chooses in the scores' place
+  };
+
   Router(const moe_mixture& description, const Parts& parts);
 
+  const Spec& spec() const { return spec_; }
   void take_scratch(Arena& arena);
-  bool wants_quantized_input() const { return moe::wants_quantized_input({linear_}); }
+  bool wants_quantized_input() const { return moe::wants_quantized_input({spec_.linear}); }
   // Gives top_k choices for each row.
   void route(const Compute& compute, const Batch& batch, const Activations& input,
              Choice* choices) const;
+  int expert_in_table(const Place& place, int rank) const {
+    const size_t token = place.sequence->tokens()[place.position];
+    return static_cast<int>((*spec_.by_token)[token * spec_.top_k + rank]);
+  }
 
  private:
   static constexpr int kMostGroups = 64;
 
-  enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
-
   static Scoring scoring_of(const moe_mixture& description);
   float merit(const float* scores, int expert) const {
-    return scores[expert] + (choice_bias_ != nullptr ? choice_bias_->values[expert] : 0);
+    return scores[expert] + (spec_.choice_bias != nullptr ? spec_.choice_bias->values[expert] : 0);
   }
   void score(const Compute& compute, float* logits) const;
   uint64_t best_groups(const float* scores) const;
@@ -36,17 +54,7 @@ class Router {
   void choose(const Compute& compute, const Place& place, float* logits, Choice* chosen) const;
 
   const Limits& limits_;
-  int expert_count_;
-  int top_k_;
-  Scoring scoring_;
-  bool renormalise_;
-  float scale_;
-  Linear linear_;
-  const Vector* choice_bias_;
-  const Vector* expert_scales_;
-  moe_expert_groups groups_;
-  const Integers* by_token_ = nullptr;
-
+  Spec spec_;
   Rows logits_;
 };
 

@@ -16,6 +16,10 @@ class RowCache {
         windowed_(window > 0),
         offset_(parts.state.take_slots({1, row_bytes_, ratio, origin_}, window)) {}
 
+  const kernels::KvFormat& format() const { return kv_; }
+  size_t page_offset() const { return offset_; }
+  size_t row_bytes() const { return row_bytes_; }
+
   // A group's row is in the page of its last position, so that the two come and go together.
   uint8_t* row(const Sequence& sequence, int index) const {
     const int position = (index + 1) * ratio_ - 1 + origin_;

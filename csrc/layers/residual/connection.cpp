@@ -14,7 +14,7 @@ class OneStream final : public Connection {
     require(parts.limits.streams == 1, "a plain norm reads one stream");
   }
 
-  const Norm* plain_norm() const override { return &norm_; }
+  Spec spec() const override { return {Spec::Kind::kOneStream, norm_}; }
 
   void read(const Compute& compute, int rows, const Residual& residual, const Activations& input,
             bool quantize) const override {

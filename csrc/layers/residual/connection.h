@@ -16,12 +16,28 @@ struct Residual {
 
 class Connection {
  public:
+  // What a device needs to know of it.
+  struct Spec {
+    enum class Kind { kOneStream, kGated, kSinkhorn };
+
+    Kind kind;
+    Norm norm;
+    Linear shares{};  // gives the residual's
+    // For gated streams.
+    Linear down{};
+    Linear up{};
+    // For Sinkhorn streams.
+    const Vector* bias = nullptr;
+    const Vector* scales = nullptr;
+    int iterations = 0;
+    float epsilon = 0;
+  };
+
   virtual ~Connection() = default;
 
+  virtual Spec spec() const = 0;
   // Only `read` uses this scratch, so blocks may take the same bytes.
   virtual void take_scratch(Arena& /*arena*/) {}
-  // Returns the norm if `read` does nothing but normalise, and otherwise null.
-  virtual const Norm* plain_norm() const { return nullptr; }
   virtual void read(const Compute& compute, int rows, const Residual& residual,
                     const Activations& input, bool quantize) const = 0;
   virtual void write(const Compute& compute, const Residual& residual, int row, const float* output,

@@ -9,6 +9,7 @@ class GatedStreams final : public Connection {
  public:
   GatedStreams(const moe_gated_streams& description, const Parts& parts, bool for_head);
 
+  Spec spec() const override { return {Spec::Kind::kGated, norm_, inject_, down_, up_}; }
   void take_scratch(Arena& arena) override;
   void read(const Compute& compute, int rows, const Residual& residual, const Activations& input,
             bool quantize) const override;

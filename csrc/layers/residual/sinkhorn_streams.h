@@ -9,6 +9,9 @@ class SinkhornStreams final : public Connection {
  public:
   SinkhornStreams(const moe_sinkhorn_streams& description, const Parts& parts, bool for_head);
 
+  Spec spec() const override {
+    return {Spec::Kind::kSinkhorn, norm_, mixer_, {}, {}, bias_, scales_, iterations_, epsilon_};
+  }
   void take_scratch(Arena& arena) override;
   void read(const Compute& compute, int rows, const Residual& residual, const Activations& input,
             bool quantize) const override;

@@ -10,9 +10,8 @@ namespace {
 
 class Gain final : public Block {
  public:
-  Gain(const moe_tensor& gain, const Parts& parts)
-      : width_(parts.limits.streams * parts.limits.hidden_size),
-        gain_(parts.weights.add_vector(gain, 1)) {}
+  Gain(const Vector* gain, const Limits& limits)
+      : width_(limits.streams * limits.hidden_size), gain_(gain) {}
 
   void take_scratch(Arena& /*arena*/) override {}
   bool wants_quantized_input() const override { return false; }
@@ -48,8 +47,9 @@ Stage::Stage(const moe_stage& description, const Parts& parts)
   }
 }
 
-Stage::Stage(const moe_tensor& gain, const Parts& parts) : hidden_size_(parts.limits.hidden_size) {
-  sublayers_.emplace_back(std::make_unique<Gain>(gain, parts));
+Stage::Stage(const moe_tensor& gain, const Parts& parts)
+    : gain_(parts.weights.add_vector(gain, 1)), hidden_size_(parts.limits.hidden_size) {
+  sublayers_.emplace_back(std::make_unique<Gain>(gain_, parts.limits));
 }
 
 bool Stage::keeps_state() const {

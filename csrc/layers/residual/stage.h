@@ -14,10 +14,12 @@ class Stage {
   // Multiplies the residual by the one value of `gain`.
   Stage(const moe_tensor& gain, const Parts& parts);
 
-  std::span<Sublayer> sublayers() { return sublayers_; }
   std::span<const Sublayer> sublayers() const { return sublayers_; }
   // Whether it needs the workspace's sum.
   bool is_parallel() const { return is_parallel_; }
+  const Norm& sum_norm() const { return sum_norm_; }
+  // Null unless all it does is multiply.
+  const Vector* gain() const { return gain_; }
   bool keeps_state() const;
   // The first sublayer that is a mixture, or null.
   const Sublayer* routed() const;
@@ -28,6 +30,7 @@ class Stage {
   std::vector<Sublayer> sublayers_;
   bool is_parallel_ = false;
   Norm sum_norm_;
+  const Vector* gain_ = nullptr;
   int hidden_size_;
 };
 

@@ -40,7 +40,8 @@ Sublayer::Sublayer(const moe_sublayer& description, const Parts& parts)
       output_norm_(parts.weights.add_any_norm(description.output_norm, hidden_size_)) {
   if (mixture_ == nullptr || description.block.mixture->router_input == nullptr) return;
   // Any other connection would overwrite the router's choices with its scratch.
-  require(plain_norm() != nullptr, "a router has an input of its own only beside a plain norm");
+  require(description.input.norm != nullptr,
+          "a router has an input of its own only beside a plain norm");
   router_connection_ =
       make_connection({description.block.mixture->router_input, {}, {}}, parts, false);
 }
@@ -63,7 +64,6 @@ void Sublayer::read_for_router(const Compute& compute, int rows, const Workspace
 
 void Sublayer::evaluate(const Compute& compute, const Batch& batch,
                         const Workspace& workspace) const {
-  if (offload_ != nullptr && offload_->run(compute, batch, workspace)) return;
   if (router_connection_) {
     read_for_router(compute, batch.rows(), workspace);
     mixture_->route(compute, batch, workspace.input);

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "layers/operations/offload.h"
+#include "layers/operations/products.h"
 #include "layers/residual/connection.h"
 
 namespace moe {
@@ -26,8 +26,12 @@ class Sublayer {
   Block& block() const { return *block_; }
   // The block, if it is one.
   Mixture* mixture() const { return mixture_; }
-  const Norm* plain_norm() const { return connection_->plain_norm(); }
-  void offload_to(SublayerOffload* offload) { offload_ = offload; }
+  // Each is null if there is none.
+  const Connection* connection() const { return connection_.get(); }
+  const Connection* router_connection() const { return router_connection_.get(); }
+  float scale() const { return scale_; }
+  const Norm& output_norm() const { return output_norm_; }
+
   // The connection and the block take their scratch from the same bytes.
   void take_scratch(SharedArena& arena) const;
   // These leave the block's input in the workspace, or that of its router.
@@ -52,7 +56,6 @@ class Sublayer {
   std::unique_ptr<Block> block_;
   Mixture* mixture_ = nullptr;
   Norm output_norm_;
-  SublayerOffload* offload_ = nullptr;
 };
 
 }  // namespace moe

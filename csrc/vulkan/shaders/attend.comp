@@ -1,32 +1,81 @@
 #version 460
-// Eight queries that share a KV head, against every so many chunks of 256 positions, with a running
+// Eight queries that share a KV head, against every so many chunks of positions, with a running
 // softmax. Tasks lie along x, KV heads along y, and the splits that share out the chunks along z.
-// A thread scores one position, and then sums one dimension of the values: both read whole rows.
+// A thread scores one position, and then sums some dimensions of the values. Each key and value is
+// read once for all eight.
 #include "common.glsl"
 #include "cache.glsl"
 
-const uint kChunk = kWideGroup;
+const uint kChunk = kChunkPositions;
 const float kUnseen = -3e38;
 layout(local_size_x = kChunk) in;
-layout(constant_id = 1) const uint SIZE = 32;
-const uint PADDED = (SIZE + 31) / 32 * 32;
-const uint PARTS = kChunk / PADDED;  // threads that share a dimension's positions
+
+const uint QUADS = (SIZE + 3) / 4;
+const uint PADDED = (VALUE_SIZE + 31) / 32 * 32;
+const uint KEPT = KV == kKvQ8 ? PADDED : VALUE_SIZE;  // the dimensions that the cache has
+const uint LANES = PADDED < kChunk ? PADDED : kChunk;
+const uint PARTS = kChunk / LANES;                    // threads that share a dimension's positions
+const uint PASSES = (PADDED + kChunk - 1) / kChunk;   // dimensions of a thread
 
 layout(push_constant) uniform Arguments { AttendArguments attention; };
-layout(buffer_reference, buffer_reference_align = 4) buffer Tasks { Task at[]; };
+layout(buffer_reference, buffer_reference_align = 16) buffer Tasks { Task at[]; };
 
 #define Eight mat2x4  // a number for each query
-#define EACH_QUERY [[unroll]] for (uint q = 0; q < kTaskQueries; ++q)
+#define EACH_QUERY UNROLLED(q, kTaskQueries)
 #define OF(eight, q) eight[(q) / 4][(q) % 4]
 
-shared Eight queries[SIZE];
+shared Eight queries[4 * QUADS];
 shared Eight board[kChunk];
 shared float folded[kChunk];
 shared float results[kTaskQueries];
-shared uint page_starts[kChunk / 32];
+shared Address heads[kChunk / 32];
 
 Task task;
-uint thread;
+Eight outputs[PASSES];
+
+float read_float(Address head, uint place) {
+  if (KV == kKvFloat32) return Floats(head).at[place];
+  const uint stored = uint(Halves(head).at[place]);
+  return KV == kKvFloat16 ? unpackHalf2x16(stored).x : uintBitsToFloat(stored << 16);
+}
+
+uint read_half(Address head, uint place) { return uint(Halves(head).at[place]); }
+
+// Four dimensions of one slot.
+vec4 read_key(Address head, uint slot, uint quad) {
+  if (KV == kKvQ8) {
+    const uint place = row_code_place(slot, 4 * quad);
+    const uint word = ROWS ? read_half(head, place) | read_half(head, place + 1) << 16
+                           : Words(head).at[key_word(slot, quad)];
+    return signed_bytes(word ^ kKeyBias) * scale_of(read_half(head, scale_place(slot, quad / 8)));
+  }
+  vec4 key = vec4(0);
+  UNROLLED(i, 4) if (SIZE % 4 == 0 || 4 * quad + i < SIZE) {
+    key[i] = read_float(head, key_place(slot, 4 * quad + i));
+  }
+  return key;
+}
+
+// One dimension of four slots.
+vec4 read_values(Address head, uint slot, uint dimension) {
+  vec4 values;
+  if (KV != kKvQ8) {
+    UNROLLED(i, 4) values[i] = read_float(head, value_place(slot + i, dimension));
+    return values;
+  }
+  if (ROWS) {
+    UNROLLED(i, 4) {
+      values[i] = (read_half(head, row_code_place(slot + i, dimension)) >> dimension % 2 * 8 & 0xFF);
+    }
+    values -= 128;
+  } else {
+    values = signed_bytes(Words(head).at[value_word(slot, dimension)]);
+  }
+  UNROLLED(i, 4) {
+    values[i] *= scale_of(read_half(head, scale_place(slot + i, ROWS ? dimension / 32 : BLOCKS)));
+  }
+  return values;
+}
 
 uint token_of(uint q) {
   return (task.first_query + min(q, task.queries - 1)) / attention.group_size;
@@ -39,6 +88,7 @@ uint end_of(uint q) { return task.first_position + token_of(q) + 1; }
 uint first_of(uint q) {
   return attention.window == 0 ? 0 : end_of(q) - min(end_of(q), attention.window);
 }
+bool sees(uint q, uint position) { return position >= first_of(q) && position < end_of(q); }
 
 float fold(float first, float second, bool largest) {
   return largest ? max(first, second) : first + second;
@@ -46,18 +96,16 @@ float fold(float first, float second, bool largest) {
 
 // For each query, the largest or the sum of all threads' numbers.
 Eight reduce(Eight own, bool largest) {
-  board[thread] = own;
+  board[THREAD] = own;
   barrier();
-  const uint query = thread % kTaskQueries;
-  float result = OF(board[thread / 8], query);
-  [[unroll]] for (uint i = 1; i < 8; ++i) {
-    result = fold(result, OF(board[thread / 8 + 32 * i], query), largest);
-  }
-  folded[thread] = result;
+  const uint query = THREAD % kTaskQueries;
+  float result = OF(board[THREAD / 8], query);
+  UNROLLED(i, 7) result = fold(result, OF(board[THREAD / 8 + 32 * (i + 1)], query), largest);
+  folded[THREAD] = result;
   barrier();
-  if (thread < kTaskQueries) {
-    for (uint i = 1; i < 32; ++i) result = fold(result, folded[thread + 8 * i], largest);
-    results[thread] = result;
+  if (THREAD < kTaskQueries) {
+    for (uint i = 1; i < 32; ++i) result = fold(result, folded[THREAD + 8 * i], largest);
+    results[THREAD] = result;
   }
   barrier();
   EACH_QUERY OF(own, q) = results[q];
@@ -65,90 +113,124 @@ Eight reduce(Eight own, bool largest) {
 }
 
 void read_queries() {
-  if (thread >= SIZE) return;
-  Eight own;
-  EACH_QUERY {
-    const uint start = (task.first_row + token_of(q)) * attention.query_stride;
-    OF(own, q) = Floats(attention.queries).at[start + head_of(q) * attention.head_stride + thread];
+  EACH(i, 4 * QUADS) {
+    Eight own = Eight(0);
+    EACH_QUERY if (i < SIZE) {
+      const uint start = (task.first_row + token_of(q)) * attention.query_stride;
+      OF(own, q) = Floats(attention.queries).at[start + head_of(q) * attention.head_stride + i];
+    }
+    queries[i] = own;
   }
-  queries[thread] = own;
 }
 
-void write_partials(Eight outputs, Eight largest, Eight sums) {
-  board[thread] = outputs;
-  barrier();
-  if (thread >= SIZE) return;
-  for (uint part = 1; part < PARTS; ++part) outputs += board[part * PADDED + thread];
-  EACH_QUERY if (q < task.queries) {
-    const uint head = (task.first_row + token_of(q)) * attention.heads + head_of(q);
-    const uint start = (head * gl_NumWorkGroups.z + gl_WorkGroupID.z) * (SIZE + 2);
-    Floats(attention.partials).at[start + thread] = OF(outputs, q);
-    if (thread == 0) {
-      Floats(attention.partials).at[start + SIZE] = OF(largest, q);
-      Floats(attention.partials).at[start + SIZE + 1] = OF(sums, q);
+// Adds the values from `from` to `to` of the chunk at `start`, by the weights on the board.
+void add_values(uint start, uint from, uint to) {
+  if (THREAD / LANES >= PARTS) return;
+  for (uint at = from / 4 * 4 + THREAD / LANES * 4; at < to; at += 4 * PARTS) {
+    UNROLLED(pass, PASSES) {
+      const uint dimension = pass * kChunk + THREAD % LANES;
+      vec4 values = dimension < KEPT ? read_values(heads[at / 32], at % 32, dimension) : vec4(0);
+      // A weight of zero would not hide these, and they may be a draft's, or stale.
+      if (!is_finite(dot(values, vec4(0.25)))) {
+        for (uint i = 0; i < 4; ++i) {
+          if (is_finite(values[i])) continue;
+          EACH_QUERY if (sees(q, start + at + i)) OF(outputs[pass], q) += values[i];
+          values[i] = 0;
+        }
+      }
+      UNROLLED(i, 4) outputs[pass] += board[at + i] * values[i];
     }
   }
 }
 
+// The first LANES threads get the sums of all, turned back from the cache's form.
+Eight gathered(Eight own) {
+  barrier();
+  board[THREAD] = own;
+  barrier();
+  for (uint part = 1; part < PARTS && THREAD < LANES; ++part) own += board[part * LANES + THREAD];
+  if (KV != kKvQ8) return own;
+  barrier();
+  board[THREAD] = own;
+  barrier();
+  own = Eight(0);
+  for (uint other = 0; other < 32; ++other) {
+    own += board[THREAD / 32 * 32 + other] * hadamard(THREAD, other);
+  }
+  return own;
+}
+
+Floats partial_of(uint q) {
+  const uint head = (task.first_row + token_of(q)) * attention.heads + head_of(q);
+  const uint number = head * gl_NumWorkGroups.z + gl_WorkGroupID.z;
+  return Floats(plus(attention.partials, 4 * number * (VALUE_SIZE + 2)));
+}
+
+// `kept` is how much of the earlier pages' outputs is left.
+void write_partials(Eight largest, Eight sums, Eight kept) {
+  UNROLLED(pass, PASSES) {
+    const Eight own = gathered(outputs[pass]);
+    const uint dimension = pass * kChunk + THREAD;
+    EACH_QUERY if (q < task.queries && dimension < VALUE_SIZE) {
+      const float before = task.resumes != 0 ? partial_of(q).at[dimension] * OF(kept, q) : 0;
+      partial_of(q).at[dimension] = before + OF(own, q);
+    }
+  }
+  EACH_QUERY if (q < task.queries && THREAD == 0) {
+    const float before = task.resumes != 0 ? partial_of(q).at[VALUE_SIZE + 1] * OF(kept, q) : 0;
+    partial_of(q).at[VALUE_SIZE] = OF(largest, q);
+    partial_of(q).at[VALUE_SIZE + 1] = before + OF(sums, q);
+  }
+}
+
+float fading(float before, float now) { return exp(max(before - now, -200)); }
+
 void main() {
-  if (gl_WorkGroupID.x >= Words(attention.count).at[0]) return;
   task = Tasks(attention.tasks).at[gl_WorkGroupID.x];
-  thread = gl_LocalInvocationID.x;
+  // Positions outside these may hold anything, and their pages may be missing.
+  const uint first = max(first_of(0), 32 * task.first_page);
+  const uint end = min(end_of(kTaskQueries - 1), 32 * task.end_page);
+  const uint first_start = first / 32 * 32 + gl_WorkGroupID.z * kChunk;
+  if (first_start >= end && task.resumes != 0) return;
   read_queries();
 
-  // Positions outside these may hold anything, and their pages may be missing.
-  const uint first = first_of(0);
-  const uint end = end_of(kTaskQueries - 1);
-  Eight largest = Eight(vec4(kUnseen), vec4(kUnseen));
+  Eight resumed;
+  EACH_QUERY OF(resumed, q) = task.resumes != 0 ? partial_of(q).at[VALUE_SIZE] : kUnseen;
+  Eight largest = resumed;
   Eight sums = Eight(0);
-  Eight outputs = Eight(0);
-  for (uint start = (first / kChunk + gl_WorkGroupID.z) * kChunk; start < end;
-       start += gl_NumWorkGroups.z * kChunk) {
-    const uint page = start / 32 + thread;
-    if (thread < kChunk / 32 && page >= first / 32 && 32 * page < end) {
-      page_starts[thread] = Words(attention.table).at[task.pages + page] * attention.page_elements +
-                            gl_WorkGroupID.y * attention.head_elements;
+  UNROLLED(pass, PASSES) outputs[pass] = Eight(0);
+  for (uint start = first_start; start < end; start += gl_NumWorkGroups.z * kChunk) {
+    const uint page = start / 32 + THREAD;
+    if (THREAD < kChunk / 32 && 32 * page < end) {
+      const Address own = Addresses(attention.table).at[task.first_entry + page - task.first_page];
+      heads[THREAD] = plus(own, gl_WorkGroupID.y * attention.head_bytes);
     }
     barrier();
 
-    const uint position = start + thread;
+    const uint position = start + THREAD;
     Eight scores = Eight(0);
     if (position >= first && position < end) {
-      const uint keys = page_starts[thread / 32];
-      for (uint i = 0; i < SIZE; ++i) {
-        scores += queries[i] * read_cache(attention.cache, keys + key_place(position, i));
+      for (uint quad = 0; quad < QUADS; ++quad) {
+        const vec4 key = read_key(heads[THREAD / 32], THREAD % 32, quad);
+        UNROLLED(i, 4) scores += queries[4 * quad + i] * key[i];
       }
     }
-    EACH_QUERY if (position < first_of(q) || position >= end_of(q)) OF(scores, q) = kUnseen;
+    EACH_QUERY if (position >= end || !sees(q, position)) OF(scores, q) = kUnseen;
 
     const Eight chunk_largest = reduce(scores, true);
     EACH_QUERY {
-      const float before = OF(largest, q);
-      const float now = max(before, OF(chunk_largest, q));
-      const float weight = OF(scores, q) == kUnseen ? 0 : exp(OF(scores, q) - now);
-      const float kept = exp(max(before - now, -200));
+      const float now = max(OF(largest, q), OF(chunk_largest, q));
+      const float kept = fading(OF(largest, q), now);
       OF(largest, q) = now;
-      OF(scores, q) = weight;
-      OF(sums, q) = OF(sums, q) * kept + weight;
-      OF(outputs, q) *= kept;
+      OF(scores, q) = OF(scores, q) == kUnseen ? 0 : exp(OF(scores, q) - now);
+      OF(sums, q) = OF(sums, q) * kept + OF(scores, q);
+      UNROLLED(pass, PASSES) OF(outputs[pass], q) *= kept;
     }
-    board[thread] = scores;
+    board[THREAD] = scores;
     barrier();
-
-    const uint dimension = thread % PADDED;
-    if (dimension < SIZE && thread / PADDED < PARTS) {
-      const uint last = min(end - start, kChunk);
-      for (uint i = max(first, start) - start + thread / PADDED; i < last; i += PARTS) {
-        const uint place = page_starts[i / 32] + value_place(i, dimension, SIZE);
-        const float value = read_cache(attention.cache, place);
-        if (isnan(value) || isinf(value)) {  // a draft's must not reach the tokens before it
-          EACH_QUERY if (start + i < end_of(q)) OF(outputs, q) += value;
-        } else {
-          outputs += board[i] * value;
-        }
-      }
-    }
+    add_values(start, max(first, start) - start, min(end - start, kChunk));
     barrier();
   }
-  write_partials(outputs, largest, reduce(sums, false));
+  EACH_QUERY OF(resumed, q) = fading(OF(resumed, q), OF(largest, q));
+  write_partials(largest, reduce(sums, false), resumed);
 }

@@ -1,41 +1,44 @@
-// The elements of a KV cache, whose pages are laid out as on the host: a head's keys as
-// [dimension][position], and then its values as [dimension / 32][position][dimension % 32].
+// One KV head of a page, laid out as on the host.
+//
+// In floats it is keys as [dimension][slot], and then values as [dimension / 32][slot][32].
+// kernels/q8_attention.cpp describes q8. With ROWS, each slot has one row, whose first values
+// serve as the value too; kernels/q8_rows.h describes those in q8.
 #extension GL_EXT_shader_16bit_storage : require
 
 layout(constant_id = 0) const uint KV = kKvFloat32;
+layout(constant_id = 1) const uint SIZE = 32;
+layout(constant_id = 2) const uint VALUE_SIZE = 32;
+layout(constant_id = 3) const bool ROWS = false;
 layout(buffer_reference, buffer_reference_align = 2) buffer Halves { uint16_t at[]; };
 
-uint key_place(uint position, uint dimension) { return 32 * dimension + position % 32; }
-uint value_place(uint position, uint dimension, uint size) {
-  return 32 * (size + dimension / 32 * 32 + position % 32) + dimension % 32;
+const uint BLOCKS = (SIZE + 31) / 32;
+const uint kKeyBias = 0x80808080;
+
+// These count elements.
+uint key_place(uint slot, uint dimension) {
+  return ROWS ? slot * SIZE + dimension : 32 * dimension + slot;
+}
+uint value_place(uint slot, uint dimension) {
+  return ROWS ? key_place(slot, dimension)
+              : 32 * (SIZE + dimension / 32 * 32 + slot) + dimension % 32;
 }
 
-float read_cache(Address cache, uint place) {
-  if (KV == kKvFloat32) return Floats(cache).at[place];
-  const uint stored = uint(Halves(cache).at[place]);
-  return KV == kKvFloat16 ? unpackHalf2x16(stored).x : uintBitsToFloat(stored << 16);
+// For q8. These two count halves, and the values' scale comes after the keys' blocks.
+uint scale_place(uint slot, uint block) {
+  return ROWS ? 17 * (slot * BLOCKS + block) + 16 : 32 * block + slot;
+}
+uint row_code_place(uint slot, uint dimension) {
+  return 17 * (slot * BLOCKS + dimension / 32) + dimension % 32 / 2;
+}
+// These two count words, of four dimensions of a key or of four slots of a value.
+uint key_word(uint slot, uint quad) { return 16 * (BLOCKS + 1) + 32 * quad + slot; }
+uint value_word(uint slot, uint dimension) {
+  return key_word(0, SIZE / 4) + dimension / 32 * 256 + slot / 4 * 32 + dimension % 32;
 }
 
-uint nearest_even(uint word, uint dropped) {
-  return (word + (1U << (dropped - 1)) - 1 + (word >> dropped & 1)) >> dropped;
-}
+float scale_of(uint stored) { return uintBitsToFloat(stored << 15); }
 
-// packHalf2x16 may round either way, and the host's copy must get the same bits.
-uint narrow(float value) {
-  const uint word = floatBitsToUint(value);
-  const uint size = word & 0x7FFFFFFF;
-  if (size > 0x7F800000) return 0x7FFF;
-  if (KV == kKvBfloat16) return nearest_even(word, 16);
-  if (size >= 0x477FF000) return 0x7E00;  // not infinity, as kernels/cache_types.h explains
-  const uint rounded = size < 0x38800000 ? uint(roundEven(abs(value) * 16777216))
-                                         : nearest_even(size - 0x38000000, 13);
-  return word >> 16 & 0x8000 | rounded;
-}
-
-void write_cache(Address cache, uint place, float value) {
-  if (KV == kKvFloat32) {
-    Floats(cache).at[place] = value;
-  } else {
-    Halves(cache).at[place] = uint16_t(narrow(value));
-  }
+// The entry of the Hadamard matrix by which q8 turns each block. The matrix is its own inverse.
+float hadamard(uint row, uint column) {
+  return bitCount(row & column & 31) % 2 == 0 ? 0.176776695 : -0.176776695;
 }

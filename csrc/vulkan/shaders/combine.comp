@@ -1,27 +1,24 @@
 #version 460
-// Sums the device's part of a mixture, so that one row for each token goes back to the host.
+// Sums a mixture: the shared Expert, the Experts that ran here, and the host's sum of the others.
 #include "common.glsl"
 
-layout(local_size_x = kWideGroup) in;
+layout(local_size_x = kQuadGroup) in;
 layout(push_constant) uniform Arguments { CombineArguments mixture; };
-layout(buffer_reference, buffer_reference_align = 8) buffer Terms { Term at[]; };
 
 void main() {
-  const uint i = gl_GlobalInvocationID.x;
-  if (i >= mixture.width) return;
-  EACH_ROW(row, mixture.count) {
-    float sum = 0;
-    if (is_given(mixture.shared_outputs)) {
-      sum = Floats(mixture.shared_outputs).at[row * mixture.stride + i];
-    }
-    if (is_given(mixture.shared_gates)) {
-      sum *= sigmoid(Floats(mixture.shared_gates).at[row * mixture.gate_stride]);
-    }
-    for (uint k = 0; k < mixture.top_k; ++k) {
-      const Term term = Terms(mixture.terms).at[row * mixture.top_k + k];
-      if (term.slot == kNoSlot) continue;
-      sum += term.weight * Floats(mixture.slots).at[term.slot * mixture.stride + i];
-    }
-    Floats(mixture.outputs).at[row * mixture.stride + i] = sum;
+  const uint row = gl_WorkGroupID.y;
+  const uint quad = gl_GlobalInvocationID.x;
+  if (4 * quad >= mixture.width) return;
+  const uint place = row * mixture.stride / 4 + quad;
+  vec4 sum = is_given(mixture.shared_outputs) ? Quads(mixture.shared_outputs).at[place] : vec4(0);
+  if (is_given(mixture.shared_gates)) {
+    sum *= sigmoid(Floats(mixture.shared_gates).at[row * mixture.gate_stride]);
   }
+  for (uint number = row * mixture.top_k; number < (row + 1) * mixture.top_k; ++number) {
+    const Pair pair = Pairs(mixture.pairs).at[number];
+    if (pair.is_on_device == 0) continue;
+    sum += pair.weight * Quads(mixture.pair_outputs).at[number * (mixture.stride / 4) + quad];
+  }
+  if (is_given(mixture.host_sums)) sum += Quads(mixture.host_sums).at[place];
+  Quads(mixture.outputs).at[place] = sum;
 }

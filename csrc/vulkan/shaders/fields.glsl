@@ -12,18 +12,37 @@ float f32(uint offset) { return uintBitsToFloat(u32(offset)); }
 
 uint bits(uint word, uint first, uint count) { return word >> first & ((1U << count) - 1); }
 
-// Four runs of bits, `apart` from each other.
-uvec4 spread(uint word, uint first, uint count, uint apart) {
-  return uvec4(word >> first) >> (uvec4(0, 1, 2, 3) * apart) & ((1U << count) - 1);
+// These work on the four bytes of a word at once.
+const uint kOnes = 0x01010101;
+const uint kTops = 0x80808080;
+
+uint byte_bits(uint word, uint first, uint count) {
+  return word >> first & ((1U << count) - 1) * kOnes;
 }
-uvec4 byte_bits(uint word, uint first, uint count) { return spread(word, first, count, 8); }
-vec4 signed_bytes(uint word) { return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24); }
+
+// Moves each of the four lowest runs of `count` bits to a byte of its own.
+uint spread(uint word, uint count) {
+  return bits(word, 0, count) | bits(word, count, count) << 8 |
+         bits(word, 2 * count, count) << 16 | bits(word, 3 * count, count) << 24;
+}
+
+// Both must be below 128. The top bits keep a borrow from reaching the next byte.
+uint minus(uint first, uint second) { return (first | kTops) - second ^ kTops; }
+
+uint with_signs(uint sizes, uint negatives) {
+  const uint mask = negatives * 0xFF;
+  return minus(sizes & ~mask, sizes & mask);
+}
 
 // The common layout of 32 four-bit codes in 16 bytes: low nibbles first, then high ones.
-uvec4 nibbles(uint offset, uint quad) {
+uint nibbles(uint offset, uint quad) {
   return byte_bits(u32(offset + quad % 4 * 4), quad / 4 * 4, 4);
 }
 
-// A decoder leaves a run of 32 weights here.
+// A decoder leaves a run of 32 weights here. That of a float format fills `run`. Any other gives
+// signed bytes, and for each half of them, weight = scale * code + offset.
 vec4 run[8];
-#define EACH_QUAD [[unroll]] for (uint quad = 0; quad < 8; ++quad)
+uint codes[8];
+vec2 scales;
+vec2 offsets;
+#define EACH_QUAD UNROLLED(quad, 8)

@@ -2,10 +2,11 @@
 // The activation between a feed-forward's two products; kernels::Gating gives the formula.
 #include "common.glsl"
 
-layout(local_size_x = kWideGroup) in;
+layout(local_size_x = kQuadGroup) in;
 layout(push_constant) uniform Arguments { GateArguments gating; };
-
 layout(constant_id = 0) const uint FUNCTION = 0;  // a kernels::Gating::Function
+
+#include "target.glsl"
 
 float activated(float x) {
   // A limit must not hide what is not finite. NaN passes every comparison by.
@@ -15,19 +16,21 @@ float activated(float x) {
   return x < 0 && !isinf(x) ? 0 : x * x;
 }
 
-void main() {
-  const uint i = gl_GlobalInvocationID.x;
-  if (i >= gating.width) return;
+float gated(uint row, uint column) {
   const bool apart = is_given(gating.ups);
-  EACH_ROW(row, gating.count) {
-    const uint place = row * gating.input_stride + (apart ? i : 2 * i);
-    float value = apart ? Floats(gating.ups).at[place] : Floats(gating.gates).at[place + 1];
-    if (is_given(gating.gates)) {
-      if (abs(value) > gating.limit && !isinf(value)) value = sign(value) * gating.limit;
-      value = activated(Floats(gating.gates).at[place]) * (value + gating.up_offset);
-    } else {
-      value = activated(value);
-    }
-    Floats(gating.outputs).at[row * gating.output_stride + i] = value;
+  const uint place = row * gating.input_stride + (apart ? column : 2 * column);
+  float up = apart ? Floats(gating.ups).at[place] : Floats(gating.gates).at[place + 1];
+  if (!is_given(gating.gates)) return activated(up * gating.input_scale);
+  if (abs(up) > gating.limit && !isinf(up)) up = sign(up) * gating.limit;
+  return activated(Floats(gating.gates).at[place]) * (up + gating.up_offset);
+}
+
+void main() {
+  const uint quad = gl_GlobalInvocationID.x;
+  const uint rows = is_given(gating.counts) ? CountsAt(gating.counts).are.pairs : gating.rows;
+  for (uint row = gl_WorkGroupID.y; row < rows; row += gl_NumWorkGroups.y) {
+    vec4 values = vec4(0);
+    UNROLLED(i, 4) if (4 * quad + i < gating.width) values[i] = gated(row, 4 * quad + i);
+    put(gating.target, row, quad, values, quad / 8 * 32 < gating.width);
   }
 }

@@ -1,34 +1,43 @@
 #version 460
-// Joins the partials of one head, with its sink, and applies its gate.
+// Joins each head's partials, with its sink, and applies its gate.
 #include "common.glsl"
 
-layout(local_size_x = 64) in;
+layout(local_size_x = kQuadGroup) in;
 layout(push_constant) uniform Arguments { MergeArguments merge; };
 
-void main() {
-  const uint head = gl_WorkGroupID.x;
+#include "target.glsl"
+
+// Up to four values of one head, from that column of the row on. Any padding is zeros.
+vec4 merged(uint row, uint column) {
+  const uint head = column / merge.head_stride;
+  const uint first = column % merge.head_stride;
+  if (head >= merge.heads || first >= merge.size) return vec4(0);
+  const uvec4 dimensions = min(first + uvec4(0, 1, 2, 3), merge.size - 1);
   const uint stride = merge.size + 2;
-  const bool has_sink = is_given(merge.sinks);
-  const float sink = has_sink ? Floats(merge.sinks).at[head] : -3e38;
-  EACH_ROW(row, merge.count) {
-    const uint first = (row * gl_NumWorkGroups.x + head) * merge.splits * stride;
-    Floats partials = Floats(plus(merge.partials, 4 * first));
-    float largest = sink;
-    for (uint split = 0; split < merge.splits; ++split) {
-      largest = max(largest, partials.at[split * stride + merge.size]);
-    }
-    for (uint i = gl_LocalInvocationID.x; i < merge.size; i += gl_WorkGroupSize.x) {
-      vec2 total = vec2(0, has_sink ? exp(sink - largest) : 0);
-      for (uint start = 0; start < merge.splits * stride; start += stride) {
-        const float share = exp(max(partials.at[start + merge.size] - largest, -200));
-        total += share * vec2(partials.at[start + i], partials.at[start + merge.size + 1]);
-      }
-      float value = total.x / total.y;
-      if (is_given(merge.gates)) {
-        const uint gate = row * merge.gate_stride + head * merge.gate_head_stride + i;
-        value *= sigmoid(Floats(merge.gates).at[gate]);
-      }
-      Floats(merge.outputs).at[row * merge.output_stride + head * merge.size + i] = value;
-    }
+  const uint end = merge.splits * stride;
+  Floats partials = Floats(plus(merge.partials, 4 * (row * merge.heads + head) * end));
+  const float sink = is_given(merge.sinks) ? Floats(merge.sinks).at[head] : -3e38;
+  float largest = sink;
+  for (uint start = 0; start < end; start += stride) {
+    largest = max(largest, partials.at[start + merge.size]);
   }
+  vec4 values = vec4(0);
+  float total = is_given(merge.sinks) ? exp(sink - largest) : 0;
+  for (uint start = 0; start < end; start += stride) {
+    const float share = exp(max(partials.at[start + merge.size] - largest, -200));
+    UNROLLED(i, 4) values[i] += share * partials.at[start + dimensions[i]];
+    total += share * partials.at[start + merge.size + 1];
+  }
+  values /= total;
+  if (!is_given(merge.gates)) return values;
+  const uint gate = row * merge.gate_stride + head * merge.gate_head_stride + first;
+  return values * sigmoid(Quads(merge.gates).at[gate / 4]);
+}
+
+void main() {
+  const uint row = gl_WorkGroupID.y;
+  const uint quad = gl_GlobalInvocationID.x;
+  vec4 values = merged(row, 4 * quad);
+  for (uint i = 1; i < 4 && merge.head_stride % 4 != 0; ++i) values[i] = merged(row, 4 * quad + i).x;
+  put(merge.target, row, quad, values, quad / 8 * 32 < merge.heads * merge.head_stride);
 }

@@ -14,38 +14,37 @@ shared vec4 input_tile[kTileTokens][kQuads + 1];  // odd, so that tokens fall in
 
 void main() {
   if (!find_work(kTileTokens)) return;
-  const uint thread = gl_LocalInvocationID.x;
   const uint first_row = gl_WorkGroupID.x * kTileRows;
   const uint rows = 32 * product.groups;
   const uint runs = (product.columns + 31) / 32;
-  turn_to(min(first_row + thread % kTileRows, rows - 1));
+  turn_to(min(first_row + THREAD % kTileRows, rows - 1));
 
-  const uint own_row = thread % kRowsApart;
-  const uint own_token = thread / kRowsApart * 4;
+  const uint own_row = THREAD % kRowsApart;
+  const uint own_token = THREAD / kRowsApart * 4;
   uint starts[4];
-  [[unroll]] for (uint t = 0; t < 4; ++t) starts[t] = input_of(own_token + t);
+  UNROLLED(t, 4) starts[t] = input_of(own_token + t);
   mat4 sums = mat4(0);  // [token][row]
 
   for (uint first = 0; first < runs; first += 2) {
-    const uint side = thread / kTileRows;
+    const uint side = THREAD / kTileRows;
     decode(min(first + side, runs - 1));
-    EACH_QUAD weight_tile[8 * side + quad][thread % kTileRows] = run[quad];
+    EACH_QUAD weight_tile[8 * side + quad][THREAD % kTileRows] = run[quad];
     const uint quads = 8 * min(2, runs - first);
-    [[unroll]] for (uint t = 0; t < 4; ++t) {
+    UNROLLED(t, 4) {
       input_tile[own_token + t][own_row] = read_input(starts[t], 8 * first + own_row % quads);
     }
     barrier();
 
     for (uint quad = 0; quad < quads && own_token < tokens; ++quad) {
       mat4 own;
-      [[unroll]] for (uint r = 0; r < 4; ++r) own[r] = weight_tile[quad][own_row + r * kRowsApart];
-      [[unroll]] for (uint t = 0; t < 4; ++t) sums[t] += input_tile[own_token + t][quad] * own;
+      UNROLLED(r, 4) own[r] = weight_tile[quad][own_row + r * kRowsApart];
+      UNROLLED(t, 4) sums[t] += input_tile[own_token + t][quad] * own;
     }
     barrier();
   }
 
-  [[unroll]] for (uint t = 0; t < 4; ++t) {
-    [[unroll]] for (uint r = 0; r < 4; ++r) {
+  UNROLLED(t, 4) {
+    UNROLLED(r, 4) {
       const uint row = first_row + own_row + r * kRowsApart;
       if (own_token + t < tokens && row < rows) write_output(own_token + t, row, sums[t][r]);
     }

@@ -1,17 +1,21 @@
-// The sum of one value from each thread of a workgroup, whose size is a power of two.
-shared float addends[gl_WorkGroupSize.x];
+// Folds one value from each thread of a workgroup, whose size is a power of two.
+shared float folded[gl_WorkGroupSize.x];
 
-float workgroup_sum(float value) {
-  const uint thread = gl_LocalInvocationID.x;
-  barrier();  // an earlier sum may still be read
-  addends[thread] = value;
+float workgroup_fold(float value, bool largest) {
+  barrier();  // an earlier result may still be read
+  folded[THREAD] = value;
   [[unroll]] for (uint distance = gl_WorkGroupSize.x / 2; distance > 0; distance /= 2) {
     barrier();
-    if (thread < distance) addends[thread] += addends[thread + distance];
+    if (THREAD < distance) {
+      const float other = folded[THREAD + distance];
+      folded[THREAD] = largest ? max(folded[THREAD], other) : folded[THREAD] + other;
+    }
   }
   barrier();
-  return addends[0];
+  return folded[0];
 }
+
+float workgroup_sum(float value) { return workgroup_fold(value, false); }
 
 // An overflowed sum would scale the row to zeros in silence; infinity stays visible.
 float rms_scale(float own_squares, uint width, float epsilon) {
