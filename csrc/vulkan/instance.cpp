@@ -210,8 +210,8 @@ void Instance::measure_memory(PhysicalDevice& hardware) const {
   for (const uint8_t byte : ids.deviceUUID) {
     hardware.info.card = (hardware.info.card ^ byte) * 0x100000001B3;  // FNV's prime
   }
-  const auto largest = std::min<uint64_t>(
-      {sizes.maxMemoryAllocationSize, hardware.limits.maxStorageBufferRange, kLargestBuffer});
+  // The limit on a storage buffer's range is only for descriptors.
+  const auto largest = std::min<uint64_t>(sizes.maxMemoryAllocationSize, kLargestBuffer);
   hardware.info.largest_buffer_bytes = largest / aligned(1) * aligned(1);
 }
 

@@ -190,7 +190,9 @@ void MixtureProgram::combine(const Run& run, bool with_host) const {
   if (with_host) arguments.host_sums = recorder.at(host_sums_);
   if (shared_) {
     arguments.shared_outputs = recorder.at(shared_->outputs);
-    if (shared_->gate.weight != nullptr) arguments.shared_gates = recorder.at(shared_->gates);
+  }
+  if (shared_ && shared_->gate.weight != nullptr) {
+    arguments.shared_gates = recorder.at(shared_->gates);
     arguments.gate_stride = shared_->gates.stride();
   }
   recorder.barrier();

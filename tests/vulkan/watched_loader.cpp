@@ -182,7 +182,16 @@ VkResult CreateBuffer(VkDevice device, const VkBufferCreateInfo* info,
 void GetPhysicalDeviceProperties(VkPhysicalDevice device, VkPhysicalDeviceProperties* properties) {
   REAL(vkGetPhysicalDeviceProperties)(device, properties);
   if (fake_type > 0) properties->deviceType = static_cast<VkPhysicalDeviceType>(fake_type.load());
-  if (fake_buffer_bytes > 0) properties->limits.maxStorageBufferRange = fake_buffer_bytes;
+}
+
+void GetPhysicalDeviceProperties2(VkPhysicalDevice device,
+                                  VkPhysicalDeviceProperties2* properties) {
+  REAL(vkGetPhysicalDeviceProperties2)(device, properties);
+  auto* sizes = static_cast<VkPhysicalDeviceMaintenance3Properties*>(properties->pNext);
+  if (fake_buffer_bytes > 0 &&
+      sizes->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES) {
+    sizes->maxMemoryAllocationSize = fake_buffer_bytes;
+  }
 }
 
 void GetPhysicalDeviceFeatures2(VkPhysicalDevice device, VkPhysicalDeviceFeatures2* features) {
@@ -284,6 +293,7 @@ extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const c
       OWN(CreateInstance),
       OWN(DestroyInstance),
       OWN(GetPhysicalDeviceProperties),
+      OWN(GetPhysicalDeviceProperties2),
       OWN(GetPhysicalDeviceFeatures2),
       OWN(GetPhysicalDeviceMemoryProperties2),
       OWN(AllocateMemory),

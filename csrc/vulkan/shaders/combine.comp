@@ -11,9 +11,9 @@ void main() {
   if (4 * quad >= mixture.width) return;
   const uint place = row * mixture.stride / 4 + quad;
   vec4 sum = is_given(mixture.shared_outputs) ? Quads(mixture.shared_outputs).at[place] : vec4(0);
-  if (is_given(mixture.shared_gates)) {
-    sum *= sigmoid(Floats(mixture.shared_gates).at[row * mixture.gate_stride]);
-  }
+  Floats gates = Floats(or_else(mixture.shared_gates, mixture.pairs));
+  const float gate = gates.at[row * mixture.gate_stride];
+  if (is_given(mixture.shared_gates)) sum *= sigmoid(gate);
   for (uint number = row * mixture.top_k; number < (row + 1) * mixture.top_k; ++number) {
     const Pair pair = Pairs(mixture.pairs).at[number];
     if (pair.is_on_device == 0) continue;

@@ -23,6 +23,10 @@ layout(buffer_reference, buffer_reference_align = 8) buffer CountsAt { Counts ar
 
 bool is_given(Address address) { return address != Address(0); }
 
+// Mesa's software driver loads from an address that all threads share even in a short branch that
+// none of them takes. So such a load is always made, from `other` if it is not wanted.
+Address or_else(Address address, Address other) { return is_given(address) ? address : other; }
+
 Address plus(Address address, uint bytes) {
   uint carry;
   const uint low = uaddCarry(address.x, bytes, carry);

@@ -27,7 +27,8 @@ float gated(uint row, uint column) {
 
 void main() {
   const uint quad = gl_GlobalInvocationID.x;
-  const uint rows = is_given(gating.counts) ? CountsAt(gating.counts).are.pairs : gating.rows;
+  const uint pairs = CountsAt(or_else(gating.counts, gating.target.floats)).are.pairs;
+  const uint rows = is_given(gating.counts) ? pairs : gating.rows;
   for (uint row = gl_WorkGroupID.y; row < rows; row += gl_NumWorkGroups.y) {
     vec4 values = vec4(0);
     UNROLLED(i, 4) if (4 * quad + i < gating.width) values[i] = gated(row, 4 * quad + i);

@@ -16,8 +16,8 @@ vec4 merged(uint row, uint column) {
   const uint stride = merge.size + 2;
   const uint end = merge.splits * stride;
   Floats partials = Floats(plus(merge.partials, 4 * (row * merge.heads + head) * end));
-  const float sink = is_given(merge.sinks) ? Floats(merge.sinks).at[head] : -3e38;
-  float largest = sink;
+  const float sink = Floats(or_else(merge.sinks, merge.partials)).at[head];
+  float largest = is_given(merge.sinks) ? sink : -3e38;
   for (uint start = 0; start < end; start += stride) {
     largest = max(largest, partials.at[start + merge.size]);
   }

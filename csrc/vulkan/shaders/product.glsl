@@ -48,7 +48,8 @@ void turn_to(uint row) {
 // Where a token's inputs start, in quads. One past the last reads the last.
 uint input_of(uint token) {
   uint row = first_token + min(token, tokens - 1);
-  if (product.top_k != 0) row = Words(product.order).at[row] / product.top_k;
+  const uint pair = Words(or_else(product.order, product.inputs)).at[row];
+  if (product.top_k != 0) row = pair / product.top_k;
   return (row * product.input_row_bytes + gl_WorkGroupID.z * product.input_step_bytes) / 16;
 }
 

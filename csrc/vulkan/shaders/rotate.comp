@@ -158,9 +158,8 @@ void store_value() {
 void main() {
   first = gl_WorkGroupID.y * rope.stride + gl_WorkGroupID.x * rope.head_stride;
   const bool is_key = is_given(rope.cells);
-  cell.page = Address(0);
-  if (is_key) cell = Cells(rope.cells).at[gl_WorkGroupID.y];
-  const bool is_kept = is_given(cell.page);
+  cell = Cells(or_else(rope.cells, rope.heads)).at[gl_WorkGroupID.y];
+  const bool is_kept = is_key && is_given(cell.page);
   cell.page = plus(cell.page, gl_WorkGroupID.x * rope.head_bytes);
 
   // The value comes first, since it may be made from the raw key.
