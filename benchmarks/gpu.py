@@ -93,7 +93,7 @@ async def measure(
     async with moe_sdk.load(source, context_length=2 * _LONGEST_PROMPT, **options) as model:
         while model._loaded.prefetcher._running:  # the cache of Experts is filling
             await anyio.sleep(0.05)
-        # The first half goes through the shaders for many tokens, and the rest through those for one.
+        # Half of these go through the shaders for many tokens, and half through those for one.
         ids = range(_COMPARED_TOKENS)
         logits = [await model.logits(ids), *[await model.logits([token]) for token in ids]]
         rate = await decode((await prefill(model, 1))[0], 2)

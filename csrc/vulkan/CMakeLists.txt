@@ -1,10 +1,15 @@
 # The Vulkan backend, if the headers and glslc are at hand. Nothing links to the loader.
+if(MOE_VULKAN STREQUAL REQUIRED)
+  set(shortfall FATAL_ERROR)
+else()
+  set(shortfall STATUS)
+endif()
 if(MOE_VULKAN)
   find_path(MOE_VULKAN_INCLUDE vulkan/vulkan_core.h HINTS ENV VULKAN_SDK PATH_SUFFIXES include)
   find_program(MOE_GLSLC glslc HINTS ENV VULKAN_SDK PATH_SUFFIXES bin)
 endif()
 if(NOT MOE_VULKAN OR NOT MOE_VULKAN_INCLUDE OR NOT MOE_GLSLC)
-  message(STATUS "Building without Vulkan, which needs its headers and glslc")
+  message(${shortfall} "The build has no Vulkan, which needs its headers and glslc")
   target_sources(moe_core PRIVATE absent.cpp)
   return()
 endif()
@@ -13,7 +18,7 @@ set(compile ${MOE_GLSLC} --target-env=vulkan1.2 -O -mfmt=c)
 execute_process(COMMAND ${compile} ${CMAKE_CURRENT_SOURCE_DIR}/shaders/integer_few.comp -o -
   RESULT_VARIABLE lacks_integer_dots OUTPUT_QUIET ERROR_QUIET)
 if(lacks_integer_dots)
-  message(STATUS "Building without integer dot products, which need a newer glslc")
+  message(${shortfall} "The build has no integer dot products, which need a newer glslc")
 endif()
 
 # shader_codes.inc has an array for each shader. One that this glslc cannot compile is empty.

@@ -1,5 +1,8 @@
 // Stands between the core and the Vulkan loader. It turns the validation layers on, counts what
 // passes, and makes the device look, or fail, as a test wants.
+//
+// A software driver forgives two faults that a GPU would not, so this takes that away: new memory
+// is filled with NaN, and the commands between two barriers run from last to first.
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
 #include <vulkan/vulkan_core.h>
@@ -9,9 +12,11 @@
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <set>
+#include <string>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -229,6 +234,10 @@ VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info,
   }
   const VkResult result = REAL(vkAllocateMemory)(device, info, allocator, memory);
   if (result != VK_SUCCESS) return result;
+  void* mapped = nullptr;
+  REAL(vkMapMemory)(device, *memory, 0, bytes, 0, &mapped);
+  std::memset(mapped, 0xFF, bytes);
+  REAL(vkUnmapMemory)(device, *memory);
   const std::lock_guard lock(mutex);
   Figure& total = pinned ? pinned_bytes : device_bytes;
   allocations[*memory] = {&total, bytes};
@@ -243,6 +252,64 @@ void FreeMemory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallba
     *allocations.at(memory).first -= allocations.at(memory).second;
   }
   REAL(vkFreeMemory)(device, memory, allocator);
+}
+
+thread_local std::map<VkCommandBuffer, std::vector<std::function<void()>>> unordered;
+thread_local std::function<void()> bind, push;
+
+void record_backwards(VkCommandBuffer commands) {
+  for (auto& list = unordered[commands]; !list.empty(); list.pop_back()) list.back()();
+  unordered.erase(commands);
+}
+
+VkResult BeginCommandBuffer(VkCommandBuffer commands, const VkCommandBufferBeginInfo* info) {
+  unordered.erase(commands);
+  return REAL(vkBeginCommandBuffer)(commands, info);
+}
+
+void CmdBindPipeline(VkCommandBuffer commands, VkPipelineBindPoint point, VkPipeline pipeline) {
+  bind = std::bind_front(REAL(vkCmdBindPipeline), commands, point, pipeline);
+}
+
+void CmdPushConstants(VkCommandBuffer commands, VkPipelineLayout layout, VkShaderStageFlags stages,
+                      uint32_t offset, uint32_t size, const void* values) {
+  push = [=, bytes = std::string(static_cast<const char*>(values), size)] {
+    REAL(vkCmdPushConstants)(commands, layout, stages, offset, size, bytes.data());
+  };
+}
+
+void CmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
+  unordered[commands].push_back([=, own_bind = bind, own_push = push] {
+    own_bind();
+    own_push();
+    REAL(vkCmdDispatch)(commands, x, y, z);
+  });
+}
+
+void CmdCopyBuffer(VkCommandBuffer commands, VkBuffer source, VkBuffer target, uint32_t count,
+                   const VkBufferCopy* ranges) {
+  unordered[commands].push_back([=, own = std::vector(ranges, ranges + count)] {
+    REAL(vkCmdCopyBuffer)(commands, source, target, count, own.data());
+  });
+}
+
+void CmdPipelineBarrier(VkCommandBuffer commands, VkPipelineStageFlags before,
+                        VkPipelineStageFlags after, VkDependencyFlags flags, uint32_t count,
+                        const VkMemoryBarrier* barriers, uint32_t, const VkBufferMemoryBarrier*,
+                        uint32_t, const VkImageMemoryBarrier*) {
+  record_backwards(commands);
+  REAL(vkCmdPipelineBarrier)(commands, before, after, flags, count, barriers, 0, {}, 0, {});
+}
+
+void CmdWriteTimestamp(VkCommandBuffer commands, VkPipelineStageFlagBits stage, VkQueryPool pool,
+                       uint32_t query) {
+  record_backwards(commands);
+  REAL(vkCmdWriteTimestamp)(commands, stage, pool, query);
+}
+
+VkResult EndCommandBuffer(VkCommandBuffer commands) {
+  record_backwards(commands);
+  return REAL(vkEndCommandBuffer)(commands);
 }
 
 VkResult QueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo* batches, VkFence fence) {
@@ -306,6 +373,14 @@ extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const c
       OWN(CreateCommandPool),
       OWN(CreateBuffer),
       OWN(SignalSemaphore),
+      OWN(BeginCommandBuffer),
+      OWN(CmdBindPipeline),
+      OWN(CmdPushConstants),
+      OWN(CmdDispatch),
+      OWN(CmdCopyBuffer),
+      OWN(CmdPipelineBarrier),
+      OWN(CmdWriteTimestamp),
+      OWN(EndCommandBuffer),
       OWN(QueueSubmit),
       OWN(WaitSemaphores)};
   const PFN_vkVoidFunction found = find_real()(instance, name);
@@ -313,5 +388,8 @@ extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const c
   if (own == kOwn.end()) return found;
   const std::lock_guard lock(mutex);
   real_functions[own->first] = found;
+  for (const char* used : {"vkMapMemory", "vkUnmapMemory"}) {
+    if (instance != nullptr) real_functions[used] = find_real()(instance, used);
+  }
   return own->second;
 }

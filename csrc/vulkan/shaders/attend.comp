@@ -19,6 +19,7 @@ const uint PASSES = (PADDED + kChunk - 1) / kChunk;   // dimensions of a thread
 
 layout(push_constant) uniform Arguments { AttendArguments attention; };
 layout(buffer_reference, buffer_reference_align = 16) buffer Tasks { Task at[]; };
+layout(buffer_reference, buffer_reference_align = 8) buffer Table { Words at[]; };
 
 #define Eight mat2x4  // a number for each query
 #define EACH_QUERY UNROLLED(q, kTaskQueries)
@@ -28,51 +29,61 @@ shared Eight queries[4 * QUADS];
 shared Eight board[kChunk];
 shared float folded[kChunk];
 shared float results[kTaskQueries];
-shared Address heads[kChunk / 32];
 
 Task task;
 Eight outputs[PASSES];
 
-float read_float(Address head, uint place) {
-  if (KV == kKvFloat32) return Floats(head).at[place];
-  const uint stored = uint(Halves(head).at[place]);
+// These read the workgroup's KV head of a page.
+uint read_word(Words page, uint place) {
+  return page.at[gl_WorkGroupID.y * attention.head_bytes / 4 + place];
+}
+
+uint read_half(Words page, uint place) {
+  return uint(Halves(page).at[gl_WorkGroupID.y * attention.head_bytes / 2 + place]);
+}
+
+float read_float(Words page, uint place) {
+  if (KV == kKvFloat32) return uintBitsToFloat(read_word(page, place));
+  const uint stored = read_half(page, place);
   return KV == kKvFloat16 ? unpackHalf2x16(stored).x : uintBitsToFloat(stored << 16);
 }
 
-uint read_half(Address head, uint place) { return uint(Halves(head).at[place]); }
+Words page_of(uint position) {
+  return Table(attention.table).at[task.first_entry + position / 32 - task.first_page];
+}
 
 // Four dimensions of one slot.
-vec4 read_key(Address head, uint slot, uint quad) {
+vec4 read_key(Words page, uint slot, uint quad) {
   if (KV == kKvQ8) {
     const uint place = row_code_place(slot, 4 * quad);
-    const uint word = ROWS ? read_half(head, place) | read_half(head, place + 1) << 16
-                           : Words(head).at[key_word(slot, quad)];
-    return signed_bytes(word ^ kKeyBias) * scale_of(read_half(head, scale_place(slot, quad / 8)));
+    const uint word = ROWS ? read_half(page, place) | read_half(page, place + 1) << 16
+                           : read_word(page, key_word(slot, quad));
+    return signed_bytes(word ^ kKeyBias) * scale_of(read_half(page, scale_place(slot, quad / 8)));
   }
   vec4 key = vec4(0);
   UNROLLED(i, 4) if (SIZE % 4 == 0 || 4 * quad + i < SIZE) {
-    key[i] = read_float(head, key_place(slot, 4 * quad + i));
+    key[i] = read_float(page, key_place(slot, 4 * quad + i));
   }
   return key;
 }
 
 // One dimension of four slots.
-vec4 read_values(Address head, uint slot, uint dimension) {
+vec4 read_values(Words page, uint slot, uint dimension) {
   vec4 values;
   if (KV != kKvQ8) {
-    UNROLLED(i, 4) values[i] = read_float(head, value_place(slot + i, dimension));
+    UNROLLED(i, 4) values[i] = read_float(page, value_place(slot + i, dimension));
     return values;
   }
   if (ROWS) {
     UNROLLED(i, 4) {
-      values[i] = (read_half(head, row_code_place(slot + i, dimension)) >> dimension % 2 * 8 & 0xFF);
+      values[i] = (read_half(page, row_code_place(slot + i, dimension)) >> dimension % 2 * 8 & 0xFF);
     }
     values -= 128;
   } else {
-    values = signed_bytes(Words(head).at[value_word(slot, dimension)]);
+    values = signed_bytes(read_word(page, value_word(slot, dimension)));
   }
   UNROLLED(i, 4) {
-    values[i] *= scale_of(read_half(head, scale_place(slot + i, ROWS ? dimension / 32 : BLOCKS)));
+    values[i] *= scale_of(read_half(page, scale_place(slot + i, ROWS ? dimension / 32 : BLOCKS)));
   }
   return values;
 }
@@ -127,9 +138,10 @@ void read_queries() {
 void add_values(uint start, uint from, uint to) {
   if (THREAD / LANES >= PARTS) return;
   for (uint at = from / 4 * 4 + THREAD / LANES * 4; at < to; at += 4 * PARTS) {
+    Words page = page_of(start + at);
     UNROLLED(pass, PASSES) {
       const uint dimension = pass * kChunk + THREAD % LANES;
-      vec4 values = dimension < KEPT ? read_values(heads[at / 32], at % 32, dimension) : vec4(0);
+      vec4 values = dimension < KEPT ? read_values(page, at % 32, dimension) : vec4(0);
       // A weight of zero would not hide these, and they may be a draft's, or stale.
       if (!is_finite(dot(values, vec4(0.25)))) {
         for (uint i = 0; i < 4; ++i) {
@@ -193,6 +205,7 @@ void main() {
   const uint first_start = first / 32 * 32 + gl_WorkGroupID.z * kChunk;
   if (first_start >= end && task.resumes != 0) return;
   read_queries();
+  barrier();
 
   Eight resumed;
   EACH_QUERY OF(resumed, q) = task.resumes != 0 ? partial_of(q).at[VALUE_SIZE] : kUnseen;
@@ -200,18 +213,12 @@ void main() {
   Eight sums = Eight(0);
   UNROLLED(pass, PASSES) outputs[pass] = Eight(0);
   for (uint start = first_start; start < end; start += gl_NumWorkGroups.z * kChunk) {
-    const uint page = start / 32 + THREAD;
-    if (THREAD < kChunk / 32 && 32 * page < end) {
-      const Address own = Addresses(attention.table).at[task.first_entry + page - task.first_page];
-      heads[THREAD] = plus(own, gl_WorkGroupID.y * attention.head_bytes);
-    }
-    barrier();
-
     const uint position = start + THREAD;
     Eight scores = Eight(0);
     if (position >= first && position < end) {
+      Words page = page_of(position);
       for (uint quad = 0; quad < QUADS; ++quad) {
-        const vec4 key = read_key(heads[THREAD / 32], THREAD % 32, quad);
+        const vec4 key = read_key(page, THREAD % 32, quad);
         UNROLLED(i, 4) scores += queries[4 * quad + i] * key[i];
       }
     }

@@ -10,7 +10,6 @@
 
 layout(buffer_reference, buffer_reference_align = 4) buffer Words { uint at[]; };
 layout(buffer_reference, buffer_reference_align = 4) buffer Floats { float at[]; };
-layout(buffer_reference, buffer_reference_align = 8) buffer Addresses { Address at[]; };
 layout(buffer_reference, buffer_reference_align = 16) buffer Quads { vec4 at[]; };
 layout(buffer_reference, buffer_reference_align = 16) buffer WordQuads { uvec4 at[]; };
 layout(buffer_reference, buffer_reference_align = 16) buffer Tiles { Tile at[]; };
@@ -27,6 +26,8 @@ bool is_given(Address address) { return address != Address(0); }
 // none of them takes. So such a load is always made, from `other` if it is not wanted.
 Address or_else(Address address, Address other) { return is_given(address) ? address : other; }
 
+// Only for an address that the whole workgroup shares. With subgroups of 16, Mesa's software driver
+// crashes where threads turn different numbers into pointers, so those use indices.
 Address plus(Address address, uint bytes) {
   uint carry;
   const uint low = uaddCarry(address.x, bytes, carry);

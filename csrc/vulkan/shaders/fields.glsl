@@ -1,12 +1,14 @@
 // Reads one row of a group of 32. A field of a block is followed by the same field of the other
 // rows, so the threads of a group read consecutive bytes, at the offsets that the format's
 // specification gives for one row.
-Words group;
+Address weights;  // the workgroup's
+uint group;       // in words from there
 uint lane;
 
-uint u32(uint offset) { return group.at[offset * 8 + lane]; }
-uint u16(uint offset) { return group.at[offset * 8 + lane / 2] >> (lane % 2 * 16) & 0xFFFF; }
-uint u8(uint offset) { return group.at[offset * 8 + lane / 4] >> (lane % 4 * 8) & 0xFF; }
+uint word_at(uint offset, uint index) { return Words(weights).at[group + offset * 8 + index]; }
+uint u32(uint offset) { return word_at(offset, lane); }
+uint u16(uint offset) { return word_at(offset, lane / 2) >> (lane % 2 * 16) & 0xFFFF; }
+uint u8(uint offset) { return word_at(offset, lane / 4) >> (lane % 4 * 8) & 0xFF; }
 float f16(uint offset) { return unpackHalf2x16(u16(offset)).x; }
 float f32(uint offset) { return uintBitsToFloat(u32(offset)); }
 

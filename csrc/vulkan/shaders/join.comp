@@ -13,13 +13,13 @@ void main() {
   const uint row = gl_WorkGroupID.y;
   const uint quad = gl_GlobalInvocationID.x;
   if (4 * quad >= join.width) return;
-  Quads streams = Quads(plus(join.streams, 4 * row * join.stride + 16 * quad));
+  Quads streams = Quads(plus(join.streams, 4 * row * join.stride));
   vec4 added = vec4(0);
   if (is_given(join.outputs)) {
     added = join.scale * Quads(join.outputs).at[row * join.output_stride / 4 + quad];
   }
   vec4 before[STREAMS];
-  UNROLLED(from, STREAMS) before[from] = streams.at[from * join.width / 4];
+  UNROLLED(from, STREAMS) before[from] = streams.at[from * join.width / 4 + quad];
   UNROLLED(to, STREAMS) {
     vec4 sum = added;
     if (KIND == kOneStream && join.kept != 0) sum += join.kept * before[to];
@@ -28,6 +28,6 @@ void main() {
       sum *= share(STREAMS + to);
       UNROLLED(from, STREAMS) sum += share((2 + from) * STREAMS + to) * before[from];
     }
-    streams.at[to * join.width / 4] = sum;
+    streams.at[to * join.width / 4 + quad] = sum;
   }
 }

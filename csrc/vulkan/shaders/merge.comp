@@ -14,16 +14,17 @@ vec4 merged(uint row, uint column) {
   if (head >= merge.heads || first >= merge.size) return vec4(0);
   const uvec4 dimensions = min(first + uvec4(0, 1, 2, 3), merge.size - 1);
   const uint stride = merge.size + 2;
-  const uint end = merge.splits * stride;
-  Floats partials = Floats(plus(merge.partials, 4 * (row * merge.heads + head) * end));
+  const uint begin = (row * merge.heads + head) * merge.splits * stride;
+  const uint end = begin + merge.splits * stride;
+  Floats partials = Floats(merge.partials);
   const float sink = Floats(or_else(merge.sinks, merge.partials)).at[head];
   float largest = is_given(merge.sinks) ? sink : -3e38;
-  for (uint start = 0; start < end; start += stride) {
+  for (uint start = begin; start < end; start += stride) {
     largest = max(largest, partials.at[start + merge.size]);
   }
   vec4 values = vec4(0);
   float total = is_given(merge.sinks) ? exp(sink - largest) : 0;
-  for (uint start = 0; start < end; start += stride) {
+  for (uint start = begin; start < end; start += stride) {
     const float share = exp(max(partials.at[start + merge.size] - largest, -200));
     UNROLLED(i, 4) values[i] += share * partials.at[start + dimensions[i]];
     total += share * partials.at[start + merge.size + 1];

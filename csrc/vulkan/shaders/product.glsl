@@ -17,7 +17,6 @@ const bool HAS_HALVES = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K || FO
 #include "large_blocks.glsl"
 
 // The workgroup's own.
-Address weights;
 Address bias;
 uint first_token;
 uint tokens;
@@ -41,7 +40,7 @@ bool find_work(uint most_tokens) {
 }
 
 void turn_to(uint row) {
-  group = Words(plus(weights, row / 32 * product.group_bytes));
+  group = row / 32 * product.group_bytes / 4;
   lane = row % 32;
 }
 
@@ -108,8 +107,10 @@ Run decoded(uint index) {
 }
 
 Run read_block(uint start, uint index) {
-  WordQuads block = WordQuads(plus(product.inputs, 16 * start + index * kBlockBytes));
-  return Run(ivec4(block.at[0]), ivec4(block.at[1]), uintBitsToFloat(block.at[2]));
+  WordQuads inputs = WordQuads(product.inputs);
+  const uint first = start + index * (kBlockBytes / 16);
+  return Run(ivec4(inputs.at[first]), ivec4(inputs.at[first + 1]),
+             uintBitsToFloat(inputs.at[first + 2]));
 }
 
 int dots(ivec4 first, ivec4 second) {

@@ -8,11 +8,12 @@ layout(push_constant) uniform Arguments { SettleArguments settle; };
 layout(constant_id = 0) const uint STREAMS = 1;
 layout(constant_id = 1) const bool WRITES = true;
 
-Floats shares;
+#define SHARE(i) Floats(settle.shares).at[gl_GlobalInvocationID.x * settle.stride + (i)]
+
 float matrix[STREAMS * STREAMS];
 
 float share(uint i) {
-  return shares.at[i] * Floats(settle.scales).at[min(i / STREAMS, 2)] + Floats(settle.bias).at[i];
+  return SHARE(i) * Floats(settle.scales).at[min(i / STREAMS, 2)] + Floats(settle.bias).at[i];
 }
 
 // `step` is within a row or a column, and `stride` between them.
@@ -26,10 +27,9 @@ void balance(uint step, uint stride) {
 
 void main() {
   if (gl_GlobalInvocationID.x >= settle.rows) return;
-  shares = Floats(plus(settle.shares, 4 * gl_GlobalInvocationID.x * settle.stride));
-  UNROLLED(i, STREAMS) shares.at[i] = sigmoid(share(i)) + settle.epsilon;
+  UNROLLED(i, STREAMS) SHARE(i) = sigmoid(share(i)) + settle.epsilon;
   if (!WRITES) return;
-  UNROLLED(i, STREAMS) shares.at[STREAMS + i] = 2 * sigmoid(share(STREAMS + i));
+  UNROLLED(i, STREAMS) SHARE(STREAMS + i) = 2 * sigmoid(share(STREAMS + i));
 
   UNROLLED(i, STREAMS * STREAMS) matrix[i] = share(2 * STREAMS + i);
   UNROLLED(line, STREAMS) {
@@ -44,5 +44,5 @@ void main() {
     if (iteration > 0) balance(1, STREAMS);
     balance(STREAMS, 1);
   }
-  UNROLLED(i, STREAMS * STREAMS) shares.at[2 * STREAMS + i] = matrix[i];
+  UNROLLED(i, STREAMS * STREAMS) SHARE(2 * STREAMS + i) = matrix[i];
 }

@@ -6,6 +6,7 @@
 layout(local_size_x = kWideGroup) in;
 layout(push_constant) uniform Arguments { SortArguments sort; };
 layout(constant_id = 0) const uint EXPERTS = 1;
+layout(buffer_reference, buffer_reference_align = 8) buffer Addresses { Address at[]; };
 
 shared uint places[EXPERTS];  // first each Expert's count, and then its next place
 shared uint pair_count;

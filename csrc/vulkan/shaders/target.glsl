@@ -48,10 +48,10 @@ void put(Target target, uint row, uint quad, vec4 values, bool is_inside) {
   block_sums[THREAD] = codes.x + codes.y + codes.z + codes.w;
   barrier();
   if (!is_inside) return;
-  const Address block = plus(target.blocks, row * target.block_row_bytes + quad / 8 * kBlockBytes);
-  Words(block).at[quad % 8] = packed_bytes(codes);
+  const uint block = row * target.block_row_bytes + quad / 8 * kBlockBytes;
+  Words(target.blocks).at[block / 4 + quad % 8] = packed_bytes(codes);
   if (quad % 8 != 0) return;
   ivec2 halves = ivec2(0);
   UNROLLED(other, 8) halves[other / 4] += block_sums[THREAD + other];
-  Quads(block).at[2] = vec4(1, halves, 0) * (largest / 127);
+  Quads(target.blocks).at[block / 16 + 2] = vec4(1, halves, 0) * (largest / 127);
 }
