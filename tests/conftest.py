@@ -130,8 +130,8 @@ FOR_EVERY_FAMILY += ("test_fork_and_rewind.py", "test_saving.py", "test_verifyin
 
 
 # A test with several of these markers belongs to the first, so that no two suites share a test.
-SUITES = ["peer", "granite", "package", "default_model", "vulkan", "converter", "integrations"]
-SUITES += ["trained", "reference", "slow"]
+SUITES = ["peer", "granite", "package", "wheel", "default_model", "vulkan", "converter"]
+SUITES += ["integrations", "trained", "reference", "slow"]
 
 
 def pytest_collection_modifyitems(config, items):

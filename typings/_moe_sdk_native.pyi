@@ -202,6 +202,26 @@ class _Lib:
     def moe_engine_flush(self, engine: _Pointer, ticket: int, error: _Pointer, /) -> int: ...
     def moe_engine_free_bytes(self, engine: _Pointer, /) -> int: ...
     def moe_engine_release(self, engine: _Pointer, /) -> None: ...
+    def moe_engine_time_formats(
+        self,
+        engine: _Pointer,
+        bytes: int,
+        formats: _Pointer,
+        count: int,
+        ticket: int,
+        error: _Pointer,
+        /,
+    ) -> int: ...
+    def moe_engine_time_reads(
+        self,
+        engine: _Pointer,
+        path: bytes,
+        direct: int,
+        seconds: _Pointer,
+        ticket: int,
+        error: _Pointer,
+        /,
+    ) -> int: ...
     def moe_has_vulkan(self) -> int: ...
     def moe_engine_find_devices(
         self, engine: _Pointer, loader: bytes, ticket: int, error: _Pointer, /

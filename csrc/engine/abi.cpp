@@ -1,6 +1,7 @@
 // The C functions of moe.h. A handle shares ownership of the engine, so the host may release
 // handles in any order.
 #include "engine/drafting.h"
+#include "engine/speeds.h"
 #include "engine/step.h"
 #include "state/image.h"
 
@@ -118,6 +119,25 @@ uint64_t moe_engine_free_bytes(const moe_engine* engine) {
 void moe_engine_release(moe_engine* engine) {
   engine->engine->stop();
   delete engine;
+}
+
+moe_status moe_engine_time_formats(moe_engine* engine, uint64_t bytes, moe_format_time* formats,
+                                   int32_t count, uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    require(count >= 0 && bytes <= INT32_MAX, "that is too much to time");
+    post_once(*engine->engine, ticket, [=](const moe::Compute& compute) {
+      moe::time_formats(compute, bytes, {formats, static_cast<size_t>(count)});
+    });
+  });
+}
+
+moe_status moe_engine_time_reads(moe_engine* engine, const char* path, int32_t direct,
+                                 double* seconds, uint64_t ticket, moe_message* error) {
+  return guarded(*error, [&] {
+    post_once(*engine->engine, ticket, [=, file = std::string(path)](const moe::Compute&) {
+      *seconds = moe::time_reads(file, direct != 0);
+    });
+  });
 }
 
 int32_t moe_has_vulkan() { return moe::vulkan::is_built() ? 1 : 0; }

@@ -102,6 +102,19 @@ uint64_t moe_engine_free_bytes(const moe_engine* engine);
 /* Joins the threads, which takes one layer's time, and that of reads in flight. */
 void moe_engine_release(moe_engine* engine);
 
+typedef struct {
+  char name[16];
+  int32_t scaled;
+  double seconds; /* the result: what one token takes for a byte of such weights */
+} moe_format_time;
+
+/* These two time the machine. What they write to must outlive the ticket. The first takes `bytes`
+ * of memory beyond the budget, and the second gives the seconds for a byte of scattered reads. */
+moe_status moe_engine_time_formats(moe_engine* engine, uint64_t bytes, moe_format_time* formats,
+                                   int32_t count, uint64_t ticket, moe_message* error);
+moe_status moe_engine_time_reads(moe_engine* engine, const char* path, int32_t direct,
+                                 double* seconds, uint64_t ticket, moe_message* error);
+
 /* Devices: find them once, and open those to use before any model loads. One call at a time. */
 
 int32_t moe_has_vulkan(void);

@@ -149,10 +149,14 @@ def cached_folder(source: HubSource) -> Path | None:
         return None
 
 
-def blob_folder(source: HubSource) -> Path:
+def cache_folder() -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE, f"models--{source.repository.replace('/', '--')}", "blobs")
+    return Path(constants.HF_HUB_CACHE)
+
+
+def blob_folder(source: HubSource) -> Path:
+    return cache_folder() / f"models--{source.repository.replace('/', '--')}" / "blobs"
 
 
 def download(source: HubSource, name: str, advance: Callable[[int, int], None]) -> Path:

@@ -82,7 +82,7 @@ def _is_companion(name: str) -> bool:
     return hit is not None and not ("imatrix" in hit[0].lower() and _LAST_TAG.search(name))
 
 
-def _first_ggufs(names: Iterable[str]) -> list[str]:
+def first_ggufs(names: Iterable[str]) -> list[str]:
     return sorted({gguf.first_name(name) for name in names if name.lower().endswith(".gguf")})
 
 
@@ -92,7 +92,7 @@ def head_files(names: Iterable[str], model: str) -> list[str]:
     A folder may hold several models, and a repository several quantizations. So those come first
     whose names are most like that of the model's file, or of the one model among `names`.
     """
-    every = _first_ggufs(names)
+    every = first_ggufs(names)
     models = [name for name in every if not _is_companion(name)]
     own = PurePosixPath(models[0] if len(models) == 1 else model).name
     heads = {name: file for name in every if _HEAD.match(file := PurePosixPath(name).name)}
@@ -104,7 +104,7 @@ def choose_gguf(place: str, names: Iterable[str], quantization: str | None) -> s
 
     That is a file's name, or its quantization. Ollama's "latest" stands for Q4_K_M, or for any.
     """
-    every = _first_ggufs(names)
+    every = first_ggufs(names)
     models = [name for name in every if not _is_companion(name)]
     choices = [models]
     if quantization is not None:

@@ -4,12 +4,13 @@ import errno
 import logging
 import sys
 from contextlib import suppress
+from typing import Annotated
 from warnings import filterwarnings
 
 import typer
 
-from moe_sdk import MoeError
-from moe_sdk._cli import bench, chat, inspect, pack, run, serve
+from moe_sdk import MoeError, __version__
+from moe_sdk._cli import bench, chat, inspect, models, pack, run, serve
 from moe_sdk._cli.output import drop_unwritable_text, tolerate_any_text, warnings
 
 app = typer.Typer(
@@ -20,6 +21,24 @@ app = typer.Typer(
 )
 for _command in (run.run, chat.chat, serve.serve, inspect.inspect, pack.pack, bench.bench):
     app.command()(_command)
+for _name, _function in (("list", models.list_models), ("pull", models.pull), ("rm", models.rm)):
+    app.command(_name)(_function)
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        sys.stdout.write(f"moe-sdk {__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Takes the options that come before a command."""
 
 
 def _cause(error: Exception) -> str:

@@ -75,7 +75,7 @@ async def measure(
     options = dataclasses.replace(options, context_length=length, prefix_cache=None)
     warm_up = dataclasses.replace(work, depth=0, repeats=1)
     source, results = random.Random(seed), {}
-    async with load_with_progress(options) as (model, _):
+    async with load_with_progress(options, "none") as (model, _):
         for test, tokens in (("prefill", work.prefill), ("decode", work.decode)):
             if tokens:
                 await _time_runs(model, test, min(tokens, 512), warm_up, source)

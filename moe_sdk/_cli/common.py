@@ -1,6 +1,7 @@
 """The options that commands share: how a model is loaded, and how a reply is drawn and shown."""
 
 import dataclasses
+import inspect
 import re
 from functools import partial
 from typing import Annotated, Any, Literal, get_args
@@ -17,6 +18,7 @@ from moe_sdk._types.load_options import (
     ExpertMode,
     IoMode,
     KvDtype,
+    LoadOptions,
 )
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -97,6 +99,22 @@ class ModelOptions:
             given["devices"] = device_indices("--devices", self.devices)
         optional = ("prefix_cache", "sidecar", "draft_head")
         return given | {name: None for name in optional if given[name] == "none"}
+
+    def runtime(self) -> moe_sdk.Runtime:
+        keywords = self.keywords()
+        return moe_sdk.Runtime(
+            **{n: keywords[n] for n in inspect.signature(moe_sdk.Runtime).parameters}
+        )
+
+    def load_options(self) -> LoadOptions:
+        given = self.keywords() | {
+            "source": self.model,
+            "structured_output": False,
+            "adapter": None,
+        }
+        return LoadOptions(
+            **{each.name: given[each.name] for each in dataclasses.fields(LoadOptions)}
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

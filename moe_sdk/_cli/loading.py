@@ -19,12 +19,15 @@ from moe_sdk.integrations._default_drafter import default_drafter
 async def load_with_progress(
     options: ModelOptions, draft: str | None = None, *, structured_output: bool = False
 ) -> AsyncIterator[tuple[moe_sdk.Model, moe_sdk.Drafter | None]]:
-    keywords: dict[str, Any] = options.keywords() | {"structured_output": structured_output}
-    names = inspect.signature(moe_sdk.Runtime).parameters
+    names = inspect.signature(moe_sdk.Runtime.load).parameters
+    keywords: dict[str, Any] = {
+        name: each for name, each in options.keywords().items() if name in names
+    }
+    keywords["structured_output"] = structured_output
     # The file is read first, since a load can take minutes.
     text = file_text(draft[5:]) if draft and draft.startswith("text:") else None
     drafter: moe_sdk.Drafter | None = None
-    async with moe_sdk.Runtime(**{name: keywords.pop(name) for name in names}) as runtime:
+    async with options.runtime() as runtime:
         with Bars() as bars:
             # A draft model is loaded first, so that the main model gets the memory that it leaves.
             if text is None and draft is not None and draft not in ("none", "ngram", "head"):

@@ -100,6 +100,8 @@ def tolerate_any_text() -> None:
             sys.stdout.reconfigure(errors="replace")
         else:  # a file's name need not be UTF-8, and a script needs its very bytes
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    if hasattr(sys.stderr, "reconfigure") and not sys.stderr.isatty():
+        sys.stderr.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def drop_unwritable_text() -> None:

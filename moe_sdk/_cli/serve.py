@@ -87,7 +87,7 @@ def serve(
 
     async def run() -> None:
         nonlocal loaded
-        async with load_with_progress(model, structured_output=True) as (loaded, _):
+        async with load_with_progress(model, "none", structured_output=True) as (loaded, _):
             shown = f"[{address}]" if ":" in address else address
             errors.print(f"Serving at http://{shown}:{port}/v1 (Ctrl-C stops it)")
             await _standalone.Server(app, loaded.aclose).serve([listener])

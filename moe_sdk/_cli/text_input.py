@@ -4,21 +4,22 @@ It is UTF-8, with or without a BOM. Its line ends become newlines, so a prompt h
 whichever system saved it. Whatever is wrong raises a ValueError that names the source.
 """
 
+import functools
 import io
 import logging
 import os
-import stat
 import sys
 import threading
 
 import anyio
 import anyio.lowlevel
 
+from moe_sdk._base.concurrency import in_daemon_thread
 from moe_sdk._base.validate import expanded
 
 _FENCE = '"""'
 _SECONDS_BEFORE_HINT = 3
-_HINT = "waiting for the end of stdin; if nothing is to be piped in, add </dev/null"
+_HINT = f"waiting for the end of stdin; if nothing is to be piped in, add <{os.devnull}"
 
 _log = logging.getLogger(__name__)
 
@@ -87,18 +88,14 @@ class PipeReader:
     """Reads a chat's messages from a pipe or a file, one a line."""
 
     def __init__(self) -> None:
-        self._descriptor = sys.stdin.fileno()
-        mode = os.fstat(self._descriptor).st_mode
-        self._may_wait = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+        self._read = functools.partial(os.read, sys.stdin.fileno(), 1 << 16)
         self._buffer = bytearray()
 
     async def _line(self) -> bytes:
-        """Empty at the end. It is not read in a thread, which Ctrl-C could not stop."""
+        """Empty at the end. A cancel may lose what is being read, so it must end the chat."""
         await anyio.lowlevel.checkpoint()
         while b"\n" not in self._buffer:
-            if self._may_wait:
-                await anyio.wait_readable(self._descriptor)
-            if not (piece := os.read(self._descriptor, 1 << 16)):
+            if not (piece := await in_daemon_thread(self._read)):  # Windows cannot poll a pipe
                 break
             self._buffer += piece
         line, newline, self._buffer = self._buffer.partition(b"\n")

@@ -27,10 +27,12 @@ from moe_sdk._loader.fingerprint import Identity, file_times, identify, weights_
 from moe_sdk._loader.fit import make_fitter
 from moe_sdk._loader.resolve import Compiled, Places, compile_model, fetch_weights, locate
 from moe_sdk._loader.resources import LoadedModel
+from moe_sdk._loader.speeds import measure_forecast
 from moe_sdk._native.devices import Devices
 from moe_sdk._native.engine import Engine, instruction_sets
 from moe_sdk._native.model import NativeModel
 from moe_sdk._planner.devices import Offload
+from moe_sdk._planner.forecast import Forecast
 from moe_sdk._planner.placement import Placement, PlacementOptions, format_size, place
 from moe_sdk._planner.plan import Plan, Resources, make_plan
 from moe_sdk._prefix_cache.folder import Folder
@@ -175,6 +177,16 @@ async def plan_model(host: Host, options: LoadOptions) -> Plan:
     async with _planned(host, options, described) as planned:
         planned.native.close()
         return planned.plan
+
+
+async def forecast_model(host: Host, options: LoadOptions) -> tuple[Plan, Forecast | None]:
+    described = await _described(host.engine, await locate(options, None), options)
+    async with _planned(host, options, described) as planned:
+        planned.native.close()
+    program, state_bytes = planned.compiled.program, planned.native.footprint.snapshot_bytes
+    return planned.plan, await measure_forecast(
+        host.engine, program, planned.plan, state_bytes=state_bytes
+    )
 
 
 def _refuse(planned: _Planned, options: LoadOptions) -> MemoryBudgetError:

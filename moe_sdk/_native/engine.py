@@ -4,8 +4,9 @@ import contextlib
 import itertools
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -190,6 +191,22 @@ class Engine:
             ticket = self.request(lib.moe_engine_flush, self.handle)
             while not ticket.done:
                 await ticket.changed.wait()
+
+    async def time_formats(
+        self, formats: Sequence[tuple[str, bool]], size_bytes: int
+    ) -> list[float]:
+        """The seconds that a token takes for a byte of weights, in each (name, is_scaled)."""
+        times = ffi.new("moe_format_time[]", [(name.encode(), scaled) for name, scaled in formats])
+        arguments = (self.handle, size_bytes, times, len(formats))
+        await self.request(lib.moe_engine_time_formats, *arguments).wait()
+        return [times[index].seconds for index in range(len(formats))]
+
+    async def time_reads(self, path: Path, *, direct: bool) -> float:
+        """The seconds for a byte of scattered reads."""
+        seconds = ffi.new("double *")
+        arguments = (self.handle, os.fsencode(path), direct, seconds)
+        await self.request(lib.moe_engine_time_reads, *arguments).wait()
+        return float(seconds[0])
 
     async def deliver_events(self) -> None:
         """Runs until cancelled, and closes the engine then."""

@@ -67,9 +67,54 @@ def test_retry_undo_system_and_new_change_what_the_model_sees(chat, say, prompts
     assert prompts[1:] == [["a", "1", "b"], ["a", "1", "b"], ["S", "a", "1", "c"], ["d"]]
 
 
+def test_edit_replaces_the_last_message_and_its_reply(chat, say, prompts, saved):
+    say("1", "2", "3")
+    assert chat(["a", "b", "/edit c  d"], "n").status == 0
+    assert prompts[-1] == ["a", "1", "c  d"]
+    assert contents(saved("n")) == ["a", "1", "c  d", "3"]
+
+
+def test_an_edit_that_is_refused_loses_nothing(chat, say, saved):
+    say("1")
+    done = chat(["a", "/edit " + "x" * 300, "/edit"], "n", "--context-length", 256)
+    assert ("too long" in done.err, "type it as /edit TEXT" in done.err) == (True, True)
+    assert contents(saved("n")) == ["a", "1"]
+
+
+def test_set_gives_the_reply_that_the_flags_give(chat):
+    lines = ["/set seed=5", "/set parameter temperature 1", "/set --max-tokens 9", "/set Top_K 7"]
+    flags = ("--seed", 5, "--temperature", 1, "--max-tokens", 9, "--top-k", 7)
+    done = chat([*lines, "Hi"], "--reasoning", "off", "--temperature", 0)
+    assert (done.status, done.out) == (0, chat(["Hi"], "--reasoning", "off", *flags).out)
+    assert done.out != chat([*lines[2:], "Hi"], "--reasoning", "off", "--temperature", 0).out
+
+
+def test_set_shows_the_values_in_effect(chat):
+    shown = chat(["/set", "/set temperature default"], "--temperature", 0.25).err
+    assert re.findall(r"temperature ([\d.]+)", shown) == ["0.25", "0.7"]
+
+
+@pytest.mark.parametrize("name", ["owner/repo", "qwen3:8b", "model.gguf", "hf.co/o/r:Q4_K_M"])
+def test_a_models_name_in_place_of_a_conversations_gets_a_hint(chat, name):
+    assert f"moe-sdk chat --model {name}" in chat([], name).err
+
+
+def test_a_plain_name_gets_no_hint(chat):
+    assert "--model" not in chat([], "trip").err
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
+        ("/edit more", "no message to edit"),
+        ("/set temperature", "type it as /set NAME VALUE"),
+        ("/set temprature 1", "did you mean temperature?"),
+        ("/set temperature 0,5", "takes a number such as 1 or 0.5"),
+        ("/set temperature nan", "temperature"),
+        ("/set top_p 2", "top_p"),
+        ("/set top_k 1.5", "top_k"),
+        ("/set max_tokens 0", "max_tokens"),
+        ("/open owner/repo", "moe-sdk chat --model owner/repo"),
         ("/rety", "did you mean /retry?"),
         ("/retry", "no message"),
         ("/resume", "no unfinished reply"),

@@ -97,6 +97,16 @@ def test_ctrl_c_stops_a_reply_which_then_resumes(terminal, saved):
     assert termios.tcgetattr(terminal.descriptor)[3] & termios.ECHO
 
 
+def test_edit_puts_the_last_message_in_the_editor(terminal, saved):
+    terminal.enter("/set max_tokens 2\r")
+    terminal.enter("one\x1b\rtwo\r")
+    terminal.enter("/edit\r")
+    terminal.enter("\x7f\x7fen\r")
+    terminal.enter("\x04")
+    assert terminal.process.wait(60) == 0
+    assert [message["content"] for message in saved("n")["messages"][::2]] == ["one\nten"]
+
+
 def test_ctrl_c_stops_a_prefill(terminal, saved):
     terminal.enter("\x1b[200~" + "a line\n" * 5000 + "\x1b[201~\r")
     terminal.wait_for("Reading…")

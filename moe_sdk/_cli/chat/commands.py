@@ -4,17 +4,20 @@ import dataclasses
 import difflib
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from moe_sdk._cli.chat import store
 from moe_sdk._cli.chat.conversation import Chat
 from moe_sdk._cli.chat.store import ChatError, Message, Transcript
-from moe_sdk._cli.common import REASONING_LEVELS
+from moe_sdk._cli.common import REASONING_LEVELS, SAMPLING_FIELDS
+from moe_sdk._cli.config import CHECKS
 
 _KEYS = """\
 Ctrl-C              Stop a reply
 Ctrl-D              Leave
 Alt-Enter           Start a new line; or put \"\"\" around several lines
 //text              Send a message that starts with /"""
+_SETTINGS = [*SAMPLING_FIELDS, "max_tokens"]
 _ALIASES = {"exit": "quit", "bye": "quit", "continue": "resume", "clear": "new", "?": "help"}
 
 
@@ -53,6 +56,8 @@ async def enter(
     conversation.folder = folder
     if transcript is None:
         screen.note(f"{folder.name!r} is a new conversation, and is saved after each turn.")
+        if hint := store.hint_if_model(folder.name):
+            screen.note(hint)
         return
     conversation.transcript = transcript
     other = "" if transcript.model == chat.source else f", last with {transcript.model}"
@@ -69,7 +74,8 @@ async def _open(chat: Chat, name: str) -> None:
         raise ChatError(f"{name!r} is already open")
     with store.locking(name) as folder:
         if (transcript := folder.read()) is None:
-            raise ChatError(f"there is no conversation named {name!r}; /list shows those there are")
+            hint = store.hint_if_model(name) or "/list shows those there are"
+            raise ChatError(f"there is no conversation named {name!r}; {hint}")
         await _leave(chat)
     await enter(chat, folder, transcript)
 
@@ -137,6 +143,49 @@ async def _undo(chat: Chat, _: str) -> None:
     chat.screen.note("Took back your last message and its reply.")
 
 
+async def _edit(chat: Chat, text: str) -> None:
+    transcript = chat.conversation.transcript
+    if not transcript.messages:
+        raise ChatError("there is no message to edit")
+    if text:
+        await chat.ask(text, instead_of_last=True)
+    elif chat.has_editor:
+        chat.next_line = f"/edit {transcript.messages[transcript.last_turn]['content']}"
+    else:
+        raise ChatError("type it as /edit TEXT")
+
+
+def _setting(text: str) -> dict[str, Any]:
+    """Ollama's `/set parameter NAME VALUE` works too."""
+    found = re.fullmatch(r"(?:parameter\s+)?-*([\w-]+)(?:\s*=\s*|\s+)(\S+)", text.lower())
+    if found is None:
+        raise ChatError("type it as /set NAME VALUE, such as /set temperature 0.3")
+    name, word = found[1].replace("-", "_"), found[2]
+    if name not in _SETTINGS:
+        close = difflib.get_close_matches(name, _SETTINGS, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"they are {', '.join(_SETTINGS)}"
+        raise ChatError(f"{name} is not a setting; {hint}")
+    if word == "default":
+        return {name: None}
+    try:
+        number = int(word) if re.fullmatch(r"-?\d+", word) else float(word)
+    except ValueError:
+        raise ChatError(f"{name} takes a number such as 1 or 0.5, or default") from None
+    try:
+        return {name: CHECKS[name](name, number)}
+    except TypeError as error:
+        raise ChatError(str(error)) from None
+
+
+async def _set(chat: Chat, text: str) -> None:
+    if text:
+        chat.options = dataclasses.replace(chat.options, **_setting(text))
+    sampling = chat.options.sampling()._over(chat.model._loaded.assets.sampling)
+    values = dataclasses.asdict(sampling) | {"max_tokens": chat.options.max_tokens}
+    shown = (f"{name} {'none' if values[name] is None else values[name]}" for name in _SETTINGS)
+    chat.screen.note(f"{', '.join(shown)}.")
+
+
 async def _history(chat: Chat, _: str) -> None:
     transcript = chat.conversation.transcript
     if not transcript.messages:
@@ -199,6 +248,7 @@ async def _quit(chat: Chat, _: str) -> None:
 COMMANDS = {
     "resume": Command(lambda chat, _: chat.resume(), "Go on with a reply that was stopped"),
     "retry": Command(lambda chat, _: chat.retry(), "Answer your last message again"),
+    "edit": Command(_edit, "Change your last message, and have it answered", "[TEXT]"),
     "undo": Command(_undo, "Take back your last message and its reply"),
     "new": Command(_new, "Start a new conversation", "[NAME]"),
     "save": Command(_save, "Keep this conversation under a name", "[NAME]"),
@@ -210,6 +260,7 @@ COMMANDS = {
     "compact": Command(_compact, "Summarize older turns to make room"),
     "system": Command(_system, "Show or set the system message; none removes it", "[TEXT]"),
     "reasoning": Command(_reasoning, "on, off, low, medium, high…; show, hide", "[LEVEL]", _levels),
+    "set": Command(_set, "Show or change the sampling", "[NAME VALUE]", lambda: _SETTINGS),
     "metrics": Command(_metrics, "Switch the line of speed, cache hits and disk reads"),
     "help": Command(_help, "Show this"),
     "quit": Command(_quit, "Leave"),

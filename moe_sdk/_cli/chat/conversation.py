@@ -96,6 +96,9 @@ class Chat:
     drafter: moe_sdk.Drafter | None
     options: ChatOptions
     screen: Screen
+    has_editor: bool = False
+    next_line: str = ""
+    """What the editor is to start with."""
 
     def __post_init__(self) -> None:
         self._compactor = Compactor(self.model)
@@ -113,8 +116,9 @@ class Chat:
             used = await self._compactor.size(conversation.transcript.asking("").context())
         return gauge(used, self.model.plan.context_length)
 
-    async def ask(self, text: str) -> None:
-        asked = self.conversation.transcript.asking(text)
+    async def ask(self, text: str, *, instead_of_last: bool = False) -> None:
+        before = self.conversation.transcript
+        asked = (before.cut(before.last_turn) if instead_of_last else before).asking(text)
         alone = dataclasses.replace(asked, summary="", summarized=asked.last_turn)
         if await self._compactor.size(alone.context()) >= self.model.plan.context_length:
             raise self._too_long()

@@ -69,6 +69,6 @@ class Editor:
             self._footer = "Ctrl-D or /quit leaves."
         event.current_buffer.reset(append_to_history=True)
 
-    async def read(self, footer: str) -> str:
+    async def read(self, footer: str, typed: str) -> str:
         self._footer = footer
-        return unfenced(await self._session.prompt_async(handle_sigint=False))
+        return unfenced(await self._session.prompt_async(default=typed, handle_sigint=False))

@@ -16,6 +16,7 @@ from moe_sdk._base.concurrency import task_group
 from moe_sdk._cli.chat import commands, store
 from moe_sdk._cli.chat.conversation import Chat
 from moe_sdk._cli.chat.screen import open_screen
+from moe_sdk._cli.chat.signals import received_signals
 from moe_sdk._cli.common import ChatOptions, ModelOptions
 from moe_sdk._cli.config import lasting_name
 from moe_sdk._cli.loading import load_with_progress
@@ -41,7 +42,7 @@ class _Loop:
         else:
             self._pipe = PipeReader()
 
-    async def _follow(self, signals: AsyncIterator[signal.Signals]) -> None:
+    async def _follow(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             if number == signal.SIGINT:  # only Ctrl-C may stop the final save
                 self._step.cancel()
@@ -67,7 +68,8 @@ class _Loop:
         except ValueError:  # the template refuses the chat, which the next turn will report
             gauge = "context unknown"
         name = folder.name if folder else "not saved"
-        return await self._editor.read(f"{gauge} · {name} · /help")
+        typed, self._chat.next_line = self._chat.next_line, ""
+        return await self._editor.read(f"{gauge} · {name} · /help", typed)
 
     async def _exchange(self) -> None:
         if (line := await (self._prompt() if self._is_interactive else self._pipe.read())).strip():
@@ -98,7 +100,7 @@ class _Loop:
 
     async def run(self, opening: Callable[[], Awaitable[None]]) -> int:
         """Returns the exit status."""
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        with received_signals() as signals:
             try:
                 async with task_group() as tasks:
                     tasks.start_soon(self._follow, signals)
@@ -148,7 +150,9 @@ def start(model: ModelOptions, options: ChatOptions, name: str | None, *, new_sy
             saved = dataclasses.replace(saved, system=options.system)
         async with load_with_progress(model, options.draft) as (loaded, drafter):
             loaded.session().add("user", "")  # raises for a model with no chat template
-            chat = Chat(loaded, source, drafter, options, open_screen())
+            chat = Chat(
+                loaded, source, drafter, options, open_screen(), has_editor=sys.stdin.isatty()
+            )
 
             async def opening() -> None:
                 if sys.stdin.isatty():

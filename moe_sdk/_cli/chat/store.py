@@ -2,7 +2,9 @@
 
 import dataclasses
 import logging
+import os
 import re
+import shlex
 import shutil
 import unicodedata
 from collections.abc import Iterator
@@ -145,14 +147,22 @@ def _explained(path: Path, verb: str) -> Iterator[None]:
         raise ChatError(f"{path}: cannot be {verb}: {error.strerror or error}") from None
 
 
+def hint_if_model(name: str) -> str:
+    """For a conversation's name that looks like a model's; otherwise empty."""
+    if re.search(r"\w[/\\:]+\w|\.gguf\Z", name) or os.path.lexists(f"{name}/config.json"):
+        return f"to chat with a model of that name, run: moe-sdk chat --model {shlex.quote(name)}"
+    return ""
+
+
 def _checked(name: str) -> str:
-    name = unicodedata.normalize("NFC", name)
-    if not _NAME.fullmatch(name) or len(name.encode()) > _LONGEST_NAME_BYTES:
+    normal = unicodedata.normalize("NFC", name)
+    if not _NAME.fullmatch(normal) or len(normal.encode()) > _LONGEST_NAME_BYTES:
+        rule = "use a few words of letters and digits, with spaces, '.', '-' or '_' between them"
+        hint = hint_if_model(name)
         raise ChatError(
-            f"{name[:60]!r} cannot name a conversation; use a few words of letters and digits, "
-            "with spaces, '.', '-' or '_' between them"
+            f"{name[:60]!r} cannot name a conversation; {rule}" + f". Or, {hint}" * bool(hint)
         )
-    return name
+    return normal
 
 
 def _read(name: str) -> Transcript:
