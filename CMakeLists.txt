@@ -2,7 +2,9 @@ cmake_minimum_required(VERSION 3.26)
 project(moe_sdk LANGUAGES C CXX)
 
 option(MOE_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
-option(MOE_VULKAN "Build the Vulkan backend, if its headers and glslc are installed" ON)
+set(MOE_VULKAN ON CACHE STRING
+  "ON builds as much of the Vulkan backend as the headers and glslc allow. Or OFF, or REQUIRED")
+set(MOE_TARGET_PYTHON "" CACHE PATH "In a cross build for Windows, the folder of its python.exe")
 set(MOE_EMULATE "" CACHE STRING
   "For tests: build these x86 instruction sets over SIMDe, to run on AVX2")
 set(MOE_INSTRUCTION_SETS "" CACHE STRING
@@ -27,13 +29,32 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_subdirectory(csrc)
 
 if(SKBUILD)
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
+  if(MOE_TARGET_PYTHON)
+    find_package(Python REQUIRED COMPONENTS Interpreter)
+  elseif(SKBUILD_SABI_COMPONENT)
+    find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
+  else()  # free-threaded Python has no stable ABI
+    find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  endif()
   set(glue ${CMAKE_CURRENT_BINARY_DIR}/_moe_sdk_native.c)
   add_custom_command(OUTPUT ${glue}
     COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/build_ffi.py ${glue}
     DEPENDS build_ffi.py csrc/include/moe.h csrc/include/moe_blocks.h csrc/include/moe_devices.h
     VERBATIM)
-  python_add_library(_moe_sdk_native MODULE ${glue} USE_SABI 3.11 WITH_SOABI)
+  if(MOE_TARGET_PYTHON)
+    add_library(_moe_sdk_native MODULE ${glue})
+    set_target_properties(_moe_sdk_native PROPERTIES PREFIX "" SUFFIX .pyd)
+    target_compile_definitions(_moe_sdk_native PRIVATE Py_LIMITED_API=0x030B0000)
+    target_include_directories(_moe_sdk_native SYSTEM PRIVATE ${MOE_TARGET_PYTHON}/include)
+    target_link_libraries(_moe_sdk_native PRIVATE ${MOE_TARGET_PYTHON}/libs/python3.lib)
+  elseif(SKBUILD_SABI_COMPONENT)
+    python_add_library(_moe_sdk_native MODULE ${glue} USE_SABI 3.11 WITH_SOABI)
+  else()
+    python_add_library(_moe_sdk_native MODULE ${glue} WITH_SOABI)
+  endif()
+  if(MINGW)  # or Python's headers take it for a 32-bit system
+    target_compile_definitions(_moe_sdk_native PRIVATE MS_WIN64)
+  endif()
   target_include_directories(_moe_sdk_native PRIVATE csrc/include)
   target_link_libraries(_moe_sdk_native PRIVATE $<LINK_ONLY:moe_core>)
   # Only the init function is exported. Otherwise the standard library's templates would be, and

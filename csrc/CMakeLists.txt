@@ -21,6 +21,7 @@ add_library(moe_core STATIC
   engine/events.cpp
   engine/model.cpp
   engine/sampler.cpp
+  engine/speeds.cpp
   engine/step.cpp
   experts/arc_policy.cpp
   experts/cache_memory.cpp
