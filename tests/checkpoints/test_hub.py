@@ -1,15 +1,9 @@
 """Downloads by the real client, from a mock of the Hub on loopback."""
 
-import hashlib
-import http.server
-import json
 import logging
 import shutil
-import socket
-import threading
 import time
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
 
 import anyio
 import huggingface_hub
@@ -21,7 +15,7 @@ from moe_sdk._checkpoints import hub as downloads
 from moe_sdk._checkpoints import hub_client
 from moe_sdk._checkpoints.source import HubSource, choose_gguf, parse_source
 from tests.support import converter, heads, tiny
-from tests.support.hub import COMMIT, PIECE, blob_of, hub
+from tests.support.hub import COMMIT, hub
 from tests.support.measures import same_bits
 from tests.support.sessions import logits_of
 

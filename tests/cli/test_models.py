@@ -81,7 +81,8 @@ def test_each_listed_name_gives_that_model_back(two_ggufs, hub, command, listed,
     for name in ("plain.gguf", "old/tiny-Q8_0.gguf"):
         shutil.copy(gguf_file, hub.folder / name)
         huggingface_hub.hf_hub_download("owner/repo", name)
-    assert len(models := listed()) == 4
+    models = listed()
+    assert len(models) == 4
     for name, model in models.items():
         assert command("pull", name).out.strip() == model["path"]
 

@@ -199,10 +199,16 @@ def describe_markups():
     return importlib.import_module("moe_adapters.markups").__all__
 
 
+def describe_qwen4():
+    """The one built-in adapter that takes an option."""
+    return describe_function("Qwen4Exp", importlib.import_module("moe_adapters.qwen4").Qwen4Exp)
+
+
 SECTIONS = {
     **{name: partial(describe_module, name) for name in public_modules("moe_sdk")},
     "moe_adapters.toolkit": partial(describe_module, "moe_adapters.toolkit"),
     "moe_adapters.markups": describe_markups,
+    "moe_adapters.qwen4": describe_qwen4,
     "commands": describe_commands,
     "entry points": describe_entry_points,
     "routes": describe_routes,

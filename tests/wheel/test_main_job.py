@@ -104,15 +104,16 @@ async def main():
             session.add("user", {PROMPT!r})
         await session.generate(max_tokens=12)
         await session.save("ma séance")
-        print(list(session.reply.tokens), session.stats().evaluated_tokens, sep="\\n")
+        print([each.id for each in session.reply.tokens], session.stats().evaluated_tokens, sep=";")
 
 anyio.run(main, backend=sys.argv[1])
 """
 
 
-def test_a_reply_is_saved_on_asyncio_and_resumed_on_trio(expected):
-    program(SAVING, "asyncio")
-    tokens, evaluated = map(json.loads, program(SAVING, "trio").splitlines())
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_reply_is_saved_and_resumed_in_another_process(expected, backend):
+    program(SAVING, backend)
+    tokens, evaluated = map(json.loads, program(SAVING, backend).split(";"))
     assert tokens == expected["tokens"]
     assert evaluated <= 1
 
@@ -136,10 +137,9 @@ def test_a_chat_is_saved_opened_again_and_deleted(expected):
 def started():
     made = []
 
-    def start(*arguments):
+    def start(*command):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
-        made.append(subprocess.Popen([*COMMAND, *arguments], creationflags=group, **pipes))
+        made.append(subprocess.Popen(command, **pipes))
         return made[-1]
 
     yield start
@@ -148,18 +148,34 @@ def started():
         process.communicate()
 
 
-def test_a_chat_that_is_ended_from_outside_saves_its_state(started):
-    chat = started("chat", "-m", MODEL, *REPLY, "n")
+# Windows sends a signal only to a process with a console, and then on a thread of its own.
+SIGNALLED_ON_CUE = """
+import os, runpy, signal, sys, threading, time
+
+def signal_on_cue(number):
+    while not os.path.exists("cue"):
+        time.sleep(0.05)
+    signal.raise_signal(number)
+
+threading.Thread(target=signal_on_cue, args=[int(sys.argv.pop())], daemon=True).start()
+runpy.run_module("moe_sdk", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGBREAK" if os.name == "nt" else "SIGHUP"])
+def test_a_chat_that_a_signal_ends_saves_its_state(started, name):
+    number = int(getattr(signal, name))
+    chat = started(*PYTHON, "-c", SIGNALLED_ON_CUE, "chat", "-m", MODEL, *REPLY, "n", str(number))
     chat.stdin.write(b"Hello\n/context\n")
     chat.stdin.flush()
-    assert any(b"%" in line for line in chat.stderr)
-    chat.send_signal(signal.CTRL_BREAK_EVENT if os.name == "nt" else signal.SIGHUP)
-    assert chat.wait(60) > 128
+    assert any(re.search(rb"context .*%", line) for line in chat.stdout)
+    Path("cue").touch()
+    assert chat.wait(60) == 128 + number
     assert Path("données/moe-sdk/conversations/n/state.safetensors").exists()
 
 
 def test_the_server_streams_the_same_reply(started, expected):
-    server = started("serve", "-m", MODEL, "--port=0")
+    server = started(*COMMAND, "serve", "-m", MODEL, "--port=0")
     found = (re.search(rb"Serving at (\S+)", line) for line in server.stderr)
     address = next(filter(None, found))[1].decode()
     body = {"messages": [{"role": "user", "content": PROMPT}], "stream": True}
