@@ -167,7 +167,7 @@ async def report(source: Path, index: int | None) -> None:
     token_seconds = (plan.dense_bytes + plan.expert_bytes / 16) * speed.many / PROBE_ROWS
     prompt = int(min(_LONGEST_PROMPT, max(_COMPARED_TOKENS, _SECONDS_FOR_A_PROMPT / token_seconds)))
     print(f"\n{plan.layers} layers and the head, a prompt of {prompt} tokens, and decode after it")
-    on_device = {"backend": "vulkan", "devices": indices(index)}
+    on_device: dict[str, Any] = {"backend": "vulkan", "devices": indices(index)}
     runs = {"CPU": await measure(source, prompt)}
     runs["device"] = await measure(source, prompt, with_shaders=True, **on_device)
     runs[f"{_SPLIT_SHARE:.0%} of the Experts cached"] = await measure(

@@ -1,7 +1,7 @@
 # Sourced by the scripts beside it. They work in build/release, with tools from conda-forge and PyPI.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-work=$PWD/build/release
+work=$PWD/build/release dist=${DIST:-dist}
 mkdir -p "$work"
 
 # Installs packages in $work/NAME, unless that has been done.

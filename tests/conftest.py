@@ -134,6 +134,11 @@ SUITES = ["peer", "granite", "package", "wheel", "default_model", "vulkan", "con
 SUITES += ["integrations", "trained", "reference", "slow"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", default="1/1", metavar="K/N", help="the K-th of every N tests")
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     others = [name for name in ("granite", *families.SETTINGS) if name != "qwen3_5_moe"]
     asked = config.getoption("markexpr")
@@ -147,7 +152,8 @@ def pytest_collection_modifyitems(config, items):
             return False
         return asked not in SUITES or asked == next(filter(item.get_closest_marker, SUITES), asked)
 
-    items[:] = filter(is_wanted, items)
+    first, step = map(int, config.getoption("share").split("/"))
+    items[:] = [*filter(is_wanted, items)][first - 1 :: step]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,6 +11,8 @@ endif()
 if(NOT MOE_VULKAN OR NOT MOE_VULKAN_INCLUDE OR NOT MOE_GLSLC)
   message(${shortfall} "The build has no Vulkan, which needs its headers and glslc")
   target_sources(moe_core PRIVATE absent.cpp)
+  # So that the rest of the core compiles as it does with Vulkan, and a compiler's cache has it.
+  set_property(SOURCE absent.cpp TARGET_DIRECTORY moe_core PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
   return()
 endif()
 

@@ -107,7 +107,7 @@ class ModelOptions:
         )
 
     def load_options(self) -> LoadOptions:
-        given = self.keywords() | {
+        given: dict[str, Any] = self.keywords() | {
             "source": self.model,
             "structured_output": False,
             "adapter": None,

@@ -15,7 +15,7 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def mean_divergence(reference, logits):
+def mean_divergence(reference: np.ndarray, logits: np.ndarray) -> float:
     """Kullback-Leibler, in nats a position."""
     expected, actual = log_softmax(reference), log_softmax(logits)
     return float((np.exp(expected) * (expected - actual)).sum(-1).mean())
