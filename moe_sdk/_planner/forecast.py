@@ -10,7 +10,10 @@ from moe_sdk._planner.placement import format_size
 from moe_sdk._planner.plan import Plan
 
 # A model's products are small, and wait for each other. One large product was timed.
-_SHARE_OF_TIMED_SPEED = 0.8
+_SHARE_OF_TIMED_SPEED = 0.85
+# A disk was timed with many reads under way. A layer's reads start on an idle one, and end with one
+# alone, which costs about as much time as this many more bytes.
+_BYTES_LOST_PER_LAYER = 2 << 20
 
 
 class Format(NamedTuple):
@@ -98,20 +101,20 @@ def forecast(
     disk_seconds: float | None,
 ) -> Forecast:
     """Times are for each byte. Each token reads `state_bytes` of recurrent state, and writes it."""
-    dense, experts = (
-        sum(size * memory_seconds[kind] for kind, size in part.items()) / _SHARE_OF_TIMED_SPEED
-        for part in (traffic.dense, traffic.experts)
-    )
-    dense += 2 * state_bytes * min(memory_seconds.values())
-    total_bytes = sum(traffic.dense.values()) + sum(traffic.experts.values()) + 2 * state_bytes
-    disk_bytes = sum(traffic.experts.values()) * missed_share(plan)
-    disk = disk_bytes * (disk_seconds or 0)
-    # Experts that are in memory run while the others are read, but the last to come cannot.
-    seconds = dense + max(experts, disk) + min(experts, disk) / 2
+    reads = (*traffic.dense.items(), *traffic.experts.items())
+    memory = sum(size * memory_seconds[kind] for kind, size in reads) / _SHARE_OF_TIMED_SPEED
+    memory += 2 * state_bytes * min(memory_seconds.values())
+    total_bytes = sum(size for _, size in reads) + 2 * state_bytes
+    missed = missed_share(plan)
+    disk_bytes = sum(traffic.experts.values()) * missed
+    reading_layers = plan.layers * (1 - (1 - missed) ** plan.experts_per_token)
+    disk = (disk_bytes + reading_layers * _BYTES_LOST_PER_LAYER) * (disk_seconds or 0)
+    # Reads overlap with some products, but take about as much of the CPU as that saves.
+    seconds = memory + disk
     return Forecast(
         tokens_per_second=1 / seconds,
         bytes_per_token=round(total_bytes),
-        memory_bytes_per_second=round(total_bytes / (dense + experts)),
+        memory_bytes_per_second=round(total_bytes / memory),
         disk_bytes_per_token=round(disk_bytes),
         disk_bytes_per_second=round(1 / disk_seconds) if disk_seconds else None,
     )
