@@ -43,7 +43,7 @@ def test_the_scripts_and_extras_of_a_sample_exist(sample):
         for word in words:
             if re.fullmatch(r"benchmarks\.\w+", word):
                 assert (pages.CHECKOUT / f"{word.replace('.', '/')}.py").exists()
-            elif re.fullmatch(r"(benchmarks|examples|\.ci)/[\w./]+", word):
+            elif re.fullmatch(r"(benchmarks|examples|release|\.ci)/[\w./]+", word):
                 assert (pages.CHECKOUT / word).exists()
             elif found := re.fullmatch(r"\.\[(.*)\]", word):
                 assert set(found[1].split(",")) <= set(extras)

@@ -61,10 +61,15 @@ def test_each_member_and_keyword_is_in_the_manual():
     assert missing == []
 
 
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_each_page_opens_with_an_example(page):
+    assert min(each.line for each in pages.samples() if each.page == page) <= 10
+
+
 def test_the_options_in_the_manual_are_those_of_the_program():
     flags = {
         flag
-        for command in pages.PROGRAM.commands.values()
+        for command in (pages.PROGRAM, *pages.PROGRAM.commands.values())
         for option in command.params
         for flag in (*option.opts, *option.secondary_opts)
         if flag.startswith("--")

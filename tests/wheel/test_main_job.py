@@ -18,6 +18,9 @@ import pytest
 
 from moe_sdk._cli.common import DEFAULT_MODEL
 from tests.manual import pages
+from tests.support.hub import hub
+
+__all__ = ["hub"]
 
 pytestmark = pytest.mark.wheel
 
@@ -90,6 +93,21 @@ def test_a_sidecar_and_a_prefix_cache_give_the_same_reply(expected):
     for _ in range(2):
         assert reply("--sidecar=lossless", "--prefix-cache=déjà vu")["tokens"] == expected["tokens"]
     assert len([*Path("déjà vu").rglob("*")]) > 3
+
+
+def test_a_model_is_pulled_run_listed_and_removed(expected, hub, home, monkeypatch):
+    shutil.copytree(MODEL, hub.folder, dirs_exist_ok=True)
+    for name in [name for name in os.environ if name.startswith("HF_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(home / "téléchargés"))
+    # Few Windows users may make links. Wine says that it has, and makes none.
+    monkeypatch.setenv("HF_HUB_DISABLE_SYMLINKS", "1")
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    assert Path(run(*COMMAND, "pull", "owner/repo").strip(), "model.safetensors").exists()
+    assert reply("--model=owner/repo")["tokens"] == expected["tokens"]
+    assert "owner/repo" in run(*COMMAND, "list")
+    run(*COMMAND, "rm", "owner/repo", stdin="y\r\n")
+    assert not [*home.glob("téléchargés/**/*.safetensors")]
 
 
 SAVING = f"""
