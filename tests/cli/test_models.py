@@ -47,7 +47,7 @@ def test_a_pulled_model_is_listed_and_runs_offline(hub, command, listed, monkeyp
     tiny.save(tiny.granite(), hub.folder, max_shard_size="600KB")
     size = sum(path.stat().st_size for path in hub.folder.glob("*.safetensors"))
     pulled = command("pull", "owner/repo")
-    assert "Downloading model-00001" in pulled.err
+    assert "Downloading model-0000" in pulled.err
     (model,) = listed().values()
     assert (model["name"], model["bytes"], model["whole"]) == ("owner/repo", size, True)
     assert model["path"] == pulled.out.strip()

@@ -75,6 +75,7 @@ async def test_the_command_prints_a_table_or_json(sparse, anyio_backend):
 
     printed = json.loads(cli("inspect", "--model", sparse, "--memory", "1MiB", "--json").stdout)
     assert printed["hardware"]["cores"] == plan.hardware.cores
+    assert printed.pop("forecast")["tokens_per_second"] > 0
     assert printed == dataclasses.asdict(plan) | {
         "hardware": printed["hardware"],
         "formats": ["F32"],
