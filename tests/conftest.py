@@ -1,10 +1,12 @@
 """The fixtures that every folder shares, and the rules that divide the tests into suites."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import signal
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 # The threads of NumPy and torch spin while they wait, which a busy machine makes very slow.
@@ -135,7 +137,17 @@ SUITES += ["integrations", "trained", "reference", "slow"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--share", default="1/1", metavar="K/N", help="the K-th of every N tests")
+    parser.addoption("--share", default="1/1", metavar="K/N", help="part K of each test's cases")
+
+
+def _share_of(items, share):
+    """Each test keeps one case at least. A hash deals them out, so that no parameter is fixed."""
+    part, parts = map(int, share.split("/"))
+    cases = defaultdict(list)
+    for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+        cases[item.path, item.originalname].append(item)
+    kept = {item for own in cases.values() for item in own[(part - 1) % len(own) :: parts]}
+    return [item for item in items if item in kept]
 
 
 @pytest.hookimpl(trylast=True)
@@ -152,8 +164,7 @@ def pytest_collection_modifyitems(config, items):
             return False
         return asked not in SUITES or asked == next(filter(item.get_closest_marker, SUITES), asked)
 
-    first, step = map(int, config.getoption("share").split("/"))
-    items[:] = [*filter(is_wanted, items)][first - 1 :: step]
+    items[:] = _share_of([*filter(is_wanted, items)], config.getoption("share"))
 
 
 @pytest.hookimpl(tryfirst=True)

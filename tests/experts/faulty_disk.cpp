@@ -15,6 +15,7 @@ struct FaultyDisk {
   std::atomic<long> refuse_direct;
   std::atomic<long> fail_from_offset;
   std::atomic<long> buffered_delay_microseconds;
+  std::atomic<long> delayed_now;
 };
 
 FaultyDisk faulty_disk;
@@ -30,7 +31,9 @@ extern "C" ssize_t pread(int handle, void* buffer, size_t bytes, off_t offset) {
   const bool direct = (fcntl(handle, F_GETFL) & O_DIRECT) != 0;
   if (const long delay =
           disk.delay_microseconds + (direct ? 0 : disk.buffered_delay_microseconds.load())) {
+    ++disk.delayed_now;
     usleep(delay);
+    --disk.delayed_now;
   }
   if (const long every = disk.interrupt_every; every > 0 && number % every == 0) return fail(EINTR);
   if (direct && disk.refuse_direct != 0) return fail(EINVAL);

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.anyio
 IDS = tiny.random_ids(60)
 FIELDS = """
     reads delay_microseconds most_bytes interrupt_every refuse_direct fail_from_offset
-    buffered_delay_microseconds
+    buffered_delay_microseconds delayed_now
 """
 
 
@@ -36,7 +36,7 @@ class Disk(ctypes.Structure):
 def disk():
     state = Disk.in_dll(ctypes.CDLL(None), "faulty_disk")
     yield state
-    for name in FIELDS.split():
+    for name in FIELDS.split()[:-1]:
         setattr(state, name, 0)
 
 
@@ -97,7 +97,7 @@ async def test_a_cancel_does_not_wait_for_a_slow_read(sparse, disk):
 
         # Only the reads that had begun are finished.
         disk.delay_microseconds, begun = 0, disk.reads
-        await until(lambda: since.bytes_read > 0)
+        await until(lambda: since.bytes_read > 0 and not disk.delayed_now)
         await reads_ended()
         await assert_idle(model)
         assert disk.reads == begun
