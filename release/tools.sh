@@ -15,8 +15,11 @@ from_conda() { # NAME ARGUMENT...
 }
 
 from_pypi() { # PACKAGE...
-  [[ -x $work/venv/bin/pip ]] || python3 -m venv "$work/venv"
-  "$work/venv/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@"
+  (
+    flock 9 # several scripts may run at once
+    [[ -x $work/venv/bin/pip ]] || python3 -m venv "$work/venv"
+    "$work/venv/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@"
+  ) 9>"$work/lock"
   PATH=$work/venv/bin:$PATH
 }
 
