@@ -54,6 +54,7 @@ def test_pieces_join_to_the_arguments_or_else_to_no_object(markup, tmp_path):
     assert outcomes == {False, True}
 
 
+@pytest.mark.slow
 @each_markup
 def test_a_long_string_arrives_as_it_is_written(markup, tmp_path):
     assets = calls.assets_of(markup, tmp_path / "model")

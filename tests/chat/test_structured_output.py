@@ -176,8 +176,12 @@ async def test_guided_sessions_share_steps_with_all_others(agent_model):
     assert since.steps < 8 * 41 / 2
 
 
+SLOW_MARKUPS = ("xml", "harmony", "bare", "dsml", "gemma", "glm", "kimi")
+
+
 @pytest.mark.parametrize(
-    "markup", [*each_markup.args[1], "gemma", "glm", pytest.param("kimi", marks=pytest.mark.slow)]
+    "markup",
+    ["json", "granite", *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW_MARKUPS)],
 )
 async def test_a_forced_call_fits_its_schema(chat_model, markup):
     names = set()
@@ -236,6 +240,7 @@ async def test_a_forced_call_takes_any_bare_string(chat_model, markup, monkeypat
     assert call.arguments == {"x": text}
 
 
+@pytest.mark.slow
 @each_markup
 async def test_with_tools_a_reply_is_calls_or_else_the_format(chat_model, markup):
     opener = {"granite": "<|tool_call|>", "bare": "<|python_tag|>", "dsml": "\n"}

@@ -38,7 +38,7 @@ async def test_a_second_run_in_an_ample_cache_is_all_hits(sparse):
 
 
 @each_policy
-@pytest.mark.parametrize("count", [1, 7, 40])
+@pytest.mark.parametrize("count", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 40))])
 async def test_a_chunk_of_a_prompt_reads_each_expert_once(sparse, cache_policy, count):
     async with cached(sparse, count, cache_policy=cache_policy) as model:
         since = Since(model)

@@ -54,6 +54,7 @@ async def test_a_lossless_sidecar_is_used_by_itself_and_changes_no_bit(spare_fol
     assert not same_bits(await logits_of(spare_folder, IDS, experts=experts), expected)
 
 
+@pytest.mark.slow
 @each_scheme
 async def test_scaled_experts_give_the_same_bits_on_demand_and_packed(scheme, tmp_path):
     save_granite(scheme, tmp_path)
