@@ -61,9 +61,10 @@ async def test_a_wait_spins_only_at_its_end(folder, driver):
         polls = driver.polls
         await model.logits([1])
         assert driver.polls == polls  # nothing is known of its length yet
-        driver.fake(wait_milliseconds=0)
-        await reply_of(raw_session(model, [1]), 30)
-        assert driver.polls > polls
+        waits = model.stats().device_waits
+        await reply_of(raw_session(model, [1]), 10)
+        # A poll takes over 20 ns. Spinning through a whole wait would make many times as many.
+        assert driver.polls - polls <= 10_000 * (model.stats().device_waits - waits)
 
 
 @pytest.mark.reference
