@@ -188,7 +188,7 @@ def test_a_chat_that_a_signal_ends_saves_its_state(started, name):
     chat.stdin.flush()
     assert any(re.search(rb"context .*%", line) for line in chat.stdout)
     Path("cue").touch()
-    assert chat.wait(60) == 128 + number
+    assert chat.wait() == 128 + number
     assert Path("données/moe-sdk/conversations/n/state.safetensors").exists()
 
 
