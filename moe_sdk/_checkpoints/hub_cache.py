@@ -24,7 +24,6 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.(?:gguf|safetensors)\Z")
 class CachedModel:
     name: str
     """As `--model` takes it."""
-    repository: str
     revision: "CachedRevisionInfo"
     path: str
     """Of its first GGUF file, or its folder."""
@@ -90,7 +89,6 @@ def _models_of(repository: str, revision: "CachedRevisionInfo") -> Iterator[Cach
         own = [found for found in sidecars if found["folder"] + found["model"] in stems]
         return CachedModel(
             name=name,
-            repository=repository,
             revision=revision,
             path=path,
             weights=[files[each] for each in sorted(weights)],

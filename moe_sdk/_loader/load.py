@@ -172,17 +172,20 @@ async def _planned(
         raise
 
 
-async def plan_model(host: Host, options: LoadOptions) -> Plan:
+async def _planned_only(host: Host, options: LoadOptions) -> _Planned:
+    """Its native model is closed again."""
     described = await _described(host.engine, await locate(options, None), options)
     async with _planned(host, options, described) as planned:
         planned.native.close()
-        return planned.plan
+        return planned
+
+
+async def plan_model(host: Host, options: LoadOptions) -> Plan:
+    return (await _planned_only(host, options)).plan
 
 
 async def forecast_model(host: Host, options: LoadOptions) -> tuple[Plan, Forecast | None]:
-    described = await _described(host.engine, await locate(options, None), options)
-    async with _planned(host, options, described) as planned:
-        planned.native.close()
+    planned = await _planned_only(host, options)
     program, state_bytes = planned.compiled.program, planned.native.footprint.snapshot_bytes
     return planned.plan, await measure_forecast(
         host.engine, program, planned.plan, state_bytes=state_bytes

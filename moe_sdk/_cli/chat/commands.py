@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import re
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -149,7 +150,7 @@ async def _edit(chat: Chat, text: str) -> None:
         raise ChatError("there is no message to edit")
     if text:
         await chat.ask(text, instead_of_last=True)
-    elif chat.has_editor:
+    elif sys.stdin.isatty():
         chat.next_line = f"/edit {transcript.messages[transcript.last_turn]['content']}"
     else:
         raise ChatError("type it as /edit TEXT")

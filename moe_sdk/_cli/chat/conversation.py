@@ -96,7 +96,6 @@ class Chat:
     drafter: moe_sdk.Drafter | None
     options: ChatOptions
     screen: Screen
-    has_editor: bool = False
     next_line: str = ""
     """What the editor is to start with."""
 

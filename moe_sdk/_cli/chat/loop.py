@@ -150,9 +150,7 @@ def start(model: ModelOptions, options: ChatOptions, name: str | None, *, new_sy
             saved = dataclasses.replace(saved, system=options.system)
         async with load_with_progress(model, options.draft) as (loaded, drafter):
             loaded.session().add("user", "")  # raises for a model with no chat template
-            chat = Chat(
-                loaded, source, drafter, options, open_screen(), has_editor=sys.stdin.isatty()
-            )
+            chat = Chat(loaded, source, drafter, options, open_screen())
 
             async def opening() -> None:
                 if sys.stdin.isatty():
